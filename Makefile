@@ -6,7 +6,11 @@ BIN := $(VENV)/bin
 EXTRAS_test := [test,onnxruntime,transformers]
 EXTRAS_lint := [lint]
 
-.PHONY: run test lint install
+# The oldest and the newest torch that opperf supports. On Linux, these are their CUDA builds.
+TORCHES ?= 2.11.0 2.14.1
+TESTS ?= tests
+
+.PHONY: run test lint install test-torches gpu-check
 
 run: $(VENV)/installed-run
 	$(BIN)/python -m benchmark.opperf --preset quick --force -o results/quick.md -o results/quick.csv -o results/quick.json -o results/quick.html
@@ -18,6 +22,19 @@ lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+test-torches: $(TORCHES:%=$(VENV)-torch-%/installed)
+	for torch in $(TORCHES); do $(VENV)-torch-$$torch/bin/python -m pytest -n 2 -q $(TESTS) || failed=1; done; exit $${failed:-0}
+
+# With the torch that $(PYTHON) already has. Nothing is installed.
+gpu-check:
+	PYTHONPATH=$(CURDIR) $(PYTHON) studies/gpu_check.py $(FLAGS)
+
+.PRECIOUS: $(VENV)-torch-%/installed
+$(VENV)-torch-%/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet 'torch==$*' --editable '.$(EXTRAS_test)'
+	touch $@
 
 install: $(VENV)/installed-test $(VENV)/installed-lint
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from benchmark.core.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from benchmark.api import ab, advise, compare, load, model, parse, run, verify
+    from benchmark.api import ab, advise, bisect, compare, doctor, history, load, model, parse, run, verify
     from benchmark.core.rungs import rung
     from benchmark.core.tensor_spec import T
     from benchmark.report.results import Results
@@ -21,7 +21,10 @@ __all__ = [
     "__version__",
     "ab",
     "advise",
+    "bisect",
     "compare",
+    "doctor",
+    "history",
     "load",
     "model",
     "parse",

@@ -16,9 +16,12 @@ from benchmark.core.model_cases import GivenModel
 from benchmark.report.results import Results
 from benchmark.tasks.ab.command import Ab
 from benchmark.tasks.advise.command import Advise
+from benchmark.tasks.bisect.command import Bisect
 from benchmark.tasks.common.command import Command
 from benchmark.tasks.common.objects import Objects, as_arguments, is_name, is_of_torch
 from benchmark.tasks.compare.command import Compare
+from benchmark.tasks.doctor.command import Doctor
+from benchmark.tasks.history.command import History
 from benchmark.tasks.model.command import Model
 from benchmark.tasks.parse.command import DumpWarning, Parse
 from benchmark.tasks.report.command import Report
@@ -153,6 +156,27 @@ def advise(
 def compare(base: StrPath | Results, new: StrPath | Results, **options: Any) -> Results:
     """Compares two results, saved or in memory, as `opperf compare` does."""
     return Results._of(Compare.read(options, base=base, new=new).perform())
+
+
+@_with_options_of(History)
+def history(*runs: StrPath | Results | Sequence[StrPath | Results], **options: Any) -> Results:
+    """Finds the steps in a series of results, saved or in memory, as `opperf history` does."""
+    files = [one for given in runs for one in ([given] if isinstance(given, str | os.PathLike | Results) else given)]
+    return Results._of(History.read(options, files=files).perform())
+
+
+@_with_options_of(Bisect)
+def bisect(*calls: str, progress: bool = False, **settings: Any) -> Results:
+    """Finds the commit or environment that changed a call, as `opperf bisect` does. It is `header["commit"]`."""
+    if not all(isinstance(call, str) for call in calls):
+        raise UsageError("bisect takes a call's text and load=FILE, since a function is the same in every revision")
+    return Results._of(_read(Bisect, calls, None, None, settings, progress=progress).perform())
+
+
+@_with_options_of(Doctor)
+def doctor(*, progress: bool = False, **options: Any) -> Results:
+    """Says whether this machine can be measured, as `opperf doctor` does."""
+    return Results._of(Doctor.read(options, progress=progress).perform())
 
 
 @_with_options_of(Model)

@@ -50,6 +50,9 @@ _LAZY = {
     "function_modes": "torch._C:_len_torch_function_stack",
     "dispatch_modes": "torch._C:_len_torch_dispatch_stack",
     "is_alias_of": "torch._C:_is_alias_of",
+    "valgrind_is_supported": "torch._C:_valgrind_supported_platform",
+    "valgrind_toggle": "torch._C:_valgrind_toggle",
+    "valgrind_toggle_and_dump": "torch._C:_valgrind_toggle_and_dump_stats",
 }
 
 
@@ -84,6 +87,16 @@ def taken_apart(compiled: Any) -> tuple[Any, tuple[Any]] | None:
         return None
     cells = (cell.cell_contents for cell in compiled.__closure__ or ())
     return next(((one, (plain,)) for one in cells if isinstance(one, context)), None)
+
+
+def spinning_kernel(device_module: Any) -> Any:
+    """Takes a number of cycles."""
+    return getattr(device_module, "_sleep", None)
+
+
+def has_cuda_graphs(index: int) -> bool:
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    return trees is not None and trees.get_manager(index, create_if_none_exists=False) is not None
 
 
 def tree_tensors(tree: Any) -> list[Tensor]:

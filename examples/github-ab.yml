@@ -1,8 +1,11 @@
 # Fails a pull request that makes the project's operators slower. Copy it to .github/workflows/.
 #
 # It expects the operators in ops.py and one call a line in cases.txt, such as: ops.swish(T([4096]))
-# Set the repository variable OPPERF_SOURCE to what pip installs opperf from, such as git+https://.../opperf@v0.1.0
 name: Operator performance
+
+env:
+  # What pip installs opperf from. It stands here, since a pull request from a fork gets no variables of the repository.
+  OPPERF_SOURCE: git+https://example.com/opperf@main
 
 on: pull_request
 
@@ -19,27 +22,25 @@ jobs:
     timeout-minutes: 30
     steps:
       - name: Check out the pull request, merged into its base
-        uses: actions/checkout@v4
+        uses: actions/checkout@v5
         with:
           persist-credentials: false
 
       - name: Check out the base beside it
-        uses: actions/checkout@v4
+        uses: actions/checkout@v5
         with:
           ref: ${{ github.event.pull_request.base.sha }}
           path: base
           persist-credentials: false
 
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
 
       - name: Install
-        env:
-          OPPERF_SOURCE: ${{ vars.OPPERF_SOURCE }}
         run: |
           pip install torch --index-url https://download.pytorch.org/whl/cpu
-          pip install "${OPPERF_SOURCE:?set the repository variable OPPERF_SOURCE}"
+          pip install "$OPPERF_SOURCE"
 
       # Both versions take turns on this runner, so its speed and its noise cancel.
       - name: Compare
@@ -54,7 +55,7 @@ jobs:
 
       - name: Keep the page and the JSON
         if: ${{ !cancelled() && hashFiles('opperf/ab.json') != '' }}
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v6
         with:
           name: opperf
           path: opperf/

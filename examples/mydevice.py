@@ -51,10 +51,15 @@ def _to_host(value: Any) -> Any:
     return torch.empty(0, dtype=value.dtype).set_(memory, value.storage_offset(), value.shape, value.stride())
 
 
+def launch(operator: Any, args: Any, kwargs: Any, meets_host: bool) -> Any:
+    """Where a real device would queue a kernel. `meets_host`: an argument lies in the host's own memory."""
+    return operator(*args, **kwargs)
+
+
 def _compute(operator: Any, *args: Any, **kwargs: Any) -> Any:
     """Runs the operator on host tensors that share the arguments' memory."""
     host_args, host_kwargs = _to_host(args), {name: _to_host(value) for name, value in kwargs.items()}
-    result = operator(*host_args, **host_kwargs)
+    result = launch(operator, host_args, host_kwargs, any(torch.is_tensor(one) and one.is_cpu for one in args))
     if not operator._schema.is_mutable:
         return _to_device(result)
     originals = {}

@@ -11,11 +11,11 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmark.kernels import _build
+from benchmark.core.files import cache_folder
 
 
 def place(kind: str, content: object, suffix: str) -> Path:
-    folder = _build._cache_dir() / kind
+    folder = cache_folder() / kind
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError:

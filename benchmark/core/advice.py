@@ -35,7 +35,9 @@ class Proposal:
     idea: Idea
     python: str
     keeps_strides: bool = True
-    rough_ratio: float = 0.0  # from a few calls
+    rough_ratio: float = 0.0  # from a few calls, as it is proposed
+    ratio: float = 0.0  # once it has been screened in pairs
+    max_error: float | None = None  # once it has been checked against float64
 
 
 @dataclass

@@ -21,6 +21,12 @@ def public_path(path: str, keep: int = 1) -> str:
     return str(Path(*below_home.parts[-keep:]))
 
 
+def public_program(path: str) -> str:
+    """An interpreter or its environment: a path that runs, or a plain placeholder."""
+    is_named = os.path.abspath(public_path(path)) == os.path.abspath(os.path.expanduser(path))
+    return public_path(path) if is_named else f"/path/to/{public_path(path, keep=3)}"
+
+
 def reaching_path(path: str) -> str:
     """For a command that has to run as it is printed: relative to the working folder, unless that names the user."""
     relative = os.path.relpath(os.path.expanduser(path)) if os.sep in path else path

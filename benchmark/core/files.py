@@ -45,9 +45,28 @@ def read_text(path: StrPath) -> str:
         raise UsageError(f"{path}: {error.strerror}") from None
 
 
+def system_text(path: StrPath) -> str:
+    """Of a file in /proc or /sys. Empty where the system has none."""
+    try:
+        return Path(path).read_text()
+    except OSError:
+        return ""
+
+
 def is_file(word: str) -> bool:
     """For an argument that may also be a call."""
     return "(" not in word and os.path.isfile(word)
+
+
+def is_code_file(source: str) -> bool:
+    """For what `--load` is given, which may also be a module's name."""
+    return Path(source).suffix in (".py", ".so", ".dylib") or os.sep in source
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("OPPERF_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen)).absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "opperf").absolute()
 
 
 def check_writable(path: StrPath, *, overwrite: bool) -> None:

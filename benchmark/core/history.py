@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -9,6 +10,14 @@ from msgspec.structs import replace
 from benchmark.core.rows.common import TypedResult
 
 AnyResult = TypeVar("AnyResult", bound=TypedResult[Any])
+
+
+def seconds_of(created: str | None) -> float | None:
+    try:
+        moment = datetime.fromisoformat(created or "")
+    except ValueError:
+        return None
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
 def is_mixed(result: TypedResult[Any]) -> bool:

@@ -36,12 +36,14 @@ class Work(NamedTuple):
     # "moves" or sums data, "jumps" through memory, or is "opaque" to us.
     traits: tuple[str, ...]
     in_place: bool = False  # much of what it writes it has just read, which is cheaper than writing elsewhere
+    crossing_bytes: int = 0  # copied between the host and a device
 
 
 class Limit(StrEnum):
     OVERHEAD = "overhead"
     MEMORY = "memory"
     MEMORY_IN_PLACE = "memory in place"
+    TRANSFER = "transfer"
     MATMUL = "matmul"
     CONVOLUTION = "convolution"
 
@@ -69,6 +71,7 @@ class Peaks(NamedTuple):
     call_us: float  # of a trivial forward call
     gb_per_s: float | None = None
     gflop_per_s: float | None = None
+    transfer_gb_per_s: float | None = None
 
 
 def size_class(size: int, device: str | None, cache_bytes: int | None) -> int:
@@ -90,6 +93,10 @@ def judge(work: Work, peaks: Peaks, wall_us: float, device_us: float | None = No
         "memory": work.bytes_moved / 1000 / peaks.gb_per_s / busy_us if peaks.gb_per_s else 0,
         "compute": work.product_flops / 1000 / peaks.gflop_per_s / busy_us if peaks.gflop_per_s else 0,
     }
+    if work.crossing_bytes > TINY_BYTES:
+        if not peaks.transfer_gb_per_s:
+            return None, None
+        shares["transfer"] = work.crossing_bytes / 1000 / peaks.transfer_gb_per_s / busy_us
     is_tiny = work.traffic_bytes <= TINY_BYTES * max(work.operators, 1) and work.bytes_moved <= TINY_BYTES
     if (is_tiny and "opaque" not in work.traits) or busy_us < wall_us * _NEAR:
         return "overhead", _unless_beyond(shares["overhead"])
@@ -97,7 +104,7 @@ def judge(work: Work, peaks: Peaks, wall_us: float, device_us: float | None = No
     share = shares[bound]
     if share > _FAR_BEYOND and bound == "memory":
         return None, None
-    if share >= _NEAR or bound == "compute":
+    if share >= _NEAR or bound in ("compute", "transfer"):
         return bound, _unless_beyond(share)
     if shares["memory"] * work.traffic_bytes >= _NEAR * work.bytes_moved > 0:  # busy with intermediate results
         return "memory", shares["memory"]

@@ -48,7 +48,7 @@ class Settled(NamedTuple):
     settings: Settings  # with the machine's defaults filled in
     environment: dict[str, Any]
     gpu: str | None = None  # tells one accelerator of a machine from another
-    has_accelerator: bool = True  # torch was built for one
+    accelerators: tuple[str, ...] = ()  # all that torch can use here
 
 
 # Timing
@@ -76,6 +76,11 @@ class Facts:
     fixed: tuple[int, ...] = ()  # inputs that cannot be drawn again: they were given, or something was made from them
     agreement: Agreement = Agreement.VALUES
     flags: list[Flag] = field(default_factory=list)
+
+    @property
+    def rounding(self) -> str | None:
+        """As `Settings.rounding`, where the device does that unasked."""
+        return "float16" if Flag.TF32 in self.flags else None
 
 
 class Compiled(NamedTuple):
@@ -115,10 +120,18 @@ class Visited(NamedTuple):
     waiting: float
 
 
+class DeviceTime(NamedTuple):
+    """Of one call on an accelerator, by its own clock."""
+
+    us: float
+    flag: Flag  # how it was taken
+
+
 class Profiled(NamedTuple):
     records: list[tuple[Any, ...]]  # as `dumps.records.raw_events` gives them
     calls_us: list[float]  # each call by the clock, with all that the profiler adds to it
     is_synchronous: bool  # the device queues nothing
+    stand_in: DeviceTime | None = None  # where the profiler sees no kernels
 
 
 class Details(NamedTuple):
@@ -128,6 +141,14 @@ class Details(NamedTuple):
     allocations: int | None = None
     largest_allocation_bytes: int | None = None
     work: Work | None = None
+
+
+class Counts(NamedTuple):
+    """Of instructions. Each is the hardware's number, or a dump of callgrind's."""
+
+    calls: int  # in each sample
+    samples: list[int | bytes]
+    empty: int | bytes  # of the same loops without calls
 
 
 class Difference(NamedTuple):

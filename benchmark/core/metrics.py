@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from benchmark.core.units import format_bytes, format_time
+from benchmark.core.units import format_bytes, format_count, format_time
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,8 @@ class Metric:
     sampling: Mapping[str, Any]  # what `ab` changes in its plan, to have it measured
     unit: str = "us"  # a comparison holds the two sides as a_UNIT and b_UNIT
     show: Callable[[float | None], str] = format_time
-    is_counted: bool = False  # it is exact, and among the worker's details of a pass; the others have a value a round
+    is_counted: bool = False  # it is found once, and taken as exact; the others have a value a round
+    threshold: float | None = None  # in the place of a command's own default
     apart: bool = False  # in one process, the side that goes first would pay for both
 
 
@@ -30,8 +31,9 @@ METRICS = {
         Metric("cpu", "cpu_us", {"cpu": "all"}),
         Metric("first", "first_us", {}, apart=True),
         Metric("memory", "peak_bytes", _ONCE, "bytes", format_bytes, is_counted=True),
+        Metric("instructions", "instructions", _ONCE | {"counts": True}, "instructions", format_count, True, 0.005),
     )
 }
-WALL, OP = METRICS["wall"], METRICS["op"]
+WALL, OP, MEMORY, INSTRUCTIONS = (METRICS[name] for name in ("wall", "op", "memory", "instructions"))
 # The keys of a comparison's row that may hold its sides' amounts.
 AMOUNTS = tuple(dict.fromkeys(f"{side}_{metric.unit}" for metric in METRICS.values() for side in "ab"))

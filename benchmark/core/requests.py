@@ -39,7 +39,8 @@ class Load(Request[None]):
     sources: Sequence[str]
     objects: messages.UserObjects
     preloaded: Sequence[str]  # libraries that must be in the process
-    folder: str  # the parent's working folder, which may have changed since the fork server started
+    folder: str  # to work in; the parent's may have changed since the fork server started
+    first_on_path: Sequence[str] = ()
 
 
 class Settle(Request[messages.Settled]):
@@ -138,6 +139,10 @@ class CountDetails(Request[messages.Details]):
     slot: int
 
 
+class CountInstructions(Request[messages.Counts]):
+    slot: int
+
+
 class ChangeValues(Request[list[messages.Reaction | None]]):
     """Writes new values into the open passes' inputs, the same in any worker. None: a side has nothing to show."""
 
@@ -177,6 +182,7 @@ class Release(Request[list[str]]):
 class MeasurePeak(Request[float]):
     settings: Settings
     peak: Peak
+    may_profile: bool = True
 
 
 # Models

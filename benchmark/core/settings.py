@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from benchmark.core.backend_names import backend_name
@@ -124,6 +124,15 @@ class Launch:
     preload: str | None = None
     load: tuple[str, ...] = ()
     unset: tuple[str, ...] = ()  # variables that are not inherited
+    in_callgrind: bool = False
+    # For code in another checkout: the folder to work in, and those that imports try before any other.
+    folder: str | None = None
+    first_on_path: tuple[str, ...] = ()
+
+    @property
+    def interpreter(self) -> Launch:
+        """The part that a fork server starts with. The rest comes after the fork."""
+        return replace(self, load=(), folder=None, first_on_path=())
 
 
 def setting_name(key: str) -> str:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 CONFIDENCE = 0.95
 _TINY = 1e-9
+_BETWEEN_LAYOUTS, _USUAL_WEIGHT = 0.012, 3  # a standard deviation, which counts as so many pairs
 
 
 class Estimate(NamedTuple):
@@ -89,6 +90,17 @@ def paired(ratios: Sequence[float]) -> LogRatio:
         return LogRatio(logs[0])
     squares = statistics.variance([kept[0]] * cut + kept + [kept[-1]] * cut) * (count - 1)
     return LogRatio(statistics.fmean(kept), math.sqrt(squares / len(kept) / (len(kept) - 1)), len(kept) - 1)
+
+
+def across_layouts(ratios: Sequence[float]) -> LogRatio:
+    """From one ratio for each pair of interpreters. A few could agree by chance, so the usual spread counts too."""
+    logs = sorted(map(log, ratios))
+    if cut := len(logs) // 5:  # an unlucky layout is far off
+        logs[:cut], logs[-cut:] = [logs[cut]] * cut, [logs[-cut - 1]] * cut
+    kept, centre = len(logs) - 2 * cut, statistics.fmean(logs[cut : len(logs) - cut])
+    squares = sum((value - statistics.fmean(logs)) ** 2 for value in logs) + _USUAL_WEIGHT * _BETWEEN_LAYOUTS**2
+    freedom = kept - 1 + _USUAL_WEIGHT
+    return LogRatio(centre, math.sqrt(squares / freedom / kept) if len(logs) > 1 else None, freedom)
 
 
 def discoveries(p_values: Sequence[float], rate: float = 1 - CONFIDENCE) -> float:

@@ -20,5 +20,9 @@ def format_bytes(count: float | None) -> str:
     return "" if count is None else _scaled(count, ("B", "kB", "MB", "GB", "TB", "PB"), 1000)
 
 
+def format_count(count: float | None) -> str:
+    return "" if count is None else f"{count:,.0f}"
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith(('s', 'ch')) else 's'}"

@@ -36,6 +36,7 @@ class Verdict(Term):
     FAILED = "failed", "B fails"
     SLOWER = "slower", "B takes longer by more than the threshold, and the interval excludes no change"
     MISSING = "missing", "only A has a time"
+    MACHINE = "machine", "in a history: the machine changed, or its speed"
     FASTER = "faster", "A takes longer by more than the threshold, and the interval excludes no change"
     NEW = "new", "only B has a time"
     UNSURE = "unsure", "the evidence allows both a change and none"
@@ -48,6 +49,23 @@ class Outcome(Term):
     FAIL = "fail", "the candidate is wrong"
     PASS = "pass", "the check found nothing"
     SKIPPED = "skipped", "the check could not tell, or was not wanted"
+
+
+class Finding(Term):
+    """Of one of `doctor`'s checks."""
+
+    FAIL = "fail", "a known answer came out wrong"
+    WARN = "warn", "measuring works, and would work better after a change"
+    PASS = "pass", "all is well"
+    SKIPPED = "skipped", "it could not be tried here"
+
+
+class Standing(Term):
+    """Of a revision in `bisect`."""
+
+    BAD = "bad", "it is more like the bad end"
+    SKIPPED = "skipped", "it could not be built or run"
+    GOOD = "good", "it is more like the good end"
 
 
 class CheckName(Term):
@@ -113,6 +131,15 @@ class Flag(Term):
         "an output or gradient holds NaN or infinity, which can change the speed; set values=(low, high)",
     )
     UNPROFILED = "unprofiled", "the profiler failed on it or took too long, so op time and memory are missing"
+    UNCOUNTED = "uncounted", "its instructions could not be counted; why_uncounted in the JSON has the cause"
+    TF32 = "tf32", "its float32 products may be rounded to TF32, and its checks allow for that; see --torch tf32=off"
+    THROTTLED = "throttled", "the GPU ran at a lowered clock in nearly all of its rounds, so the time is too long"
+    SHARED_GPU = "shared-gpu", "another process was using the GPU, which can lengthen any time"
+    BY_GRAPH = (
+        "by-graph",
+        "the profiler sees no kernels here, so op is from a replayed graph, with the gaps between them",
+    )
+    BY_EVENTS = "by-events", "the profiler sees no kernels here, so op is from the device's events, to a few µs"
     THREADS_CHANGED = "threads-changed", "the call changed torch's number of threads"
     RECOMPILE = "recompile", "it compiled again during the timing, and the time includes that; try the option +dynamic"
     GRAPH_BREAK = (

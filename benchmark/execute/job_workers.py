@@ -14,7 +14,8 @@ from benchmark.execute.jobs import Measurement, OutOfTime, PassRecord, Plan, Sid
 from benchmark.execute.pool import Pool
 from benchmark.execute.processes import Refused, Slot, Worker
 
-_PROFILER_SECONDS, _PROFILER_CALLS = 8, 40
+_PROFILER_SECONDS, _DEVICE_PROFILER_SECONDS, _PROFILER_CALLS = 8, 60, 40
+_RESTS = (0.05, 0.1, 0.2)  # seconds
 
 
 class SideFailed(Exception):
@@ -73,6 +74,25 @@ class JobWorkers:
             timings += self._ask(list({turn.slot for turn in together}), request)
         return timings
 
+    def watch_gpu(self, sides: Sequence[int], round_number: int) -> None:
+        """Right after a sample. A throttled GPU is given a while to recover."""
+        for record in (self.records[side] for side in sides):
+            if (state := self._pool.gpu_state(record.side.launch, record.side.settings)) is None:
+                continue
+            record.gpu_states.append(state)
+            if state.other_processes:
+                record.note(Flag.SHARED_GPU)
+            if state.is_throttled:
+                record.passes[str(self.direction)].throttled.add(round_number)
+        for record in (self.records[side] for side in sides):
+            for seconds in _RESTS if round_number in record.passes[str(self.direction)].throttled else ():
+                if (state := self._pool.gpu_state(record.side.launch, record.side.settings)) and state.is_throttled:
+                    self._pool.rest(seconds)
+
+    def can_afford(self, side: int, calls: int) -> bool:
+        """What is optional is left out, rather than have it cost a slow case its row."""
+        return self.pass_of(side).cost_us * calls / 1e6 < self.seconds_left(side) / 8
+
     def change_values(self, sides: Sequence[int], variant: int) -> dict[int, Reaction]:
         fixed = tuple({n for side in sides if (facts := self.records[side].facts) for n in facts.fixed})
         found: dict[int, Reaction] = {}
@@ -108,24 +128,26 @@ class JobWorkers:
     def ask_profiler(self, side: int, request: Request[Reply]) -> Reply:
         """A call of some 100,000 operators keeps the profiler for minutes. Then the pass goes without it."""
         record = self.pass_of(side)
-        seconds = _PROFILER_SECONDS + _PROFILER_CALLS * record.cost_us * record.step / 1e6
-        if self.records[side].side.settings.device != "cpu" or seconds > self.seconds_left(side):
-            return self.ask(side, request)
+        start_up = _PROFILER_SECONDS if self.records[side].side.settings.device == "cpu" else _DEVICE_PROFILER_SECONDS
         try:
-            return self._pool.ask(self.workers[side], request, seconds)
+            return self._ask([side], request, start_up + _PROFILER_CALLS * record.cost_us * record.step / 1e6)
         except Refused:
             record.is_unprofiled = True
-            self.records[side].flags += {Flag.UNPROFILED}.difference(self.records[side].flags)
+            self.records[side].note(Flag.UNPROFILED)
             raise SideFailed from None
 
-    def _ask(self, sides: Sequence[int], request: Request[Reply]) -> Reply:
-        """Charges the request's time, or its failure, to these sides of one worker."""
+    def _ask(self, sides: Sequence[int], request: Request[Reply], patience: float | None = None) -> Reply:
+        """Charges the request's time, or its failure, to these sides of one worker.
+
+        With `patience`, the pass can do without the reply. The request gets no more seconds, and raises Refused.
+        """
         plan, records, start = self._plan, [self.records[side] for side in sides], self._pool.clock()
         if start >= plan.deadline:
             raise OutOfTime
         compiles = isinstance(request, Open) and records[0].side.settings.backend != "eager"
         # At most two shares, or one hung side of twenty would hold the run for twenty time-outs.
         limit = plan.compile_timeout if compiles else min(map(self.seconds_left, sides)) * min(len(sides), 2)
+        limit = limit if patience is None else min(limit, patience)
         # Ending a request ends its worker. With subjects that it keeps, only a compilation is worth that.
         seconds = min(limit, plan.deadline - start) if compiles or not plan.keeps_subjects else limit
         worker = self.workers[sides[0]]
@@ -134,6 +156,8 @@ class JobWorkers:
         except Refused as refusal:
             if refusal.failure.status == Status.TIMEOUT and seconds < limit:
                 raise OutOfTime from None
+            if patience is not None:
+                raise
             if refusal.failure.lacks_memory and len(worker.jobs) > 1:  # another case may have kept it
                 worker.close()
             elif len(records) > 1:  # there is no telling whose fault it was, until each has a process to itself

@@ -13,6 +13,7 @@ from benchmark.core.limits import Peaks
 from benchmark.core.messages import Compiled, Details, Difference, Facts, Failure, Reaction
 from benchmark.core.settings import PASSES, Launch, Settings
 from benchmark.core.vocabulary import Flag
+from benchmark.execute.nvml import GpuState
 
 
 class OutOfTime(Exception):
@@ -43,6 +44,11 @@ class Job:
     apart: bool = False  # each side gets its own process in any case
     machine: str | None = None  # on a cluster, where it was measured; measuring it again takes a like machine
 
+    @property
+    def has_two_interpreters(self) -> bool:
+        """Sides that start differently cannot come from one fork server."""
+        return len({side.launch.interpreter for side in self.sides}) > 1
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -51,8 +57,8 @@ class Plan:
     passes: tuple[str, ...] = PASSES
     rounds: int = 5
     visits: int = 0  # on a quick core, for a pass's best time, in each round, unless its calls are slow
-    # Forks of one interpreter share its layout in memory, which moves a short call's time by several percent. Rounds
-    # take turns among this many.
+    # Forks of one interpreter share its layout in memory, whatever is shuffled after the fork. One layout in four
+    # slows a short call by some percent, and one in six a small convolution by half. Rounds take turns among this many.
     layouts: int = 1
     least_round_seconds: float = 0.0  # of a batch; visits go on until then
     slow_rounds: int = 3  # for a job with a call of more than `slow_us`
@@ -72,10 +78,12 @@ class Plan:
     least_slices: int = 1  # in a round, unless the calls are very slow
     warmup: int | None = None  # calls in each process; None: a slice's worth
     runs: int | None = None  # timed calls in all; None: as many as fit
-    profile: Literal["none", "first", "some", "all"] = "some"  # the rounds in which the profiler gives operator times
+    # The rounds in which the profiler gives operator times. "some" are the first on a CPU, and all on an accelerator.
+    profile: Literal["none", "first", "some", "several", "all"] = "some"
     cpu: Literal["none", "first", "all"] = "none"  # the rounds in which the process's CPU time is taken
     percentiles: bool = True
     details: bool = True  # memory, and the work that a call does
+    counts: bool = False  # instructions, once all jobs have been timed
     guards: bool = False  # the sides of a job are watched for what would make their ratio false: see guards.py
     timeout: float = 120
     compile_timeout: float = 600
@@ -88,6 +96,14 @@ class Plan:
         """For sides that share a process."""
         slice_us, round_us = min(self.slice_us, self.paired_slice_us), max(self.round_us, self.paired_round_us)
         return replace(self, slice_us=slice_us, round_us=round_us)
+
+
+class Counted(NamedTuple):
+    """Of one call."""
+
+    instructions: int
+    counter: str  # callgrind or hardware
+    functions: dict[str, int]  # the instructions of those that execute most
 
 
 class Slice(NamedTuple):
@@ -116,6 +132,7 @@ class PassRecord:
     slices: list[Slice] = field(default_factory=list)
     faults: list[float] = field(default_factory=list)  # for one call, in each slice
     contended: set[int] = field(default_factory=set)  # rounds in which threads had to wait for a core
+    throttled: set[int] = field(default_factory=set)  # rounds in which a GPU had lowered its clock
     visits: list[Visit] = field(default_factory=list)
     spoilt_visits: int = 0
     best: Best | None = None
@@ -128,9 +145,13 @@ class PassRecord:
     cores: list[float] = field(default_factory=list)  # kept busy: the CPU time over the wall time
     op_shares: list[float] = field(default_factory=list)  # on a CPU, of the profiled calls' own time
     ops: dict[str, float] = field(default_factory=dict)  # the last profile's time by operator
+    shares_by_op: list[dict[str, float]] = field(default_factory=list)  # in each profile; on an accelerator by kernel
     dispatched: dict[str, int] = field(default_factory=dict)
     kernels: dict[str, float] = field(default_factory=dict)
+    has_device_time: bool = False  # `op_us` is an accelerator's
     details: Details = field(default_factory=Details)
+    counted: Counted | None = None
+    why_uncounted: str | None = None
     peaks: Peaks | None = None  # of the machine, those that concern it
     compiled: Compiled | None = None  # in the first round; later ones find the compiler's cache warm
     difference: Difference | None = None
@@ -155,11 +176,15 @@ class SideRecord:
     flags: list[Flag] = field(default_factory=list)
     seconds: float = 0.0  # counted against the time-out
     preparations: int = 0
+    gpu_states: list[GpuState] = field(default_factory=list)  # after each of its samples
     environment: dict[str, Any] = field(default_factory=dict)
 
     @property
     def is_oversubscribed(self) -> bool:
         return (self.side.settings.threads or 1) > (self.environment.get("cores") or math.inf)
+
+    def note(self, *flags: Flag) -> None:
+        self.flags += [flag for flag in dict.fromkeys(flags) if flag not in self.flags]
 
     def fail(self, failure: Failure, direction: str | None = None) -> None:
         """Only a failure in backward leaves the other pass going."""

@@ -14,7 +14,7 @@ from benchmark.core.errors import UsageError
 from benchmark.core.messages import Settled, UserObjects
 from benchmark.core.requests import Enter, Load, Reply, Request, Settle
 from benchmark.core.settings import Launch, Settings
-from benchmark.execute import kept_servers
+from benchmark.execute import kept_servers, nvml
 from benchmark.execute.cores import fewer_threads, free_cores
 from benchmark.execute.processes import START_SECONDS, ForkServer, Refused, Worker, libraries
 
@@ -23,17 +23,19 @@ _PLANNER = "planner"
 
 class Pool:
     clock = staticmethod(time.monotonic)  # all of the scheduler's time
+    rest = staticmethod(time.sleep)
 
     def __init__(self, objects: UserObjects | None = None, warn: Callable[[str], None] = lambda message: None) -> None:
         self._objects, self._warn = objects or UserObjects(), warn
         self._free: dict[int, int] = {}
         self._servers: dict[Launch, list[ForkServer]] = {}
-        self.on_one_core = False  # see `affinity`
+        self.core: int | None = None  # where workers wait for their next request; see `affinity`
         self.layout = 0  # which of a launch's servers gives the next workers
         self._workers: dict[Hashable, Worker] = {}
         self._running: Worker | None = None
         self._imports: dict[Launch, dict[str, None]] = {}
         self._environments: dict[tuple[Launch, Hashable], dict[str, Any]] = {}
+        self._gpus: dict[tuple[Launch, str | None], str | None] = {}
         self._has_accelerator = False
 
     def __enter__(self) -> Self:
@@ -49,7 +51,7 @@ class Pool:
 
     def start(self, launches: Iterable[Launch], layouts: int = 1) -> None:
         """Lets interpreters start side by side, so many for each launch."""
-        for launch in set(map(_without_code, set(launches))):
+        for launch in {one.interpreter for one in set(launches)}:
             if launch not in self._servers:
                 self._servers[launch] = kept_servers.take() if kept_servers.are_wanted(launch) else []
             servers = self._servers[launch]
@@ -77,7 +79,10 @@ class Pool:
                 self._warn(fewer_threads(max(free, 1), threads))
             else:
                 self._warn(f"Other work leaves too few cores for {threads} threads. Stop it, or lower --threads.")
-        self._has_accelerator |= settled.has_accelerator or settled.settings.device != "cpu"
+        if (settled.settings.threads or 1) > max(quota := settled.environment.get("cpu_quota", threads), 1):
+            self._warn(f"A quota of {quota:g} cores will pause {threads} threads again and again. Lower --threads.")
+        self._gpus[launch, settled.settings.device] = settled.gpu
+        self._has_accelerator |= bool(settled.accelerators) or settled.settings.device != "cpu"
         self._environments[launch, settled.settings.of_process] = settled.environment
         return settled
 
@@ -91,6 +96,12 @@ class Pool:
         """Of settings that have been settled."""
         return self._environments[launch, settings.of_process]
 
+    def gpu_state(self, launch: Launch, settings: Settings) -> nvml.GpuState | None:
+        """Just now. None for any but an NVIDIA GPU."""
+        if (uuid := self._gpus.get((launch, settings.device))) is None:
+            return None
+        return nvml.state_of(uuid, [worker.pid for worker in self._workers.values() if worker.alive])
+
     def worker(self, launch: Launch, settings: Settings, apart: Hashable = 0) -> Worker:
         """The worker for these settings. Callers that differ in `apart` get different processes."""
         return self._worker((launch, settings.of_process, apart), launch, settings)
@@ -100,14 +111,16 @@ class Pool:
             return self._workers[key]
         self.start([launch])
         # Some of torch's modules touch the GPU's driver as they load, after which a fork could not use it.
-        modules = list(self._imports.get(_without_code(launch), ())) if not self._has_accelerator else []
-        servers = self._servers[_without_code(launch)]
+        known = self._imports.get(replace(launch.interpreter, in_callgrind=False), ())
+        modules = [] if self._has_accelerator and not launch.in_callgrind else list(known)
+        servers = self._servers[launch.interpreter]
         if settings is not None:
             self._wait_for_servers()
         self._workers[key] = worker = servers[self.layout % len(servers)].worker(modules)
         objects = self._objects if launch.python is None else replace(self._objects, path=())
+        folder = launch.folder or os.getcwd()
         try:
-            self.ask(worker, Load(launch.load, objects, libraries(launch.preload), os.getcwd()))
+            self.ask(worker, Load(launch.load, objects, libraries(launch.preload), folder, launch.first_on_path))
             if settings is not None:
                 self.ask(worker, Enter(settings))
         except Refused as refusal:
@@ -121,10 +134,10 @@ class Pool:
                 self._running.signal(signal.SIGSTOP)
             worker.signal(signal.SIGCONT)
             self._running = worker
-        return worker.ask(request, seconds, self.on_one_core)
+        return worker.ask(request, seconds, self.core)
 
     def note_imports(self, launch: Launch, modules: Iterable[str]) -> None:
-        self._imports.setdefault(_without_code(launch), {}).update(dict.fromkeys(modules))
+        self._imports.setdefault(launch.interpreter, {}).update(dict.fromkeys(modules))
 
     def retire_workers(self) -> None:
         while self._workers:
@@ -138,8 +151,3 @@ class Pool:
             while self._servers:
                 for server in self._servers.popitem()[1]:
                     server.close()
-
-
-def _without_code(launch: Launch) -> Launch:
-    """Files are loaded after the fork."""
-    return replace(launch, load=())

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+from benchmark.core import callgrind
 from benchmark.core.affinity import pinned
 from benchmark.core.channel import Channel
 from benchmark.core.errors import UsageError, one_line
@@ -57,13 +58,13 @@ class Worker:
         self.jobs: set[int] = set()  # the numbers of those that it has served
         self._printed = 0  # bytes, before the case under way
 
-    def ask(self, request: Request[Reply], seconds: float, on_one_core: bool = False) -> Reply:
+    def ask(self, request: Request[Reply], seconds: float, core: int | None = None) -> Reply:
         if isinstance(request, Prepare):  # what other cases have printed says nothing of this one's end
             self._printed = os.fstat(self._log.fileno()).st_size
         try:
             self._channel.socket.settimeout(max(seconds, 0.001))
             with pinned(self._core):
-                self._channel.send((request, on_one_core))
+                self._channel.send((request, core))
                 reply, self._core = self._channel.receive()
         except TimeoutError:
             self.close()
@@ -140,7 +141,7 @@ def libraries(preload: str | None) -> list[str]:
     return found
 
 
-def _start(launch: Launch, role: str) -> tuple[subprocess.Popen[bytes], Channel, IO[bytes]]:
+def _start(launch: Launch, role: str, dumps: str | None) -> tuple[subprocess.Popen[bytes], Channel, IO[bytes]]:
     environment = {name: value for name, value in os.environ.items() if name not in launch.unset}
     environment.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # no pool of compilers beside the timing
     if launch.python is not None:  # these could give the other Python our torch
@@ -153,6 +154,9 @@ def _start(launch: Launch, role: str) -> tuple[subprocess.Popen[bytes], Channel,
     ours, theirs = socket.socketpair()
     log = tempfile.TemporaryFile()  # noqa: SIM115
     command = [interpreter(launch.python), "-P", str(_BOOT), role, str(theirs.fileno()), str(os.getpid())]
+    if dumps is not None:
+        command = [*callgrind.command(dumps), *command]
+        environment |= {callgrind.FOLDER_VARIABLE: dumps, "PYTHONHASHSEED": "0"}
     with theirs:
         try:
             process = subprocess.Popen(
@@ -174,7 +178,11 @@ class ForkServer:
 
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
-        self._started = _start(launch, "fork-server") if CAN_FORK else None
+        self._begin()
+
+    def _begin(self) -> None:
+        self._dumps = tempfile.mkdtemp(prefix="opperf-") if self._launch.in_callgrind else None
+        self._started = _start(self._launch, "fork-server", self._dumps) if CAN_FORK else None
         self._has_forked = False
 
     def wait(self) -> None:
@@ -185,7 +193,7 @@ class ForkServer:
     def worker(self, modules: list[str]) -> Worker:
         """`modules` are imported before the fork, once, so that no worker has to."""
         if self._started is None:
-            process, channel, log = _start(self._launch, "worker")
+            process, channel, log = _start(self._launch, "worker", self._dumps)
             return Worker(process.pid, channel, log, process.wait)
         _, server, server_log = self._started
         ours, theirs = socket.socketpair()
@@ -201,7 +209,7 @@ class ForkServer:
             self.close()
             if not self._has_forked:
                 raise UsageError(f"{interpreter(self._launch.python)} cannot run a worker: {words}") from None
-            self._started, self._has_forked = _start(self._launch, "fork-server"), False  # someone killed it
+            self._begin()  # someone killed it
             return self.worker([])
         self._has_forked = True
 
@@ -218,3 +226,5 @@ class ForkServer:
             process.wait()
             channel.close()
             log.close()
+        if self._dumps is not None:
+            shutil.rmtree(self._dumps, ignore_errors=True)

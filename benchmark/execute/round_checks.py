@@ -13,8 +13,7 @@ from benchmark.execute.jobs import SideRecord
 
 
 def note_flags(link: JobWorkers, side: int) -> None:
-    flags = link.records[side].flags
-    flags += [flag for flag in link.ask(side, requests.ListFlags(link.slot(side))) if flag not in flags]
+    link.records[side].note(*link.ask(side, requests.ListFlags(link.slot(side))))
 
 
 def check_accuracy(link: JobWorkers, sides: Sequence[int]) -> None:
@@ -30,7 +29,8 @@ def measure_peaks(link: JobWorkers, sides: Sequence[int]) -> None:
         record, settings = link.records[side], link.records[side].side.settings
         if size := guards.bytes_in_doubt(link.pass_of(side), [*map(link.pass_of, sides)]):
             peak = Peak(Limit.MEMORY, size_class(size, settings.device, record.environment.get("cache_bytes")))
-            link.pass_of(side).peak_gb_per_s = link.ask_if_able(side, requests.MeasurePeak(settings, peak))
+            request = requests.MeasurePeak(settings, peak, may_profile=False)  # this worker has more to time
+            link.pass_of(side).peak_gb_per_s = link.ask_if_able(side, request)
 
 
 def compare_with_first(link: JobWorkers, sides: Sequence[int], after_change: bool = False) -> None:
@@ -51,7 +51,7 @@ def _difference(link: JobWorkers, side: int, first: SideRecord, other: SideRecor
     both = (first.facts.agreement, other.facts.agreement)
     agreement = next((kind for kind in (Agreement.SHAPE, Agreement.MAGNITUDES) if kind in both), Agreement.VALUES)
     any_dtype = (ours.dtype, ours.autocast) != (theirs.dtype, theirs.autocast) or Agreement.ROUNDED in both
-    rounding = tuple(filter(None, [ours.rounding, theirs.rounding]))
+    rounding = tuple(filter(None, [ours.rounding, theirs.rounding, first.facts.rounding, other.facts.rounding]))
     expected: int | bytes = link.slot(0)
     if link.workers[side] is not link.workers[0]:
         expected = link.ask(0, requests.PackOutputs(link.slot(0)))

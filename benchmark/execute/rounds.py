@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import random
-import statistics
 from collections.abc import Sequence
 
-from benchmark.core import requests
-from benchmark.core.messages import CONTENDED, MARKER, Timing, Turn
+from benchmark.core import affinity, requests
+from benchmark.core.messages import CONTENDED, Timing, Turn
 from benchmark.core.pairs import round_medians
-from benchmark.execute import guards, round_checks, sizing
+from benchmark.execute import guards, profiles, round_checks, sizing
 from benchmark.execute.job_workers import JobWorkers, SideFailed
 from benchmark.execute.jobs import Check, Measurement, OutOfTime, PassRecord, Plan, Slice
 from benchmark.execute.pool import Pool
@@ -21,9 +20,6 @@ _ATTEMPTS = 2  # at a disturbed round, beyond the first. Sides in pairs suffer a
 # glibc cannot reuse an aligned block until the slivers around it are free, so a heap can grow for a dozen calls.
 _SETTLING_ATTEMPTS, _SETTLING_SECONDS = 16, 2
 _SINGLES_A_ROUND = 25
-PROFILED_CALLS = 12
-_MORE_PROFILED_CALLS = (4, 12)
-_FAULTING_US, _IMPLAUSIBLE = 50, 2  # an operator's own time over its wall time, in calls longer than that
 _WAKING_US = 300  # of untimed calls after a process has slept, while its threads find their cores and caches
 _SPOILING = 3  # a round's median is spoilt once one slice in so many has waited for a core
 _LAPS = 2
@@ -41,12 +37,14 @@ def run_round(pool: Pool, measurement: Measurement, plan: Plan, order: random.Ra
 class _Round:
     def __init__(self, pool: Pool, measurement: Measurement, plan: Plan, order: random.Random) -> None:
         self.clock, self.measurement, self.plan, self.order = pool.clock, measurement, plan, order
-        self.number, self.records = measurement.rounds, measurement.sides
+        self.number, self.records, self.layout = measurement.rounds, measurement.sides, pool.layout
         self.sides = [n for n, record in enumerate(self.records) if any(map(self._is_due, record.passes.values()))]
         self.link = JobWorkers(pool, measurement, plan, self._shuffled(self.sides))
         self._pass = self.link.pass_of
         is_on_cpu = all(record.side.settings.device == "cpu" for record in self.records)
         measurement.shares_process = is_on_cpu and len(set(self.link.workers.values())) == 1 < len(self.sides)
+        if not plan.visits:
+            pool.core = affinity.current_core() if len(set(self.link.workers.values())) > 1 else None
         self.turn_plan = plan.paired() if measurement.shares_process else plan  # sizes the slices
 
     def run(self, visits: Visits) -> None:
@@ -70,10 +68,6 @@ class _Round:
 
     def _shuffled(self, sides: Sequence[int]) -> list[int]:
         return self.order.sample(sides, len(sides))
-
-    def _can_afford(self, side: int, calls: int) -> bool:
-        """What is optional is left out, rather than have it cost a slow case its row."""
-        return self._pass(side).cost_us * calls / 1e6 < self.link.seconds_left(side) / 8
 
     def _run_pass(self, sides: list[int]) -> list[int]:
         """Returns the sides that have the pass."""
@@ -211,7 +205,9 @@ class _Round:
         return any(sum(slices) * 3 >= len(slices) for slices in grew.values())
 
     def _keep(self, turns: Sequence[Turn], timings: Sequence[Timing]) -> None:
+        self.link.watch_gpu(sorted({turn.slot for turn in turns}), self.number)
         process = self.number // self.measurement.rounds_per_process(self.plan)
+        process = self.layout if self.measurement.job.has_two_interpreters else process
         for turn, timing in zip(turns, timings, strict=True):
             record = self._pass(turn.slot)
             record.slices.append(Slice(process, self.number, turn.calls, timing.time_us, timing.reference_us))
@@ -231,49 +227,16 @@ class _Round:
         mine = [piece for piece in record.slices if piece.round == self.number]
         if plan.percentiles and all(piece.calls == 1 for piece in mine):
             record.singles_us += [piece.time_us for piece in mine]
-        elif plan.percentiles and self._can_afford(side, record.step):
+        elif plan.percentiles and self.link.can_afford(side, record.step):
             calls = min(_SINGLES_A_ROUND, plan.round_us // call_us) if plan.runs is None else sum(s.calls for s in mine)
-            request = requests.TimeSingly(slot, _whole_turns(calls, record), self._waking(record))
+            request = requests.TimeSingly(slot, sizing.whole_turns(calls, record), self._waking(record))
             record.singles_us += self.link.ask(side, request)
-        if plan.cpu in ("all", "first" if self.number == 0 else "all") and self._can_afford(side, 2 * record.step):
-            calls = _whole_turns(min(plan.round_us // call_us, record.most_calls or sizing.MOST_CALLS), record)
+        if plan.cpu in ("all", "first" if self.number == 0 else "all") and self.link.can_afford(side, 2 * record.step):
+            calls = sizing.whole_turns(min(plan.round_us // call_us, record.most_calls or sizing.MOST_CALLS), record)
             cpu_us, wall_us = self.link.ask(side, requests.TimeCpu(slot, calls))
             record.cpu_us[self.number] = cpu_us / calls
             record.cores += [cpu_us / wall_us] if wall_us else []
-        # On an accelerator the profiler's time is the one that counts.
-        in_some = self.number == 0 or self.records[side].side.settings.device != "cpu"
-        is_due = {"none": False, "first": self.number == 0, "some": in_some, "all": True}[plan.profile]
-        if is_due and not record.is_unprofiled and self._can_afford(side, record.step):
-            calls = min(PROFILED_CALLS if record.most_calls != 1 else 3, plan.round_us // call_us)
-            self._profile(side, _whole_turns(calls, record))
-            # Starting the profiler can set the heap growing again, and then the first calls take page faults.
-            for more in _MORE_PROFILED_CALLS:
-                is_off = call_us > _FAULTING_US and record.op_us.get(self.number, 0) > _IMPLAUSIBLE * call_us
-                if is_off and self._can_afford(side, more):
-                    self._profile(side, _whole_turns(calls + more, record), best=True)
-        if plan.details and self.number == 0 and self._can_afford(side, 2 * record.step):
+        if self.records[side].side.settings.device == "cpu":
+            profiles.profile(self.link, side, plan, self.number)
+        if plan.details and self.number == 0 and self.link.can_afford(side, 2 * record.step):
             record.details = self.link.ask_profiler(side, requests.CountDetails(slot))
-
-    def _profile(self, side: int, calls: int, best: bool = False) -> None:
-        from benchmark.dumps.windows import split_windows
-
-        record, profiled = self._pass(side), self.link.ask_profiler(side, requests.Profile(self.link.slot(side), calls))
-        windows = split_windows(profiled.records, MARKER)
-        # A device that queues nothing does its work inside the operators' spans. On others those hold only launches.
-        on_cpu = profiled.is_synchronous and not any(window.device_us for window in windows)
-        times = [window.cpu_us if on_cpu else window.device_us for window in windows]
-        turns = [times[start : start + record.step] for start in range(0, len(times), record.step)]
-        means = [sum(time or 0 for time in turn) / len(turn) for turn in turns if any(turn)]
-        if means:
-            warm = means[len(means) > 1 :]  # the first warms the profiler
-            record.op_us[self.number] = min(warm) if best else statistics.median(warm)
-        if means and on_cpu:
-            spans = [sum(profiled.calls_us[start : start + record.step]) for start in range(0, len(times), record.step)]
-            shares = [sum(time or 0 for time in turn) / span for turn, span in zip(turns, spans, strict=True) if span]
-            record.op_shares = shares[len(shares) > 1 :]
-        if windows:
-            record.ops, record.dispatched, record.kernels = windows[-1].ops, windows[-1].dispatched, windows[-1].kernels
-
-
-def _whole_turns(calls: float, record: PassRecord) -> int:
-    return max(int(calls) // record.step, 1) * record.step

@@ -9,12 +9,16 @@ import math
 import random
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
-from benchmark.execute import sizing
+from benchmark.core import affinity
+from benchmark.execute import processes, sizing
+from benchmark.execute.counting import count_all
 from benchmark.execute.jobs import Job, Measurement, OutOfTime, Plan
 from benchmark.execute.pool import Pool
+from benchmark.execute.profiles import profile_accelerators
 from benchmark.execute.rounds import run_round
-from benchmark.execute.trust import Speed, conclude
+from benchmark.execute.trust import Speed, conclude, drop_throttled
 from benchmark.execute.visits import Visits
 
 _MOST_JOBS = 400
@@ -25,6 +29,7 @@ _SECOND_CHANCE = 0.2  # of the run's time, at most, for jobs that fell in a slow
 _MOST_BOUGHT = 4  # times the usual rounds, however large a budget is
 _BUDGET_USED = 0.93  # the rest is for rounds that take longer than foreseen
 _NEARLY_DONE = 0.95
+_COUNTING = 0.85  # of the progress and of a budget, where instructions are counted
 _SAFETY = 2  # another round starts only if one this much longer than the last would end before the time-out
 
 Advance = Callable[[float], None]  # is told of progress, in fractions of a job
@@ -36,12 +41,29 @@ AfterRound = Callable[[Pool, list[Measurement]], None]
 def measure(
     pool: Pool, jobs: Sequence[Job], plan: Plan, advance: Advance, after_round: AfterRound | None = None
 ) -> Iterator[list[Measurement]]:
-    """Yields finished measurements as they come. One that fell in a slow spell may come again at the end, improved."""
-    scheduler = _Scheduler(pool, jobs, plan, advance, after_round or (lambda pool, batch: None))
+    """Yields finished measurements as they come. One comes again with its counts, or if it fell in a slow spell."""
+    timing = 1 - _COUNTING if plan.counts else 1
+    now = pool.clock()
+    timed = replace(plan, deadline=now + (plan.deadline - now) * timing)
+    scheduler = _Scheduler(
+        pool,
+        jobs,
+        timed if plan.counts else plan,
+        lambda done: advance(done * timing),
+        after_round or (lambda *_: None),
+    )
+    to_count: dict[int, Measurement] = {}
     for finished in scheduler.run():
+        sides = [record for measurement in finished for record in measurement.sides]
+        drop_throttled(sides)
         if plan.visits:
-            conclude([record for measurement in finished for record in measurement.sides], scheduler.speed)
+            conclude(sides, scheduler.speed)
+        to_count |= {one.number: one for one in finished if plan.counts}
         yield finished
+    if to_count:
+        yield from count_all(
+            pool, [to_count[number] for number in sorted(to_count)], plan, lambda done: advance(done * _COUNTING)
+        )
 
 
 class _Scheduler:
@@ -49,7 +71,7 @@ class _Scheduler:
         self.pool, self.plan, self.advance, self.after_round = pool, plan, advance, after_round
         self.order, self.speed = random.Random(plan.seed + plan.stage), Speed()
         self.visits = Visits(pool, plan, self.speed)
-        self.new_interpreters, self.batch_seconds = _needs_new_interpreters(jobs), batch_seconds_for(jobs, plan)
+        self.batch_seconds = batch_seconds_for(jobs, plan)
         self.waiting = deque(Measurement.of(job, plan, number) for number, job in enumerate(jobs))
         for record in (record for measurement in self.waiting for record in measurement.sides):
             record.environment = pool.environment(record.side.launch, record.side.settings)
@@ -60,7 +82,8 @@ class _Scheduler:
     def run(self) -> Iterator[list[Measurement]]:
         if not self.plan.keeps_subjects:
             self.pool.retire_workers()
-        self.pool.on_one_core = bool(self.plan.visits)  # sides in pairs suffer alike
+        self.pool.layout = 0
+        self.pool.core = affinity.OWN if self.plan.visits else None  # sides in pairs suffer alike
         self.pool.start((side.launch for one in self.waiting for side in one.job.sides), self.plan.layouts)
         start, done, batches = self.pool.clock(), list[Measurement](), 0
         try:
@@ -144,16 +167,15 @@ class _Scheduler:
         least, now = start + self.plan.least_round_seconds, self.pool.clock()
         most = max(least, now + (now - start) * _WAITING)
         self.visits.finish(min(least, self.batch_end), min(most, self.batch_end))
+        profile_accelerators(self.pool, measured, self.plan)
         has_time = 2 * self.pool.clock() - start < self.batch_end  # for another round like this one
         for measurement in measured:
             measurement.is_finished = not (has_time and self._wants_round(measurement))
             if measurement.is_finished:
                 self._show(measurement, 1)
-        if self.new_interpreters:
-            self.pool.retire_interpreters()
-        elif any(map(self._needs_new_worker, self.batch)):
+        if any(map(self._needs_new_worker, self.batch)):
             self.pool.retire_workers()
-        self.pool.layout += 1
+        self.pool.layout = (self.pool.layout + 1) % self.plan.layouts
         self.after_round(self.pool, measured)
 
     def _needs_new_worker(self, measurement: Measurement) -> bool:
@@ -166,6 +188,7 @@ class _Scheduler:
         going = [side for side in measurement.sides if any(record.is_open for record in side.passes.values())]
         records = [record for side in going for record in side.passes.values() if record.is_open]
         wanted = sizing.rounds_for(records, plan)
+        wanted += min(max((len(record.throttled) for record in records), default=0), plan.extra_rounds)
         if plan.visits and plan.runs is None and self.has_budget:
             wanted = plan.rounds * _MOST_BOUGHT
         elif plan.visits and plan.runs is None and len(measurement.sides) == 1:
@@ -177,22 +200,15 @@ class _Scheduler:
         return all(side.seconds * (1 + _SAFETY / measurement.rounds) < plan.timeout for side in going)
 
 
-def _needs_new_interpreters(jobs: Sequence[Job]) -> bool:
-    """Sides that start differently cannot come from one fork server, and two interpreters differ by chance for as long
-    as they live. Only new ones in each round keep that from passing for a difference between the sides.
-    """
-    launches = {side.launch for job in jobs for side in job.sides}
-    return len({(launch.python, launch.env, launch.preload) for launch in launches}) > 1
-
-
 def batch_seconds_for(jobs: Sequence[Job], plan: Plan) -> float:
     has_gpu = any(side.settings.device != "cpu" for job in jobs for side in job.sides)  # its context starts as slowly
-    return plan.batch_seconds * (_NEW_INTERPRETER_FACTOR if has_gpu or _needs_new_interpreters(jobs) else 1)
+    return plan.batch_seconds * (_NEW_INTERPRETER_FACTOR if has_gpu or not processes.CAN_FORK else 1)
 
 
 def _needs_own_process(job: Job) -> bool:
-    """The system allocator moves its thresholds as memory is freed, and kernels remember the shapes they have seen."""
-    return any(
-        (side.settings.allocator == "system" and side.settings.device == "cpu") or not side.subject.repeat
-        for side in job.sides
-    )
+    """The system allocator moves its thresholds as memory is freed, and kernels remember the shapes they have seen.
+
+    The first is not worth an import of torch, which is what a process costs where there is no fork.
+    """
+    drifts = any(side.settings.allocator == "system" and side.settings.device == "cpu" for side in job.sides)
+    return (drifts and processes.CAN_FORK) or not all(side.subject.repeat for side in job.sides)

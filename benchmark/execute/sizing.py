@@ -35,6 +35,10 @@ def calls_in(slice_us: float, record: PassRecord, call_us: float | None = None) 
     return max(round(calls / record.step), 1) * record.step
 
 
+def whole_turns(calls: float, record: PassRecord) -> int:
+    return max(int(calls) // record.step, 1) * record.step
+
+
 def _are_similar(times: Sequence[float]) -> bool:
     return min(times) * _SIMILAR > max(times)
 

@@ -46,6 +46,18 @@ def _samples(record: PassRecord) -> list[Visit]:
     return record.visits + [Visit(one.process, one.call_us, one.call_us, one.reference_us) for one in usable]
 
 
+def drop_throttled(sides: Sequence[SideRecord]) -> None:
+    """A pass that has hardly any other rounds keeps them, and is flagged."""
+    for side in sides:
+        for record in (record for record in side.passes.values() if record.throttled):
+            if len({piece.round for piece in record.slices} - record.throttled) < 2:
+                side.note(Flag.THROTTLED)
+                continue
+            record.slices = [piece for piece in record.slices if piece.round not in record.throttled]
+            record.op_us = {number: time for number, time in record.op_us.items() if number not in record.throttled}
+            record.singles_us = []  # nothing tells which of these were spoilt
+
+
 def conclude(sides: Sequence[SideRecord], speed: Speed) -> None:
     """Drops what was timed while threads waited for a core, and finds the best times in the rest."""
     gaps = (gap_of(_samples(record), speed.quick_us) for side in sides for record in side.passes.values())

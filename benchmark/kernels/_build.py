@@ -20,6 +20,7 @@ from types import ModuleType
 import torch
 
 from benchmark.core.errors import Unsupported, one_line
+from benchmark.core.files import cache_folder
 
 SOURCES = Path(__file__).with_name("csrc")
 _MODULE = "opperf_kernels"
@@ -48,7 +49,7 @@ def library() -> Path:
     if sys.platform == "win32":
         raise Unsupported("the native kernels do not build on Windows; use WSL")
     compiler = _compiler()
-    folder = _cache_dir() / "kernels" / _key(compiler)
+    folder = cache_folder() / "kernels" / _key(compiler)
     target = folder / f"{_MODULE}.so"
     try:
         if not target.exists():
@@ -61,12 +62,6 @@ def library() -> Path:
             f"cannot build the native kernels in {folder}: {error.strerror}; set OPPERF_CACHE_DIR to a writable folder"
         ) from None
     return target
-
-
-def _cache_dir() -> Path:
-    if chosen := os.environ.get("OPPERF_CACHE_DIR"):
-        return Path(os.path.expanduser(chosen)).absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "opperf").absolute()
 
 
 def _compiler() -> list[str]:

@@ -9,12 +9,14 @@ from typing import Any
 
 import torch
 
+from benchmark import torch_private
 from benchmark.core.errors import UsageError, unknown
 from benchmark.worker import host
 
 _DEVICE_TYPES = ("cpu", "gpu", "cuda", "mps", "xpu")
 _UNKNOWN_CACHE_BYTES = 128 * 2**20
 _MOST_FLUSHED_BYTES = 2**30
+_MOST_CYCLES_A_US = 3000
 
 
 class Device:
@@ -44,6 +46,14 @@ class Device:
 
     def is_usable(self) -> bool:
         return True
+
+    def tf32_kinds(self) -> list[str]:
+        """The kinds of float32 products that it may round to TF32 just now."""
+        return []
+
+    def replays_graphs(self) -> bool:
+        """Whether `torch.compile` has begun to run code as CUDA graphs."""
+        return False
 
     def random_state(self) -> list[torch.Tensor]:
         return [torch.get_rng_state()]
@@ -106,6 +116,8 @@ class Accelerator(Device):
             "memory_bytes": getattr(properties, "total_memory", None),
             "driver": getattr(properties, "driver_version", None),
         }
+        if self._ask("is_tf32_supported"):
+            description["tf32"] = self.tf32_kinds()
         if self.type == "cuda":
             description |= {
                 "driver": host.gpu_driver(),
@@ -114,6 +126,42 @@ class Accelerator(Device):
                 "cudnn": torch.backends.cudnn.version(),
             }
         return description
+
+    def tf32_kinds(self) -> list[str]:
+        backends: Any = torch.backends  # whose stubs lack these
+        settings = {"matmul": backends.cuda.matmul, "convolution": backends.cudnn.conv}
+        is_able = self._ask("is_tf32_supported")
+        return [kind for kind, setting in settings.items() if is_able and setting.fp32_precision == "tf32"]
+
+    def replays_graphs(self) -> bool:
+        return self.type == "cuda" and torch_private.has_cuda_graphs(self.index)
+
+    def event(self) -> Any:
+        """One that keeps its time. None if the device has none."""
+        return self.module.Event(enable_timing=True) if hasattr(self.module, "Event") else None
+
+    def spin(self, cycles: float) -> bool:
+        """Queues a kernel that only waits. False if the device has none."""
+        if spin := torch_private.spinning_kernel(self.module):
+            spin(int(cycles))
+        return spin is not None
+
+    def hold(self, us: float) -> None:
+        """Keeps the queue busy for at least so long, where that can be done."""
+        self.spin(us * _MOST_CYCLES_A_US)
+
+    def captured(self, launch: Callable[[], None]) -> Callable[[], None] | None:
+        """What replays the launches as one graph. None if the device has no graphs. Raises RuntimeError."""
+        if (kind := getattr(self.module, f"{self.type.upper()}Graph", None)) is None:
+            return None
+        graph, usual = kind(), self.module.current_stream()
+        try:
+            with self.module.graph(graph):
+                launch()
+        finally:
+            self.module.set_stream(usual)  # a capture that fails leaves its own stream current
+        graph.replay()
+        return graph.replay
 
     def random_state(self) -> list[torch.Tensor]:
         own = self._ask("get_rng_state")
@@ -140,6 +188,13 @@ def unit_of(name: str) -> str | None:
     if not isinstance(device, Accelerator):
         return None
     return str(getattr(device._ask("get_device_properties", device.index), "uuid", name))
+
+
+def accelerators() -> tuple[str, ...]:
+    if (device := torch.accelerator.current_accelerator(check_available=True)) is None:
+        return ()
+    count = getattr(torch, device.type).device_count()
+    return tuple(f"{device.type}:{index}" if index else device.type for index in range(count))
 
 
 def choose_device(name: str | None) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from benchmark.core import cgroups
 from benchmark.core.settings import Settings
 from benchmark.worker import host
 from benchmark.worker.devices import device_for
@@ -35,6 +36,7 @@ def describe(settings: Settings) -> dict[str, Any]:
         "cpu_model": host.cpu_model(),
         "instruction_sets": host.instruction_sets(),
         "cores": host.usable_cores(),
+        **({"cpu_quota": quota} if (quota := cgroups.cpu_quota()) else {}),
         "cache_bytes": host.last_level_cache_bytes(),
         "memory_gb": round(host.total_bytes() / 1e9),
         "huge_pages": host.huge_pages(),

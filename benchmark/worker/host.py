@@ -12,22 +12,14 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
+from benchmark.core import cgroups
+from benchmark.core.files import system_text
+
 _INSTRUCTION_SETS = re.compile(r"sse4.*|avx.*|amx.*|fma|f16c|asimd.*|sve.*|sme.*|bf16|i8mm|vsx|vx.*|nnpa")
-_CGROUP_FILES = (
-    ("memory.max", "memory.current", "memory.stat", "inactive_file"),
-    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat", "total_inactive_file"),
-)
-
-
-def _read(path: str | Path) -> str:
-    try:
-        return Path(path).read_text()
-    except OSError:
-        return ""
 
 
 def _field(path: str, name: str) -> str | None:
-    match = re.search(rf"^{name}[\s:]+(.+)$", _read(path), re.MULTILINE)
+    match = re.search(rf"^{name}[\s:]+(.+)$", system_text(path), re.MULTILINE)
     return match[1].strip() if match else None
 
 
@@ -64,7 +56,7 @@ def usable_cores() -> int | None:
 
 
 def last_level_cache_bytes() -> int | None:
-    sizes = [_read(path).strip() for path in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")]
+    sizes = [system_text(path).strip() for path in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")]
     return max((int(size[:-1]) * {"K": 2**10, "M": 2**20}[size[-1]] for size in sizes if size), default=None)
 
 
@@ -74,13 +66,8 @@ def total_bytes() -> int:
 
 def available_bytes() -> int:
     """Within a container's limit, if there is one."""
-    available = _kilobytes("/proc/meminfo", "MemAvailable") or total_bytes()
-    for *files, cache_name in _CGROUP_FILES:
-        limit, used, stat = (f"/sys/fs/cgroup/{name}" for name in files)
-        if _read(limit).strip().isdigit():
-            reclaimable = int(_field(stat, cache_name) or 0)
-            available = min(available, int(_read(limit)) - int(_read(used) or 0) + reclaimable)
-    return available
+    available, allowed = _kilobytes("/proc/meminfo", "MemAvailable") or total_bytes(), cgroups.free_bytes()
+    return available if allowed is None else max(min(available, allowed), 0)
 
 
 def data_bytes() -> int | None:
@@ -114,10 +101,10 @@ def cpu_ns(clocks: Iterable[int]) -> int:
 
 
 def huge_pages() -> str | None:
-    match = re.search(r"\[(\w+)\]", _read("/sys/kernel/mm/transparent_hugepage/enabled"))
+    match = re.search(r"\[(\w+)\]", system_text("/sys/kernel/mm/transparent_hugepage/enabled"))
     return match[1] if match else None
 
 
 def gpu_driver() -> str | None:
     versions = _output("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
-    return versions.splitlines()[0] if versions else _read("/sys/module/amdgpu/version").strip() or None
+    return versions.splitlines()[0] if versions else system_text("/sys/module/amdgpu/version").strip() or None

@@ -13,6 +13,7 @@ from types import ModuleType
 import torch
 
 from benchmark.core.errors import UsageError, describe
+from benchmark.core.files import is_code_file
 from benchmark.core.messages import UserObjects
 from benchmark.rules.user_rules import USER_RULES
 from benchmark.worker import tampering
@@ -34,8 +35,7 @@ def receive(user_objects: UserObjects) -> None:
 
 def load(source: str) -> None:
     """Loads a Python file, a shared library or a module."""
-    path = Path(source)
-    is_file = path.suffix in (".py", ".so", ".dylib") or os.sep in source
+    path, is_file = Path(source), is_code_file(source)
     if is_file and not path.is_file():
         raise UsageError(f"cannot load {source}: no such file")
     tampering.remember()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 from benchmark import backends
+from benchmark.core import cgroups
 from benchmark.core.errors import UsageError
 from benchmark.core.settings import Settings
 from benchmark.worker import allocator, switches
@@ -40,9 +42,15 @@ def forward_mode(settings: Settings, grad_mode: str) -> Callable[[], Any]:
     return mode
 
 
+def _usual_threads() -> int:
+    """torch's own, but within a quota of CPU time, which torch does not read."""
+    quota = None if "OMP_NUM_THREADS" in os.environ else cgroups.cpu_quota()
+    return min(torch.get_num_threads(), max(int(quota), 1)) if quota else torch.get_num_threads()
+
+
 def settle(settings: Settings) -> Settings:
     if not _DEFAULT_THREADS:
-        _DEFAULT_THREADS.append(torch.get_num_threads())
+        _DEFAULT_THREADS.append(_usual_threads())
     if (settings.threads or 0) > _MOST_THREADS:
         raise UsageError(f"threads must be at most {_MOST_THREADS}, not {settings.threads}")
     if settings.allocator == "warm" and not allocator.can_keep_pages():

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import cache, partial
 from typing import Any
 
+import torch
 from torch.autograd import profiler
 
 from benchmark import torch_private
 from benchmark.core.garbage import without_collection
 from benchmark.core.messages import MARKER, Details, Profiled
-from benchmark.dumps.records import raw_events
+from benchmark.dumps.records import KERNEL, raw_events
 from benchmark.worker.calls.program import Frame
+from benchmark.worker.device_timer import time_on_device
 from benchmark.worker.devices import Device
 from benchmark.worker.timer import Workload
 
@@ -23,6 +26,30 @@ def session(device: Device | None = None, **options: Any) -> profiler.profile:
     return profiler.profile(use_kineto=True, use_device=use_device, **options)
 
 
+def _kernels_us(device: Device, launch: Callable[[], Any]) -> float:
+    assert device.wait is not None
+    device.wait()
+    with session(device) as profiled:
+        launch()
+        device.wait()
+    return sum(record[4] for record in raw_events(profiled.kineto_results.events()) if record[0] == KERNEL) / 1000
+
+
+@cache
+def sees_kernels(device: Device) -> bool:
+    """It does not without CUPTI, without the right to use it, beside another profiler, or on some types of device."""
+    return _kernels_us(device, torch.ones(1, device=device.name).neg) > 0
+
+
+def least_device_us(workload: Workload, calls: int) -> float | None:
+    """Of one call on an accelerator, by the same means as a row's time there."""
+    if not sees_kernels(workload.device):
+        found = time_on_device(workload, calls)
+        return found.us if found else None
+    bursts = workload.bursts(calls, singly=True)
+    return min(_kernels_us(workload.device, partial(workload.loop, burst, workload.clock, None)) for burst in bursts)
+
+
 def _marked_call(workload: Workload, burst: Iterable[Frame]) -> float:
     with profiler.record_function(MARKER):
         return workload.loop(burst, workload.clock, None) / 1000
@@ -31,11 +58,15 @@ def _marked_call(workload: Workload, burst: Iterable[Frame]) -> float:
 def trace(workload: Workload, calls: int) -> Profiled:
     """Each call lies in a window named MARKER. Shapes and memory are not recorded: that slows small operators."""
     device = workload.device
+    is_blind = device.wait is not None and not sees_kernels(device)
+    if device.wait is not None and not workload.cold:
+        workload.time(workload.turns)  # this worker has not timed it
     with without_collection(), workload.mode(), session(device) as profiled:
         calls_us = [_marked_call(workload, burst) for burst in workload.bursts(calls, singly=True)]
         if device.wait is not None:
             device.wait()
-    return Profiled(raw_events(profiled.kineto_results.events()), calls_us, device.wait is None)
+    stand_in = time_on_device(workload, calls) if is_blind else None
+    return Profiled(raw_events(profiled.kineto_results.events()), calls_us, device.wait is None, stand_in)
 
 
 def memory(workload: Workload) -> Details:

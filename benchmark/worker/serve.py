@@ -10,8 +10,6 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
 from benchmark import backends, nd_operations, torch_private
 from benchmark.core import affinity, requests
 from benchmark.core.backend_names import has_own_runtime
@@ -22,12 +20,22 @@ from benchmark.core.messages import Details, Difference, Failure, Opened, Reacti
 from benchmark.core.rungs import USER_RUNGS
 from benchmark.core.vocabulary import Status
 from benchmark.rules.spellings import SPELLINGS, USER_SPELLINGS, Spelling
-from benchmark.worker import allocator, environment, loading, process_state, profiling, reference, switches, timer
+from benchmark.worker import (
+    allocator,
+    environment,
+    instructions,
+    loading,
+    process_state,
+    profiling,
+    reference,
+    switches,
+    timer,
+)
 from benchmark.worker.advise.proposing import propose
 from benchmark.worker.advise.surveying import survey
 from benchmark.worker.calls import coverage, outputs, prepared, resolve, selection, values
 from benchmark.worker.checks import distance, new_values
-from benchmark.worker.devices import unit_of
+from benchmark.worker.devices import accelerators, unit_of
 from benchmark.worker.failures import classify
 from benchmark.worker.graph import capture, steps
 from benchmark.worker.held import HeldPasses
@@ -51,7 +59,7 @@ def serve(channel: Channel) -> None:
     slots = Slots()
     table = answers(slots)
     with contextlib.suppress(EOFError, ConnectionError):
-        request, stays = channel.receive()
+        request, core = channel.receive()
         while True:
             slots.opening = None
             try:
@@ -59,10 +67,10 @@ def serve(channel: Channel) -> None:
             except BaseException as error:  # a user's function may call sys.exit
                 reply = slots.failure(error)
             switches.restore()
-            core = affinity.current_core() if stays else None
+            core = affinity.current_core() if core == affinity.OWN else core
             with affinity.pinned(core):
                 channel.send((reply, core))
-                request, stays = channel.receive()
+                request, core = channel.receive()
 
 
 # CPython keeps frames in chunks of 16 kB, and maps and unmaps a chunk for each call that crosses the end of one. That
@@ -89,13 +97,14 @@ def answers(slots: Slots) -> dict[type, Callable[[Any], Any]]:
         **requests.Visit.by(slots.visit),
         **requests.Profile.by(lambda ask: profiling.trace(slots[ask.slot].workload, ask.calls)),
         **requests.CountDetails.by(slots.details),
+        **requests.CountInstructions.by(lambda ask: instructions.count(slots[ask.slot].workload)),
         **requests.ChangeValues.by(slots.change_values),
         **requests.PackOutputs.by(lambda ask: outputs.pack(slots[ask.slot].outputs())),
         **requests.CompareOutputs.by(slots.difference),
         **requests.CheckAccuracy.by(lambda ask: slots[ask.slot].error()),
         **requests.ListFlags.by(lambda ask: slots[ask.slot].flags()),
         **requests.Release.by(slots.release),
-        **requests.MeasurePeak.by(lambda ask: peaks.measure(ask.settings, ask.peak)),
+        **requests.MeasurePeak.by(lambda ask: peaks.measure(ask.settings, ask.peak, ask.may_profile)),
         **requests.ProfileModel.by(lambda ask: steps.profile_model(ask.case, ask.settings, ask.sampling)),
         **requests.CountRewrites.by(lambda ask: count_rewrites(ask.case, ask.settings, ask.seed)),
         **requests.ListNodes.by(lambda ask: capture.nodes_of(ask.origin)),
@@ -114,6 +123,7 @@ def _load(ask: requests.Load) -> None:
     torch_private.require_version()
     warnings.simplefilter("ignore")
     os.chdir(ask.folder)
+    sys.path[:0] = ask.first_on_path
     allocator.require_preloaded(ask.preloaded)
     loading.receive(ask.objects)
     for source in ask.sources:
@@ -122,8 +132,7 @@ def _load(ask: requests.Load) -> None:
 
 def _settle(ask: requests.Settle) -> Settled:
     settled = process_state.settle(ask.settings)
-    has_accelerator = torch.accelerator.current_accelerator(check_available=True) is not None
-    return Settled(settled, environment.describe(settled), unit_of(str(settled.device)), has_accelerator)
+    return Settled(settled, environment.describe(settled), unit_of(str(settled.device)), accelerators())
 
 
 def _spellings(programs: Sequence[Spelling]) -> list[Spelling]:

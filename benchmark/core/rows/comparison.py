@@ -6,12 +6,20 @@ from msgspec import field
 
 from benchmark.core.metrics import AMOUNTS, METRICS, WALL
 from benchmark.core.rows.common import Row, TypedResult
-from benchmark.core.rows.records import Amount, Interval, Ratio, Sparse, with_fields
+from benchmark.core.rows.records import Amount, Interval, Ratio, Record, Sparse, with_fields
 from benchmark.core.vocabulary import Verdict
 
 
 class ComparedSide(Row, kw_only=True):
     resolved: Sparse[str] = None
+
+
+class OperatorChange(Record):
+    """An operator's part of each side's time. On an accelerator it is a kernel's."""
+
+    op: str
+    a_us: Amount
+    b_us: Amount
 
 
 @with_fields({key: Amount for key in AMOUNTS if key not in ("a_us", "b_us")})
@@ -41,6 +49,7 @@ class ComparisonRow(Row, kw_only=True):
     confirmed: Sparse[bool] = None  # False: ab's screening suspects a change, and the second stage has not judged it
     sweep: Sparse[dict[str, Any]] = None  # with `names`, where several rows may have a winner among them
     names: Sparse[tuple[str, str]] = None  # of the sides, as they were typed
+    operators: Sparse[list[OperatorChange]] = None  # of a model, the most changed first
     rewrite: Sparse[str] = None
     model_share: Sparse[Interval] = None
 

@@ -79,6 +79,11 @@ class Block(Record, kw_only=True):
     a_us: Signed
     b_us: Signed
     gap_us: Signed  # of all copies
+    named_us: Sparse[Signed] = None  # the part of a loss that findings within it account for
+
+    @property
+    def unnamed_us(self) -> float:
+        return max(self.gap_us - (self.named_us or 0), 0)
 
 
 class RangeResult(TypedResult[RangeRow], kw_only=True):

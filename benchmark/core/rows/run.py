@@ -50,6 +50,8 @@ class PassColumns(Record, kw_only=True):
     compile_cached: Sparse[bool] = None
     best_us: Amount | None = None
     cpu_us: Sparse[Amount] = None
+    instructions: Sparse[Amount] = None
+    counter: Sparse[str] = None  # of the instructions
 
 
 class Pass(PassColumns, kw_only=True):
@@ -67,6 +69,8 @@ class Pass(PassColumns, kw_only=True):
     ops_us: dict[str, float] | None = None
     dispatched: dict[str, float | int] | None = None
     kernels_us: dict[str, float] | None = None
+    instructions_by_function: Sparse[dict[str, Amount]] = None
+    why_uncounted: Sparse[str] = None
     samples_us: Sparse[list[Amount]] = None  # another tool's repetitions
     slices: list[SavedSlice] = []
 
@@ -85,6 +89,7 @@ class RunRow(Row, kw_only=True):
     op: str | None = None
     category: str | None = None
     count: Sparse[Amount] = None
+    label: Sparse[str] = None  # of a merged row's run
     seed: int | None = None
     profiler: str | None = None
     status: str = Status.OK  # like a flag, it may be one that only a later release knows
@@ -100,6 +105,7 @@ class RunRow(Row, kw_only=True):
     compile_us: Sparse[Amount] = None
     compile_cached: Sparse[bool] = None
     backend_options: Sparse[Any] = None
+    gpu_state: Sparse[dict[str, Any]] = None
     forward: Pass | None = None
     backward: Pass | None = None
 
@@ -136,5 +142,6 @@ class SavedPeak(Row, kw_only=True):
 
 class RunResult(TypedResult[RunRow], kw_only=True):
     peaks: list[SavedPeak] = []
+    label: str | None = None
     timer: str = "opperf"
     source: str | None = None  # the format, if it was not our JSON

@@ -6,6 +6,7 @@ import contextlib
 import logging
 import os
 import pickle
+import sys
 import uuid
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +17,7 @@ from benchmark.core.errors import UsageError, describe, one_line
 
 CONNECT_SECONDS = 10.0
 _POLL_SECONDS = 1.0
+PYTHON = "{}.{}".format(*sys.version_info)
 
 
 class Lost(Exception):
@@ -78,6 +80,15 @@ class Link:
         with self._talking():
             return sorted(self._client.sync(self._client.scheduler.ncores, callback_timeout=6 * CONNECT_SECONDS))
 
+    def other_pythons(self) -> dict[str, str]:
+        """Those of another minor version, by worker. Our requests would crash them. This one carries no code."""
+        with self._talking():
+            versions: Any = self._client.get_versions(check=False)
+        found = {name: _python(one) for name, one in versions["workers"].items()}
+        if (version := _python(versions["scheduler"])) != PYTHON:
+            raise UsageError(f"the Dask scheduler runs Python {version}, and this is {PYTHON}; use the same on both")
+        return {name: version for name, version in found.items() if version != PYTHON}
+
     def call(self, workers: Sequence[str], function: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
         """Each worker's answer or exception, even while it is busy. Those that have gone are left out."""
         request = pickle.dumps((function, arguments))
@@ -104,6 +115,10 @@ class Link:
         if error is not None:
             raise error
         return value
+
+
+def _python(versions: dict[str, Any]) -> str:
+    return ".".join(versions["host"]["python"].split(".")[:2])
 
 
 def _where(scheduler: Any) -> dict[str, Any]:

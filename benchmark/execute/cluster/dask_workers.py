@@ -14,7 +14,7 @@ from benchmark.core.messages import Settled
 from benchmark.core.settings import Launch, Settings
 from benchmark.core.version import VERSION
 from benchmark.execute.cluster import remote_pool
-from benchmark.execute.cluster.dask_link import Link, Lost
+from benchmark.execute.cluster.dask_link import PYTHON, Link, Lost
 from benchmark.execute.cluster.remote_pool import Closed, Hardware, Payload
 from benchmark.execute.progress import tell
 
@@ -75,6 +75,9 @@ class DaskWorkers:
     def _look(self) -> bool:
         workers = self._link.workers()
         self._hardware = {worker: hardware for worker, hardware in self._hardware.items() if worker in workers}
+        for worker, python in self._link.other_pythons().items() if set(workers) - set(self._hardware) else ():
+            self._hardware[worker] = None
+            self._complaints[f"it runs Python {python}, and this is {PYTHON}; use the same on both"] = None
         if new := [worker for worker in workers if worker not in self._hardware]:
             for worker, hardware in self._link.call(new, remote_pool.hardware).items():
                 is_fit = isinstance(hardware, Hardware) and hardware.version == VERSION

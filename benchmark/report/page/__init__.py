@@ -20,7 +20,7 @@ import msgspec
 from benchmark.core.rows.common import TypedResult
 from benchmark.report import views
 from benchmark.report.document import LeftOut
-from benchmark.report.page import comparisons, profiles, runs
+from benchmark.report.page import changes, comparisons, profiles, runs
 from benchmark.report.page.charts import Overview
 from benchmark.report.page.columns import columns_of
 
@@ -30,13 +30,15 @@ _OVERVIEWS: dict[str, Callable[[Any], Overview]] = {
     "run": runs.overview,
     "ab": comparisons.verdicts,
     "compare": comparisons.verdicts,
+    "history": changes.steps,
+    "bisect": changes.revisions,
     "range": comparisons.ranges,
     "minimize": comparisons.search,
     "parse": profiles.operators,
     "model": profiles.operators,
     "overhead": profiles.ladders,
 }
-_TABLES_ARE_ROWS = ("run", "ab", "compare", "parse", "list")
+_TABLES_ARE_ROWS = ("run", "ab", "compare", "parse", "list", "history", "doctor")
 
 
 def page(result: TypedResult[Any]) -> str:

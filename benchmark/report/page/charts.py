@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from benchmark.core.rows.common import R
-from benchmark.core.vocabulary import FAILURES, REGRESSIONS, Outcome, Verdict
+from benchmark.core.vocabulary import FAILURES, REGRESSIONS, Finding, Outcome, Verdict
 
 Unit = Literal["time", "ratio", "share", "number", "date"]
 Numbered = tuple[int, R]
@@ -17,7 +17,7 @@ TONES: dict[str | None, str] = {**dict.fromkeys((*FAILURES, *REGRESSIONS, Outcom
 
 
 def tone_of(term: str | None, otherwise: str | None = None) -> str | None:
-    return "c1" if term == Verdict.UNSURE else TONES.get(term, otherwise)
+    return "c1" if term in (Verdict.UNSURE, Verdict.MACHINE, Finding.WARN) else TONES.get(term, otherwise)
 
 
 def counted(shown: int, total: int, which: str) -> str:
@@ -65,13 +65,15 @@ class Axis:
     label: str
     unit: Unit
     log: bool = True
+    from_zero: bool = True  # if it is linear
+    names: list[str] | None = None  # of the places 1, 2 and so on
 
 
 @dataclass
 class Series:
     name: str  # series of one name share a colour
     points: list[list[Any]]  # x, y, row, and then the ends of y's interval or, for a block, its last x and its label
-    shape: Literal["points", "line", "dashes", "blocks"] = "points"
+    shape: Literal["points", "line", "dashes", "level", "blocks"] = "points"
     tone: str | None = None
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from benchmark.core.vocabulary import Outcome, Status, Verdict
+from benchmark.core.vocabulary import Finding, Outcome, Status, Verdict
 from benchmark.report.page.charts import tone_of
 
 _CODE = (
@@ -26,6 +26,7 @@ _CODE = (
     "command",
 )
 _TERMS = {"status": Status, "verdict": Verdict}
+_OWN_VERDICTS: dict[str, Any] = {"verify": Outcome, "doctor": Finding, "bisect": [*Verdict, Status.SKIPPED]}
 # The table's columns, for a view without `row_columns`: always, and where they vary. An opened row shows every field.
 _SHOWN = {
     "verify": (("verdict", "case", "candidate", "check", "pass", "ratio", "max_error", "reason"), ("backend",)),
@@ -58,7 +59,7 @@ def columns_of(kind: str, records: list[dict[str, Any]]) -> list[dict[str, Any]]
         one["heading"] = _HEADINGS.get(one["name"], one["label"])
         one["place"] = shown.index(one["name"]) if one["name"] in shown else None
         if one["name"] in _TERMS:
-            terms = Outcome if kind == "verify" else _TERMS[one["name"]]
+            terms = _OWN_VERDICTS.get(kind, _TERMS[one["name"]])
             one["terms"] = [(str(term), tone_of(term), term.meaning) for term in terms]
     return columns
 

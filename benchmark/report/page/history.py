@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from datetime import UTC, datetime
 from typing import Any
 
+from benchmark.core.history import seconds_of
 from benchmark.core.rows.common import R, Row, TypedResult
 from benchmark.core.rows.comparison import ComparisonRow
 from benchmark.core.rows.run import RunResult, RunRow
@@ -55,17 +55,9 @@ def conditions(result: TypedResult[Any]) -> Naming:
     )
 
 
-def _seconds(row: Row) -> float | None:
-    try:
-        moment = datetime.fromisoformat(row.created or "")
-    except ValueError:
-        return None
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-
-
 def histories(result: TypedResult[R], key: Callable[[R], Any]) -> list[list[Numbered[R]]]:
     """For each case that has several runs on like machines, its rows from the earliest on."""
-    dated = [(number, row) for number, row in enumerate(result.rows) if _seconds(row) is not None]
+    dated = [(number, row) for number, row in enumerate(result.rows) if seconds_of(row.created) is not None]
     groups = grouped(dated, lambda row: (key(row), result.environment_of(row).hardware)).values()
     return [sorted(group, key=lambda one: one[1].created or "") for group in groups if len(group) > 1]
 
@@ -79,7 +71,7 @@ def over_time(
         for number, row in group:
             for name, value, interval in read(row):
                 if value:
-                    lines.setdefault(name, []).append([_seconds(row), value, number, *(interval or ())])
+                    lines.setdefault(name, []).append([seconds_of(row.created), value, number, *(interval or ())])
         if lines:
             label = ", ".join(filter(None, [group[0][1].case, naming(group[0][1])]))
             y = Axis("time of a call" if unit == "time" else unit, unit, log=False)

@@ -18,10 +18,10 @@ function drawPlot(plot, width) {
     .filter((one) => !isBlock(one))
     .map(({ point }) => Math.min(point[4] ?? 0, point[1] * 1.5) || null);
   const xAxis = scale(xs, plot.x.log, plot.x.unit, Math.max(Math.floor(width / (plot.x.unit === "date" ? 90 : 70)), 2));
-  if (points.some(isBlock)) xAxis.ticks = xAxis.ticks.filter(Number.isInteger);
+  if (points.some(isBlock) || plot.x.names) xAxis.ticks = xAxis.ticks.filter(Number.isInteger);
   const feet = plot.guides.filter((guide) => guide[2]).map((guide) => Math.min(guide[1] * xAxis.first, guide[3] ?? Infinity));
   const yAxis = scale(
-    [...ys, ...tops, ...feet, ...levels.map((level) => (plot.y.unit === "ratio" ? level : level * 1.6)), plot.y.log ? null : 0],
+    [...ys, ...tops, ...feet, ...levels.map((level) => (plot.y.unit === "ratio" ? level : level * 1.6)), plot.y.log || !plot.y.from_zero ? null : 0],
     plot.y.log,
     plot.y.unit,
   );
@@ -50,7 +50,7 @@ function drawPlot(plot, width) {
     plot.guides.flatMap((guide, place) => guideLine(guide, place, xAxis, yAxis, x, y)),
     ring,
   );
-  const spots = points.map((one) => ({
+  const spots = points.filter((one) => one.series.shape !== "level").map((one) => ({
     ...one,
     x: x(isBlock(one) ? (one.point[0] + one.point[3]) / 2 : one.point[0]),
     y: y(one.point[1]),
@@ -69,6 +69,7 @@ function seriesPaths({ points, shape }, x, y, crowd) {
     return [svg("path", { class: "blocks", d: points.map(block).join("") })];
   }
   const places = [...new Set(points.map((point) => `${x(point[0])} ${y(point[1])}`))];
+  if (shape === "level") return [svg("path", { class: "line", d: `M${places.join("L")}` })];
   const whiskers = points
     .filter((point) => point.length > 4)
     .map(([at, , , low, high]) => `M${x(at)} ${y(low)}V${y(high)}`);
@@ -114,7 +115,7 @@ function followPointer(picture, ring, spots, plot) {
     const [x, y, row, , text] = spot.point,
       isBlock = spot.series.shape === "blocks";
     const values = [
-      !isBlock && `${plot.x.label}: ${format(plot.x.unit, x)}`,
+      !isBlock && `${plot.x.label}: ${plot.x.names?.[x - 1] ?? format(plot.x.unit, x)}`,
       `${plot.y.label}: ${format(plot.y.unit, y)}`,
     ];
     tip.replaceChildren(

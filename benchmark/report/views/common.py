@@ -20,6 +20,7 @@ _PHRASES: dict[str, Callable[[Any], str]] = {
     "preload": "{} preloaded".format,
 }
 
+COUNTS_MISS = "A count does not see caches, threads or slow instructions, so confirm a change that matters by its time."
 ERROR = Column[Any]("max error", lambda row: None if row.max_error is None else f"{row.max_error:.2g}")
 
 
@@ -81,6 +82,20 @@ def short_case(case: str) -> str:
 
 def ratio_text(value: float) -> str:
     return f"{value:.3f}" if 0.1 <= value < 10 else f"{value:.3g}"
+
+
+def interval_text(interval: Sequence[float] | None) -> str:
+    return " to ".join(map(ratio_text, interval or ()))
+
+
+RATIO = (
+    Column[Any]("ratio", lambda row: row.ratio and ratio_text(row.ratio)),
+    Column[Any]("interval", lambda row: interval_text(row.interval)),
+)
+
+
+def some(names: Sequence[str], most: int = 6) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def signed_time(us: float) -> str:

@@ -9,10 +9,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from benchmark.core import winners
-from benchmark.core.metrics import AMOUNTS, WALL
+from benchmark.core.metrics import AMOUNTS, INSTRUCTIONS, MEMORY, WALL
 from benchmark.core.results import KEY_SETTINGS
-from benchmark.core.rows.comparison import ComparisonResult, ComparisonRow
-from benchmark.core.units import plural
+from benchmark.core.rows.common import TypedResult
+from benchmark.core.rows.comparison import ComparisonResult, ComparisonRow, OperatorChange
+from benchmark.core.units import format_time, plural
 from benchmark.core.vocabulary import Verdict
 from benchmark.report.document import Column, Document, LeftOut, Listing, Table, field_column, table
 from benchmark.report.views import common
@@ -20,7 +21,7 @@ from benchmark.report.views import common
 Columns = list[Column[ComparisonRow]]
 _CALM = (Verdict.UNSURE, Verdict.SAME)
 _ORDER = list(Verdict)
-_FEW, _MOST_CONTESTS = 12, 40
+_FEW, _MOST_CONTESTS, _MOST_ACCOUNTS, _MOST_OPERATORS = 12, 40, 4, 8
 # A comment on GitHub holds 65,536 characters.
 _ROOM = {"changes": 26_000, "explanations": 16_000, "rest": 16_000}
 _CELLS_LENGTH = 110
@@ -34,12 +35,13 @@ def document(result: ComparisonResult) -> Document:
     if len(rows) <= _FEW:
         shown.parts.append(table(columns, rows))
     else:
-        shown.parts += _limited(columns, changes, "Changes", _ROOM["changes"])
-        shown.parts += _limited(columns, rest, "Unsure or the same", _ROOM["rest"], folded=True)
+        shown.parts += limited(columns, changes, "Changes")
+        shown.parts += limited(columns, rest, "Unsure or the same", _ROOM["rest"], folded=True)
     # Of a sweep, each candidate's largest change explains its others.
     largest = {(row.names, row.direction, row.verdict): row for row in reversed(changes)}
     explained = [row for row in changes if not row.names or largest[row.names, row.direction, row.verdict] is row]
-    shown.parts += _explanations(explained)
+    shown.parts += [part for row in rows[:_MOST_ACCOUNTS] for part in _account(row)]
+    shown.parts += explanations(explained)
     return shown
 
 
@@ -88,6 +90,8 @@ def _setting(result: ComparisonResult) -> Iterator[str]:
         yield shared
     texts = common.machines(result.environments)
     yield from {on: f"{on} {texts.get(name, '')}" for name, on in _numbers(result).items()}.values()
+    if any(row.metric == INSTRUCTIONS.name for row in result.rows):
+        yield f"Slower means more instructions. {common.COUNTS_MISS}"
     if result.differences:
         yield f"What differs: {'; '.join(result.differences)}."
     if shift := result.common_shift:
@@ -120,9 +124,9 @@ def row_columns(result: ComparisonResult) -> Columns:
         Column("pass", lambda row: row.direction + ("" if row.metric == WALL.name else f" ({row.metric})"), "text"),
         Column(names[0], lambda row: row.shown_amount("a")),
         Column(names[1], lambda row: row.shown_amount("b")),
-        Column("ratio", lambda row: row.ratio and common.ratio_text(row.ratio)),
-        Column("interval", lambda row: row.interval and " to ".join(map(common.ratio_text, row.interval))),
+        *common.RATIO,
         common.ERROR,
+        Column("peak", _peaks),
         Column("notes", _notes, "text"),
     ]
 
@@ -145,8 +149,12 @@ def _notes(row: ComparisonRow) -> str:
     return ", ".join(filter(None, [row.reason, *row.flags]))
 
 
-def _limited(
-    columns: Columns, rows: list[ComparisonRow], title: str, room: int, folded: bool = False
+def limited(
+    columns: Sequence[Column[Any]],
+    rows: Sequence[ComparisonRow],
+    title: str,
+    room: int = _ROOM["changes"],
+    folded: bool = False,
 ) -> list[str | Table]:
     count = 0
     for row in rows:
@@ -185,7 +193,29 @@ def _swept(one: winners.Contest | ComparisonRow) -> str:
     return ", ".join(f"{name}={value}" for name, value in (one.sweep or {}).items())
 
 
-def _explanations(changes: Sequence[ComparisonRow]) -> list[Listing]:
+def _account(row: ComparisonRow) -> Iterator[str | Table]:
+    """Of a model: its memory, and the operators that changed most."""
+    if not row.operators:
+        return
+    columns: list[Column[OperatorChange]] = [
+        field_column("op", style="code"),
+        Column("A", lambda one: format_time(one.a_us)),
+        Column("B", lambda one: format_time(one.b_us)),
+        Column("ratio", lambda one: common.ratio_text(one.b_us / one.a_us) if one.a_us and one.b_us else None),
+        Column("change", lambda one: common.signed_time(one.b_us - one.a_us)),
+    ]
+    shown, rest = row.operators[:_MOST_OPERATORS], row.operators[_MOST_OPERATORS:]
+    if rest:
+        shown.append(OperatorChange(f"({len(rest):,} more)", sum(x.a_us for x in rest), sum(x.b_us for x in rest)))
+    yield table(columns, shown, f"{row.case}, {row.direction}, by operator", folded=row.verdict in _CALM)
+
+
+def _peaks(row: ComparisonRow) -> str:
+    both = [row.value(f"{side}_{MEMORY.unit}") for side in "ab"] if row.metric != MEMORY.name else []
+    return " → ".join(dict.fromkeys(MEMORY.show(one) for one in both if one is not None))
+
+
+def explanations(changes: Sequence[ComparisonRow]) -> list[Listing]:
     lines: list[str] = []
     for row in changes:
         if row.verdict in (Verdict.MISSING, Verdict.NEW) or not (row.explanation or row.command):
@@ -199,7 +229,7 @@ def _explanations(changes: Sequence[ComparisonRow]) -> list[Listing]:
     return [Listing(lines[1:])] if lines else []
 
 
-def records(result: ComparisonResult) -> list[dict[str, Any]]:
+def records(result: TypedResult[Any]) -> list[dict[str, Any]]:
     amounts = ["a_us", "b_us", *result.keys_among(*AMOUNTS)]
     named = {name for row in result.rows for side in row.sides for name in side.settings}
     settings = [name for name in KEY_SETTINGS if name in named]

@@ -15,6 +15,7 @@ from benchmark.report.views.common import ERROR, signed_time
 
 Parts = Iterator[str | Table | Listing]
 _MOST_OPS, _MOST_PROBLEMS = 6, 12
+_NEGLIGIBLE = 0.05
 _FIRST_COLUMNS = ("case", "range", "ops", "module", "command", *KEY_SETTINGS)
 
 
@@ -145,8 +146,37 @@ def _losses(result: MinimizeResult, of_those: str) -> Parts:
         meaning = "which B wins back elsewhere" if rest < 0 else "which no single range explains"
         named = f"These ranges lose {format_time(result.explained_us)}. " if rows else ""
         yield f"{named}The rest of the gap is {signed_time(rest)}, {meaning}."
+    yield from _unnamed(result)
     if result.rejected:
         yield table(_FINDING, result.rejected, "Slower by themselves, but not confirmed inside the model", folded=True)
+
+
+def _unnamed(result: MinimizeResult) -> Parts:
+    """Gains elsewhere can hide these losses from the whole."""
+    losing = [one for one in result.survey if one.named_us is not None and one.gap_us > 0]
+    losing = [one for one in losing if one.named_us or (one.interval and one.interval[0] > 1)]
+    lost, rest = sum(one.gap_us for one in losing), sum(one.unnamed_us for one in losing)
+    model_us = sum(one.a_us * one.copies for one in result.survey)
+    if not lost or (not result.rows and lost < result.threshold * model_us):
+        return
+    yield (
+        f"By themselves, the blocks that are slower on B lose {format_time(lost)}. Named ranges account for"
+        f" {1 - rest / lost:.0%} of that, and {format_time(rest)} is unexplained."
+    )
+    columns: list[Column[Block]] = [
+        *_PLACE,
+        Column("copies", lambda one: one.copies if one.copies > 1 else None),
+        Column("loses", lambda one: format_time(one.gap_us)),
+        Column("named", lambda one: format_time(one.named_us or None)),
+        Column("unexplained", lambda one: format_time(one.unnamed_us)),
+    ]
+    if rest > _NEGLIGIBLE * lost:
+        places = sorted((one for one in losing if one.unnamed_us), key=lambda one: -one.unnamed_us)
+        yield table(columns, places, "Where the unexplained loss lies")
+        yield (
+            f"That is spread over ranges which each lose under {format_time(result.threshold * model_us)}, or comes"
+            " from cutting the model there. A lower --threshold names smaller ones."
+        )
 
 
 def records(result: RangeResult) -> list[dict[str, Any]]:

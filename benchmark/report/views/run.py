@@ -8,7 +8,7 @@ from typing import Any
 
 from benchmark.core.rows.run import Pass, PassColumns, RunResult, RunRow
 from benchmark.core.settings import PASSES, SETTINGS
-from benchmark.core.units import format_bytes, format_time, plural
+from benchmark.core.units import format_bytes, format_count, format_time, plural
 from benchmark.core.vocabulary import Status
 from benchmark.report.document import Column, Document, field_column, table
 from benchmark.report.views import common
@@ -67,13 +67,14 @@ def _pass_columns(name: str, with_op: bool) -> list[Column[RunRow]]:
     short = _SHORT[name]
     columns: list[Column[RunRow]] = [
         Column(name, lambda row: time_text(row.of(name)) or _why_blank(row, name)),
+        Column(f"{short} instructions", lambda row: format_count(row.of(name).instructions)),
         Column(f"{short} CPU", lambda row: _cpu(row.of(name)), spare=1),
         Column(f"{short} op", lambda row: format_time(row.of(name).op_us), spare=3),
         Column(f"{short} bound", lambda row: bound_text(row.of(name)), "text"),
         Column(f"{short} rate", lambda row: _rate(row.of(name)), spare=2),
         Column(f"{short} speed-up", lambda row: _speedup(row.of(name), row.baseline == row.value("backend"))),
     ]
-    return columns if with_op else [columns[0], columns[-1]]
+    return columns if with_op else [*columns[:2], columns[-1]]
 
 
 def _cpu(one: Pass) -> str:
@@ -108,6 +109,8 @@ def _legend(rows: list[RunRow]) -> Iterator[str]:
         yield f"Speed-ups are over {' or '.join(baselines)}, measured in pairs."
     if any(row.max_error is not None for row in rows):
         yield "Max error is the largest absolute difference from float64 (layout: from eager)."
+    if counters := {one.counter for row in rows for one in row.passes if one.counter}:
+        yield f"Instructions are counted by {' and '.join(sorted(counters))}. {common.COUNTS_MISS}"
     if any(row.compile_cached for row in rows):
         yield "A cached compile time is that of loading earlier work."
 
@@ -179,7 +182,7 @@ def _summary(result: RunResult) -> str:
 
 
 def records(result: RunResult) -> list[dict[str, Any]]:
-    optional = result.keys_among("count", "no_repeat", "preload", "machine", "created")
+    optional = result.keys_among("count", "no_repeat", "preload", "machine", "created", "label")
     problem = ["reason", *result.keys_among("failed_pass")]
     used = common.pass_keys(result).union(_ALWAYS)
     fields = [field for field in PassColumns.__struct_fields__ if field in used]

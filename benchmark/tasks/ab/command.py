@@ -1,11 +1,13 @@
 from __future__ import annotations
 
+import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from benchmark.core.errors import UsageError
-from benchmark.core.options import option
+from benchmark.core.metrics import INSTRUCTIONS
+from benchmark.core.options import changed, option
 from benchmark.core.results import Result
 from benchmark.core.rows.comparison import ComparisonRow
 from benchmark.core.rows.records import as_json
@@ -14,13 +16,23 @@ from benchmark.core.switches import joined
 from benchmark.core.units import plural
 from benchmark.core.vocabulary import FAILURES, Flag, Status, Verdict
 from benchmark.execute.jobs import Job
+from benchmark.report.views.run import spread_of
 from benchmark.tasks.ab.sides import Changes, Variant, jobs_of
-from benchmark.tasks.ab.stages import SCREENING, THRESHOLD, Stages
+from benchmark.tasks.ab.stages import SCREENING, SCREENING_LAYOUTS, THRESHOLD, Stages
 from benchmark.tasks.common import differences, judging
 from benchmark.tasks.common.command import now
-from benchmark.tasks.common.options import CompileOptions, CountOptions, VerdictOptions, threshold_option
+from benchmark.tasks.common.options import (
+    CompileOptions,
+    CountOptions,
+    VerdictOptions,
+    deadline_for,
+    metric_threshold_option,
+    settings_for_counting,
+)
 from benchmark.tasks.common.selecting import CaseOptions
 from benchmark.tasks.common.shards import note_shard
+from benchmark.tasks.run.command import Run
+from benchmark.tasks.run.notes import gpu_warnings
 
 _KEYS = "a setting, a switch of torch, no-repeat, python, load, preload or env.NAME"
 
@@ -34,32 +46,42 @@ class Ab(CompileOptions, CountOptions, VerdictOptions, CaseOptions):
     """
 
     heading = "verdicts"
+    usual_threshold = THRESHOLD
 
     a: Changes = option(None, f"for side A: {_KEYS}", "KEY=VALUE", repeatable=True, reproduces=True)
     b: Changes = option(None, f"for side B: {_KEYS}", "KEY=VALUE", repeatable=True, reproduces=True)
-    threshold: float = threshold_option(THRESHOLD, reproduces=True)
+    threshold: float | None = metric_threshold_option(THRESHOLD, reproduces=True)
+    budget: float | None = changed(Run, "budget")
     check: bool = option(
         True, "do not compare the outputs, or watch for kept answers and overwritten inputs", reproduces=True
     )
 
     def __post_init__(self) -> None:
+        is_remote = self.scheduler is not None
+        self._variants = [Variant.read(one, self.launch, is_remote) for one in (self.a, self.b)]
+        if self.metric == INSTRUCTIONS.name:
+            self.settings = settings_for_counting(self.settings, is_remote)
+            for variant in self._variants:
+                settings_for_counting(variant.settings, is_remote)
         super().__post_init__()
-        self._variants = [Variant.read(one, self.launch, self.scheduler is not None) for one in (self.a, self.b)]
+        self.check_budget(self.budget)
         if len(self.calls) < 2 and not any(variant.words for variant in self._variants):
             raise UsageError("say what differs: give two calls, or --a and --b, such as --b dtype=bfloat16")
 
     def execute(self) -> Result:
-        (a, b), asked = self._variants, self.asked
+        (a, b), asked, deadline = self._variants, self.asked, deadline_for(self.budget)
         result = Result("ab", header={"created": now(), "a": a.words, "b": b.words, "complete": False})
         note_shard(result, self.shard)
         with self.open_pool(a.launch, b.launch) as pool:
+            if a.launch.interpreter != b.launch.interpreter:
+                pool.start([a.launch, b.launch], SCREENING_LAYOUTS)
             ours, theirs = ([pool.settle(v.launch, v.applied_to(one)).settings for one in asked] for v in (a, b))
             both = list(dict.fromkeys(zip(ours, theirs, strict=True)))
             self._all_jobs = jobs_of(pool, self, both, a, b, self.check)
             jobs = self.share_of(self._all_jobs)
             candidates = max(len(self.calls) - 1, 1)
-            plan = replace(self.plan(SCREENING), guards=self.check)
-            stages = Stages(pool, plan, self.threshold, self.metric, self.progress, candidates)
+            plan = replace(self.plan(SCREENING), guards=self.check, deadline=deadline)
+            stages = Stages(pool, plan, self.least_change, self.metric, self.progress, candidates)
             try:
                 stages.run(jobs)
                 result.header["complete"] = True
@@ -77,11 +99,15 @@ class Ab(CompileOptions, CountOptions, VerdictOptions, CaseOptions):
                 for side, environments in zip(row.sides, described, strict=True):
                     environments.append(stages.environments[side.environment])
                     result.add_environment(environments[-1])
-        judging.summarise(result, self.threshold, differences.between_machines(*described))
+        judging.summarise(result, self.least_change, differences.between_machines(*described))
         if busy := sum(Flag.BUSY in row["flags"] for row in result.rows):
             self.warn(
                 f"Other work kept the threads of {busy:,} of {plural(len(result.rows), 'row')} waiting for a core."
             )
+        for message in gpu_warnings([row["flags"] for row in result.rows]):
+            self.warn(message)
+        if self.budget:
+            result.header["notes"] = [_bought(stages.found, self.budget, len(jobs))]
         return result
 
     def _mark(self, jobs: Sequence[Job], found: Mapping[int, list[ComparisonRow]]) -> None:
@@ -124,3 +150,15 @@ class Ab(CompileOptions, CountOptions, VerdictOptions, CaseOptions):
         # The other shards may have something to measure.
         has_measured = self.shard or any(row["statuses"] == [Status.OK, Status.OK] for row in result.rows)
         return not has_measured or (self.trips(result) if self.gate else is_broken)
+
+
+def _bought(found: Mapping[int, list[ComparisonRow]], budget: float, jobs: int) -> str:
+    rows = [row for rows in found.values() for row in rows if row.ratio and row.interval and row.round_ratios]
+    rest = f" It ran out before {plural(jobs - len(found), 'case')}." if len(found) < jobs else ""
+    if not rows:
+        return f"The budget of {budget:g} s bought no interval.{rest}"
+    rounds = statistics.median_low(len(row.round_ratios or ()) for row in rows)
+    spread = statistics.median(spread_of(row.ratio, row.interval) for row in rows)
+    return (
+        f"The budget of {budget:g} s bought the usual row {plural(rounds, 'round')}, which gives ±{spread:.1%}.{rest}"
+    )

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import statistics
+from collections.abc import Sequence
 
 from benchmark.core.commands import public_text
 from benchmark.core.messages import Agreement
-from benchmark.core.metrics import OP, WALL, Metric
+from benchmark.core.metrics import INSTRUCTIONS, MEMORY, OP, WALL, Metric
+from benchmark.core.model_cases import ModelCase
 from benchmark.core.pairs import round_medians, round_ratios
 from benchmark.core.results import environment_id
-from benchmark.core.rows.comparison import ComparedSide, ComparisonRow
+from benchmark.core.rows.comparison import ComparedSide, ComparisonRow, OperatorChange
 from benchmark.core.rows.run import Pass
-from benchmark.core.stats import paired, tidy
+from benchmark.core.stats import across_layouts, paired, tidy
 from benchmark.core.vocabulary import CHANGES, Flag, Status, Verdict
 from benchmark.execute import guards
 from benchmark.execute.jobs import Job, Measurement, PassRecord, Plan, SideRecord
@@ -20,7 +22,8 @@ from benchmark.tasks.common.differences import underneath
 from benchmark.tasks.common.judging import Outcome
 from benchmark.tasks.run.rows import identity, is_busy, pass_of
 
-_OF_THE_CALL = (Flag.MAKES_INPUTS, Flag.UNCONVERTED)
+_OF_THE_CALL = (Flag.MAKES_INPUTS, Flag.UNCONVERTED, Flag.TF32)
+_BETWEEN_OPERATORS = "(between operators)"
 _UNBROKEN_US = 1000  # well within a scheduler's time slice
 
 
@@ -66,7 +69,7 @@ def rows_of(
         if unmeasured := judging.unmeasured(*outcomes):
             row.verdict, row.reason = unmeasured
         else:
-            _judge(row, ours, theirs, metric, threshold, confidence)
+            _judge(row, (ours, theirs), metric, threshold, confidence, measurement.job.has_two_interpreters)
         if is_busy(ours) or is_busy(theirs):
             _withhold(row, (a, b))
         if outcomes[1].status == Status.TIMEOUT and a.seconds > plan.timeout / 2:
@@ -82,8 +85,28 @@ def rows_of(
             row.ratio = row.interval = None
         if row.verdict in (*CHANGES, Verdict.MISMATCH):
             row.explanation = underneath(pass_of(ours, plan) or Pass(), pass_of(theirs, plan) or Pass())
+        if isinstance(case, ModelCase):
+            _account_for(row, ours, theirs)
         rows.append(row)
     return rows
+
+
+def _account_for(row: ComparisonRow, a: PassRecord, b: PassRecord) -> None:
+    """A profile is slower than a call and from another moment, so it gives only each operator's share of its side."""
+    if None not in (peaks := (a.details.peak_bytes, b.details.peak_bytes)):
+        for key, value in judging.amounts(MEMORY, *peaks).items():
+            setattr(row, key, value)
+    if not (row.ratio and row.a_us and row.b_us and a.shares_by_op and b.shares_by_op):
+        return
+    names = dict.fromkeys(name for one in (a, b) for shares in one.shares_by_op for name in shares)
+    sides = [
+        {name: total * statistics.median(shares.get(name, 0) for shares in one.shares_by_op) for name in names}
+        for one, total in ((a, row.a_us), (b, row.b_us))
+    ]
+    for times, total in zip(sides, (row.a_us, row.b_us), strict=True):
+        times[_BETWEEN_OPERATORS] = max(total - sum(times.values()), 0)
+    changes = [OperatorChange(name, tidy(sides[0][name]), tidy(sides[1][name])) for name in sides[0]]
+    row.operators = sorted(changes, key=lambda one: -abs(one.b_us - one.a_us))
 
 
 def _withhold(row: ComparisonRow, sides: tuple[SideRecord, SideRecord]) -> None:
@@ -110,32 +133,47 @@ def _outcome(record: PassRecord) -> Outcome:
 
 
 def _value(record: PassRecord, metric: Metric) -> float | None:
+    if metric is INSTRUCTIONS:
+        return record.counted.instructions if record.counted else None
     if metric.is_counted:
         return getattr(record.details, metric.field)
     samples = round_medians(record.slices) if metric is WALL else getattr(record, metric.field).values()
     return statistics.median(samples) if samples else None
 
 
-def _ratios(a: PassRecord, b: PassRecord, metric: Metric) -> list[float]:
+def _ratios(a: PassRecord, b: PassRecord, metric: Metric, process: int | None = None) -> list[float]:
+    """One a round: of all, or of one process."""
+    slices = [piece for piece in a.slices if process in (None, piece.process)]
     if metric is WALL:
-        return round_ratios(a.slices, b.slices)
-    ours, theirs = getattr(a, metric.field), getattr(b, metric.field)
-    return [theirs[number] / value for number, value in ours.items() if number in theirs and value]
+        return round_ratios(slices, b.slices)
+    ours, theirs, rounds = getattr(a, metric.field), getattr(b, metric.field), {piece.round for piece in slices}
+    return [theirs[number] / value for number, value in ours.items() if number in theirs.keys() & rounds and value]
 
 
 def _judge(
-    row: ComparisonRow, a: PassRecord, b: PassRecord, metric: Metric, threshold: float, confidence: float
+    row: ComparisonRow,
+    sides: Sequence[PassRecord],
+    metric: Metric,
+    threshold: float,
+    confidence: float,
+    by_layout: bool,
 ) -> None:
+    a, b = sides
     x, y = _value(a, metric), _value(b, metric)
-    if x is None or y is None:
+    if metric is INSTRUCTIONS and None in (x, y):
+        row.reason = f"not counted: {public_text(a.why_uncounted or b.why_uncounted or 'the run was interrupted')}"
+    elif x is None or y is None:
         row.reason = f"the profiler gives no {'time' if metric.unit == 'us' else metric.name} here; try --metric wall"
     elif metric.is_counted:
         judging.judge_counts(row, x, y, threshold)
     elif ratios := _ratios(a, b, metric):
-        estimate = paired(ratios)
+        each = [found for one in {piece.process for piece in a.slices} if (found := _ratios(a, b, metric, one))]
+        estimate = across_layouts([*map(statistics.median, each)]) if by_layout else paired(ratios)
         judging.judge_ratio(row, estimate, threshold, confidence)
         row.b_us = tidy(x * estimate.ratio)  # a median of its own could be from moments of another speed
         row.round_ratios = [round(ratio, 5) for ratio in ratios]
-        row.interval_covers = f"{len(ratios)} rounds in {len({piece.process for piece in a.slices})} processes"
+        row.interval_covers = (
+            f"{len(ratios)} rounds in {len(each)} {'pairs of interpreters' if by_layout else 'processes'}"
+        )
     else:
         row.reason = "the sides have no round in common"

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from benchmark.core.calls import tensors_of, with_tensors
 from benchmark.core.cases import Case
-from benchmark.core.commands import public_path
+from benchmark.core.commands import public_path, public_program
 from benchmark.core.dtypes import dtype_of
 from benchmark.core.errors import UsageError, unknown
 from benchmark.core.model_cases import ModelCase
@@ -54,8 +54,7 @@ class Variant:
         shown = str(value)
         if key == "python":
             self.launch = replace(self.launch, python=shown if self.is_remote else interpreter(shown))
-            is_named = os.path.abspath(public_path(shown)) == os.path.abspath(os.path.expanduser(shown))
-            shown = public_path(shown) if is_named else f"/path/to/{public_path(shown, keep=3)}"
+            shown = public_program(shown)
         elif key == "load":
             self.launch, shown = replace(self.launch, load=(*self.launch.load, shown)), public_path(shown)
         elif key == "preload":

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import statistics
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from benchmark.core.metrics import METRICS, Metric
+from benchmark.core.model_cases import ModelCase
 from benchmark.core.results import environment_id
 from benchmark.core.rows.comparison import ComparisonRow
-from benchmark.core.stats import CONFIDENCE
-from benchmark.core.vocabulary import CHANGES, Verdict
+from benchmark.core.stats import CONFIDENCE, log
+from benchmark.core.vocabulary import Verdict
 from benchmark.execute.jobs import Job, Measurement, Plan
 from benchmark.execute.measuring import measure
 from benchmark.execute.pool import Pool
@@ -30,7 +32,14 @@ SCREENING = Plan(
     details=False,
     guards=True,
 )
+SCREENING_LAYOUTS = 2  # pairs of interpreters, where the sides cannot share one
+_CONFIRMING_LAYOUTS, _MOST_LAYOUTS, _ROUNDS_A_LAYOUT = 3, 6, 3
+_BUDGET_A_LAYOUT = 12  # seconds; the imports take a quarter of that
 _CONFIRMING_ROUNDS = 8  # and two more for each tenfold of suspects, to make up for the correction
+_LEAST_ROUNDS, _MOST_ROUNDS = 3, 48
+_AIM = 0.6  # of the threshold, for half of an interval
+_WORTH_SECONDS = 10  # on rounds beyond the usual ones, without a budget
+_SCREENING_SHARE = 0.3  # of a budget
 _FEW = 8  # with no more cases than this, every open question is worth a second look
 
 
@@ -47,24 +56,49 @@ class Stages:
     metric: str | None = None  # None: wall, or op if both sides are on accelerators
     shows_progress: bool = False
     candidates: int = 1  # that are set against one call; the intervals hold for all of them at once
+    confirms: bool = True  # false: the screening's verdicts stand
     found: dict[int, list[ComparisonRow]] = field(default_factory=dict)  # each job's rows, by its number, as they come
     environments: dict[str | None, dict[str, Any]] = field(default_factory=dict)
 
     def run(self, jobs: Sequence[Job]) -> None:
         sampling = {key: value for job in jobs for key, value in self._metric_of(job).sampling.items()}
         plan = replace(self.plan, **sampling)
-        jobs = [replace(job, apart=True) if self._metric_of(job).apart else job for job in jobs]
-        suspects: dict[int, Job] = {}
-        for finished in measure(self.pool, jobs, plan, "screening" if self.shows_progress else None):
-            for measurement in finished:
+        self._jobs = [replace(job, apart=True) if self._metric_of(job).apart else job for job in jobs]
+        self._is_few = len(jobs) <= _FEW * self.candidates
+        is_counted = any(self._metric_of(job).is_counted for job in jobs)
+        by_layout = any(job.has_two_interpreters for job in jobs) and not is_counted
+        if by_layout:
+            plan = _with_layouts(plan, SCREENING_LAYOUTS)
+        self._screen(plan, self.confirms and not is_counted)
+        if not (suspects := self._rows_where(lambda row: row.confirmed is False)):
+            return
+        has_budget = plan.deadline < math.inf
+        layouts = _CONFIRMING_LAYOUTS if self._is_few else _MOST_LAYOUTS
+        if has_budget:
+            affordable = int(min((plan.deadline - self.pool.clock()) / _BUDGET_A_LAYOUT, _MOST_LAYOUTS))
+            layouts = max(affordable, SCREENING_LAYOUTS)
+        self._confirm(suspects, plan, layouts if by_layout else 1, stage=1)
+        # The interpreters disagree, and only more of them can tell which are the unlucky ones.
+        doubts = self._rows_where(lambda row: bool(row.confirmed and row.ratio) and row.verdict == Verdict.UNSURE)
+        doubts = [(number, row) for number, row in doubts if self._is_suspect(row, few=False)]
+        if by_layout and doubts and layouts < _MOST_LAYOUTS and not has_budget:
+            self._confirm(doubts, plan, _MOST_LAYOUTS, stage=2)
+
+    def _rows_where(self, holds: Callable[[ComparisonRow], bool]) -> list[tuple[int, ComparisonRow]]:
+        return [(number, row) for number, rows in sorted(self.found.items()) for row in rows if holds(row)]
+
+    def _screen(self, plan: Plan, has_second_stage: bool) -> None:
+        start = self.pool.clock()
+        if has_second_stage and self._is_few:  # among many, most end with the screening
+            plan = replace(plan, deadline=start + (plan.deadline - start) * _SCREENING_SHARE)
+        for finished in measure(self.pool, [*self._jobs], plan, "screening" if self.shows_progress else None):
+            for measurement in (one for one in finished if one.rounds):
                 self.found[measurement.number] = rows = self._rows(measurement, plan, corrected(self.candidates))
-                if doubtful := [row for row in rows if self._is_suspect(row, few=len(jobs) <= _FEW * self.candidates)]:
-                    passes = tuple(row.direction for row in doubtful)
-                    suspects[measurement.number] = replace(measurement.job, passes=passes)
-                for row in doubtful:
+                self._jobs[measurement.number] = measurement.job  # as it has turned out: apart, or on some machine
+                for row in (row for row in rows if has_second_stage and self._is_suspect(row, self._is_few)):
                     row.verdict, row.confirmed, row.reason = Verdict.UNSURE, False, "screened, but not confirmed"
-        if suspects:
-            self._confirm(suspects, plan)
+        rounds = sum(len(row.round_ratios or ()) for rows in self.found.values() for row in rows)
+        self._seconds_each = max((self.pool.clock() - start) / max(rounds, 1), 1e-3)  # of one pass's round
 
     def _metric_of(self, job: Job) -> Metric:
         return METRICS[self.metric] if self.metric else usual_metric(job)
@@ -74,25 +108,48 @@ class Stages:
         return rows_of(measurement, plan, self._metric_of(measurement.job), self.threshold, confidence)
 
     def _is_suspect(self, row: ComparisonRow, few: bool) -> bool:
-        if (
-            row.verdict not in (*CHANGES, Verdict.UNSURE)
-            or not (row.ratio and row.interval)
-            or METRICS[row.metric].is_counted
-        ):
+        if not row.ratio or not (row.interval or self.plan.deadline < math.inf):
             return False
+        if row.verdict == Verdict.SAME:  # the second stage also tells a model's memory and operators
+            return few and row.category == ModelCase.category
         return few or max(row.ratio, 1 / row.ratio) > 1 + self.threshold * 2 / 3
 
-    def _confirm(self, suspects: dict[int, Job], plan: Plan) -> None:
-        """The size is fixed in advance, and the confidence is corrected for the number of suspects."""
-        count = sum(len(job.passes or ()) for job in suspects.values())
-        rounds = _CONFIRMING_ROUNDS + 2 * round(math.log10(count))
-        plan = replace(plan, rounds=rounds, slow_rounds=rounds, details=True, stage=1)
-        plan = plan if plan.profile == "all" else replace(plan, profile="first")
-        numbers = list(suspects)
-        for finished in measure(self.pool, [*suspects.values()], plan, "confirming" if self.shows_progress else None):
-            for measurement in finished:
+    def _rounds_for(self, suspects: Sequence[ComparisonRow], plan: Plan) -> int:
+        """A few get enough for an interval that is narrow beside the threshold, or beside their change."""
+        usual = _CONFIRMING_ROUNDS + 2 * round(math.log10(len(suspects)))
+        seconds = plan.deadline - self.pool.clock() if plan.deadline < math.inf else _WORTH_SECONDS
+        affordable = int(seconds / self._seconds_each / len(suspects))
+        if not self._is_few:
+            return min(usual, max(affordable, _LEAST_ROUNDS)) if plan.deadline < math.inf else usual
+        needed = usual
+        for row in (row for row in suspects if len(row.round_ratios or ()) > 1):
+            aim = max(math.log1p(self.threshold) * _AIM, abs(log(row.ratio or 1)) / 2, 1e-3)
+            needed = max(needed, math.ceil((2 * statistics.stdev(map(log, row.round_ratios or ())) / aim) ** 2))
+        return min(needed, _MOST_ROUNDS, _MOST_ROUNDS if plan.deadline < math.inf else max(affordable, usual))
+
+    def _confirm(self, suspects: Sequence[tuple[int, ComparisonRow]], plan: Plan, layouts: int, stage: int) -> None:
+        """The size does not depend on its own data, and the confidence is corrected for the number of suspects."""
+        rounds = self._rounds_for([row for _, row in suspects], plan)
+        plan = replace(plan, rounds=rounds, slow_rounds=rounds, details=True, stage=plan.stage + stage)
+        if plan.profile != "all":
+            has_model = any(row.category == ModelCase.category for _, row in suspects)
+            plan = replace(plan, profile="several" if has_model else "first")
+        if self._is_few and plan.deadline < math.inf:  # all get their turn before it comes
+            plan = replace(plan, batch_seconds=math.inf)
+        passes: dict[int, list[str]] = {}
+        for number, row in suspects:
+            passes.setdefault(number, []).append(row.direction)
+        numbers, jobs = list(passes), [replace(self._jobs[n], passes=tuple(names)) for n, names in passes.items()]
+        plan = _with_layouts(plan, layouts) if layouts > 1 else plan
+        for finished in measure(self.pool, jobs, plan, "confirming" if self.shows_progress else None):
+            for measurement in (one for one in finished if one.is_finished or one.rounds >= _LEAST_ROUNDS):
                 rows = self.found[numbers[measurement.number]]
-                for row in self._rows(measurement, plan, corrected(max(count, self.candidates))):
+                for row in self._rows(measurement, plan, corrected(max(len(suspects), self.candidates))):
                     place = [one.direction for one in rows].index(row.direction)
                     row.max_error = row.max_error if row.verdict == Verdict.MISMATCH else rows[place].max_error
                     rows[place], row.confirmed = row, True
+
+
+def _with_layouts(plan: Plan, layouts: int) -> Plan:
+    rounds = layouts * max(math.ceil(plan.rounds / layouts), _ROUNDS_A_LAYOUT)
+    return replace(plan, layouts=layouts, rounds=rounds, slow_rounds=rounds)

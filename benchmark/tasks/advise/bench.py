@@ -57,6 +57,8 @@ class Bench:
     def _measured(
         self, case: Case, proposals: Sequence[Proposal], plan: Plan
     ) -> list[tuple[Measurement, list[ComparisonRow]]]:
+        if not proposals:
+            return []
         first, second = [case] * len(proposals), [one.case for one in proposals]
         jobs = [
             Job(
@@ -67,8 +69,6 @@ class Bench:
                 proposals, on_equal_values(self.pool, first, second, self.launch, self.launch), strict=True
             )
         ]
-        if not jobs:
-            return []
         metric, confidence = usual_metric(jobs[0]), corrected(len(jobs))
         if isinstance(case, ModelCase):  # one batch, in whose workers the model stays
             plan = replace(plan, batch_seconds=float("inf"), least_slices=2, rounds_per_process=4)
@@ -76,14 +76,14 @@ class Bench:
         return [(one, rows_of(one, plan, metric, 0, confidence)) for one in measure_all(self.pool, jobs, plan)]
 
     def screen(self, case: Case, proposals: Sequence[Proposal]) -> list[Proposal]:
-        """Those that ran, each with its ratio, the best first."""
+        """Those that ran, each with its `ratio`, the best first."""
         plan = replace(self.plan, passes=("forward",), rounds=_SCREENING_ROUNDS, paired_round_us=10_000, guards=False)
         found = zip(proposals, self._measured(case, proposals, replace(plan, least_slices=3)), strict=True)
-        timed = [replace(one, rough_ratio=ratio) for one, both in found if (ratio := _rough_ratio(*both))]
-        return sorted(timed, key=lambda one: one.rough_ratio)
+        timed = [replace(one, ratio=ratio) for one, both in found if (ratio := _rough_ratio(*both))]
+        return sorted(timed, key=lambda one: one.ratio)
 
     def is_promising(self, proposal: Proposal) -> bool:
-        return proposal.rough_ratio < _most(proposal.case)
+        return proposal.ratio < _most(proposal.case)
 
     def confirm(self, case: Case, proposals: Sequence[Proposal], stage: int = 1) -> list[Gain]:
         """The intervals hold for all of them at once."""

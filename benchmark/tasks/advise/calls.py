@@ -64,10 +64,11 @@ def search(bench: Bench, target: Target, compiles: bool) -> Found:
         more += switches.compiled(case, proposed.python, proposed.names) if compiles else []
         found.count(more)
         proposals += more
-    chosen, errors = _chosen(bench, case, [*filter(bench.is_promising, bench.screen(case, proposals))])
+    chosen = _chosen(bench, case, [*filter(bench.is_promising, bench.screen(case, proposals))])
     found.gains = bench.confirm(case, chosen)
     for gain in found.gains:
-        gain.forward.max_error = errors.get(gain.proposal, gain.forward.max_error)
+        if gain.proposal.max_error is not None:
+            gain.forward.max_error = gain.proposal.max_error
     found.explain(bench, len(chosen) - len(found.gains))
     return found
 
@@ -103,9 +104,8 @@ def _combined(bench: Bench, proposals: Sequence[Proposal], target: Target) -> li
     return found
 
 
-def _chosen(bench: Bench, case: Case, promising: list[Proposal]) -> tuple[list[Proposal], dict[Proposal, float | None]]:
+def _chosen(bench: Bench, case: Case, promising: list[Proposal]) -> list[Proposal]:
     """Among those that pass the checks: the best, the best with fewer strings attached, and each setting."""
-    errors: dict[Proposal, float | None] = {}
     chosen: list[Proposal] = []
     wishes: list[Callable[[Proposal], bool]] = [
         lambda one: True,
@@ -125,10 +125,9 @@ def _chosen(bench: Bench, case: Case, promising: list[Proposal]) -> tuple[list[P
                 continue
             proposal = _noting(proposal, checked.caveats)
             if is_setting or any(wish(proposal) for wish in wishes):
-                chosen.append(proposal)
-                errors[proposal] = checked.max_error
+                chosen.append(replace(proposal, max_error=checked.max_error))
                 wishes = wishes if is_setting else [wish for wish in wishes if not wish(proposal)]
-    return chosen, errors
+    return chosen
 
 
 def _noting(proposal: Proposal, caveats: Sequence[str]) -> Proposal:

@@ -3,6 +3,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -73,9 +74,11 @@ class Advise(CompileOptions, CaseOptions):
         return super().is_catalogue and not self._dumps
 
     def _from_files(self, device: str) -> list[Case]:
-        if not hasattr(self, "_dumped"):
-            self._dumped = [case for path in self._dumps for case in _cases_in(Path(path))]
         return [*super()._from_files(device), *self._dumped]
+
+    @cached_property
+    def _dumped(self) -> list[Case]:
+        return [case for path in self._dumps for case in _cases_in(Path(path))]
 
     def execute(self) -> Result:
         self._result = result = Result("advise", header={"created": now(), "complete": False, "searched": []})
@@ -121,7 +124,7 @@ class Advise(CompileOptions, CaseOptions):
     def _work_down(self, bench: Bench, targets: Sequence[Target]) -> list[Found]:
         """A part of a model is passed over once a larger one has an exact cure."""
         done, cured = [], set[int]()
-        with progress(self.label("searching") if targets else None, len(targets)) as advance:
+        with progress(self.progress_label("searching") if targets else None, len(targets)) as advance:
             for target in targets:
                 nodes = {node for spot in target.spots for node in spot.nodes}
                 if nodes and nodes <= cured:
@@ -140,11 +143,11 @@ class Advise(CompileOptions, CaseOptions):
         assert survey
         model, own = ModelSearch(case, survey), bench.until(0.5) if self.compile else bench
         try:
-            with progress(self.label("trying the whole model"), 1) as advance:
+            with progress(self.progress_label("trying the whole model"), 1) as advance:
                 model.try_whole(own.until(_WHOLE))
                 advance(1)
             parts = self._work_down(own.until(_PARTS), survey.targets)
-            with progress(self.label("confirming in the whole model"), 1 + self.compile) as advance:
+            with progress(self.progress_label("confirming in the whole model"), 1 + self.compile) as advance:
                 model.try_together(own, parts)
                 advance(1)
                 if self.compile:

@@ -106,7 +106,7 @@ class Command(_Declared):
     def execute(self) -> Result:
         raise NotImplementedError
 
-    def label(self, doing: str) -> str | None:
+    def progress_label(self, doing: str) -> str | None:
         """For progress, if that is wanted."""
         return doing if self.progress else None
 

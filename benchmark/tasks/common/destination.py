@@ -95,13 +95,7 @@ class Destination:
         """Another command on this machine cannot write to these files meanwhile. The locks end with the process."""
         with contextlib.ExitStack() as held:
             for path in {path.resolve(): path for path in self.files if _is_regular(path)}.values():
-                name = f"opperf-{os.getuid()}-{hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:20]}.lock"
-                lock = held.enter_context(open(Path(tempfile.gettempdir(), name), "ab"))
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    raise UsageError(f"another run is writing {path}; wait for it, or name another file") from None
-                held.callback(Path(lock.name).unlink, missing_ok=True)
+                held.enter_context(claim(path, f"another run is writing {path}; wait for it, or name another file"))
             yield
 
     def finish(self, result: Result) -> None:
@@ -118,6 +112,20 @@ class Destination:
             raise unsaved
         if self.journal is not None and self.journal not in self.files:
             self.journal.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def claim(path: Path, refusal: str) -> Iterator[None]:
+    name = f"opperf-{os.getuid()}-{hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:20]}.lock"
+    with open(Path(tempfile.gettempdir(), name), "ab") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(refusal) from None
+        try:
+            yield
+        finally:
+            Path(lock.name).unlink(missing_ok=True)
 
 
 def _is_regular(path: Path) -> bool:

@@ -7,26 +7,23 @@ from typing import Any
 
 from benchmark.core.rows.run import Pass
 from benchmark.core.units import format_bytes, format_time
+from benchmark.report.views.common import some
 
-_MOST_NAMES = 6
+_MOST_FUNCTIONS = 6
+_LEAST_CHANGE = 0.003  # of a call's instructions; above the share from which a function is kept
 _NOT_OF_THE_MACHINE = ("threads", "allocator", "torch_commit")  # named as settings, or by the version
 
 
-def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(names[:_MOST_NAMES]) + more
-
-
 def underneath(a: Pass, b: Pass) -> list[str]:
-    found = []
+    found = [*_functions(a, b)]
     if a.dispatched and b.dispatched:
         counts = [(name, a.dispatched.get(name, 0), b.dispatched.get(name, 0)) for name in a.dispatched | b.dispatched]
         changed = [f"{name} {x} → {y}" for name, x, y in counts if x != y]
-        found.append(f"operators: {_some(changed)}" if changed else "the same operators are dispatched")
+        found.append(f"operators: {some(changed)}" if changed else "the same operators are dispatched")
     kernels_a, kernels_b = a.kernels_us or {}, b.kernels_us or {}
     for side, ours, theirs in (("A", kernels_a, kernels_b), ("B", kernels_b, kernels_a)):
         if only := [f"{name[:80]} ({format_time(time)})" for name, time in ours.items() if name not in theirs]:
-            found.append(f"kernels only on {side}: {_some(only)}")
+            found.append(f"kernels only on {side}: {some(only)}")
     for key, label, show in (("allocations", "allocations", str), ("peak_bytes", "peak memory", format_bytes)):
         both = a.value(key), b.value(key)
         if None not in both and both[0] != both[1]:
@@ -35,6 +32,17 @@ def underneath(a: Pass, b: Pass) -> list[str]:
     if before is not None and after is not None and abs(before - after) >= max(1, before / 10, after / 10):
         found.append(f"page faults a call: {before:,.0f} → {after:,.0f}")
     return found
+
+
+def _functions(a: Pass, b: Pass) -> list[str]:
+    """Those whose counts changed most. A pass keeps only the functions that execute much."""
+    if not (a.instructions_by_function and b.instructions_by_function and a.instructions and b.instructions):
+        return []
+    ours, theirs = a.instructions_by_function, b.instructions_by_function
+    changes = {name: theirs.get(name, 0) - ours.get(name, 0) for name in ours | theirs}
+    least = max(abs(b.instructions - a.instructions) / 20, a.instructions * _LEAST_CHANGE)
+    largest = sorted(changes.items(), key=lambda item: -abs(item[1]))[:_MOST_FUNCTIONS]
+    return [f"{change:+,.0f} instructions in {name}" for name, change in largest if abs(change) > least]
 
 
 def between(a: Iterable[Mapping[str, Any]], b: Iterable[Mapping[str, Any]]) -> list[str]:

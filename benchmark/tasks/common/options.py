@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import field, fields, replace
@@ -14,15 +15,17 @@ from benchmark.core.commands import public_path
 from benchmark.core.errors import UsageError
 from benchmark.core.files import check_writable, write_text
 from benchmark.core.messages import UserObjects
-from benchmark.core.metrics import METRICS
+from benchmark.core.metrics import INSTRUCTIONS, METRICS
 from benchmark.core.model_cases import ModelCase, model_cases
 from benchmark.core.options import choice, names, option, seconds, texts, whole_number
 from benchmark.core.results import Result
-from benchmark.core.settings import PASSES, Launch
+from benchmark.core.settings import PASSES, Launch, expand_settings, setting_name
 from benchmark.core.units import plural
 from benchmark.core.verdicts import read_threshold
 from benchmark.core.vocabulary import REGRESSIONS, Verdict
+from benchmark.execute.counting import require_counter
 from benchmark.execute.jobs import Plan
+from benchmark.execute.pool import Pool
 from benchmark.rules.user_rules import USER_RULES
 from benchmark.tasks.common.command import Command
 from benchmark.tasks.common.objects import Objects
@@ -30,6 +33,7 @@ from benchmark.tasks.common.objects import Objects
 if TYPE_CHECKING:
     from benchmark.dumps.saved_cases import SavedCases
 
+_SAVING_SECONDS, _SAVING_SHARE = 0.3, 0.02  # of a budget
 _from_zero = partial(whole_number, least=0)
 
 
@@ -119,6 +123,11 @@ class PlanOptions(Command):
         return replace(base, **{name: value for name, value in given.items() if value is not None})
 
 
+def deadline_for(budget: float | None) -> float:
+    """By a pool's clock, from now, with time left for writing the result."""
+    return Pool.clock() + budget * (1 - _SAVING_SHARE) - _SAVING_SECONDS if budget else math.inf
+
+
 class CompileOptions(PlanOptions):
     compile_timeout: float = option(Plan.compile_timeout, "for each compilation", "SECONDS", seconds)
 
@@ -144,7 +153,9 @@ class PassOptions(Command):
     )
 
 
-def threshold_option(default: float, help: str = "the least change that counts", reproduces: bool = False) -> Any:
+def threshold_option(
+    default: float | None, help: str = "the least change that counts", reproduces: bool = False
+) -> Any:
     return option(
         default,
         help,
@@ -155,10 +166,41 @@ def threshold_option(default: float, help: str = "the least change that counts",
     )
 
 
-class VerdictOptions(PassOptions):
+class MetricOptions(PassOptions):
     heading = "verdicts"
+    usual_threshold: ClassVar[float]
 
     metric: str | None = option(None, "default: wall on a CPU, op on an accelerator", choices=METRICS, reproduces=True)
+    threshold: float | None = threshold_option(None)
+
+    @property
+    def least_change(self) -> float:
+        if self.threshold is not None:
+            return self.threshold
+        return (METRICS[self.metric].threshold if self.metric else None) or self.usual_threshold
+
+
+def metric_threshold_option(usual: float, reproduces: bool = False) -> Any:
+    defaults = f"default: {usual:.0%}, or {INSTRUCTIONS.threshold:.1%} of instructions"
+    return threshold_option(None, f"the least change that counts; {defaults}", reproduces)
+
+
+def settings_for_counting(given: Mapping[str, Any], is_remote: bool = False) -> dict[str, Any]:
+    """Instructions are those of one thread on a CPU."""
+    if not is_remote:
+        require_counter()
+    settings = {setting_name(key): value for key, value in given.items() if value is not None}
+    settings = {"device": "cpu", "threads": 1} | settings
+    if any((one.device, one.threads) != ("cpu", 1) for one in expand_settings(settings)):
+        raise UsageError(
+            "instructions are counted on a CPU and one thread, since others spin; leave out --ctx and --threads"
+        )
+    return settings
+
+
+class VerdictOptions(MetricOptions):
+    heading = "verdicts"
+
     fail_on: tuple[Verdict, ...] = option(
         (),
         "exit with status 1 on these verdicts",

@@ -85,6 +85,10 @@ class CaseOptions(SweepOptions, CatalogueOptions):
         if self.int64_tensor and not self.is_catalogue:
             raise UsageError("--int64-tensor chooses the catalogue's shapes; a call has the shapes that it names")
 
+    def check_budget(self, budget: float | None) -> None:
+        if budget and self.scheduler is not None:
+            raise UsageError("--budget is for one machine; on a cluster, take a smaller --preset or more machines")
+
     def named_cases(self, together: bool = False) -> list[Case]:
         """Those given as calls or models. `together`: each call gets a case for every swept value."""
         if any(map(self._is_model, self.calls)):

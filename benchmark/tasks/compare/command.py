@@ -4,7 +4,7 @@ from benchmark.core.files import StrPath
 from benchmark.core.options import names, option
 from benchmark.core.results import Result
 from benchmark.core.vocabulary import Verdict
-from benchmark.tasks.common.options import VerdictOptions, threshold_option
+from benchmark.tasks.common.options import VerdictOptions, metric_threshold_option
 from benchmark.tasks.compare.comparing import compare
 
 
@@ -16,14 +16,15 @@ class Compare(VerdictOptions):
     """
 
     heading = "verdicts"
+    usual_threshold = 0.10
 
     base: StrPath | Result = option("", "the earlier result", "BASE", positional="1")
     new: StrPath | Result = option("", "the later one", "NEW", positional="1")
-    threshold: float = threshold_option(0.10)
+    threshold: float | None = metric_threshold_option(usual_threshold)
     ignore: tuple[str, ...] = option((), "match rows that differ in this setting", "SETTING", names, repeatable=True)
 
     def execute(self) -> Result:
-        return compare(self.base, self.new, self.threshold, self.metric, self.ignore, self.passes)
+        return compare(self.base, self.new, self.least_change, self.metric, self.ignore, self.passes)
 
     def has_failed(self, result: Result) -> bool:
         return not any(row["ratio"] or row["verdict"] == Verdict.SAME for row in result.rows) or self.trips(result)

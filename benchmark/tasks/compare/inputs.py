@@ -21,16 +21,19 @@ from benchmark.report.loading import checked
 from benchmark.tasks.compare.opening import open_result_or_dump
 
 
-def read_runs(sources: Sequence[StrPath | Result], labels: Sequence[str]) -> list[RunResult]:
+def read_runs(sources: Sequence[StrPath | Result], labels: Sequence[str], only_latest: bool = True) -> list[RunResult]:
     """A `parse` or `model` result becomes each operator's mean time a call: on the device if both have that."""
     results = [_read(source, label) for source, label in zip(sources, labels, strict=True)]
+    results = [*map(latest, results)] if only_latest else results
     profiles = [one.rows for one in results if isinstance(one, ProfileResult)]
     on_device = all(any(row.of(name).device_us for row in rows for name in PASSES) for rows in profiles)
     clock, timer = ("device_us", "a trace's device times") if on_device else ("cpu_us", "a trace's CPU times")
     by_model = any(len({row.model for row in rows}) > 1 for rows in profiles)
 
     def as_run(one: Any) -> RunResult:
-        shared = one.values("kind", "tool_version", "reference_version", "confidence", "environments", "plain")
+        shared = one.values(
+            "kind", "tool_version", "reference_version", "confidence", "environments", "plain", "created"
+        )
         if isinstance(one, ProfileResult):
             rows = [_of_operator(row, clock, by_model) for row in one.rows]
             return RunResult(**shared, rows=rows, timer=timer, warnings=one.warnings)
@@ -44,8 +47,8 @@ def read_runs(sources: Sequence[StrPath | Result], labels: Sequence[str]) -> lis
 def _read(source: StrPath | Result, label: str) -> TypedResult[Any]:
     result = checked(source, label) if isinstance(source, Result) else open_result_or_dump(source)
     if result.kind not in ("run", "parse", "model", "overhead"):
-        raise UsageError(f"{label} is a result of {result.kind}; compare takes those of run, parse, model and overhead")
-    return latest(result)
+        raise UsageError(f"{label} is a result of {result.kind}, not of run, parse, model or overhead")
+    return result
 
 
 def _of_operator(row: ProfileRow, clock: str, by_model: bool) -> RunRow:
@@ -58,7 +61,7 @@ def _of_operator(row: ProfileRow, clock: str, by_model: bool) -> RunRow:
 
 
 def _of_rung(row: RungRow) -> RunRow:
-    shared = row.values("case", "op", "environment", "status", "reason", "flags", "command")
+    shared = row.values("case", "op", "environment", "status", "reason", "flags", "command", "created")
     return RunRow(**shared, **row.settings, forward=Pass(wall_us=row.wall_us, slices=row.slices or []))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from benchmark.core import best, matching
 from benchmark.core.history import is_mixed
-from benchmark.core.metrics import METRICS, OP, WALL, Metric
+from benchmark.core.metrics import INSTRUCTIONS, METRICS, OP, WALL, Metric
 from benchmark.core.rows.common import Environment
 from benchmark.core.rows.comparison import ComparedSide, ComparisonRow
 from benchmark.core.rows.run import Pass, RunResult, RunRow
@@ -79,6 +79,8 @@ class Comparer:
         x, y = _amounts(ours, theirs, metrics)
         if x is None or y is None:
             row.reason = f"{NAMES[x is not None]} has no {metrics[0].field}"
+        elif metrics[0] is INSTRUCTIONS and ours.counter != theirs.counter:
+            row.reason = f"counts by {ours.counter} and by {theirs.counter} cannot be compared"
         elif self._is_mixed and len({one.hardware for one in self._environments(row)}) > 1:
             row.reason = "measured on unlike machines"  # by the chance of which was free
         elif metrics[0].is_counted:

@@ -145,7 +145,7 @@ class Minimizer:
         with self._until_stopped():
             self.search.run()
         whole = self.trials.get(self.model.graph.whole)
-        self.header["survey"] = [as_json(self._surveyed(one)) for one in self.search.survey if one.gap]
+        blocks = [self._surveyed(one) for one in self.search.survey if one.gap]
         found, self.header["lowerings"] = self.search.findings(), self.trials.lowerings
         rows = [self._finding(suspect) for suspect in found]
         if found and self.header["stopped"] != Stop.INTERRUPT:
@@ -153,6 +153,9 @@ class Minimizer:
                 self._confirm(found, rows, whole)
         self.header["rejected"] = [as_json(row, _OF_FINDINGS) for row in rows if row.confirmed is False]
         rows = sorted((row for row in rows if row.confirmed is not False), key=lambda row: -(row.lost_us or 0))
+        for block in blocks:
+            block.named_us = tidy(_named_in(block, rows))
+        self.header["survey"] = as_json(blocks)
         lost = sum(row.lost_us or 0 for row in rows)
         for row in rows:
             row.share = tidy((row.lost_us or 0) / lost)
@@ -213,6 +216,17 @@ class Minimizer:
             self._lower(EMPTY)  # shows whether the backends run anything
             search.run()
         return [] if search.found is None else [self.model.row(self.trials[search.found], self.threshold)]
+
+
+def _named_in(block: Block, rows: Sequence[RangeRow]) -> float:
+    """A finding that lies across blocks is shared among them by its nodes."""
+    return sum(
+        (row.lost_us or 0) / len(row.copies) * max(min(last, end) - max(first, start) + 1, 0) / (last - first + 1)
+        for row in rows
+        if row.copies
+        for first, last in row.copies
+        for start, end in block.spans
+    )
 
 
 def _gap(trial: Trial, empty: Trial) -> Gap | None:

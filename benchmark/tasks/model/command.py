@@ -84,7 +84,7 @@ class Model(CountOptions, SaveCasesOptions, ModelOptions):
                 return self._profile(pool, subjects)
             plan = self.plan(PLAN)
             plan = replace(plan, slow_rounds=plan.rounds)
-            return compare_rewrites(pool, subjects, self.rewrite, plan, self._line, self.label("measuring"))
+            return compare_rewrites(pool, subjects, self.rewrite, plan, self._line, self.progress_label("measuring"))
 
     def _line(self, side: Side) -> str | None:
         case = side.subject
@@ -98,7 +98,7 @@ class Model(CountOptions, SaveCasesOptions, ModelOptions):
         sampling = Sampling(self.train, warmup, self.runs, self.seed, save_cases=self.save_cases is not None)
         result = Result("model", header={"by": None if self.by == "op" else self.by, "models": []})
         saved = SavedCases()
-        with progress(self.label("profiling"), len(subjects)) as advance:
+        with progress(self.progress_label("profiling"), len(subjects)) as advance:
             for side in subjects:
                 found = self._take(pool, side, sampling)
                 environment = result.add_environment(pool.environment(side.launch, side.settings))

@@ -132,7 +132,7 @@ class _Ladders:
             for number, (_, one) in enumerate(subjects)
             if sizes[number]
         }
-        done = measure_all(self.pool, [*jobs, *grown.values()], command.plan(PLAN), command.label("measuring"))
+        done = measure_all(self.pool, [*jobs, *grown.values()], command.plan(PLAN), command.progress_label("measuring"))
         fits = dict(zip(grown, done[len(jobs) :], strict=True))
         for number, (case, settings) in enumerate(subjects):
             start = int(settings.device != "cpu")

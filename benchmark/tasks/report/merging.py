@@ -12,7 +12,7 @@ from benchmark.core.results import PlainRow, Result
 from benchmark.core.rows.common import Row, TypedResult
 from benchmark.core.rows.comparison import ComparisonResult
 from benchmark.core.rows.profile import ModelResult, model_key
-from benchmark.core.rows.run import RunRow
+from benchmark.core.rows.run import RunResult, RunRow
 from benchmark.core.settings import PASSES
 from benchmark.core.units import plural
 from benchmark.report import views
@@ -23,6 +23,8 @@ from benchmark.tasks.common.shards import other_notes
 _SUBJECT = {
     "ab": ("a", "b", "threshold"),
     "compare": ("threshold",),
+    "history": ("runs", "threshold"),
+    "bisect": ("good", "bad", "commit"),
     "range": ("model", "variables", "settings", "selected"),
     "minimize": ("model", "variables", "settings", "backends", "whole"),
 }
@@ -49,6 +51,8 @@ def merge(results: Sequence[Result]) -> Result:
     for result in results:
         merged.environments |= result.environments
         merged.header |= result.header
+    if len({result.header.get("label") for result in results}) > 1:
+        del merged.header["label"]
     notes = [note for part in parts for note in other_notes(part)]
     if merged.kind == "model":  # each table is found by its model and settings, so the last of a kind counts
         merged.header["models"], merged.rows = _latest_models(parts)
@@ -85,6 +89,8 @@ def _distinct_rows(parts: Sequence[TypedResult[Any]]) -> list[PlainRow]:
         for row, plain in zip(part.rows, part.plain.rows, strict=True):
             row.created = row.created or part.created
             dated = plain | {"created": row.created} if row.created else plain
+            if isinstance(part, RunResult) and part.label not in (None, part.created):
+                dated = {"label": part.label} | dated
             seen.add(name := _measurement(row, dated))
             if name not in earlier:
                 rows.append((row, dated))

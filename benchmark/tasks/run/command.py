@@ -6,13 +6,15 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from benchmark.core import git
 from benchmark.core.cases import Case
 from benchmark.core.commands import shell_line
 from benchmark.core.errors import UsageError
+from benchmark.core.metrics import INSTRUCTIONS, METRICS
 from benchmark.core.options import option, seconds
 from benchmark.core.results import PlainRow, Result, row_key
 from benchmark.core.settings import PASSES, Settings
-from benchmark.core.vocabulary import FAILURES, Status
+from benchmark.core.vocabulary import FAILURES, Flag, Status
 from benchmark.execute.jobs import Check, Job, Measurement, Plan, Side
 from benchmark.execute.measuring import measure
 from benchmark.execute.pool import Pool
@@ -20,7 +22,14 @@ from benchmark.execute.progress import tell
 from benchmark.report import text, views
 from benchmark.tasks.common.command import now
 from benchmark.tasks.common.destination import Destination
-from benchmark.tasks.common.options import CompileOptions, CountOptions, PassOptions, PreloadOptions
+from benchmark.tasks.common.options import (
+    CompileOptions,
+    CountOptions,
+    PassOptions,
+    PreloadOptions,
+    deadline_for,
+    settings_for_counting,
+)
 from benchmark.tasks.common.selecting import CaseOptions
 from benchmark.tasks.common.shards import note_shard
 from benchmark.tasks.run.limits import Limits, merged_peaks
@@ -41,7 +50,6 @@ PLAN = Plan(
 )
 _HASTY_ROUND_SECONDS = 0.2
 _LONG = 40  # rows; more would not fit a screen
-_SAVING_SECONDS, _SAVING_SHARE = 0.3, 0.02  # of a budget, kept for writing the result
 
 
 class Run(CompileOptions, CountOptions, PassOptions, PreloadOptions, CaseOptions):
@@ -57,6 +65,15 @@ class Run(CompileOptions, CountOptions, PassOptions, PreloadOptions, CaseOptions
     profiler: str = option(
         "native", "python leaves out op_us", choices=("native", "python"), short="-p", reproduces=True
     )
+    metric: str | None = option(
+        None, "instructions also counts those; the others are always taken", choices=METRICS, reproduces=True
+    )
+    label: str | None = option(
+        None,
+        "names the run in a history; default: the loaded file's commit, else the time",
+        "TEXT",
+        lambda _, text: str(text),
+    )
     budget: float | None = option(
         None, "for the whole command: less gives wider intervals, more narrower ones", "SECONDS", seconds
     )
@@ -65,25 +82,25 @@ class Run(CompileOptions, CountOptions, PassOptions, PreloadOptions, CaseOptions
     in_haste: bool = False  # someone is waiting at a prompt
 
     def __post_init__(self) -> None:
+        if self.metric == INSTRUCTIONS.name:
+            self.settings = settings_for_counting(self.settings, self.scheduler is not None)
         super().__post_init__()
         if self.retry and not self.resume:
             raise UsageError("--retry goes with --resume")
-        if self.budget and self.scheduler is not None:
-            raise UsageError("--budget is for one machine; on a cluster, take a smaller --preset or more machines")
+        self.check_budget(self.budget)
 
     @cached_property
     def destination(self) -> Destination:
         return self.destination_for("run", resume=self.resume)
 
     def execute(self) -> Result:
-        from benchmark.tasks.run.notes import bought, busy_warning  # not for --help
+        from benchmark.tasks.run.notes import bought, busy_warning, gpu_warnings  # not for --help
         from benchmark.tasks.run.rows import identity
 
-        start, plan = Pool.clock(), self.plan(replace(PLAN, profile="none") if self.profiler == "python" else PLAN)
+        plan = self.plan(replace(PLAN, profile="none") if self.profiler == "python" else PLAN)
+        plan = replace(plan, counts=self.metric == INSTRUCTIONS.name, deadline=deadline_for(self.budget))
         if self.in_haste:
             plan = replace(plan, least_round_seconds=min(plan.least_round_seconds, _HASTY_ROUND_SECONDS))
-        if self.budget:
-            plan = replace(plan, deadline=start + self.budget * (1 - _SAVING_SHARE) - _SAVING_SECONDS)
         asked, result = self.asked, self.destination.earlier()
         earlier = list(zip(result.rows, views.typed(result).rows, strict=True))
         result.rows = [row for row, typed in earlier if not typed.is_withheld]  # the machine may be free by now
@@ -110,11 +127,12 @@ class Run(CompileOptions, CountOptions, PassOptions, PreloadOptions, CaseOptions
             if self.progress and done:
                 tell(f"resuming: {len(jobs) - len(pending):,} of {len(jobs):,} cases are done")
             result.header |= {"created": result.header.get("created") or now(), "complete": False}
+            result.header["label"] = self.label or result.header.get("label") or self._usual_label(result)
             result.header.pop("notes", None)  # they spoke of the part that was done before
             note_shard(result, self.shard)
             resumed, measured = [(key(row), row) for row in result.rows], dict[tuple[Any, ...], PlainRow]()
             with self.destination.journaling(result):
-                for finished in measure(pool, pending, plan, self.label("measuring"), Limits(plan.deadline)):
+                for finished in measure(pool, pending, plan, self.progress_label("measuring"), Limits(plan.deadline)):
                     new = [row for one in finished if _has_begun(one) for row in self._rows(one, plan, result)]
                     measured |= {key(row): row for row in new if key(row) not in done}
                     result.rows = [*(row for name, row in resumed if name not in measured), *measured.values()]
@@ -124,7 +142,7 @@ class Run(CompileOptions, CountOptions, PassOptions, PreloadOptions, CaseOptions
         result.header["complete"] = not unreached
         if self.budget:
             result.header["notes"] = [*result.header.get("notes", ()), bought(rows, self.budget, unreached)]
-        if message := busy_warning(rows):
+        for message in filter(None, [busy_warning(rows), *gpu_warnings([row.flags for row in rows])]):
             self.warn(message)
         # Cases that come with counts are ranked by count times time.
         weights = [(row.count or 0) * row.time_us for row in rows]
@@ -132,11 +150,16 @@ class Run(CompileOptions, CountOptions, PassOptions, PreloadOptions, CaseOptions
         result.rows = [row for _, row in ranked]
         return result
 
+    def _usual_label(self, result: Result) -> str:
+        return next(filter(None, map(git.state_of, self.load)), result.header["created"])
+
     def _is_lacking(self, row: RunRow) -> bool:
         """An earlier row stays until it has been measured again."""
         if row.status != Status.OK:
             return self.retry and row.status in FAILURES
         missing = {name for name in self.passes if not getattr(row, name)} - {"backward" if row.no_gradient else ""}
+        if self.metric == INSTRUCTIONS.name and any(one.instructions is None for one in row.passes):
+            return self.retry or Flag.UNCOUNTED not in row.flags
         return bool(missing) or (row.profiler, self.profiler) == ("python", "native")
 
     def _jobs(self, pool: Pool, settled: Sequence[Settings]) -> Sequence[Job]:

@@ -13,6 +13,7 @@ from benchmark.core.errors import UsageError
 from benchmark.core.limits import TINY_BYTES, Limit, Peak, Peaks, Reach, Work, judge, size_class
 from benchmark.core.requests import MeasurePeak
 from benchmark.core.results import environment_id
+from benchmark.core.switches import switches_in
 from benchmark.execute.jobs import Measurement, SideRecord
 from benchmark.execute.pool import Pool
 from benchmark.execute.processes import Refused
@@ -22,7 +23,7 @@ _FIRST_TRIES, _SECONDS_BETWEEN_TRIES = 5, 20
 # For each limit, the names in the header of what it was measured for, and of its value.
 _NAMES = {
     Limit.OVERHEAD: ("pass", "wall_us"),
-    **dict.fromkeys((Limit.MEMORY, Limit.MEMORY_IN_PLACE), ("working_set_bytes", "gb_per_s")),
+    **dict.fromkeys((Limit.MEMORY, Limit.MEMORY_IN_PLACE, Limit.TRANSFER), ("working_set_bytes", "gb_per_s")),
     **dict.fromkeys((Limit.MATMUL, Limit.CONVOLUTION), ("dtype", "gflop_per_s")),
 }
 
@@ -43,20 +44,35 @@ class Limits:
 
     def __call__(self, pool: Pool, measurements: list[Measurement]) -> None:
         start = pool.clock()
+        passes = [
+            (measurement, record, one, _wanted(record, direction, work))
+            for measurement in measurements
+            for record in measurement.sides
+            for direction, one in record.passes.items()
+            if (work := one.details.work) and one.slices
+        ]
+        # These go first, since an accelerator's other peaks are profiled, which slows its launches from then on.
+        for measurement, record, _, wanted in passes:
+            for peak in (peak for peak in wanted.values() if peak.limit == Limit.OVERHEAD):
+                self._peak(pool, start, measurement, record, peak)
         for measurement in measurements:
             measurement.peaks = []
-            for record in measurement.sides:
-                for direction, one in record.passes.items():
-                    if (work := one.details.work) and one.slices:
-                        wanted = _wanted(record, direction, work)
-                        found = [self._peak(pool, start, measurement, record, peak) for peak in wanted]
-                        one.peaks = Peaks(*filter(None, found)) if all(found) else None
+        for measurement, record, one, wanted in passes:
+            found: dict[str, Any] = {
+                name: self._peak(pool, start, measurement, record, peak) for name, peak in wanted.items()
+            }
+            one.peaks = Peaks(**found) if all(found.values()) else None
         pool.retire_workers()  # the one that measured peaks
 
     def _peak(self, pool: Pool, start: float, measurement: Measurement, record: SideRecord, peak: Peak) -> float | None:
-        launch, settings = record.side.launch, replace(record.side.settings, autocast=None, switches=None)
+        tf32 = switches_in(record.side.settings.switches).get("tf32")
+        launch, settings = (
+            record.side.launch,
+            replace(record.side.settings, autocast=None, switches=tf32 and f"tf32={tf32}"),
+        )
         conditions = {"environment": environment_id(record.environment)}
         conditions |= {name: getattr(settings, name) for name in ("device", "threads", "cache")}
+        conditions |= {"switches": str(settings.switches)} if tf32 else {}
         known = self._known.setdefault((*conditions.values(), peak), _Known())
         is_due = known.tried_at < (start if known.tries < _FIRST_TRIES else start - _SECONDS_BETWEEN_TRIES)
         if (is_due or not known.tries) and (seconds := min(_SECONDS, self._deadline - pool.clock())) > 0:
@@ -77,14 +93,17 @@ def merged_peaks(earlier: list[dict[str, Any]], later: list[dict[str, Any]]) -> 
     return list({str([item for item in one.items() if item[0] not in values]): one for one in earlier + later}.values())
 
 
-def _wanted(record: SideRecord, direction: str, work: Work) -> list[Peak]:
-    """In the order of `Peaks`."""
-    wanted = [Peak(Limit.OVERHEAD, direction), Peak(Limit.OVERHEAD, "forward")]
+def _wanted(record: SideRecord, direction: str, work: Work) -> dict[str, Peak]:
+    """By their fields in `Peaks`."""
+    device, cache_bytes = record.side.settings.device, record.environment.get("cache_bytes")
+    wanted = {"overhead_us": Peak(Limit.OVERHEAD, direction), "call_us": Peak(Limit.OVERHEAD, "forward")}
     if work.traffic_bytes > TINY_BYTES:
-        size = size_class(work.bytes_moved, record.side.settings.device, record.environment.get("cache_bytes"))
-        wanted.append(Peak(Limit.MEMORY_IN_PLACE if work.in_place else Limit.MEMORY, size))
+        size = size_class(work.bytes_moved, device, cache_bytes)
+        wanted["gb_per_s"] = Peak(Limit.MEMORY_IN_PLACE if work.in_place else Limit.MEMORY, size)
         if work.product_kind and work.product_dtype and work.bytes_moved > TINY_BYTES:
-            wanted.append(Peak(Limit(work.product_kind), work.product_dtype))
+            wanted["gflop_per_s"] = Peak(Limit(work.product_kind), work.product_dtype)
+        if work.crossing_bytes > TINY_BYTES and device != "cpu":
+            wanted["transfer_gb_per_s"] = Peak(Limit.TRANSFER, size_class(0, device, None))
     return wanted
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from benchmark.core.rows.run import RunRow
 from benchmark.core.units import plural
@@ -22,6 +22,14 @@ def bought(rows: Sequence[RunRow], budget: float, unreached: int) -> str:
     precision = f"±{statistics.median(spreads):.0%}" if 2 * len(spreads) > len(passes) else "no interval"
     usual = f"{plural(visits, 'visit')} in {plural(processes, 'process')}"
     return f"The budget of {budget:g} s bought the usual pass {usual}, which gives {precision}.{rest}"
+
+
+def gpu_warnings(flags: Sequence[Sequence[str]]) -> Iterator[str]:
+    """From each row's flags."""
+    troubles = {Flag.SHARED_GPU: "Another process was using the GPU", Flag.THROTTLED: "The GPU was throttled"}
+    for flag, trouble in troubles.items():
+        if count := sum(flag in one for one in flags):
+            yield f"{trouble} during {count:,} of {plural(len(flags), 'row')}, whose times may be too long."
 
 
 def busy_warning(rows: Sequence[RunRow]) -> str | None:

@@ -70,8 +70,25 @@ def _row(record: SideRecord, plan: Plan) -> RunRow:
     if (backward := record.passes.get("backward")) and backward.closed and not backward.slices:
         row.no_gradient = True
     row.flags = list(dict.fromkeys(_flags(record, row.passes)))
+    row.gpu_state = _gpu_state(record) if record.gpu_states else None
     _add_outcome(row, record)
     return row
+
+
+def _gpu_state(record: SideRecord) -> dict[str, Any]:
+    states = record.gpu_states
+
+    def span(name: str) -> list[int] | None:
+        values = [value for state in states if (value := getattr(state, name)) is not None]
+        return [min(values), max(values)] if values else None
+
+    return {
+        **{name: span(name) for name in ("sm_mhz", "memory_mhz", "temperature_c")},
+        "most_sm_mhz": states[0].most_sm_mhz,
+        "reasons": sorted({reason for state in states for reason in state.reasons}),
+        "throttled_rounds": len({number for one in record.passes.values() for number in one.throttled}),
+        "other_processes": max(state.other_processes for state in states),
+    }
 
 
 def _add_outcome(row: RunRow, record: SideRecord) -> None:
@@ -109,6 +126,10 @@ def pass_of(record: PassRecord, plan: Plan) -> Pass | None:
         kernels_us={name: tidy(time) for name, time in record.kernels.items()} or None,
         slices=SavedSlice.all_of(record.slices),
     )
+    if record.counted:
+        one.instructions, one.counter, functions = record.counted
+        one.instructions_by_function = {**functions} or None
+    one.why_uncounted = record.why_uncounted and commands.public_text(record.why_uncounted)
     if record.slices:
         wall = estimate(round_medians(record.slices))
         one.wall_us, one.wall_interval_us = tidy(wall.value), tidy_interval(wall.interval)
@@ -128,7 +149,7 @@ def _add_best(one: Pass, record: PassRecord, best: Best) -> None:
     """The operator's own time, the rates and the bound all rest on it."""
     one.best_us, one.best_interval_us = tidy(best.us), tidy_interval(best.interval)
     one.best_reference_us, one.visits = tidy(best.reference_us), len(record.visits) + len(record.slices)
-    device_us = one.op_us if record.kernels else None
+    device_us = one.op_us if record.has_device_time else None
     if record.op_us and record.op_shares:  # the profiler slows a call, and sees it at whichever speed the machine has
         share = statistics.median(record.op_shares)
         one.op_us = tidy(best.us * share)

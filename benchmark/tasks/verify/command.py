@@ -88,12 +88,12 @@ class Verify(CompileOptions, PassOptions, CatalogueOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._has_files = any(map(files.is_file, self.calls))
+        self._has_files = any(map(files.names_code, self.calls))
         self._backends = list(dict.fromkeys(one.backend for one in self.asked))
         self._dtypes = list(dict.fromkeys(one.dtype for one in self.asked))
         if len({replace(one, backend="", dtype="") for one in self.asked}) > 1:
             raise UsageError("verify takes one value for each setting but --dtype and --backend")
-        if self._has_files and not all(map(files.is_file, self.calls)):
+        if self._has_files and not all(map(files.names_code, self.calls)):
             raise UsageError("give calls or files, not both; to use a file's functions in calls, pass it with --load")
         if self._has_files and (self.let or self.sweep or self._backends != ["eager"]):
             raise UsageError("a problem's file brings its own inputs and code; change its sizes with --set NAME=VALUE")
@@ -122,7 +122,7 @@ class Verify(CompileOptions, PassOptions, CatalogueOptions):
             environment = result.add_environment(pool.environment(self.launch, settings))
             matches = list(self._matches(pool, settings))
             try:
-                with progress(self.label("verifying"), len(matches)) as advance:
+                with progress(self.progress_label("verifying"), len(matches)) as advance:
                     for match in matches:
                         for row in self._rows(pool, match, settings, is_alone=len({m.reference for m in matches}) == 1):
                             row.environment = environment

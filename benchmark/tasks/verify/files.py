@@ -12,7 +12,7 @@ _NUMBER = re.compile(r"^(\d+)_|problem_(\d+)")
 _LEVEL = re.compile(r"level_?(\d+)")
 
 
-def is_file(word: str) -> bool:
+def names_code(word: str) -> bool:
     return word.endswith(".py") or ("(" not in word and Path(word).is_dir())
 
 

@@ -51,7 +51,7 @@ def propose(case: Case, settings: Settings, seed: int, spellings: Sequence[Spell
         return Proposed(obstacle="it is a rotation")
     original = Original(call := expressions.with_named_inputs(case.calls[0]), settings, seed)
     found = Proposed(expressions.python_of(call), tuple(let.name for let in call.lets if holds(let, T)))
-    if original.prepared(call).has_setup or not found.names:
+    if original.has_setup or not found.names:
         return replace(found, obstacle="it has no inputs that could be changed")
     proposer = _Proposer(original)
     found.settings = settings_for(proposer.trace, settings)

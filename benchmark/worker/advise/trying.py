@@ -21,6 +21,7 @@ from benchmark.worker.calls.prepared import PreparedCall
 from benchmark.worker.calls.program import calling
 from benchmark.worker.checks.distance import difference
 from benchmark.worker.devices import device_for
+from benchmark.worker.limits import work
 
 _SECONDS_BY_TURN = (0.3, 0.15, 0.02, 0.02, 0.02, 0.02, 0)  # spent so far, with which another turn is still taken
 
@@ -30,15 +31,17 @@ class Original:
         self.call, self.settings, self.seed = call, settings, seed
         self.specs = tensors_of(resolve.resolve(call, settings))
         self.device = device_for(str(settings.device))
-        self._own = self._bound(call)
+        self.has_setup = (prepared := self.prepared(call)).has_setup
+        self._own = self._bound(prepared)
+        self._latest: tuple[Call, tuple[Callable[[], Any], Any]] | None = None
         self.result = self._own()
+        self._rounding = settings.rounding or ("float16" if work.may_use_tf32(self.device, self._own) else None)
 
     def prepared(self, call: Call) -> PreparedCall:
         """On the original's own tensors."""
         return PreparedCall([with_tensors(call, self.specs)], self.settings, self.seed, Facts(mutated=()))
 
-    def _bound(self, call: Call) -> Callable[[], Any]:
-        prepared = self.prepared(call)
+    def _bound(self, prepared: PreparedCall) -> Callable[[], Any]:
         frame, mode = prepared.bind(0, prepared.inputs[0]), process_state.forward_mode(self.settings, "off")
 
         def run() -> Any:
@@ -48,7 +51,7 @@ class Original:
         return run
 
     def agrees(self, result: Any, is_coarse: bool = False) -> bool:
-        rounding = ["bfloat16"] if is_coarse else [*filter(None, [self.settings.rounding])]
+        rounding = ["bfloat16"] if is_coarse else [*filter(None, [self._rounding])]
         return not difference(outputs.plain(result), outputs.plain(self.result), rounding=rounding).problem
 
     @property
@@ -57,10 +60,13 @@ class Original:
         return self.agrees(self._own())
 
     def tried(self, call: Call, is_coarse: bool = False) -> tuple[Callable[[], Any], Any] | None:
-        """The call as a function, and its result, if that agrees."""
+        """The call as a function, and its result, if that agrees. Asking again at once costs nothing."""
+        if self._latest and self._latest[0] is call:
+            return self._latest[1]
         with contextlib.suppress(Exception), warnings.catch_warnings(action="error"):  # it is only a guess
-            function = self._bound(call)
+            function = self._bound(self.prepared(call))
             if self.agrees(result := function(), is_coarse):
+                self._latest = call, (function, result)
                 return function, result
         return None
 

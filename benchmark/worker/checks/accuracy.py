@@ -84,7 +84,10 @@ class _Check:
         if selects and _picks_equals(self.prepared.inputs[self.turn][0], actual[-1], self.eager[-1]):
             actual = [*actual[:-1], self.eager[-1]]
         reference = self._reference()
-        doubts = [_Doubts(*pair, agreement) for pair in zip(actual, reference or self.eager, strict=True)]
+        doubts = [
+            _Doubts(*pair, agreement, self.prepared.facts.rounding)
+            for pair in zip(actual, reference or self.eager, strict=True)
+        ]
         for witnesses in [[self.eager]] if selects else self._witnesses(lambda: sum(map(len, doubts))):
             for witness in filter(None, witnesses):
                 for doubt, tensor in zip(doubts, witness, strict=True):
@@ -236,8 +239,9 @@ def _bitwise(actual: list[Tensor], expected: list[Tensor]) -> Difference:
 class _Doubts:
     """The elements of one output that lie further from the reference than its dtype's tolerance."""
 
-    def __init__(self, actual: Tensor, reference: Tensor, agreement: Agreement) -> None:
-        tolerance = tolerance_of(actual.dtype, agreement)
+    def __init__(self, actual: Tensor, reference: Tensor, agreement: Agreement, rounding: str | None) -> None:
+        if (tolerance := tolerance_of(actual.dtype, agreement)) and rounding:
+            tolerance = max(tolerance, tolerance_of(getattr(torch, rounding), agreement))
         self._count, self._is_exact = actual.numel(), not tolerance
         self._magnitudes = agreement == Agreement.MAGNITUDES and not self._is_exact
         self._wide = torch.complex128 if actual.is_complex() else torch.float64 if tolerance else torch.int64

@@ -50,11 +50,13 @@ def _profile(steps: _Steps, sampling: Sampling) -> ModelProfile:
     step_us = min(steps.workload.time(1) for _ in range(max(sampling.warmup, 1)))
     each = 1 if sampling.runs else min(math.ceil(_TRACE_US / max(step_us, 1)), _MOST_STEPS_A_TRACE)
     count = sampling.runs or min(max(int(_SAMPLING_US / max(step_us * each, 1)), _LEAST_TRACES), _MOST_TRACES)
+    # The profiler stays attached to a GPU, and slows its launches.
+    untraced = [steps.time(each) / each for _ in range(count if steps.device.wait else 0)]
     # Recording shapes slows small operators, so they come from a trace of their own wherever the operators repeat.
     described = steps.trace(each, shapes=True)
     found = ModelProfile(each)
     for _ in range(count):
-        found.wall_us.append(steps.time(each) / each)
+        found.wall_us.append(untraced.pop() if untraced else steps.time(each) / each)
         trace = steps.trace(each, shapes=found.varies)
         if not found.varies and _operators(trace) != _operators(described):
             found.varies, trace = True, steps.trace(each, shapes=True)

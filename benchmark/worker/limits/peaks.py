@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -15,29 +16,45 @@ from benchmark.core.garbage import without_collection
 from benchmark.core.limits import Limit, Peak
 from benchmark.core.messages import CONTENDED
 from benchmark.core.settings import Settings
+from benchmark.worker import profiling
 from benchmark.worker.calls import backward
 from benchmark.worker.calls.program import Frame, Loop, calling
 from benchmark.worker.devices import device_for
 from benchmark.worker.timer import Workload, waiting_from_now
 
 _SLICE_US = 60
-_TRIES, _LEAST_TRIES = 40, 2
+_TRIES, _LEAST_TRIES, _DEVICE_TRIES = 40, 2, 3
 _PROBE_SECONDS = 0.008  # further tries are left out after this long
 _LONG_ENOUGH_US = 1000  # a product of this length runs at full speed; an emulated dtype gets there at a small size
 _SMALL_BYTES = 2**20
 _SIDES = (64, 128, 256, 512, 1024, 2048, 4096, 8192)
 
 
-def measure(settings: Settings, peak: Peak) -> float:
+def measure(settings: Settings, peak: Peak, may_profile: bool = True) -> float:
     with without_collection():
         if peak.limit == Limit.OVERHEAD:
             return _overhead_us(settings, str(peak.detail))
         if peak.limit in (Limit.MEMORY, Limit.MEMORY_IN_PLACE):
-            return _bandwidth(settings, int(peak.detail), in_place=peak.limit != Limit.MEMORY)
+            return _bandwidth(
+                settings, int(peak.detail), peak.limit != Limit.MEMORY, _best_us if may_profile else _best_wall_us
+            )
+        if peak.limit == Limit.TRANSFER:
+            return _transfer(settings, int(peak.detail))
         return _arithmetic(settings, peak.limit, str(peak.detail))
 
 
-def _best_us(settings: Settings, function: Callable[..., Any], frame: Frame, loop: Loop | None = None) -> float:
+def _best_us(settings: Settings, function: Callable[..., Any], frame: Frame) -> float:
+    """On an accelerator by its kernels, as rows are judged: a wait and a launch would outweigh a short one."""
+    device = device_for(str(settings.device))
+    if device.wait is not None:
+        workload = Workload(function, calling(function, len(frame)), [frame], device, cold=settings.cache == "cold")
+        workload.time(1)
+        if time_us := profiling.least_device_us(workload, _DEVICE_TRIES):
+            return time_us
+    return _best_wall_us(settings, function, frame)
+
+
+def _best_wall_us(settings: Settings, function: Callable[..., Any], frame: Frame, loop: Loop | None = None) -> float:
     assert settings.device is not None
     device, cold = device_for(settings.device), settings.cache == "cold"
     workload = Workload(function, loop or calling(function, len(frame)), [frame], device)
@@ -61,9 +78,9 @@ def _best_us(settings: Settings, function: Callable[..., Any], frame: Frame, loo
 def _overhead_us(settings: Settings, direction: str) -> float:
     one = torch.ones(1, device=settings.device, requires_grad=direction == "backward")
     if direction == "forward":
-        return _best_us(settings, torch.neg, (one,))
+        return _best_wall_us(settings, torch.neg, (one,))
     function, loop = backward.engine_call()
-    return _best_us(settings, function, ((one.neg(),), (one.detach(),), (one,)), loop)
+    return _best_wall_us(settings, function, ((one.neg(),), (one.detach(),), (one,)), loop)
 
 
 def _streams(settings: Settings, size: int, in_place: bool) -> list[tuple[Callable[..., Any], Frame]]:
@@ -75,12 +92,27 @@ def _streams(settings: Settings, size: int, in_place: bool) -> list[tuple[Callab
     return [(Tensor.copy_, halves), (torch.sum, (whole,)), (torch.dot, halves), (Tensor.fill_, (whole, 1.0))]
 
 
-def _bandwidth(settings: Settings, size: int, in_place: bool) -> float:
-    times = [_best_us(settings, *stream) for stream in _streams(settings, size, in_place)]
+def _bandwidth(settings: Settings, size: int, in_place: bool, best_us: Callable[..., float]) -> float:
+    times = [best_us(settings, *stream) for stream in _streams(settings, size, in_place)]
     best = min(times)
     if size <= _SMALL_BYTES:  # the call's own cost is a limit of its own, but noise must not leave nothing
-        best = max(best - _best_us(settings, *_streams(settings, 8, in_place)[times.index(best)]), best / 3)
+        best = max(best - best_us(settings, *_streams(settings, 8, in_place)[times.index(best)]), best / 3)
     return size / 1000 / best
+
+
+def _transfer(settings: Settings, size: int) -> float:
+    """From or to pinned memory, which is the quickest."""
+    host = torch.ones(size // 4)
+    with contextlib.suppress(RuntimeError):
+        host = host.pin_memory()
+    pair, warm = (host, host.to(settings.device)), Settings(settings.device)
+    return size / 1000 / min(_best_us(warm, Tensor.copy_, frame) for frame in (pair, pair[::-1]))
+
+
+def _operand(dtype: torch.dtype, device: str | None, *shape: int) -> Tensor:
+    """Random, since a chip draws less power and so runs faster on equal numbers."""
+    values = torch.empty(shape, device=device).uniform_(-1, 1)
+    return (values if dtype.is_floating_point or dtype.is_complex else values * 100).to(dtype)
 
 
 def _arithmetic(settings: Settings, kind: str, dtype_name: str) -> float:
@@ -88,7 +120,7 @@ def _arithmetic(settings: Settings, kind: str, dtype_name: str) -> float:
     warm = Settings(settings.device)  # the arithmetic units are no slower for a cold cache
     best = 0.0
     for side in _SIDES:
-        products = _products(kind, side, partial(torch.ones, dtype=dtype, device=settings.device))
+        products = _products(kind, side, partial(_operand, dtype, settings.device))
         timed = [(flops, _best_us(warm, function, frame)) for flops, function, frame in products]
         best = max(best, *(flops / 1000 / time_us for flops, time_us in timed))
         if max(time_us for _, time_us in timed) > _LONG_ENOUGH_US:
@@ -96,14 +128,14 @@ def _arithmetic(settings: Settings, kind: str, dtype_name: str) -> float:
     return best * (4 if dtype.is_complex else 1)
 
 
-def _products(kind: str, side: int, ones: Callable[..., Tensor]) -> Iterator[tuple[int, Callable[..., Any], Frame]]:
-    left, right = ones(side, side), ones(side, side)
+def _products(kind: str, side: int, operand: Callable[..., Tensor]) -> Iterator[tuple[int, Callable[..., Any], Frame]]:
+    left, right = operand(side, side), operand(side, side)
     multiply = torch._int_mm if left.dtype == torch.int8 else torch.mm
     yield 2 * side**3, multiply, (left, right)
     yield 2 * side**3, multiply, (left, right.T)
     if kind == "convolution" and left.is_floating_point():
         channels = min(side // 4, 256)
         batch = max(side**3 // (32 * 32 * 9 * channels**2), 1)
-        image = ones(batch, 34, 34, channels).permute(0, 3, 1, 2)
-        weight = ones(channels, 3, 3, channels).permute(0, 3, 1, 2)
+        image = operand(batch, 34, 34, channels).permute(0, 3, 1, 2)
+        weight = operand(channels, 3, 3, channels).permute(0, 3, 1, 2)
         yield 2 * batch * 32 * 32 * weight.numel(), torch.conv2d, (image, weight)

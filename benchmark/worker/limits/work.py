@@ -22,6 +22,7 @@ from benchmark import torch_private
 from benchmark.core.limits import Work
 from benchmark.worker.calls.outputs import leaves, tensors_in
 from benchmark.worker.calls.prepared import PreparedCall
+from benchmark.worker.devices import Device
 from benchmark.worker.limits import accesses, flops
 from benchmark.worker.limits.accesses import Region, covered, parts_of, region_of, storage_of
 from benchmark.worker.timer import Workload
@@ -42,7 +43,7 @@ def count(workload: Workload, may_be_empty: bool) -> Work:
 def _mean(turns: Sequence[Work]) -> Work:
     """Of a rotation, as its time is."""
     fields: dict[str, Any] = {}
-    for name in ("bytes_moved", "flops", "product_flops", "traffic_bytes", "operators"):
+    for name in ("bytes_moved", "flops", "product_flops", "traffic_bytes", "operators", "crossing_bytes"):
         values = [getattr(work, name) for work in turns]
         fields[name] = None if None in values else round(statistics.fmean(values))
     return max(turns, key=lambda work: work.product_flops)._replace(**fields)
@@ -62,10 +63,25 @@ def with_formula(work: Work, prepared: PreparedCall) -> Work:
 
 def of_call(function: Callable[..., Any], frame: Sequence[Any], may_be_empty: bool = False) -> Work:
     """Raises LookupError for a call that does its work where the dispatcher cannot see it."""
+    watcher, result = _watched(function, frame)
+    return watcher.work(result, may_be_empty)
+
+
+def may_use_tf32(device: Device, call: Callable[[], Any]) -> bool:
+    """It makes the call only on a device that allows TF32."""
+    if not (kinds := device.tf32_kinds()):
+        return False
+    try:
+        products = _watched(call, ())[0].products
+    except Exception:  # too long to watch
+        return True
+    return any(kind in kinds and dtype in ("float32", "complex64") for kind, dtype in products)
+
+
+def _watched(function: Callable[..., Any], frame: Sequence[Any]) -> tuple[_Watcher, Any]:
     compiles = torch_private.DYNAMO in sys.modules
     with torch.compiler.set_stance("force_eager") if compiles else contextlib.nullcontext(), _Watcher() as watcher:
-        result = function(*frame)
-    return watcher.work(result, may_be_empty)
+        return watcher, function(*frame)
 
 
 def _parts(value: Any) -> list[Tensor]:
@@ -82,9 +98,9 @@ class _Watcher(torch_private.EagerDispatchMode):
         self._read: defaultdict[int, list[Region]] = defaultdict(list)
         self._written: defaultdict[int, list[Region]] = defaultdict(list)
         self._own: set[int] = set()  # storages that the call has made
-        self._products: Counter[tuple[str, str]] = Counter()
+        self.products: Counter[tuple[str, str]] = Counter()
         self._flops: int | None = 0
-        self._traffic = self._operators = 0
+        self._traffic = self._operators = self._crossing = 0
         self._traits: set[str] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -127,6 +143,8 @@ class _Watcher(torch_private.EagerDispatchMode):
             self._access(self._read, part, elements, keep=storage_of(part) not in self._own)
         for part, elements in written:
             self._access(self._written, part, elements, keep=True)
+        if name in ("copy_", "_to_copy") and read and written and read[0][0].device != written[0][0].device:
+            self._crossing += min(region_of(part).size for part in (read[0][0], written[0][0]))
         stem = re.sub(r"(?<!_)_$", "", name)
         outputs = [part for part, _ in written]
         is_sparse = any(isinstance(value, Tensor) and value.layout != torch.strided for value in [*args, output])
@@ -146,7 +164,7 @@ class _Watcher(torch_private.EagerDispatchMode):
 
     def _add_products(self, name: str, products: int, dtype: torch.dtype) -> None:
         kind = "convolution" if "conv" in name or "rnn" in name else "matmul"  # they come from another library
-        self._products[kind, str(dtype).removeprefix("torch.")] += products * (4 if dtype.is_complex else 1)
+        self.products[kind, str(dtype).removeprefix("torch.")] += products * (4 if dtype.is_complex else 1)
 
     def _describe(self, name: str, read: list[Tensor], written: list[Tensor], sparse: bool, pointwise: bool) -> None:
         if "::" in name:
@@ -171,13 +189,14 @@ class _Watcher(torch_private.EagerDispatchMode):
         moved = sum(map(covered, self._read.values()))
         for storage, regions in self._written.items():
             moved += min(covered(regions), covered(returned[storage])) if storage in self._own else covered(regions)
-        products = self._products.most_common(1)
+        products = self.products.most_common(1)
         (kind, dtype), product_flops = products[0] if products else ((None, None), 0)
-        total = None if self._flops is None else self._flops + self._products.total()
+        total = None if self._flops is None else self._flops + self.products.total()
         traits = tuple(sorted(self._traits))
         updated = sum(covered(self._written[storage]) for storage in self._read if storage in self._written)
         in_place = updated * 4 > moved
-        return Work(moved, total or None, product_flops, kind, dtype, self._traffic, self._operators, traits, in_place)
+        counts = self._traffic, self._operators
+        return Work(moved, total or None, product_flops, kind, dtype, *counts, traits, in_place, self._crossing)
 
 
 def _streams(tensor: Tensor, in_order: Sequence[int] | None, pointwise: bool) -> bool:

@@ -13,15 +13,17 @@ from torch import Tensor
 
 from benchmark import backends
 from benchmark.core.cases import Case
+from benchmark.core.errors import Unsupported
 from benchmark.core.limits import Work
 from benchmark.core.messages import Compiled, Difference, Facts, Opened
 from benchmark.core.settings import Settings
 from benchmark.core.vocabulary import Flag
-from benchmark.worker.calls import values
+from benchmark.worker.calls import backward, values
 from benchmark.worker.calls.inputs import memory_of
 from benchmark.worker.calls.mutation import Copies
 from benchmark.worker.calls.program import Frame, Loop, calling, define
 from benchmark.worker.devices import device_for
+from benchmark.worker.limits import work
 from benchmark.worker.loading import MODULES
 from benchmark.worker.process_state import forward_mode
 from benchmark.worker.timer import Workload
@@ -150,6 +152,27 @@ class Subject(ABC, Generic[CaseType]):
     def _begin(self, direction: str) -> None:
         self._flags = self._lasting_flags()
         self.direction, self.lowering = direction, None
+
+    def _note_tf32(self, call: Callable[[], Any]) -> None:
+        with self.no_grad():
+            self.facts.flags += [Flag.TF32] if work.may_use_tf32(self.device, call) else []
+
+    def _backward(self, frames: Sequence[Frame | None], record: Callable[[], Frame | None]) -> Workload:
+        """A CUDA graph of a backward pass is replayed only right after its forward, which `record` runs again."""
+        workload = self._workload(*backward.engine_call(), [frame for frame in frames if frame])
+        if not self.device.replays_graphs():
+            return workload
+        if self.turns > 1:
+            raise Unsupported("CUDA graphs cannot keep the forward passes of a rotation; use --sweep or --pass forward")
+
+        def renew() -> None:
+            gradients, workload.frames[0] = workload.frames[0][1], ()
+            torch.compiler.cudagraph_mark_step_begin()
+            roots, _, targets = record() or ()
+            workload.frames[0] = roots, gradients, targets
+
+        workload.restore = renew
+        return workload
 
     def _turns_to_lower(self) -> int:
         """Without repeats each shape has to be new to a backend that compiles as it goes."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -87,6 +88,7 @@ class CallSubject(Subject[Case]):
         if self._calls_users_code and not self._meets_settings([*prepared.inputs[0], *outputs.tensors_in(result)]):
             facts.flags.append(Flag.UNCONVERTED)
         del result, frame, watch
+        self._note_tf32(lambda: prepared.function(*prepared.bind(0, prepared.expendable(prepared.inputs[0]))))
         prepared.share_inputs()
         facts.inputs, facts.fixed = prepared.input_names(), prepared.fixed_inputs()
         return first_us
@@ -152,7 +154,9 @@ class CallSubject(Subject[Case]):
             frames = self._record_lowered(grads)
         if frames[0] is None:
             return None
-        self.workload = self._backward(frames)
+        function = self.lowering.lowered.function if self.lowering else function
+        self.workload = self._backward(frames, partial(self._record, 0, grads, function))
+        del frames
         try:
             again_us = self.workload.time(1)
         except RuntimeError as error:
@@ -172,9 +176,6 @@ class CallSubject(Subject[Case]):
 
     def _record_all(self, function: Callable[..., Any]) -> list[Frame | None]:
         return [self._record(turn, self.facts.grads or (), function) for turn in range(self.turns)]
-
-    def _backward(self, frames: Sequence[Frame | None]) -> Workload:
-        return self._workload(*backward.engine_call(), [frame for frame in frames if frame])
 
     def _record_lowered(self, grads: Sequence[int]) -> list[Frame | None]:
         with self.recording():
@@ -219,7 +220,7 @@ class CallSubject(Subject[Case]):
         if frame is None:
             self.facts.grads = ()
             return None
-        self.workload = self._backward([frame])
+        self.workload = self._backward([frame], partial(self._record, 0, grads, self.prepared.function))
         gradients, first_us = self._timed(self.workload.function, frame)
         self.facts.grads = tuple(n for n, gradient in zip(grads, gradients, strict=False) if gradient is not None)
         if not outputs.is_finite(gradients) and Flag.NOT_FINITE not in self.facts.flags:
@@ -282,7 +283,8 @@ class CallSubject(Subject[Case]):
         if self.settings.backend == "eager":
             return self.workload
         if self.direction == "backward":
-            return self._backward(self._record_all(prepared.function))
+            frames = [frame for frame in self._record_all(prepared.function) if frame]
+            return self._workload(*backward.engine_call(), frames)
         # On frames of its own, since a backend's may hold arrays.
         fresh = (prepared.tracked(prepared.expendable(tensors)) for tensors in prepared.inputs)
         frames = [prepared.bind(*turn) for turn in enumerate(fresh)]

@@ -15,7 +15,7 @@ from benchmark.core.model_cases import ModelCase
 from benchmark.core.settings import Settings
 from benchmark.core.vocabulary import Flag
 from benchmark.torch_private import pytree
-from benchmark.worker.calls import backward, outputs
+from benchmark.worker.calls import outputs
 from benchmark.worker.calls.backward import roots_of
 from benchmark.worker.calls.inputs import duplicate
 from benchmark.worker.calls.mutation import Copies, Watch
@@ -69,6 +69,7 @@ class ModelSubject(Subject[ModelCase]):
         self.facts.agreement = Agreement.SHAPE if self.device.has_drawn_since(state) else Agreement.VALUES
         if not outputs.is_finite(results):
             self.facts.flags.append(Flag.NOT_FINITE)
+        self._note_tf32(lambda: self.model.module(*self.model.fresh_frame()))
         return first_us
 
     def _lower_model(self, training: bool) -> None:
@@ -98,14 +99,18 @@ class ModelSubject(Subject[ModelCase]):
         weights = tuple(weights_of(self.model.module))
         if not weights:
             return False
+
+        def record(turn: int = 0) -> Frame:
+            with self.recording():
+                return *roots_of(self._function(*self.model.fresh_frame(turn)), self.seed), weights
+
         with self.recording():
             self._lower_model(training=True)
-            with self._untimed():
-                results = (self._function(*self.model.fresh_frame(turn)) for turn in range(self.turns))
-                frames: list[Frame] = [(*roots_of(result, self.seed), weights) for result in results]
+        with self._untimed():
+            frames = [record(turn) for turn in range(self.turns)]
         if not frames[0][0] and self.lowering:
             raise Unsupported(f"{self.settings.backend} records no backward; use --pass forward")
-        self.workload = self._workload(*backward.engine_call(), frames)
+        self.workload = self._backward(frames, record)
         return bool(frames[0][0])
 
     def _answers(self, function: Callable[..., Any], weights: Sequence[Tensor], frame: Frame) -> list[Tensor]:

@@ -1,0 +1,16 @@
+"""Results of `doctor`."""
+
+from benchmark.core.rows.common import Row, TypedResult
+from benchmark.core.vocabulary import Finding
+
+
+class FindingRow(Row, kw_only=True):
+    """A check of one device has that as its `device`."""
+
+    check: str
+    verdict: Finding
+    reason: str
+
+
+class DoctorResult(TypedResult[FindingRow], kw_only=True):
+    pass

@@ -1,0 +1,110 @@
+"""What about a machine gets in the way of measuring, and what to change."""
+
+from __future__ import annotations
+
+import math
+import os
+import shlex
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from benchmark.core import cgroups
+from benchmark.core.best import is_quick, quick_time_us
+from benchmark.core.files import system_text
+from benchmark.core.rows.doctor import FindingRow
+from benchmark.core.settings import Settings
+from benchmark.core.stats import percentile
+from benchmark.core.units import format_bytes, plural
+from benchmark.core.vocabulary import Finding
+from benchmark.execute import counting, processes
+from benchmark.execute.cores import free_cores
+from benchmark.execute.nvml import GpuState
+
+CPUS = Path("/sys/devices/system/cpu")
+_STEADY = 0.8  # of the time at full speed
+
+
+def finding(check: str, is_well: bool, reason: str, cure: str = "") -> FindingRow:
+    return FindingRow(
+        check=check,
+        verdict=Finding.PASS if is_well else Finding.WARN,
+        reason=reason if is_well or not cure else f"{reason}; {cure}",
+    )
+
+
+def other_work(cores: int) -> FindingRow:
+    free = free_cores(cores)
+    return finding(
+        "other work", free >= cores, f"{free} of {plural(cores, 'core')} free", "stop it, or use --threads 1"
+    )
+
+
+def noise(references_us: Sequence[float]) -> FindingRow:
+    if not references_us:
+        return FindingRow(check="noise", verdict=Finding.SKIPPED, reason="nothing was timed on the CPU")
+    quick_us = quick_time_us(sorted(references_us))
+    share = sum(is_quick(one, quick_us) for one in references_us) / len(references_us)
+    slower = percentile(references_us, 90) / quick_us
+    seen = f"a core ran at its full speed in {share:.0%} of the samples, and {slower:.2f} times slower in a tenth"
+    return finding("noise", share >= _STEADY, seen, "prefer ab, or --metric instructions, to compare")
+
+
+def quota(cores: int) -> FindingRow:
+    cpus, memory = cgroups.cpu_quota(), cgroups.free_bytes()
+    limits = [f"{cpus:g} of {plural(cores, 'core')}" if cpus else "no limit on CPU time"]
+    limits += [f"{format_bytes(max(memory, 0))} of memory left"] if memory is not None and memory < 2**60 else []
+    cure = (
+        "under one core every call is paused; raise it"
+        if (cpus or 1) < 1
+        else f"keep --threads at {math.floor(cpus or 1)} or less"
+    )
+    return finding("quota", not cpus or cpus >= cores, ", ".join(limits), cure)
+
+
+def clocks() -> Iterator[FindingRow]:
+    governors = sorted({system_text(path).strip() for path in CPUS.glob("cpu[0-9]*/cpufreq/scaling_governor")})
+    if not governors:
+        yield FindingRow(
+            check="governor", verdict=Finding.SKIPPED, reason="this system shows none, as virtual machines do"
+        )
+        return
+    cure = "sudo cpupower frequency-set -g performance"
+    yield finding("governor", governors == ["performance"], ", ".join(governors), cure)
+    for name, off in (("intel_pstate/no_turbo", "1"), ("cpufreq/boost", "0")):
+        if value := system_text(CPUS / name).strip():
+            state = "off" if value == off else "on, so the clock follows the temperature"
+            yield finding("turbo", value == off, state, f"write {off} to {CPUS / name}")
+            return
+
+
+def tools(settings: Settings) -> Iterator[FindingRow]:
+    names = shlex.split(os.environ.get("CXX") or "")[:1] or ["c++", "g++", "clang++"]
+    compiler = next(filter(shutil.which, names), None)
+    cure = "Inductor and the native kernels need one: apt install g++, or xcode-select --install"
+    yield finding("compiler", bool(compiler), Path(compiler).name if compiler else f"no {names[0]}", cure)
+    counter = counting.counter_here()
+    counted = f"instructions are counted by {counter}" if counter else "instructions cannot be counted"
+    yield finding("valgrind", counter == "callgrind", counted, counting.HOW_TO_GET_VALGRIND)
+    is_kept_apart = settings.allocator == "warm" or processes.CAN_FORK
+    allocator = f"the {settings.allocator} allocator, and {'forked' if processes.CAN_FORK else 'new'} interpreters"
+    yield finding("workers", is_kept_apart, allocator, "cases share a process, so confirm a large one's time by itself")
+
+
+def gpu(state: GpuState | None, states_at_work: Sequence[GpuState]) -> FindingRow:
+    """`state` is from before the known answers."""
+    if state is None:
+        return FindingRow(
+            check="GPU state", verdict=Finding.SKIPPED, reason="NVIDIA's library does not know this device"
+        )
+    last = [state, *states_at_work][-1]
+    facts = [f"{last.sm_mhz} of {last.most_sm_mhz} MHz"] if last.sm_mhz and last.most_sm_mhz else []
+    facts += [f"{last.temperature_c} °C"] if last.temperature_c is not None else []
+    cures = []
+    if others := max(one.other_processes for one in (state, *states_at_work)):
+        facts.append(plural(others, "other process"))
+        cures.append("wait for the others, or choose another GPU")
+    if reasons := sorted({reason for one in states_at_work if one.is_throttled for reason in one.reasons}):
+        facts.append(f"throttled by its {' and '.join(reasons)}")
+        cures.append("lock a lower clock with nvidia-smi --lock-gpu-clocks")
+    return finding("GPU state", not cures, ", ".join(facts) or "it tells nothing", "; ".join(cures))

@@ -1,0 +1,1 @@
+"""`opperf history`."""

@@ -1,0 +1,88 @@
+"""The steps in one series of logarithms. ruptures proposes them, and those that noise could explain are taken out."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmark.core.stats import LogRatio
+
+_PENALTY = 6  # variances for each step; it is low, so that every real one is proposed
+_SURE = 4  # standard errors; with 3, one series of 20 in fifty would have a step by chance
+_MEDIAN_ERROR = 1.2  # over a mean's
+_LEAST_AT_AN_END, _LEAST_BETWEEN = 2, 3  # runs of a level; fewer are bad nights
+_DIFFERENCE_TO_DEVIATION = 1 / (0.6745 * math.sqrt(2))
+
+
+class Level(NamedTuple):
+    start: int
+    stop: int
+    value: float
+
+
+class Rules(NamedTuple):
+    least_change: float  # a logarithm
+    least_noise: float  # a standard deviation
+    is_exact: bool = False  # a single value is enough for a level at an end
+
+
+def noise_of(values: Sequence[float]) -> float:
+    """A standard deviation, from neighbours, so that neither a step nor a bad night adds much to it."""
+    differences = [abs(after - before) for before, after in itertools.pairwise(values)]
+    return statistics.median(differences) * _DIFFERENCE_TO_DEVIATION if len(differences) > 3 else 0.0
+
+
+def running_median(values: Sequence[float], reach: int) -> list[float]:
+    """Near the ends it takes as many values on both sides as there are."""
+    reaches = (min(reach, place, len(values) - 1 - place) for place in range(len(values)))
+    return [statistics.median(values[place - near : place + near + 1]) for place, near in enumerate(reaches)]
+
+
+def levels_of(values: Sequence[float], rules: Rules) -> list[Level]:
+    noise = max(noise_of(values), rules.least_noise)
+    cuts = _proposed(values, noise) if max(values) - min(values) > rules.least_change else []
+    while True:
+        ends = [0, *cuts, len(values)]
+        levels = [Level(start, stop, statistics.median(values[start:stop])) for start, stop in itertools.pairwise(ends)]
+        strengths = [_strength(values, *pair, noise, rules) for pair in itertools.pairwise(levels)]
+        if min(strengths, default=1) >= 1:
+            return levels
+        del cuts[strengths.index(min(strengths))]
+
+
+def _proposed(values: Sequence[float], noise: float) -> list[int]:
+    import ruptures  # it takes a second, and most series never get here
+
+    search = ruptures.KernelCPD("linear", min_size=1).fit(np.array(running_median(values, 1)) / noise)
+    return [int(cut) for cut in search.predict(pen=_PENALTY)[:-1]]
+
+
+def change_between(values: Sequence[float], before: Level, after: Level, rules: Rules) -> LogRatio:
+    return _change(before, after, max(noise_of(values), rules.least_noise))
+
+
+def _change(before: Level, after: Level, noise: float) -> LogRatio:
+    counts = [level.stop - level.start for level in (before, after)]
+    error = noise * _MEDIAN_ERROR * math.sqrt(sum(1 / count for count in counts))
+    return LogRatio(after.value - before.value, error, max(sum(counts) - 2, 8))
+
+
+def _strength(values: Sequence[float], before: Level, after: Level, noise: float, rules: Rules) -> float:
+    """From 1, it is a step."""
+    change = _change(before, after, noise)
+    low, high = (sorted(values[one.start : one.stop]) for one in sorted((before, after), key=lambda one: one.value))
+    gap = high[len(high) // 4] - low[-1 - len(low) // 4]  # nearly all of one level lies clear of the other
+    strength = min(
+        abs(change.centre) / max(rules.least_change, _SURE * (change.error or 0)), 2 * gap / rules.least_change
+    )
+    for level in (before, after):
+        is_at_an_end = level.start == 0 or level.stop == len(values)
+        least = (_LEAST_AT_AN_END if is_at_an_end else _LEAST_BETWEEN) - rules.is_exact
+        if level.stop - level.start < least:
+            return min(strength, 1) * (1 - 1 / (2 + abs(change.centre) / noise))  # it joins the nearer neighbour
+    return strength

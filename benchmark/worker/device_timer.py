@@ -1,0 +1,56 @@
+"""A call's time by an accelerator's own events, for where the profiler sees no kernels."""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from benchmark.core.messages import DeviceTime
+from benchmark.core.vocabulary import Flag
+from benchmark.worker.calls.program import Frame
+from benchmark.worker.devices import Accelerator
+from benchmark.worker.timer import Workload
+
+_SAMPLES = 5
+_MARGIN, _LEAST_HELD_US = 2, 200
+
+
+def time_on_device(workload: Workload, calls: int) -> DeviceTime | None:
+    """None for a device without events."""
+    device = workload.device
+    if not isinstance(device, Accelerator) or device.event() is None:
+        return None
+    launch_us = workload.time(workload.turns) / workload.turns  # at most
+    with workload.mode():
+        if not (workload.restore or workload.cold):
+            with contextlib.suppress(
+                RuntimeError
+            ):  # it waits for the host, or runs on another stream, as backward does
+                if replay := device.captured(partial(_launch, workload, next(workload.bursts(calls)))):
+                    return DeviceTime(_median_us(device, [replay] * _SAMPLES, launch_us) / calls, Flag.BY_GRAPH)
+        singles = (partial(_launch, workload, burst) for burst in workload.bursts(calls, singly=True))
+        return DeviceTime(_median_us(device, singles, launch_us, workload.turns), Flag.BY_EVENTS)
+
+
+def _launch(workload: Workload, burst: Iterable[Frame]) -> None:
+    workload.loop(burst, workload.clock, None)
+
+
+def _median_us(device: Accelerator, launches: Iterable[Callable[[], None]], launch_us: float, turns: int = 1) -> float:
+    times = [_between_events(device, launch, launch_us) for launch in launches]
+    means = [statistics.fmean(times[start : start + turns]) for start in range(0, len(times), turns)]
+    empty = min(_between_events(device, lambda: None, 0) for _ in range(_SAMPLES))
+    return max(statistics.median(means) - empty, 0)
+
+
+def _between_events(device: Accelerator, launch: Callable[[], None], launch_us: float) -> float:
+    """The device is held back until all is queued, or the time would be that of launching."""
+    start, end = device.event(), device.event()
+    device.hold(_LEAST_HELD_US + _MARGIN * launch_us)
+    start.record()
+    launch()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) * 1000
