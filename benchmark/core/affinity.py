@@ -2,8 +2,6 @@
 
 Otherwise each wakes the other on an idle core. That is often the other half of the same physical core, where a virtual
 machine goes on polling after the thread has gone to sleep, and the worker then seldom sees its full speed.
-
-Two workers that take turns also share a core, since each core has slow spells of its own.
 """
 
 from __future__ import annotations
@@ -14,7 +12,6 @@ import os
 from collections.abc import Iterator
 from functools import cache
 
-OWN = -1  # in the place of a core's number: the one that the worker is on
 CAN_PIN = hasattr(os, "sched_setaffinity")
 
 

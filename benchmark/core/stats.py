@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 CONFIDENCE = 0.95
 _TINY = 1e-9
-_BETWEEN_LAYOUTS, _USUAL_WEIGHT = 0.012, 3  # a standard deviation, which counts as so many pairs
+_BETWEEN_LAYOUTS, _USUAL_WEIGHT = 0.015, 3  # a standard deviation, which counts as so many pairs
 
 
 class Estimate(NamedTuple):

@@ -41,7 +41,7 @@ def count_all(
     """Yields each once it has its counts."""
     require_counter()
     pool.retire_workers()
-    pool.core = None
+    pool.on_one_core = False
     pool.start(_launch(record) for one in measurements for record in one.sides)
     for measurement in measurements:
         for record in measurement.sides:

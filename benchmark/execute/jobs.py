@@ -145,7 +145,7 @@ class PassRecord:
     cores: list[float] = field(default_factory=list)  # kept busy: the CPU time over the wall time
     op_shares: list[float] = field(default_factory=list)  # on a CPU, of the profiled calls' own time
     ops: dict[str, float] = field(default_factory=dict)  # the last profile's time by operator
-    shares_by_op: list[dict[str, float]] = field(default_factory=list)  # in each profile; on an accelerator by kernel
+    least_by_op: dict[str, float] = field(default_factory=dict)  # in any profiled call; on an accelerator by kernel
     dispatched: dict[str, int] = field(default_factory=dict)
     kernels: dict[str, float] = field(default_factory=dict)
     has_device_time: bool = False  # `op_us` is an accelerator's

@@ -29,7 +29,7 @@ class Pool:
         self._objects, self._warn = objects or UserObjects(), warn
         self._free: dict[int, int] = {}
         self._servers: dict[Launch, list[ForkServer]] = {}
-        self.core: int | None = None  # where workers wait for their next request; see `affinity`
+        self.on_one_core = False  # see `affinity`
         self.layout = 0  # which of a launch's servers gives the next workers
         self._workers: dict[Hashable, Worker] = {}
         self._running: Worker | None = None
@@ -134,7 +134,7 @@ class Pool:
                 self._running.signal(signal.SIGSTOP)
             worker.signal(signal.SIGCONT)
             self._running = worker
-        return worker.ask(request, seconds, self.core)
+        return worker.ask(request, seconds, self.on_one_core)
 
     def note_imports(self, launch: Launch, modules: Iterable[str]) -> None:
         self._imports.setdefault(launch.interpreter, {}).update(dict.fromkeys(modules))

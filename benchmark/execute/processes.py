@@ -58,13 +58,13 @@ class Worker:
         self.jobs: set[int] = set()  # the numbers of those that it has served
         self._printed = 0  # bytes, before the case under way
 
-    def ask(self, request: Request[Reply], seconds: float, core: int | None = None) -> Reply:
+    def ask(self, request: Request[Reply], seconds: float, on_one_core: bool = False) -> Reply:
         if isinstance(request, Prepare):  # what other cases have printed says nothing of this one's end
             self._printed = os.fstat(self._log.fileno()).st_size
         try:
             self._channel.socket.settimeout(max(seconds, 0.001))
             with pinned(self._core):
-                self._channel.send((request, core))
+                self._channel.send((request, on_one_core))
                 reply, self._core = self._channel.receive()
         except TimeoutError:
             self.close()

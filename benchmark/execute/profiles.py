@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 
 from benchmark.core import requests
@@ -114,7 +115,9 @@ def _keep(profiled: Profiled, record: PassRecord, number: int, best: bool) -> No
     if windows:
         last = windows[-1]
         record.ops, record.dispatched, record.kernels = last.ops, last.dispatched, last.kernels
-        if on_cpu and (span := profiled.calls_us[-1]):
-            record.shares_by_op.append({name: time / span for name, time in last.ops.items()})
-        elif last.device_us:
-            record.shares_by_op.append({name: time / last.device_us for name, time in last.kernels.items()})
+    for start in range(0, len(windows), record.step):
+        turn: defaultdict[str, float] = defaultdict(float)
+        for window in windows[start : start + record.step]:
+            for name, time in (window.ops if on_cpu else window.kernels).items():
+                turn[name] += time / record.step
+        record.least_by_op |= {name: min(time, record.least_by_op.get(name, time)) for name, time in turn.items()}

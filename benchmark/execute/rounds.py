@@ -6,7 +6,7 @@ import contextlib
 import random
 from collections.abc import Sequence
 
-from benchmark.core import affinity, requests
+from benchmark.core import requests
 from benchmark.core.messages import CONTENDED, Timing, Turn
 from benchmark.core.pairs import round_medians
 from benchmark.execute import guards, profiles, round_checks, sizing
@@ -43,8 +43,6 @@ class _Round:
         self._pass = self.link.pass_of
         is_on_cpu = all(record.side.settings.device == "cpu" for record in self.records)
         measurement.shares_process = is_on_cpu and len(set(self.link.workers.values())) == 1 < len(self.sides)
-        if not plan.visits:
-            pool.core = affinity.current_core() if len(set(self.link.workers.values())) > 1 else None
         self.turn_plan = plan.paired() if measurement.shares_process else plan  # sizes the slices
 
     def run(self, visits: Visits) -> None:

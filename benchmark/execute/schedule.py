@@ -11,7 +11,6 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from benchmark.core import affinity
 from benchmark.execute import processes, sizing
 from benchmark.execute.counting import count_all
 from benchmark.execute.jobs import Job, Measurement, OutOfTime, Plan
@@ -83,7 +82,7 @@ class _Scheduler:
         if not self.plan.keeps_subjects:
             self.pool.retire_workers()
         self.pool.layout = 0
-        self.pool.core = affinity.OWN if self.plan.visits else None  # sides in pairs suffer alike
+        self.pool.on_one_core = bool(self.plan.visits)  # sides in pairs suffer alike
         self.pool.start((side.launch for one in self.waiting for side in one.job.sides), self.plan.layouts)
         start, done, batches = self.pool.clock(), list[Measurement](), 0
         try:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
 from functools import cache
-from typing import Any
 
+import torch
 from torch import Tensor
 
 from benchmark.core.errors import Unsupported
@@ -41,6 +40,6 @@ def _cycles_a_us(device: Accelerator) -> float:
     return _LONG_CYCLES * 1000 / min(times_ns)
 
 
-def twice(function: Callable[..., Any], *arguments: Any) -> Any:
-    function(*arguments)
-    return function(*arguments)
+def twice(name: str, *tensors: Tensor) -> Tensor:
+    getattr(torch, name)(*tensors)
+    return getattr(torch, name)(*tensors)

@@ -59,7 +59,7 @@ def serve(channel: Channel) -> None:
     slots = Slots()
     table = answers(slots)
     with contextlib.suppress(EOFError, ConnectionError):
-        request, core = channel.receive()
+        request, stays = channel.receive()
         while True:
             slots.opening = None
             try:
@@ -67,10 +67,10 @@ def serve(channel: Channel) -> None:
             except BaseException as error:  # a user's function may call sys.exit
                 reply = slots.failure(error)
             switches.restore()
-            core = affinity.current_core() if core == affinity.OWN else core
+            core = affinity.current_core() if stays else None
             with affinity.pinned(core):
                 channel.send((reply, core))
-                request, core = channel.receive()
+                request, stays = channel.receive()
 
 
 # CPython keeps frames in chunks of 16 kB, and maps and unmaps a chunk for each call that crosses the end of one. That

@@ -68,7 +68,7 @@ class FakeWorker:
     def close(self):
         self.alive = False
 
-    def ask(self, request, seconds, core):
+    def ask(self, request, seconds, on_one_core):
         assert self.alive and not self.paused
         assert all(other.paused for other in self.machine.workers if other.alive and other is not self)
         self.seconds, self.is_awake = seconds, False

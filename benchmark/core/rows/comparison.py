@@ -15,7 +15,7 @@ class ComparedSide(Row, kw_only=True):
 
 
 class OperatorChange(Record):
-    """An operator's part of each side's time. On an accelerator it is a kernel's."""
+    """All calls of an operator in one pass, at their best under the profiler. On an accelerator, of a kernel."""
 
     op: str
     a_us: Amount

@@ -194,7 +194,7 @@ def _swept(one: winners.Contest | ComparisonRow) -> str:
 
 
 def _account(row: ComparisonRow) -> Iterator[str | Table]:
-    """Of a model: its memory, and the operators that changed most."""
+    """Of a model: the operators that changed most."""
     if not row.operators:
         return
     columns: list[Column[OperatorChange]] = [
@@ -205,9 +205,15 @@ def _account(row: ComparisonRow) -> Iterator[str | Table]:
         Column("change", lambda one: common.signed_time(one.b_us - one.a_us)),
     ]
     shown, rest = row.operators[:_MOST_OPERATORS], row.operators[_MOST_OPERATORS:]
-    if rest:
-        shown.append(OperatorChange(f"({len(rest):,} more)", sum(x.a_us for x in rest), sum(x.b_us for x in rest)))
-    yield table(columns, shown, f"{row.case}, {row.direction}, by operator", folded=row.verdict in _CALM)
+    for name, summed in ((f"({len(rest):,} more)", rest), ("(all)", row.operators)):
+        if summed:
+            shown.append(OperatorChange(name, sum(x.a_us for x in summed), sum(x.b_us for x in summed)))
+    yield table(
+        columns,
+        shown,
+        f"{row.case}, {row.direction}: each operator's best time under the profiler",
+        folded=row.verdict in _CALM,
+    )
 
 
 def _peaks(row: ComparisonRow) -> str:

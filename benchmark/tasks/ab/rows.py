@@ -23,7 +23,6 @@ from benchmark.tasks.common.judging import Outcome
 from benchmark.tasks.run.rows import identity, is_busy, pass_of
 
 _OF_THE_CALL = (Flag.MAKES_INPUTS, Flag.UNCONVERTED, Flag.TF32)
-_BETWEEN_OPERATORS = "(between operators)"
 _UNBROKEN_US = 1000  # well within a scheduler's time slice
 
 
@@ -92,21 +91,13 @@ def rows_of(
 
 
 def _account_for(row: ComparisonRow, a: PassRecord, b: PassRecord) -> None:
-    """A profile is slower than a call and from another moment, so it gives only each operator's share of its side."""
+    """The sides are profiled at different moments, so each operator has its least time."""
     if None not in (peaks := (a.details.peak_bytes, b.details.peak_bytes)):
         for key, value in judging.amounts(MEMORY, *peaks).items():
             setattr(row, key, value)
-    if not (row.ratio and row.a_us and row.b_us and a.shares_by_op and b.shares_by_op):
-        return
-    names = dict.fromkeys(name for one in (a, b) for shares in one.shares_by_op for name in shares)
-    sides = [
-        {name: total * statistics.median(shares.get(name, 0) for shares in one.shares_by_op) for name in names}
-        for one, total in ((a, row.a_us), (b, row.b_us))
-    ]
-    for times, total in zip(sides, (row.a_us, row.b_us), strict=True):
-        times[_BETWEEN_OPERATORS] = max(total - sum(times.values()), 0)
-    changes = [OperatorChange(name, tidy(sides[0][name]), tidy(sides[1][name])) for name in sides[0]]
-    row.operators = sorted(changes, key=lambda one: -abs(one.b_us - one.a_us))
+    if row.ratio and (ours := a.least_by_op) and (theirs := b.least_by_op):
+        changes = [OperatorChange(name, tidy(ours.get(name, 0)), tidy(theirs.get(name, 0))) for name in ours | theirs]
+        row.operators = sorted(changes, key=lambda one: -abs(one.b_us - one.a_us))
 
 
 def _withhold(row: ComparisonRow, sides: tuple[SideRecord, SideRecord]) -> None:

@@ -33,12 +33,12 @@ SCREENING = Plan(
     guards=True,
 )
 SCREENING_LAYOUTS = 2  # pairs of interpreters, where the sides cannot share one
-_CONFIRMING_LAYOUTS, _MOST_LAYOUTS, _ROUNDS_A_LAYOUT = 3, 6, 3
+_CONFIRMING_LAYOUTS, _MOST_LAYOUTS, _ROUNDS_A_LAYOUT = 3, 6, 2
 _BUDGET_A_LAYOUT = 12  # seconds; the imports take a quarter of that
 _CONFIRMING_ROUNDS = 8  # and two more for each tenfold of suspects, to make up for the correction
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 48
 _AIM = 0.6  # of the threshold, for half of an interval
-_WORTH_SECONDS = 10  # on rounds beyond the usual ones, without a budget
+_WORTH_SECONDS = 6  # on rounds beyond the usual ones, without a budget
 _SCREENING_SHARE = 0.3  # of a budget
 _FEW = 8  # with no more cases than this, every open question is worth a second look
 
@@ -68,8 +68,10 @@ class Stages:
         is_counted = any(self._metric_of(job).is_counted for job in jobs)
         by_layout = any(job.has_two_interpreters for job in jobs) and not is_counted
         if by_layout:
-            plan = _with_layouts(plan, SCREENING_LAYOUTS)
-        self._screen(plan, self.confirms and not is_counted)
+            plan = _with_layouts(
+                replace(plan, rounds=min(plan.rounds, 4) if self._is_few else plan.rounds), SCREENING_LAYOUTS
+            )
+        self._screen(_closer(plan) if self._is_few else plan, self.confirms and not is_counted)
         if not (suspects := self._rows_where(lambda row: row.confirmed is False)):
             return
         has_budget = plan.deadline < math.inf
@@ -78,11 +80,15 @@ class Stages:
             affordable = int(min((plan.deadline - self.pool.clock()) / _BUDGET_A_LAYOUT, _MOST_LAYOUTS))
             layouts = max(affordable, SCREENING_LAYOUTS)
         self._confirm(suspects, plan, layouts if by_layout else 1, stage=1)
-        # The interpreters disagree, and only more of them can tell which are the unlucky ones.
-        doubts = self._rows_where(lambda row: bool(row.confirmed and row.ratio) and row.verdict == Verdict.UNSURE)
-        doubts = [(number, row) for number, row in doubts if self._is_suspect(row, few=False)]
-        if by_layout and doubts and layouts < _MOST_LAYOUTS and not has_budget:
+        if by_layout and layouts < _MOST_LAYOUTS and not has_budget and (doubts := self._rows_where(self._may_be_luck)):
             self._confirm(doubts, plan, _MOST_LAYOUTS, stage=2)
+
+    def _may_be_luck(self, row: ComparisonRow) -> bool:
+        """Its ratio is beyond the threshold, and its interval is not. Only more interpreters can tell."""
+        if not (row.confirmed and row.ratio and row.interval):
+            return False
+        limit, (low, high) = 1 + self.threshold, row.interval
+        return low < limit < row.ratio or row.ratio < 1 / limit < high
 
     def _rows_where(self, holds: Callable[[ComparisonRow], bool]) -> list[tuple[int, ComparisonRow]]:
         return [(number, row) for number, rows in sorted(self.found.items()) for row in rows if holds(row)]
@@ -115,7 +121,7 @@ class Stages:
         return few or max(row.ratio, 1 / row.ratio) > 1 + self.threshold * 2 / 3
 
     def _rounds_for(self, suspects: Sequence[ComparisonRow], plan: Plan) -> int:
-        """A few get enough for an interval that is narrow beside the threshold, or beside their change."""
+        """A few get enough for an interval that is narrow beside the threshold or, without a budget, their change."""
         usual = _CONFIRMING_ROUNDS + 2 * round(math.log10(len(suspects)))
         seconds = plan.deadline - self.pool.clock() if plan.deadline < math.inf else _WORTH_SECONDS
         affordable = int(seconds / self._seconds_each / len(suspects))
@@ -123,14 +129,17 @@ class Stages:
             return min(usual, max(affordable, _LEAST_ROUNDS)) if plan.deadline < math.inf else usual
         needed = usual
         for row in (row for row in suspects if len(row.round_ratios or ()) > 1):
-            aim = max(math.log1p(self.threshold) * _AIM, abs(log(row.ratio or 1)) / 2, 1e-3)
+            enough = abs(log(row.ratio or 1)) / 2 if plan.deadline == math.inf else 0
+            aim = max(math.log1p(self.threshold) * _AIM, enough, 1e-3)
             needed = max(needed, math.ceil((2 * statistics.stdev(map(log, row.round_ratios or ())) / aim) ** 2))
         return min(needed, _MOST_ROUNDS, _MOST_ROUNDS if plan.deadline < math.inf else max(affordable, usual))
 
     def _confirm(self, suspects: Sequence[tuple[int, ComparisonRow]], plan: Plan, layouts: int, stage: int) -> None:
         """The size does not depend on its own data, and the confidence is corrected for the number of suspects."""
-        rounds = self._rounds_for([row for _, row in suspects], plan)
-        plan = replace(plan, rounds=rounds, slow_rounds=rounds, details=True, stage=plan.stage + stage)
+        # Without a budget, further pairs of interpreters are worth more than further rounds in the same ones.
+        is_fixed = layouts > 1 and plan.deadline == math.inf
+        rounds = layouts * _ROUNDS_A_LAYOUT if is_fixed else self._rounds_for([row for _, row in suspects], plan)
+        plan = replace(_closer(plan), rounds=rounds, slow_rounds=rounds, details=True, stage=plan.stage + stage)
         if plan.profile != "all":
             has_model = any(row.category == ModelCase.category for _, row in suspects)
             plan = replace(plan, profile="several" if has_model else "first")
@@ -148,6 +157,11 @@ class Stages:
                     place = [one.direction for one in rows].index(row.direction)
                     row.max_error = row.max_error if row.verdict == Verdict.MISMATCH else rows[place].max_error
                     rows[place], row.confirmed = row, True
+
+
+def _closer(plan: Plan) -> Plan:
+    """For sides in two processes. This halves a round's error, and does not quite double its cost."""
+    return replace(plan, round_us=max(plan.round_us, 16_000), slice_us=max(plan.slice_us, 800))
 
 
 def _with_layouts(plan: Plan, layouts: int) -> Plan:

@@ -67,7 +67,7 @@ def timed(pool: Pool, launch: Launch, settings: Settings, deadline: float) -> tu
     jobs = [Job((side(f"known_answers.wait(T([1]), {_WAIT_US})"),))]
     for _, name, arguments, *_ in pairs:
         jobs.append(
-            Job((side(f"{name}({arguments})"), side(f"known_answers.twice(torch.{name}, {arguments})")), Check.FLOAT64)
+            Job((side(f"{name}({arguments})"), side(f"known_answers.twice({name!r}, {arguments})")), Check.FLOAT64)
         )
     wait, *others = done = measure_all(pool, jobs, replace(_PLAN, deadline=deadline))
     rows = [_wait(wait.sides[0]), *map(_of_pair, pairs, others)]
