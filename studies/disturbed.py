@@ -9,7 +9,7 @@ import argparse
 import statistics
 from pathlib import Path
 
-from other_work import beside
+from other_work import SPINNING, beside
 from repeatability import RELEASE, ROOT, opperf, passes_of, release_in
 
 # Large enough for torch to share them among threads.
@@ -41,7 +41,7 @@ def main() -> None:
     for name, code in {"today": ROOT, "release": release_in(options.folder, options.release)}.items():
         idle = {"many": times(code, [*_MANY, "--threads", "1"], file), "tiny": times(code, _TINY, file)}
         for label, base, words, spinners in _TRIALS:
-            with beside("while True: pass", spinners):
+            with beside(SPINNING, spinners):
                 found = times(code, words, file)
             ratios = [us / idle[base][key] for key, us in found.items() if key in idle[base]]
             sizes = [f"{pick(ratios):.2f}" if ratios else "" for pick in (statistics.median, max)]

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
+SPINNING = "while True: pass"
+
 
 @contextlib.contextmanager
 def beside(program: str, count: int) -> Iterator[None]:
