@@ -30,7 +30,7 @@ def repeat(a: Path, b: Path) -> None:
     rows = [row for row in benchmark.compare(a, b, metric="instructions").rows if row["a"] and row["b"]]
     errors = [abs(row["ratio"] - 1) for row in rows if row["ratio"]]
     within = sum(error <= 0.005 for error in errors)
-    print(f"{within} of {len(rows)} passes ({within / len(rows):.1%}) are within 0.5%; {len(errors)} have two counts")
+    print(f"{within} of {len(rows)} passes ({within / len(rows):.1%}) within 0.5%; {len(errors)} have two counts")
     print(", ".join(f"{share}th percentile {percentile(errors, share):.3%}" for share in (50, 95, 99)))
     for row in sorted(rows, key=lambda row: -abs((row["ratio"] or 2) - 1))[:20]:
         print(row["case"], row["pass"], row["ratio"] or row["reason"], *row["explanation"][:1], sep=" | ")
@@ -50,7 +50,7 @@ def planted(folder: Path) -> None:
     rows = benchmark.compare(*results, metric="instructions").rows
     ratios = [row["ratio"] for row in rows]
     print(
-        f"{sum(row['verdict'] == 'slower' for row in rows)} of {len(rows)} found, read as {min(ratios)} to {max(ratios)}"
+        f"{sum(row['verdict'] == 'slower' for row in rows)} of {len(rows)} found, as {min(ratios)} to {max(ratios)}"
     )
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from benchmark.core import git
 from benchmark.core.settings import Launch
 from benchmark.execute import jobs, pool, processes
 from benchmark.tasks.run import command as run_command
@@ -24,6 +25,29 @@ def opperf(capsys, tmp_path, monkeypatch):
         return status, *capsys.readouterr()
 
     return run
+
+
+class Repository:
+    def __init__(self, folder):
+        self.folder = folder
+        folder.mkdir()
+        self.git("init", "-q", "-b", "main")
+
+    def git(self, *words):
+        return git.output(self.folder, "-c", "user.name=test", "-c", "user.email=test@example.com", *words)
+
+    def commit(self, files=(), subject="A change"):
+        for name, text in dict(files).items():
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.folder / name).write_text(text)
+        self.git("add", "-A")
+        self.git("commit", "-q", "--allow-empty", "--no-gpg-sign", "-m", subject)
+        return self.git("rev-parse", "HEAD")
+
+
+@pytest.fixture
+def repository(tmp_path):
+    return Repository(tmp_path / "repository")
 
 
 class _KeptServer(processes.ForkServer):

@@ -11,7 +11,6 @@ from statistics import median
 
 import psutil
 import pytest
-import torch
 
 import benchmark
 
@@ -168,16 +167,6 @@ def test_only_workers_import_torch_and_a_users_benchmark_py_does_not_get_in_the_
         "assert not main(['compare', 'a.json', 'a.json']); assert 'torch' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-P", "-c", program], cwd=tmp_path).returncode == 0
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_on_a_gpu_kernels_are_timed_and_a_dead_context_costs_one_case(opperf):
-    calls = ["embedding(T([4], i64, values=(90, 99)), T([8, 8]))", "relu(T([67108864]))"]
-    opperf(*calls, "--ctx", "gpu", "-o", "out.json")
-    dead, fine = rows()
-    assert (dead["status"], fine["status"]) == ("error", "ok")
-    assert fine["forward"]["kernels_us"]
-    assert fine["forward"]["peak_bytes"] == 4 * 2**26
 
 
 def test_expressions_over_named_inputs_give_rows_whose_commands_stand_alone(opperf):

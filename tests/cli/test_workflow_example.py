@@ -1,9 +1,13 @@
 import os
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from benchmark.core.results import Result, dumps
 
 WORKFLOW = Path(__file__).parents[2] / "examples" / "github-ab.yml"
 
@@ -23,3 +27,22 @@ def test_the_workflow_fails_a_slower_pull_request_and_writes_the_summary(tmp_pat
     ]
     assert statuses == [1, 0]
     assert "1 slower" in (tmp_path / "summary.md").read_text() and (tmp_path / "opperf/ab.html").exists()
+
+
+@pytest.mark.parametrize("name", ["github-ab.yml", "github-nightly.yml"])
+def test_a_workflow_needs_nothing_that_a_fork_lacks(name):
+    assert not re.search(r"\b(vars|secrets)\.", WORKFLOW.with_name(name).read_text())
+
+
+def test_the_nightly_workflow_fails_on_the_night_of_a_step_alone(tmp_path):
+    steps = pytest.importorskip("yaml").safe_load(WORKFLOW.with_name("github-nightly.yml").read_text())
+    script = next(step["run"] for step in steps["jobs"]["nightly"]["steps"] if step.get("name") == "Look for steps")
+    environment = os.environ | {"PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])}
+    (tmp_path / "nights").mkdir()
+    statuses = []
+    for night, count in enumerate([1000, 1020, 1020]):
+        row = {"case": "f()", "forward": {"best_us": 1, "instructions": count, "counter": "callgrind"}}
+        (tmp_path / f"nights/{night}.json").write_text(dumps(Result("run", rows=[row])))
+        shutil.rmtree(tmp_path / "opperf", ignore_errors=True)
+        statuses.append(subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=environment).returncode)
+    assert statuses == [0, 1, 0] and "1 slower" in (tmp_path / "opperf/counts.md").read_text()

@@ -4,6 +4,7 @@ import copy
 import signal
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -30,6 +31,7 @@ class Visit:
     now: float
     is_awake: bool  # other calls came just before
     text: str  # of the case
+    interpreter: int  # the fork server's number
     call_us: float = 10
     best_us: float | None = None  # of a visit's quickest slice, if its slices differ
     reference_us: float = 20
@@ -45,19 +47,21 @@ class Machine:
         self.timed = []  # the worker, operator and turn of each slice
         self.visited = []  # the time and operator of each visit
         self.free_cores, self.room = 4, 1000
+        self.environment, self.accelerators, self.imports, self.profiled = {}, (), [], Profiled([], [], True)
         self.during_hang = lambda: None
 
     def server(self, launch):
         self.servers += 1
-        return SimpleNamespace(worker=lambda modules: FakeWorker(self), close=lambda: None, wait=lambda: None)
+        return SimpleNamespace(worker=partial(FakeWorker, self, self.servers), close=lambda: None, wait=lambda: None)
 
     def workers_of(self, op):
         return list(dict.fromkeys(worker for worker, name, _ in self.timed if name == op))
 
 
 class FakeWorker:
-    def __init__(self, machine):
+    def __init__(self, machine, server, modules):
         self.machine, self.alive, self.paused = machine, True, False
+        self.server, self.modules, self.pid, self.requests = server, modules, 1000 + len(machine.workers), []
         self.slots, self.held = {}, {}  # what the parent knows it to hold, and what it holds
         self.kept, self.jobs = [], set()
         machine.workers.append(self)
@@ -72,11 +76,19 @@ class FakeWorker:
         assert self.alive and not self.paused
         assert all(other.paused for other in self.machine.workers if other.alive and other is not self)
         self.seconds, self.is_awake = seconds, False
+        self.requests.append(type(request).__name__)
         return getattr(self, type(request).__name__)(**vars(request))
 
     def _visit(self, held):
         visit = Visit(
-            held.process, held.requests, held.direction, held.backend, self.machine.now, self.is_awake, held.text
+            held.process,
+            held.requests,
+            held.direction,
+            held.backend,
+            self.machine.now,
+            self.is_awake,
+            held.text,
+            self.server,
         )
         held.requests += 1
         self.machine.scripts.get(held.op, lambda visit: None)(visit)
@@ -94,9 +106,9 @@ class FakeWorker:
 
     def Settle(self, settings):
         allocator = settings.allocator or "warm"
-        return Settled(
-            replace(settings, device="cpu", threads=settings.threads or 4, allocator=allocator), {"cores": 4}
-        )
+        settled = replace(settings, device=settings.device or "cpu", threads=settings.threads or 4, allocator=allocator)
+        uuid = None if settled.device == "cpu" else "0123-abcd"
+        return Settled(settled, {"cores": 4, **self.machine.environment}, uuid, self.machine.accelerators)
 
     def IdentifyCases(self, cases, selection=None):
         return [replace(case, op=case.calls[0].op) for case in cases]
@@ -154,7 +166,7 @@ class FakeWorker:
 
     def Release(self, keep_slots):
         self.held = self.held if keep_slots else {}
-        return []
+        return self.machine.imports
 
     def ListNodes(self, origin):
         return [Node("op", "", "", "", str(n), ((n - 1, 0),), (n + 1,)) for n in range(16)]
@@ -164,7 +176,7 @@ class FakeWorker:
     ChangeValues = lambda self, slots, **request: [None] * len(slots)  # noqa: E731
     ListFlags = lambda self, slot: []  # noqa: E731
     CountDetails = lambda self, slot: Details()  # noqa: E731
-    Profile = lambda self, slot, calls: Profiled([], [], True)  # noqa: E731
+    Profile = lambda self, slot, calls: self.machine.profiled  # noqa: E731
 
 
 @pytest.fixture
@@ -175,4 +187,5 @@ def machine(monkeypatch):
     monkeypatch.setattr(run_command, "PLAN", PLAN)
     monkeypatch.setattr(jobs.SideRecord, "is_oversubscribed", IS_OVERSUBSCRIBED)
     monkeypatch.setattr(pool.Pool, "clock", staticmethod(lambda: made.now))
+    monkeypatch.setattr(pool.Pool, "rest", staticmethod(lambda seconds: setattr(made, "now", made.now + seconds)))
     return made

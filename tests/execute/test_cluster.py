@@ -199,3 +199,17 @@ def test_files_travel_with_what_they_import_and_nothing_else(tmp_path, monkeypat
     assert {path.name for path in Path(moved.load[0]).parent.rglob("*.py")} == {"mine.py", "shapes.py", "first.py"}
     assert moved.load[2:] == ("package", "json")
     assert Path(dict(moved.env)["PYTHONPATH"].split(os.pathsep)[-1], "package/__init__.py").exists()
+
+
+@pytest.mark.parametrize("other", ["scheduler", "workers"])
+def test_another_minor_version_of_python_is_refused_before_anything_is_sent(opperf, monkeypatch, other):
+    def versions(client, check):
+        ours, theirs = ({"host": {"python": f"{version}.1.final.0"}} for version in (dask_link.PYTHON, "3.99"))
+        workers = dict.fromkeys(client.nthreads(), theirs if other == "workers" else ours)
+        return {"scheduler": theirs if other == "scheduler" else ours, "workers": workers}
+
+    monkeypatch.setattr(distributed.Client, "get_versions", versions)
+    monkeypatch.setattr(dask_link, "_courier", lambda: pytest.fail)
+    with distributed.LocalCluster(n_workers=1, processes=False, dashboard_address=None) as local:
+        status, _, err = opperf("run", "neg(T([4]))", "--scheduler", local.scheduler_address)
+    assert status == 2 and "Python 3.99" in err

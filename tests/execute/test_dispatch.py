@@ -25,6 +25,9 @@ class FakeLink:
     def workers(self):
         return list(self.units)
 
+    def other_pythons(self):
+        return {}
+
     def call(self, workers, function, *arguments):
         return {name: Hardware(self.units[name][0], (self.units[name][1],), VERSION) for name in workers}
 

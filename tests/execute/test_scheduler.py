@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 import benchmark
+from benchmark.execute import processes
 
 
 def run(*ops, passes="forward", **options):
@@ -176,11 +177,52 @@ def test_sides_share_a_worker_and_take_turns_in_either_order(machine):
     assert Counter(zip(last[::2], last[1::2], strict=True)).keys() == {("a", "b"), ("b", "a")}
 
 
-def test_sides_that_start_differently_get_new_interpreters_in_each_round(machine):
+def test_sides_that_start_differently_take_turns_among_a_few_interpreters(machine):
     row = ab("a", "b", b={"env.X": "1"})
-    assert (row["verdict"], row["interval_covers"]) == ("same", "5 rounds in 5 processes")
+    assert (row["verdict"], row["interval_covers"]) == ("same", "4 rounds in 2 pairs of interpreters")
     assert set(machine.workers_of("a")).isdisjoint(machine.workers_of("b"))
-    assert machine.servers >= 10
+    assert machine.servers == 4
+
+
+def test_a_change_that_every_interpreter_shows_takes_one_more_pair(machine):
+    machine.scripts["b"] = script(call_us=11)
+    row = ab("a", "b", b={"env.X": "1"})
+    assert (row["verdict"], row["ratio"], machine.servers) == ("slower", 1.1, 6)
+
+
+def test_an_interpreter_with_an_unlucky_layout_is_no_change(machine):
+    unlucky = []
+
+    def slow_in_the_first(visit):
+        unlucky.extend([] if unlucky else [visit.interpreter])
+        visit.call_us = 15 if visit.interpreter in unlucky else 10
+
+    machine.scripts["b"] = slow_in_the_first
+    row = ab("a", "b", b={"env.X": "1"})
+    assert (row["verdict"], row["ratio"], row["interval_covers"]) == ("same", 1, "12 rounds in 6 pairs of interpreters")
+
+
+def test_a_budget_ends_a_comparison_with_what_it_has_bought(machine):
+    machine.scripts["a"], machine.scripts["b"] = script(call_us=50_000), script(call_us=60_000)
+    result = benchmark.ab("a()", "b()", passes="forward", budget=5)
+    (row,) = result.rows
+    assert machine.now <= 5 and (row["verdict"], row["ratio"]) == ("slower", 1.2)
+    assert f"bought the usual row {len(row['round_ratios'])} rounds" in result.header["notes"][0]
+
+
+def test_without_fork_the_system_allocator_does_not_cost_each_case_an_interpreter(machine, monkeypatch):
+    names = [f"op{number}" for number in range(60)]
+    run(*names, allocator="system")
+    with_fork, machine.workers = len(machine.workers), []
+    monkeypatch.setattr(processes, "CAN_FORK", False)
+    assert {row["status"] for row in run(*names, allocator="system")} == {"ok"}
+    assert len(machine.workers) <= 8 and with_fork > 200
+
+
+def test_more_threads_than_a_quota_allows_get_a_warning(machine):
+    machine.environment = {"cpu_quota": 1.5}
+    with pytest.warns(UserWarning, match="quota of 1.5 cores will pause 4 threads"):
+        run("a", threads=4)
 
 
 def test_a_crash_in_a_shared_worker_is_traced_to_its_side(machine):

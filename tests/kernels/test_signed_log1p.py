@@ -31,7 +31,7 @@ def gradient(function, grad, x):
     return torch.autograd.grad(function(x), x, grad)[0]
 
 
-@pytest.fixture(params=["cpu", "cuda", "interpreter"])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu), "interpreter"])
 def kernel(request):
     torch.manual_seed(0)
     if request.param == "interpreter":

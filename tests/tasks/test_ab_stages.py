@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 from benchmark.core.call_parser import parse_call
 from benchmark.core.cases import Case
@@ -21,11 +22,12 @@ def judged(monkeypatch, truths, noise):
             for turn in range(plan.rounds):
                 for side, time in zip(measurement.sides, (1, truth * draw.lognormvariate(0, noise)), strict=True):
                     side.passes["forward"].slices.append(Slice(turn, turn, 1, time, 20))
+            measurement.rounds, measurement.is_finished = plan.rounds, True
             yield [measurement]
 
     monkeypatch.setattr(ab, "measure", measure)
     sides = [Side(Case((parse_call(f"f({n})"),)), Settings("cpu")) for n in range(len(truths))]
-    judging = ab.Stages(None)
+    judging = ab.Stages(SimpleNamespace(clock=lambda: 0))
     judging.run([Job((side, side), passes=("forward",)) for side in sides])
     return [judging.found[number][0].verdict for number in range(len(truths))], stages
 

@@ -60,7 +60,7 @@ class Findings:
     def __init__(self, saved: SavedRuns, threshold: float) -> None:
         self._saved, self._least_change = saved, max(math.log1p(threshold), 1e-6)
         self._all = [Series.of(*item) for item in saved.series().items()]
-        self.series = [one for one in self._all if len(one.points) > 1]
+        self.series = [one for one in self._all if len(one.points) > 1 and one.runs]
         self.notes: list[str] = []
 
     def rows(self) -> list[StepRow]:

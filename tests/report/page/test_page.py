@@ -9,6 +9,7 @@ from benchmark.report import views
 from benchmark.report.document import Table
 from benchmark.report.loading import load_result
 from benchmark.report.page import comparisons
+from benchmark.tasks.history.command import History
 from benchmark.tasks.report.merging import merge
 
 HOSTILE = "</script><img src=x onerror=alert(1)><!--<script>$script ${x} &amp; \"'"
@@ -218,3 +219,31 @@ def test_every_kind_has_a_page(show, path):
     assert page.locator("tr.row").count() == min(len(views.records(views.typed(result))), 50)
     assert page.locator(".charts > section").count() > 0 or result.kind in ("list", "range")
     assert "NaN" not in page.locator("#page").inner_html() and "undefined" not in page.locator("#page").inner_text()
+
+
+def test_a_history_draws_its_step_and_names_the_runs(show):
+    runs = [run([row("add", 10, 10 if day < 5 else 15)], day) for day in range(1, 9)]
+    for number, one in enumerate(runs):
+        one.header["label"] = f"night {number}" if number != 4 else HOSTILE
+    page = show(History(files=runs).execute())
+    steps = card(page, "Steps")
+    assert steps.locator("path.line").count() == 1 and f"first changed: {HOSTILE}" in steps.inner_text()
+    assert cases(page) == ["slower"] * 2
+
+
+def test_a_bisection_opens_on_its_commit(show):
+    rows = [
+        {
+            "commit": "b" * 40,
+            "verdict": "slower",
+            "counts_as": "bad",
+            "ratio": 1.2,
+            "interval": [1.1, 1.3],
+            "subject": HOSTILE,
+        },
+        {"commit": "c" * 40, "verdict": "skipped", "counts_as": "skipped", "reason": "the build exited with 2"},
+    ]
+    page = show(
+        Result("bisect", rows=rows, header={"good": "a" * 40, "bad": "b" * 40, "commit": "b" * 40, "threshold": 0.03})
+    )
+    assert f"first bad, {HOSTILE}" in card(page, "Revisions").inner_text() and cases(page) == ["b" * 10, "c" * 10]

@@ -1,0 +1,181 @@
+import csv
+import json
+import random
+from pathlib import Path
+
+import pytest
+
+import benchmark
+from benchmark.core.results import Result, dumps
+from benchmark.report.results import Results
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+def nights(change=lambda night, case, row: None, count=20, cases=6, noise=0.02, machine=lambda night: "one"):
+    """`change` may edit each row. The nights are labelled n0, n1 and so on."""
+    draw, found = random.Random(1), []
+    for night in range(count):
+        rows = []
+        for case in range(cases):
+            time = (case + 1) * 10 * draw.lognormvariate(0, noise)
+            one = {
+                "best_us": time,
+                "wall_us": time * 1.3,
+                "best_reference_us": 20,
+                "instructions": 10_000,
+                "counter": "callgrind",
+            }
+            rows.append(
+                {"case": f"op{case}()", "status": "ok", "device": "cpu", "environment": machine(night), "forward": one}
+            )
+            change(night, case, rows[-1])
+        header = {"label": f"n{night}", "created": f"2026-01-{night + 1:02}T03:00:00+00:00"}
+        found.append(Results._of(Result("run", {machine(night): {"cpu": machine(night)}}, rows, header)))
+    return found
+
+
+def scaled(by, when, keys=("best_us", "wall_us")):
+    return lambda night, case, row: row["forward"].update(
+        {key: row["forward"][key] * by for key in keys if when(night, case)}
+    )
+
+
+def steps(runs, **options):
+    return [(row["case"], row["at"], row["verdict"]) for row in benchmark.history(runs, **options).rows]
+
+
+@pytest.mark.parametrize("first", [2, 7, 13, 18])
+def test_a_step_is_placed_at_its_run_in_whichever_order_the_files_come(first):
+    runs = nights(scaled(1.2, lambda night, case: case == 2 and night >= first))
+    (row,) = benchmark.history(runs[::-1]).rows
+    assert (row["case"], row["pass"], row["at"], row["before"]) == ("op2()", "forward", f"n{first}", f"n{first - 1}")
+    assert row["verdict"] == "slower" and row["interval"][0] < 1.2 < row["interval"][1]
+
+
+def test_noise_makes_no_steps():
+    assert steps(nights(cases=300, noise=0.05)) == []
+
+
+def test_a_slowdown_that_was_mended_has_two_steps():
+    runs = nights(scaled(1.5, lambda night, case: case == 0 and 6 <= night < 12))
+    assert steps(runs) == [("op0()", "n6", "slower"), ("op0()", "n12", "faster")]
+
+
+@pytest.mark.parametrize("bad", [{0}, {9}, {9, 10}, {19}])
+@pytest.mark.parametrize("cases", [{0}, set(range(6))])
+def test_a_bad_night_or_two_is_no_step(bad, cases):
+    result = benchmark.history(nights(scaled(1.6, lambda night, case: night in bad and case in cases)))
+    assert result.rows == []
+    assert (f"n{max(bad)} (+" in str(result.header["notes"])) == (len(cases) > 1)
+
+
+def test_a_slower_machine_is_told_from_a_step_by_the_reference_workload():
+    keys = ("best_us", "wall_us", "best_reference_us")
+    assert steps(nights(scaled(1.4, lambda night, case: night >= 8, keys))) == [("(all cases)", "n8", "machine")]
+    assert steps(nights(scaled(1.4, lambda night, case: night >= 8))) == [("(all cases)", "n8", "slower")]
+    assert steps(nights(scaled(1.4, lambda night, case: night >= 8, keys), cases=1)) == [("op0()", "n8", "machine")]
+
+
+def test_another_machine_is_named_and_a_later_step_is_still_found():
+    def change(night, case, row):
+        row["forward"]["best_us"] *= (1 + case / 4 if night >= 8 else 1) * (1.3 if night >= 14 and case == 1 else 1)
+
+    runs = nights(change, machine=lambda night: "old" if night < 8 else "new")
+    assert steps(runs) == [("op1()", "n14", "slower"), ("(all cases)", "n8", "machine")]
+    assert "cpu old → new" in benchmark.history(runs).rows[1]["reason"]
+
+
+def test_machines_that_take_turns_show_one_step():
+    def change(night, case, row):
+        row["forward"]["best_us"] *= (2 if night % 2 else 1) * (1.3 if night >= 11 and case == 1 else 1)
+
+    found = steps(nights(change, machine=lambda night: "ab"[night % 2]))
+    assert found == [("op1()", "n11", "slower"), ("(all cases)", "n1", "machine")]
+
+
+def test_counts_show_one_percent_in_the_latest_run_on_any_machine():
+    change = scaled(1.01, lambda night, case: (night, case) == (5, 3), ["instructions"])
+    runs = nights(change, count=6, machine=lambda night: f"runner {night}")
+    assert steps(runs, metric="instructions") == [("op3()", "n5", "slower")]
+
+
+def test_a_case_that_began_to_fail_is_listed_and_one_that_was_mended_is_a_note():
+    def change(night, case, row):
+        if (case == 0 and night >= 17) or (case, night) == (1, 4):
+            row |= {"status": "error", "reason": "no kernel", "forward": None}
+
+    result = benchmark.history(nights(change))
+    assert [(row["case"], row["at"], row["verdict"], row["reason"]) for row in result.rows] == [
+        ("op0()", "n17", "failed", "error: no kernel")
+    ]
+    assert "op1() at n4" in result.header["notes"][0]
+
+
+def test_runs_from_before_best_times_are_no_step():
+    assert steps(nights(lambda night, case, row: night < 9 and row["forward"].pop("best_us"))) == []
+
+
+def test_files_folders_merged_files_and_the_gate(opperf):
+    Path("nights").mkdir()
+    for place, run in enumerate(nights(scaled(1.55, lambda night, case: case == 0 and night >= 6), count=10)):
+        Path(f"nights/{9 - place}.json").write_text(dumps(run))
+    assert opperf("report", *Path("nights").iterdir(), "-o", "merged.json")[0] == 0
+    status, out, _ = opperf("history", "nights", "-o", "steps.json", "-o", "steps.csv")
+    assert status == 0 and opperf("history", "merged.json")[1] == out == opperf("report", "steps.json")[1]
+    (row,) = csv.DictReader(Path("steps.csv").read_text().splitlines())
+    assert (row["case"], row["at"], row["verdict"]) == ("op0()", "n6", "slower")
+    gates = [
+        opperf("history", "nights", "--fail-on", "slower", *more)[0] for more in ([], ["--recent", 4], ["--recent", 3])
+    ]
+    assert gates == [1, 1, 0]
+
+
+def test_shards_with_one_label_are_one_run():
+    runs = nights(scaled(1.3, lambda night, case: case == 4 and night >= 5), count=10)
+    shards = [
+        Results("run", run.environments, run.rows[n::2], run.header | {"shards": [[n + 1, 2]]})
+        for run in runs
+        for n in (0, 1)
+    ]
+    assert len(benchmark.history(shards).header["runs"]) == 10 and steps(shards) == [("op4()", "n5", "slower")]
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("other_tools/gbench.csv", "2.5", "5.0"),
+        ("other_tools/operator_benchmark.csv", "2.5", "5.0"),
+        ("other_tools/operator_benchmark.txt", "2.5", "5.0"),
+        ("other_tools/timer_compare.txt", "2.5", "5.0"),
+        ("other_tools/tritonbench.csv", "0.02", "0.04"),
+        ("dumps/table_serving.txt", "1.000ms", "2.000ms"),
+    ],
+)
+def test_other_tools_files_are_named_and_ordered_as_given(tmp_path, name, old, new):
+    text = (FIXTURES / name).read_text()
+    paths = [tmp_path / f"{letter}{Path(name).suffix}" for letter in "zyxwvu"]
+    for place, path in enumerate(paths):
+        path.write_text(text if place < 3 else text.replace(old, new))
+    assert {(at, verdict) for _, at, verdict in steps(paths)} == {(paths[3].name, "slower")}
+
+
+def test_what_is_no_history_gets_one_line(opperf):
+    run, ab = FIXTURES / "format1/run.json", FIXTURES / "format1/ab.json"
+    for words, said in (
+        ([run], "two runs"),
+        ([run, ab], "a result of ab"),
+        ([run, run, "--metric", "instructions"], "saves them"),
+    ):
+        status, _, err = opperf("history", *words)
+        assert (status, err.count("\n")) == (2, 1) and said in err
+
+
+def test_a_run_is_labelled_as_asked_else_by_its_commit_else_by_the_time(opperf, repository):
+    commit = repository.commit({"mine.py": "def f(x): return x"})
+
+    def label(*words):
+        return json.loads(opperf("run", "neg(T([1]))", "-r", 1, "--pass", "forward", "-f", "json", *words)[1])["label"]
+
+    assert label("--label", "v2") == "v2" and label().startswith("20")
+    assert commit.startswith(label("--load", repository.folder / "mine.py"))
