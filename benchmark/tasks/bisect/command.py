@@ -171,7 +171,7 @@ class Bisect(CompileOptions, MetricOptions, CaseOptions):
         }
 
     def _why_not(self, ends: ComparisonRow) -> str:
-        if not ends.ratio:
+        if not ends.ratio and ends.reason:
             return f"the ends cannot be compared: {ends.reason}"
         if ends.verdict == Verdict.UNSURE:
             return "the ends differ too little for this machine's noise; try --metric instructions"
