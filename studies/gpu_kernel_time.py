@@ -1,6 +1,8 @@
 """On a CUDA GPU: `op_us` against the kernel time that torch.profiler reports, and its cost against Triton's do_bench.
 
 python studies/gpu_kernel_time.py
+
+The targets are a ratio within 10% on the shortest kernel, in a fifth of do_bench's time.
 """
 
 import statistics
@@ -13,7 +15,7 @@ from peers import subject
 from benchmark.core.messages import MARKER
 from benchmark.dumps.windows import split_windows
 from benchmark.execute.jobs import Plan
-from benchmark.execute.rounds import PROFILED_CALLS
+from benchmark.execute.profiles import PROFILED_CALLS
 from benchmark.worker import profiling
 
 CASES = [f"{op}(T([{n}]))" for op in ("relu", "tanh") for n in (16, 2**20, 2**26)]

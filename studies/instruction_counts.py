@@ -49,9 +49,7 @@ def planted(folder: Path) -> None:
         results.append(result)
     rows = benchmark.compare(*results, metric="instructions").rows
     ratios = [row["ratio"] for row in rows]
-    print(
-        f"{sum(row['verdict'] == 'slower' for row in rows)} of {len(rows)} found, as {min(ratios)} to {max(ratios)}"
-    )
+    print(f"{sum(row['verdict'] == 'slower' for row in rows)} of {len(rows)} found, as {min(ratios)} to {max(ratios)}")
 
 
 def seconds(*words: str) -> float:

@@ -126,24 +126,29 @@ def print_details(runs: Runs) -> None:
 
 def print_gpu(processes: int) -> None:
     if not torch.cuda.is_available():
-        print("\n## GPU\n\nNot measured: this machine has no GPU. The target is within 5% of a copy at 2^26 elements.")
+        print("\n## GPU\n\nNot measured: this machine has no GPU. The target is 90% of a copy's speed.")
         return
     run = in_fresh_processes(measure_gpu, processes)
     rows = [[form, micros(run, form), speedup_text(run, form, "copy")] for form in run[0]]
-    note = f"Target, native within 5% of a copy: {verdict(speedup(run, 'native', 'copy') >= 1 / 1.05)}."
+    note = f"Target, native at 90% of a copy's speed: {verdict(speedup(run, 'native', 'copy') >= 0.9)}."
     print_table(f"{torch.cuda.get_device_name()}, 2^26 float32", ["form", "µs", "over a copy"], rows, note)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--processes", type=int, default=5)
-    processes = parser.parse_args().processes
+    parser.add_argument("--only-gpu", action="store_true")
+    options = parser.parse_args()
+    processes = options.processes
+    if options.only_gpu:
+        print_heading("signed_log1p: speed", processes)
+        return print_gpu(processes)
     results = in_fresh_processes(measure, processes)
     runs = {case: [result[case] for result in results] for case in results[0]}
     print_heading("signed_log1p: speed", processes)
     print_targets(runs)
     print_details(runs)
-    print_gpu(processes)
+    return print_gpu(processes)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,16 @@ import sys
 from collections.abc import Iterator
 
 SPINNING = "while True: pass"
+BURSTS = """
+import random, time
+block = bytearray(64 * 2**20)
+end = time.monotonic() + 1800
+while time.monotonic() < end:
+    until = time.monotonic() + random.uniform(0.02, 0.3)
+    while time.monotonic() < until:
+        block[: 2**25] = block[2**25 :]
+    time.sleep(random.uniform(0.05, 0.6))
+"""
 
 
 @contextlib.contextmanager

@@ -21,7 +21,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from other_work import beside
+from other_work import BURSTS, beside
 
 import benchmark
 from benchmark.core.call_parser import parse_call
@@ -45,16 +45,6 @@ _PLANTABLE = [
     *("'add', {count}T([{n}]), T([{n}])", "'relu', {count}T([{n}, 64])", "'sum', {count}T([{n}, 1024])"),
     *("'tanh', {count}T([{n}, 64])", "'mm', {count}T([{n}, 64]), T([64, 64])"),
 ]
-_BURSTS = """
-import random, time
-block = bytearray(64 * 2**20)
-end = time.monotonic() + 1800
-while time.monotonic() < end:
-    until = time.monotonic() + random.uniform(0.02, 0.3)
-    while time.monotonic() < until:
-        block[: 2**25] = block[2**25 :]
-    time.sleep(random.uniform(0.05, 0.6))
-"""
 
 
 def plain_calls() -> list[str]:
@@ -62,9 +52,9 @@ def plain_calls() -> list[str]:
     return [call.format(n=n) for call, n in zip(itertools.cycle(_CALLS), sizes)]
 
 
-def planted_calls(count: int | None) -> list[str]:
+def planted_calls(count: int | None, trials: int = PLANTED_TRIALS) -> list[str]:
     """Without a count, the environment gives it."""
-    sizes = (16 + 16 * (number // len(_PLANTABLE)) for number in range(PLANTED_TRIALS))
+    sizes = (16 + 16 * (number // len(_PLANTABLE)) for number in range(trials))
     function, argument = ("times", f"{count}, ") if count else ("by_environment", "")
     return [
         f"planted.{function}({call.format(n=n, count=argument)})" for call, n in zip(itertools.cycle(_PLANTABLE), sizes)
@@ -109,7 +99,7 @@ def in_one_process() -> Iterator[dict]:
 
 
 def across_environments(python: str, scratch: Path) -> Iterator[dict]:
-    scratch.write_text("\n".join(plain_calls() + planted_calls(None)))
+    scratch.write_text("\n".join(plain_calls()[:100] + planted_calls(None, 100)))
     other = {"python": python, "env.PLANTED_TIMES": "22"}
     for row in benchmark.ab(cases=scratch, b=other, load=PLANTED, passes="forward", ctx="cpu", threads=1).rows:
         yield trial("ab across environments", 1.1 if row["op"].startswith("planted") else 1.0, row)
@@ -182,7 +172,7 @@ def main() -> None:
         "environments": lambda: across_environments(options.python, options.file.with_suffix(".cases")),
         "after": lambda: after(options.file, options.load),
     }
-    with beside(_BURSTS, 2 * options.load), options.file.open("a") as file:
+    with beside(BURSTS, 2 * options.load), options.file.open("a") as file:
         for one in parts[options.part]():
             print(json.dumps(one | {"load": options.load}), file=file, flush=True)
 

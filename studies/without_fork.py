@@ -1,0 +1,16 @@
+"""The quick preset as it runs on macOS: each worker is a new interpreter, and the allocator is the system's.
+
+python studies/without_fork.py FILE
+"""
+
+import sys
+import time
+
+import benchmark
+from benchmark.execute import processes
+
+if __name__ == "__main__":
+    processes.CAN_FORK, start = False, time.perf_counter()
+    result = benchmark.run(preset="quick", ctx="cpu", threads=1, allocator="system", output=sys.argv[1], force=True)
+    measured = sum(row["status"] == "ok" for row in result.rows)
+    print(f"{measured} of {len(result.rows)} cases in {time.perf_counter() - start:.0f} s")
