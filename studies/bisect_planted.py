@@ -57,6 +57,4 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as folder:
             results.append(trial(Path(folder), _CALLS[number % len(_CALLS)], draw.randint(1, COMMITS)))
     named, seconds = zip(*results, strict=True)
-    print(
-        f"{sum(named)} of {len(named)} named, in {statistics.median(seconds):.0f} s at the median and {max(seconds):.0f} s at most"
-    )
+    print(f"{sum(named)} of {len(named)} named; median {statistics.median(seconds):.0f} s, most {max(seconds):.0f} s")

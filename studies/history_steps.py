@@ -53,9 +53,7 @@ def main() -> None:
         }
         errors = [abs(found.get(key, -RUNS) - starts[key[0]]) for key in series]
         placed, exact, planted = placed + sum(e <= 1 for e in errors), exact + errors.count(0), planted + len(errors)
-    print(
-        f"of {planted} planted steps, {placed / planted:.1%} are placed within one run, and {exact / planted:.1%} exactly"
-    )
+    print(f"of {planted} steps, {placed / planted:.1%} are placed within one run, and {exact / planted:.1%} exactly")
 
 
 if __name__ == "__main__":

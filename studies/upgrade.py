@@ -38,8 +38,6 @@ if __name__ == "__main__":
     folder, same, *newer = sys.argv[1:]
     times = [compared(ROOT, same, call) for call in CALLS]
     peer = compared(release_in(Path(folder)), same, CALLS[1])
-    print(
-        f"One call: {statistics.median(times):.1f} s at the median and {max(times):.1f} s at most; the release, {peer:.1f} s"
-    )
+    print(f"One call: {statistics.median(times):.1f} s at the median, {max(times):.1f} s at most; release {peer:.1f} s")
     for python in (same, *newer):
         compared(ROOT, python, "small_cnn.model", "--load", ROOT / "examples" / "small_cnn.py", "--budget", 60)
