@@ -61,7 +61,7 @@ jobs:
       - name: Look for steps
         run: |
           [ "$(find nights -name '*.json' | wc -l)" -gt 1 ] || exit 0
-          opperf history nights -o opperf/times.md -o opperf/times.html || true
+          opperf history nights --recent 1 -o opperf/times.md -o opperf/times.html || true
           opperf history nights --metric instructions --fail-on-slower --recent 1 \
             -o opperf/counts.md -o opperf/counts.html
 

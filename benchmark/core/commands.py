@@ -24,7 +24,8 @@ def public_path(path: str, keep: int = 1) -> str:
 def public_program(path: str) -> str:
     """An interpreter or its environment: a path that runs, or a plain placeholder."""
     is_named = os.path.abspath(public_path(path)) == os.path.abspath(os.path.expanduser(path))
-    return public_path(path) if is_named else f"/path/to/{public_path(path, keep=3).lstrip(os.sep)}"
+    ending = public_path(path, keep=3 if Path(path).parent.name == "bin" else 1)
+    return public_path(path) if is_named else f"/path/to/{ending.lstrip(os.sep)}"
 
 
 def reaching_path(path: str) -> str:

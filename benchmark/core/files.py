@@ -3,37 +3,32 @@
 from __future__ import annotations
 
 import codecs
-import math
+import json
 import os
 import re
 import sys
 from pathlib import Path
-from typing import Any
 
 from benchmark.core.errors import UsageError
 
 StrPath = str | os.PathLike[str]
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-# Left to itself, the library reads a short file's µ as Cyrillic or its ASCII as UTF-16, and may prefer a code page to
-# valid UTF-8. So text without zero bytes is judged by one character, which leaves it to validity alone.
-_WITHOUT_ZEROS: dict[str, Any] = {"cp_isolation": ["utf_8", "utf_16", "cp1252", "latin_1"], "steps": 1, "chunk_size": 1}
-_WITH_ZEROS = {"cp_isolation": ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]}
 
 
-def encoding_of(data: bytes) -> str:
-    from charset_normalizer import from_bytes  # not above: workers import this module too
+def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
+    """A byte that is no UTF-8 is most often Excel's µ or é, and costs no other character."""
+    assert isinstance(error, UnicodeDecodeError)
+    bad = bytes(error.object[error.start : error.end])
+    return bad.decode("cp1252", "replace") if error.encoding == "utf-8" else "\ufffd", error.end
 
-    sample, options = data.rstrip(b"\0"), _WITHOUT_ZEROS
-    if 0 in sample:  # it refuses a last character that lacks some of its bytes
-        sample, options = sample + bytes(-len(sample) % 4), _WITH_ZEROS
-    # Any finite threshold refuses text that is unlike prose, as tables and calls are.
-    return from_bytes(sample, threshold=math.inf, preemptive_behaviour=False, **options)[0].encoding
+
+codecs.register_error("opperf", _as_windows_1252)
 
 
 def decode(data: bytes) -> str:
     """Text with plain newlines, no byte order mark and no colour codes."""
-    text = data.removeprefix(codecs.BOM_UTF8).decode(encoding_of(data), errors="replace")
+    text = data.decode(json.detect_encoding(data), "opperf")
     return _COLOUR.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
 
 
@@ -102,4 +97,5 @@ def write_text(path: StrPath, text: str) -> None:
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+        cause = "a file stands in the place of its folder" if isinstance(error, FileExistsError) else error.strerror
+        raise UsageError(f"cannot write {path}: {cause}") from None

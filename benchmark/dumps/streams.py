@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import codecs
 import itertools
-import re
+import json
 import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from benchmark.core.errors import UsageError
-from benchmark.core.files import encoding_of
 from benchmark.core.units import format_bytes
 
 # Large enough that Python's work a piece is nothing, small enough that a piece's events stay in the cache.
@@ -20,8 +19,6 @@ MAX_UNPACKED_BYTES = 32 * 10**9
 MAX_PACKING_RATIO = 500
 _RATIO_JUDGED_FROM = 64 * 10**6
 
-# It ends at a separator, and so between two characters in any encoding.
-_HEAD = re.compile(rb"\A.{,8192}[\n ,]\0{,3}", re.DOTALL)
 _GZIP = b"\x1f\x8b"
 _PACKINGS = {_GZIP: "gzip", b"BZh": "bzip2", b"\xfd7zXZ": "xz"}
 _OTHER_FILES = {
@@ -144,8 +141,8 @@ def _as_utf8(stream: Iterator[bytes]) -> Iterator[bytes]:
             raise UsageError(what)
     if first[257:262] == b"ustar":
         raise UsageError("a tar archive; unpack it first")
-    encoding = encoding_of(b"".join(_HEAD.findall(first)))
+    encoding = json.detect_encoding(first)
     stream = itertools.chain([first.removeprefix(codecs.BOM_UTF8)], stream)
-    if encoding.startswith(("utf_16", "utf_32")):  # the others' ASCII is as it should be, and the readers do the rest
+    if encoding.startswith(("utf-16", "utf-32")):  # the others' ASCII is as it should be, and the readers do the rest
         stream = (text.encode(errors="replace") for text in codecs.iterdecode(stream, encoding, errors="replace"))
     yield from stream

@@ -24,7 +24,7 @@ _REST = f"{UNATTRIBUTED} is annotations, runtime calls, the autograd engine and 
 def add(summary: Summary, unclear: list[Line]) -> None:
     """`unclear` are the lines that may be labels or a user's operators."""
     if "cpu" not in summary.overlapping:
-        summary.notes[:0] = [_NO_NESTING, _REST]
+        summary.notes[:0] = [_NO_NESTING, *([_REST] if any(op == UNATTRIBUTED for op, _ in summary.cells) else [])]
         least = _WORTH_NAMING * (summary.total("cpu") or 0)
         costly = sorted(
             (line for line in unclear if (line.self_cpu or 0) > least), key=lambda one: -(one.self_cpu or 0)
@@ -37,7 +37,8 @@ def add(summary: Summary, unclear: list[Line]) -> None:
     for clock, total in summary.overlapping.items():
         summary.notes.append(
             f"The table has no self {clock} times, so its {clock} times are inclusive ones, which overlap and have no "
-            "shares." + ("" if total is None else f" Its footer gives a total of {format_time(total)}.")
+            "shares. What only ever runs inside another operator here is counted in that."
+            + ("" if total is None else f" Its footer gives a total of {format_time(total)}.")
         )
 
     ops = list(dict.fromkeys(op for op, _ in summary.cells))

@@ -41,28 +41,29 @@ def measure(
     pool: Pool, jobs: Sequence[Job], plan: Plan, advance: Advance, after_round: AfterRound | None = None
 ) -> Iterator[list[Measurement]]:
     """Yields finished measurements as they come. One comes again with its counts, or if it fell in a slow spell."""
-    timing = 1 - _COUNTING if plan.counts else 1
-    now = pool.clock()
-    timed = replace(plan, deadline=now + (plan.deadline - now) * timing)
-    scheduler = _Scheduler(
-        pool,
-        jobs,
-        timed if plan.counts else plan,
-        lambda done: advance(done * timing),
-        after_round or (lambda *_: None),
+    if not plan.counts:
+        yield from _time(pool, jobs, plan, advance, after_round)
+        return
+    now, timed = pool.clock(), dict[int, Measurement]()
+    timing = replace(plan, deadline=now + (plan.deadline - now) * (1 - _COUNTING))
+    for finished in _time(pool, jobs, timing, lambda done: advance(done * (1 - _COUNTING)), after_round):
+        timed |= {one.number: one for one in finished}
+        yield finished
+    yield from count_all(
+        pool, [timed[number] for number in sorted(timed)], plan, lambda done: advance(done * _COUNTING)
     )
-    to_count: dict[int, Measurement] = {}
+
+
+def _time(
+    pool: Pool, jobs: Sequence[Job], plan: Plan, advance: Advance, after_round: AfterRound | None
+) -> Iterator[list[Measurement]]:
+    scheduler = _Scheduler(pool, jobs, plan, advance, after_round or (lambda pool, batch: None))
     for finished in scheduler.run():
         sides = [record for measurement in finished for record in measurement.sides]
         drop_throttled(sides)
         if plan.visits:
             conclude(sides, scheduler.speed)
-        to_count |= {one.number: one for one in finished if plan.counts}
         yield finished
-    if to_count:
-        yield from count_all(
-            pool, [to_count[number] for number in sorted(to_count)], plan, lambda done: advance(done * _COUNTING)
-        )
 
 
 class _Scheduler:

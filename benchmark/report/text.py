@@ -20,7 +20,9 @@ _MOST_NOTE_LINES = 3
 _SCREEN_WIDTH = 120
 _NOTEBOOK_ROWS = 200
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
-_LIVE = re.compile(r"((?:\b(?:[a-z]{2,9}://|www\.)[^\s<>`|\\]+|(?<![\w.+/-])[\w.+/-]*[@#]\w[\w/-]*|\bGH-\d+)+)", re.I)
+_LIVE = re.compile(
+    r"((?:\b(?:[a-z]{2,9}://|www\.)[^\s<>`|\\]+|(?<![\w.+/-])[\w.+/-]*[@#]\w[\w/-]*(?:\.\w[\w-]*)*|\bGH-\d+)+)", re.I
+)
 _MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])")
 
 

@@ -146,7 +146,7 @@ def time_turns(turns: Sequence[tuple[Workload, Turn]], reference: Callable[[], f
 
 
 def time_cpu(workload: Workload, calls: int) -> tuple[float, float]:
-    """The CPU time of the calls and their wall time. Threads spin for a while after other work, so they rest first."""
+    """The calls' CPU time, and their wall time or 0. Threads spin for a while after other work, so they rest first."""
     clocks, end = host.cpu_clocks(), time.perf_counter() + _REST_SECONDS
 
     def others_ns() -> int:
@@ -165,8 +165,9 @@ def time_cpu(workload: Workload, calls: int) -> tuple[float, float]:
         wall_us = workload.time(calls)
         # With the untimed work, which is taken to keep as many cores busy.
         passed, used = time.perf_counter_ns() - start, host.cpu_ns(clocks) - used
-    least_us = min(used / 1000, wall_us) if waiting() >= CONTENDED else 0  # the wait may have been in that work
-    return max(wall_us * used / max(passed, 1), least_us, 0), wall_us
+    if waiting() >= CONTENDED:  # the wait may have been in that work, and it is in the wall time, which tells nothing
+        return max(wall_us * used / max(passed, 1), min(used / 1000, wall_us)), 0
+    return wall_us * used / max(passed, 1), wall_us
 
 
 def visit(workload: Workload, calls: int, before_us: float, reference: Callable[[], float] = reference_us) -> Visited:

@@ -36,7 +36,7 @@ def test_json_is_plain_and_holds_sparse_fields_only_where_they_say_something():
 
 def test_every_column_of_a_pass_comes_back_from_the_csv(tmp_path):
     one = {name: number + 1 for number, name in enumerate(PassColumns.__struct_fields__)}
-    one |= {"bound": "memory", "compile_cached": True}
+    one |= {"bound": "memory", "compile_cached": True, "counter": "callgrind"}
     row = {"case": "f()", "status": "error", "reason": "why", "failed_pass": "backward", "forward": one}
     benchmark.Results("run", rows=[row]).save(tmp_path / "a.csv")
     (back,) = load_result(tmp_path / "a.csv", any_format=True).rows

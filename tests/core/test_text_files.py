@@ -1,6 +1,5 @@
 import gzip
 import io
-import subprocess
 import sys
 
 import pytest
@@ -97,6 +96,5 @@ def test_a_bad_byte_in_a_stream_leaves_its_utf8_alone():
     assert streamed(data) == data
 
 
-def test_a_worker_can_import_the_module_without_the_library():
-    code = "import sys; sys.modules['charset_normalizer'] = None; import benchmark.core.files"
-    subprocess.run([sys.executable, "-c", code], check=True)
+def test_one_bad_byte_in_utf8_costs_only_its_own_character():
+    assert decode("rélu 测试 ".encode() + b"\x81 " + "3 µs".encode()) == "rélu 测试 \ufffd 3 µs"

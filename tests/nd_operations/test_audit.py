@@ -21,7 +21,8 @@ from benchmark.worker.checks.distance import difference
 from benchmark.worker.failures import lacks_derivative
 from benchmark.worker.subjects.call import CallSubject
 
-nd_operations._load_all()
+nd_operations._load_all()from benchmark.worker.failures import lacks_derivative
+
 SETTINGS = Settings("cpu", "float32", 1, allocator="warm")
 SEED = 0
 
@@ -32,7 +33,12 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 def test_rule(rule):
     if operators.find(rule.name) is None and not torch.__version__.startswith("2.13."):
         pytest.skip(f"torch {torch.__version__} has no {rule.name}")
-    audit(rule)
+    try:
+        audit(rule)
+    except RuntimeError as error:
+        if not (lacks_derivative(error) and torch.__version__ < "2.13"):
+            raise
+        pytest.skip(f"torch {torch.__version__} has no derivative of {rule.name}")
 
 
 def audit(rule):

@@ -126,7 +126,7 @@ def test_files_folders_merged_files_and_the_gate(opperf):
     (row,) = csv.DictReader(Path("steps.csv").read_text().splitlines())
     assert (row["case"], row["at"], row["verdict"]) == ("op0()", "n6", "slower")
     gates = [
-        opperf("history", "nights", "--fail-on", "slower", *more)[0] for more in ([], ["--recent", 4], ["--recent", 3])
+        opperf("history", "nights", "--fail-on", "slower", *more)[0] for more in ([], ["--recent", 3], ["--recent", 2])
     ]
     assert gates == [1, 1, 0]
 
@@ -179,3 +179,60 @@ def test_a_run_is_labelled_as_asked_else_by_its_commit_else_by_the_time(opperf, 
 
     assert label("--label", "v2") == "v2" and label().startswith("20")
     assert commit.startswith(label("--load", repository.folder / "mine.py"))
+
+
+def test_a_step_is_new_on_just_one_night_however_late_it_shows():
+    def change(night, case, row):
+        row["forward"]["best_us"] *= (2 if night % 2 else 1) * (1.5 if night >= 10 and case == 1 else 1)
+
+    runs = nights(change, count=16, machine=lambda night: "ab"[night % 2])
+    found = (benchmark.history(runs[:count], recent=1).rows for count in range(10, 17))
+    assert [any(row["is_new"] and row["verdict"] == "slower" for row in rows) for rows in found].count(True) == 1
+
+
+def test_a_slowdown_that_grows_is_dated_from_its_start():
+    for count in (12, 20):
+        runs = nights(
+            lambda night, case, row: scaled(2 if night == 10 else 5, lambda n, c: n >= 10 and c == 0)(night, case, row),
+            count,
+        )
+        assert steps(runs) == [("op0()", "n10", "slower")]
+
+
+def test_a_call_with_two_speeds_has_no_step_in_a_streak_of_one():
+    assert steps(nights(scaled(0.8, lambda night, case: case == 0 and night in (3, 8, 12, 18, 19)))) == []
+
+
+def test_what_the_latest_runs_lack_is_missing_unless_they_are_unfinished_or_busy():
+    def change(night, case, row):
+        if night >= 18 and case == 0:
+            row |= {"status": "skipped", "forward": None}
+        if night == 19 and case == 1:
+            row |= {"status": "skipped", "flags": ["busy"], "forward": {"visits": 0}}
+
+    runs = nights(change)
+    assert steps(runs) == [("op0()", "n18", "missing")]
+    runs[-1].rows, runs[-1].header["complete"] = runs[-1].rows[4:], False
+    assert steps(runs) == [("op0()", "n18", "missing")]
+    uncounted = nights(lambda night, case, row: night == 19 and row["forward"].pop("instructions"))
+    assert steps(uncounted, metric="instructions") == [("(all cases)", "n19", "missing")]
+
+
+def test_undated_files_go_by_their_numbers_and_a_stray_one_in_a_folder_is_left_out(tmp_path):
+    for number, run in enumerate(nights(scaled(1.5, lambda night, case: case == 0 and night >= 7), count=12), 1):
+        del run.header["created"]
+        (tmp_path / f"n{number}.json").write_text(dumps(run))
+    (tmp_path / "cut.json").write_text('{"format": 1, "ki')
+    assert steps([tmp_path]) == [("op0()", "n7", "slower")]
+    assert "cut.json" in benchmark.history(tmp_path).header["notes"][0]
+
+
+def test_runs_that_are_named_by_commits_lead_to_bisect():
+    runs = nights(
+        lambda night, case, row: row.update(command="opperf run 'op0()' --runs 5 --load a.py"), cases=1, count=6
+    )
+    for number, run in enumerate(runs):
+        run.header["label"], run.rows[0]["forward"]["best_us"] = f"abcdef{number}", 10 if number < 3 else 20
+    assert (
+        benchmark.history(runs).rows[0]["command"] == "opperf bisect 'op0()' --load a.py --good abcdef2 --bad abcdef3"
+    )

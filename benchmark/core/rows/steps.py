@@ -19,6 +19,7 @@ class StepRow(ComparisonRow, kw_only=True):
     at: str  # the label of the first changed run
     before: str  # that of the last run before it
     run: Count  # the first changed run's place among all, from 0
+    is_new: Sparse[bool] = None  # with --recent: the earlier runs alone did not show it
     points: Sparse[list[Amount | None]] = None  # by run; of all cases, their median over its level before the step
     levels: Sparse[list[tuple[Count, Count, Amount]]] = None  # the first and last run of each, and its value
 

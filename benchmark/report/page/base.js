@@ -140,7 +140,8 @@ function evenTicks(first, last, most, unit) {
 }
 
 function tickLabel(unit, ticks) {
-  const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+  const compacts = [3, 5, 9].map((digits) => new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: digits }));
+  const compact = compacts.find((one) => new Set(ticks.map(one.format)).size === ticks.length) ?? compacts[0];
   if (unit === "date") {
     const inDays = ticks.every((value) => value % 86400 === 0);
     const [start, end] = inDays ? [0, 10] : ticks.every((value) => value % 60 === 0) ? [5, 16] : [11, 19];

@@ -85,7 +85,7 @@ def _one_an_operator(bars: Sequence[tuple[RunRow, Item]]) -> tuple[list[Item], s
         firsts.setdefault(row.op, item)
     is_thinned = _FEW <= len(firsts) < len(bars)
     items = (list(firsts.values()) if is_thinned else [item for _, item in bars])[:MOST_BARS]
-    return items, counted(len(items), len(bars), "the first of each operator" if is_thinned else "the first")
+    return items, counted(len(items), len(bars), "the first of each operator" if is_thinned else "from the top")
 
 
 def _doubts(row: RunRow) -> list[str]:
@@ -185,7 +185,8 @@ def _rooflines(result: RunResult, rows: Rows) -> Chart:
             if name in plots:
                 name += f" ({first.environment})"
             axes = Axis("FLOPs a byte", "number"), Axis("GFLOP/s", "number")
-            if roofs := _roofs(peaks, first.value("dtype")):
+            roofs = _roofs(peaks, first.value("dtype"))
+            if any(roof.power == 0 for roof in roofs):  # a run without products has measured no level
                 plots[name] = Plot(*axes, series, roofs)
     note = "Calls whose arithmetic is known, under the peaks that were measured on their machine."
     return Chart("Roofline", note, dict(plots))

@@ -92,7 +92,7 @@ function filterOf(column) {
   const isChoice = column.style === "text" || column.style === "date" || column.name.endsWith("threads");
   if (!isChoice || !column.varies || ["reason", "explanation", "caveat"].includes(column.name)) return null;
   const choices = [...new Set(ALL_ROWS.flatMap((row) => choicesOf(column, row)))];
-  if (choices.length > MOST_CHOICES) return null;
+  if (choices.length > MOST_CHOICES || (choices.length < 2 && column.name !== "flags")) return null;
   choices.sort((a, b) => a.localeCompare(b, "en", { numeric: true }));
   const options = [html("option", {}, `${column.label}: all`), ...choices.map((value) => html("option", {}, value))];
   const key = `only.${column.name}`;

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from benchmark.core import winners
@@ -221,12 +221,13 @@ def _peaks(row: ComparisonRow) -> str:
     return " → ".join(dict.fromkeys(MEMORY.show(one) for one in both if one is not None))
 
 
-def explanations(changes: Sequence[ComparisonRow]) -> list[Listing]:
+def explanations(changes: Sequence[ComparisonRow], when: Callable[[Any], str] = lambda row: "") -> list[Listing]:
     lines: list[str] = []
     for row in changes:
         if row.verdict in (Verdict.MISSING, Verdict.NEW) or not (row.explanation or row.command):
             continue
-        lines += ["", f"# {row.verdict}: {common.short_case(_case_b(row) if row.names else row.case)}, {row.direction}"]
+        case = common.short_case(_case_b(row) if row.names else row.case)
+        lines += ["", f"# {row.verdict}{when(row)}: {case}, {row.direction}"]
         lines += [f"#   {line}" for line in row.explanation]
         lines += filter(None, [row.command])
         if sum(map(len, lines)) > _ROOM["explanations"]:

@@ -9,6 +9,8 @@ from benchmark.core.vocabulary import Finding
 from benchmark.report.document import Column, Document, field_column, table
 from benchmark.report.views import common
 
+_TIMED = ("wait", "copy", "product")
+
 
 def document(result: DoctorResult) -> Document:
     machines = dict.fromkeys(map(common.machine, result.environments.values()))
@@ -24,6 +26,8 @@ def _summary(result: DoctorResult) -> str:
             f"Known answers came out wrong: {failed}. Do not trust what rests on those, and please report this result."
         )
     unknown = f" Not tried: {skipped}." if (skipped := checks(Finding.SKIPPED)) else ""
+    if not any(row.verdict is Finding.PASS for row in result.rows if row.check in _TIMED):
+        return f"No known answer could be timed, so there is no telling whether this machine can be measured.{unknown}"
     if warned := checks(Finding.WARN):
         return f"This machine can be measured, but mind: {warned}.{unknown}"
     return f"This machine can be measured.{unknown}"

@@ -51,7 +51,7 @@ _FINDING: list[Column[RangeRow]] = [
     Column("B/A", _ratio),
     Column("in the model", lambda row: _ratio(row.inside) or "not confirmed"),
     Column("lost", lambda row: None if row.lost_us is None else signed_time(row.lost_us)),
-    Column("share", lambda row: None if row.share is None else f"{row.share:.0%}"),
+    Column("share of these", lambda row: None if row.share is None else f"{row.share:.0%}"),
 ]
 
 

@@ -16,7 +16,10 @@ from benchmark.report.views import common, comparison
 def document(result: HistoryResult) -> Document:
     shown = Document("opperf history", [_summary(result)])
     shown.parts += comparison.limited(row_columns(result), result.rows, "Steps") if result.rows else []
-    shown.parts += comparison.explanations([row for row in result.rows if row.explanation])
+    shown.parts += comparison.explanations(
+        [row for row in result.rows if row.explanation or (row.command or "").startswith("opperf bisect")],
+        lambda row: f" at {row.at}",
+    )
     return shown
 
 

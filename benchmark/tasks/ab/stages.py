@@ -32,14 +32,13 @@ SCREENING = Plan(
     details=False,
     guards=True,
 )
-SCREENING_LAYOUTS = 2  # pairs of interpreters, where the sides cannot share one
+SCREENING_LAYOUTS, _FEW_ROUNDS = 2, 4  # pairs of interpreters, where the sides cannot share one
 _CONFIRMING_LAYOUTS, _MOST_LAYOUTS, _ROUNDS_A_LAYOUT = 3, 6, 2
 _BUDGET_A_LAYOUT = 12  # seconds; the imports take a quarter of that
 _CONFIRMING_ROUNDS = 8  # and two more for each tenfold of suspects, to make up for the correction
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 48
 _AIM = 0.6  # of the threshold, for half of an interval
 _WORTH_SECONDS = 6  # on rounds beyond the usual ones, without a budget
-_SCREENING_SHARE = 0.3  # of a budget
 _FEW = 8  # with no more cases than this, every open question is worth a second look
 
 
@@ -68,9 +67,9 @@ class Stages:
         is_counted = any(self._metric_of(job).is_counted for job in jobs)
         by_layout = any(job.has_two_interpreters for job in jobs) and not is_counted
         if by_layout:
-            plan = _with_layouts(
-                replace(plan, rounds=min(plan.rounds, 4) if self._is_few else plan.rounds), SCREENING_LAYOUTS
-            )
+            plan = _with_layouts(replace(plan, rounds=_FEW_ROUNDS) if self._is_few else plan, SCREENING_LAYOUTS)
+        if any(isinstance(job.sides[0].subject, ModelCase) for job in jobs) and not is_counted:
+            plan = replace(plan, details=True, profile="all" if plan.profile == "all" else "several")
         self._screen(_closer(plan) if self._is_few else plan, self.confirms and not is_counted)
         if not (suspects := self._rows_where(lambda row: row.confirmed is False)):
             return
@@ -95,8 +94,6 @@ class Stages:
 
     def _screen(self, plan: Plan, has_second_stage: bool) -> None:
         start = self.pool.clock()
-        if has_second_stage and self._is_few:  # among many, most end with the screening
-            plan = replace(plan, deadline=start + (plan.deadline - start) * _SCREENING_SHARE)
         for finished in measure(self.pool, [*self._jobs], plan, "screening" if self.shows_progress else None):
             for measurement in (one for one in finished if one.rounds):
                 self.found[measurement.number] = rows = self._rows(measurement, plan, corrected(self.candidates))
@@ -114,10 +111,8 @@ class Stages:
         return rows_of(measurement, plan, self._metric_of(measurement.job), self.threshold, confidence)
 
     def _is_suspect(self, row: ComparisonRow, few: bool) -> bool:
-        if not row.ratio or not (row.interval or self.plan.deadline < math.inf):
+        if row.verdict == Verdict.SAME or not (row.ratio and row.interval):
             return False
-        if row.verdict == Verdict.SAME:  # the second stage also tells a model's memory and operators
-            return few and row.category == ModelCase.category
         return few or max(row.ratio, 1 / row.ratio) > 1 + self.threshold * 2 / 3
 
     def _rounds_for(self, suspects: Sequence[ComparisonRow], plan: Plan) -> int:
@@ -140,9 +135,7 @@ class Stages:
         is_fixed = layouts > 1 and plan.deadline == math.inf
         rounds = layouts * _ROUNDS_A_LAYOUT if is_fixed else self._rounds_for([row for _, row in suspects], plan)
         plan = replace(_closer(plan), rounds=rounds, slow_rounds=rounds, details=True, stage=plan.stage + stage)
-        if plan.profile != "all":
-            has_model = any(row.category == ModelCase.category for _, row in suspects)
-            plan = replace(plan, profile="several" if has_model else "first")
+        plan = replace(plan, profile="first") if plan.profile == "none" else plan
         if self._is_few and plan.deadline < math.inf:  # all get their turn before it comes
             plan = replace(plan, batch_seconds=math.inf)
         passes: dict[int, list[str]] = {}

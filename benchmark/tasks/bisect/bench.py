@@ -67,7 +67,7 @@ class Bench:
         chosen, check = self._chosen, Check.FIRST_SIDE if self.checks else None
         cases = [case for case in self._cases if chosen is None or case.text == chosen.case]
         sides = [(Side(case, self.settings, a), Side(case, self.settings, b)) for case in cases]
-        plan = replace(self.stages.plan, guards=self.checks, stage=self.done * 2)
+        plan = replace(self.stages.plan, guards=False, stage=self.done * 2)
         plan = plan if chosen is None else replace(plan, passes=(chosen.direction,))
         plan = plan if trial.rounds is None else replace(plan, rounds=trial.rounds, slow_rounds=trial.rounds)
         stages = replace(self.stages, plan=plan, found={}, confirms=trial.rounds is None)

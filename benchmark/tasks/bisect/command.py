@@ -128,13 +128,15 @@ class Bisect(CompileOptions, MetricOptions, CaseOptions):
         except KeyboardInterrupt:
             if self._search is None:
                 raise
-            result.header["reason"] = "the search was interrupted; repeat the command with --resume"
+            result.header["reason"] = (
+                f"the search was interrupted; repeat the command{' with --resume' if self.output else ''}"
+            )
         if search := self._search:
             for row in search.rows.values():
                 row.case, row.subject = search.ends.case, revisions.subject(row.commit)
             result.rows = as_json(list(search.rows.values()))
             result.header |= {"ends": as_json(search.ends)}
-            result.header["candidates"] = [] if result.header["commit"] else search.candidates
+            result.header["candidates"] = [] if result.header["commit"] else revisions.in_order(search.candidates)
         result.environments = {name: one for name, one in bench.environments.items() if name}
         return result
 
@@ -176,7 +178,8 @@ class Bisect(CompileOptions, MetricOptions, CaseOptions):
         if ends.verdict == Verdict.UNSURE:
             return "the ends differ too little for this machine's noise; try --metric instructions"
         is_git = ends.verdict == Verdict.SAME and not self._revisions.has_own_pythons
-        hint = ". Only committed code that is loaded or imported from the repository changes with the revision"
+        places = "the loaded file's folder, the working folder, the root or src"
+        hint = f". Only committed code changes with the revision, and only if it is imported from {places}"
         return f"the bad end is not slower{hint if is_git else ''}"
 
     def has_failed(self, result: Result) -> bool:

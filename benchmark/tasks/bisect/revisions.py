@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmark.core import git
-from benchmark.core.commands import public_program, public_text
+from benchmark.core.commands import public_text, reaching_path
 from benchmark.core.errors import UsageError, one_line
 from benchmark.core.files import is_code_file
 from benchmark.core.settings import Launch
@@ -39,6 +39,10 @@ class Revisions(ABC):
     def launch(self, revision: str, side: str, workspace: Path) -> Launch:
         """Makes it ready, in the place of what that side held before. Raises Unbuilt."""
 
+    @abstractmethod
+    def in_order(self, revisions: Collection[str]) -> list[str]:
+        """The oldest first."""
+
     def subject(self, revision: str) -> str | None:
         return None
 
@@ -49,7 +53,7 @@ class Revisions(ABC):
 class Environments(Revisions):
     def __init__(self, pythons: Sequence[str], common: Launch) -> None:
         launches = [replace(common, python=interpreter(python)) for python in pythons]
-        self._launches = dict(zip(map(public_program, pythons), launches, strict=True))
+        self._launches = dict(zip(map(reaching_path, pythons), launches, strict=True))
         if len(self._launches) < max(len(pythons), 2):
             raise UsageError("give --good and --bad, or --python for each of several environments, the good one first")
         self._order = list(self._launches)
@@ -61,6 +65,9 @@ class Environments(Revisions):
 
     def parent(self, revision: str) -> str:
         return self._order[self._order.index(revision) - 1]
+
+    def in_order(self, revisions: Collection[str]) -> list[str]:
+        return sorted(revisions, key=self._order.index)
 
     def launch(self, revision: str, side: str, workspace: Path) -> Launch:
         return self._launches[revision]
@@ -96,6 +103,10 @@ class Commits(Revisions):
 
     def parent(self, revision: str) -> str:
         return git.output(self.root, "rev-parse", f"{revision}^")
+
+    def in_order(self, revisions: Collection[str]) -> list[str]:
+        commits = git.output(self.root, "rev-list", "--topo-order", "--reverse", self.bad, f"^{self.good}", "--")
+        return [*filter(set(revisions).__contains__, commits.split())]
 
     def subject(self, revision: str) -> str:
         return one_line(git.output(self.root, "log", "-1", "--no-show-signature", "--format=%s", revision, "--"), 200)

@@ -9,6 +9,7 @@ from benchmark.core.rows.run import Pass
 from benchmark.core.units import format_bytes, format_time
 from benchmark.report.views.common import some
 
+SAME_OPERATORS = "the same operators are dispatched"
 _MOST_FUNCTIONS = 6
 _LEAST_CHANGE = 0.003  # of a call's instructions; above the share from which a function is kept
 _NOT_OF_THE_MACHINE = ("threads", "allocator", "torch_commit")  # named as settings, or by the version
@@ -19,7 +20,7 @@ def underneath(a: Pass, b: Pass) -> list[str]:
     if a.dispatched and b.dispatched:
         counts = [(name, a.dispatched.get(name, 0), b.dispatched.get(name, 0)) for name in a.dispatched | b.dispatched]
         changed = [f"{name} {x} → {y}" for name, x, y in counts if x != y]
-        found.append(f"operators: {some(changed)}" if changed else "the same operators are dispatched")
+        found.append(f"operators: {some(changed)}" if changed else SAME_OPERATORS)
     kernels_a, kernels_b = a.kernels_us or {}, b.kernels_us or {}
     for side, ours, theirs in (("A", kernels_a, kernels_b), ("B", kernels_b, kernels_a)):
         if only := [f"{name[:80]} ({format_time(time)})" for name, time in ours.items() if name not in theirs]:

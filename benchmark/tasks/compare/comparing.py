@@ -13,6 +13,7 @@ from benchmark.core.rows.comparison import ComparisonRow
 from benchmark.core.rows.records import as_json
 from benchmark.core.rows.run import RunResult
 from benchmark.core.settings import PASSES, setting_name
+from benchmark.core.units import plural
 from benchmark.report.views.common import varying_settings
 from benchmark.tasks.common import differences, judging
 from benchmark.tasks.compare.inputs import matched_rows, read_runs
@@ -50,7 +51,7 @@ def compare(
     result = Result("compare", ours | theirs, as_json(rows), {"a": labels[:1], "b": labels[1:]})
     machines = differences.between_machines(list(ours.values()), list(theirs.values()))
     judging.summarise(result, threshold, settings + machines)
-    result.header["notes"] = [*_notes(a, b, labels, rows), *comparer.notes]
+    result.header["notes"] = list(dict.fromkeys([*_notes(a, b, labels, rows), *comparer.notes]))
     return result
 
 
@@ -71,4 +72,4 @@ def _notes(a: RunResult, b: RunResult, labels: Sequence[str], rows: Sequence[Com
             " match; CSV and JSON have each run's own."
         )
     if count := sum(bool(row.ratio) and not row.interval for row in rows):
-        yield f"{count:,} of the ratios have no interval, for lack of samples. They get no verdict and trip no gate."
+        yield f"For lack of samples, there is no interval for {plural(count, 'ratio')}, and so no verdict."

@@ -36,7 +36,10 @@ def finding(check: str, is_well: bool, reason: str, cure: str = "") -> FindingRo
 def other_work(cores: int) -> FindingRow:
     free = free_cores(cores)
     return finding(
-        "other work", free >= cores, f"{free} of {plural(cores, 'core')} free", "stop it, or use --threads 1"
+        "other work",
+        free >= cores,
+        f"{free} of {plural(cores, 'core')} free",
+        f"stop it, or use --threads {free}" if free else "stop it",
     )
 
 

@@ -2,12 +2,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import TypeGuard
 
 from benchmark.core.errors import UsageError
 from benchmark.core.files import StrPath
+from benchmark.core.metrics import INSTRUCTIONS
 from benchmark.core.options import option, whole_number
 from benchmark.core.results import Result
+from benchmark.core.units import plural
+from benchmark.core.vocabulary import Verdict
 from benchmark.tasks.common.command import now
 from benchmark.tasks.common.options import VerdictOptions, metric_threshold_option
 
@@ -27,34 +32,49 @@ class History(VerdictOptions):
     files: Sequence[StrPath | Result] = option((), "saved runs, or a folder of their JSON", "FILE", positional="+")
     threshold: float | None = metric_threshold_option(usual_threshold)
     recent: int | None = option(
-        None, "only steps in the latest N runs trip the gate", "N", whole_number, is_keyword=False
+        None, "only what the latest N runs have brought to light trips the gate", "N", whole_number
     )
 
     def execute(self) -> Result:
         from benchmark.core.rows.records import as_json  # not for --help
         from benchmark.core.rows.steps import ListedRun
-        from benchmark.tasks.history.findings import Findings
-        from benchmark.tasks.history.series import SavedRuns
+        from benchmark.tasks.history.findings import Findings, mark_new
+        from benchmark.tasks.history.saved_runs import SavedRuns
 
-        saved = SavedRuns(self.metric, self.passes)
-        saved.read([one for source in self.files for one in self._in(source)])
+        saved, in_folders = (
+            SavedRuns(self.metric, self.passes),
+            {one: _in(one) for one in self.files if _is_folder(one)},
+        )
+        sources = [one for given in self.files for one in (in_folders[given] if _is_folder(given) else [given])]
+        distinct = {id(one) if isinstance(one, Result) else os.path.realpath(one): one for one in sources}
+        saved.read([*distinct.values()], {path for paths in in_folders.values() for path in paths})
         found = Findings(saved, self.least_change)
-        if not found.series:
-            lack = f"; run --metric {self.metric} saves them" if self.metric == "instructions" else ""
-            raise UsageError(f"no pass has {self.metric or 'a time'} in two of these runs under equal conditions{lack}")
         rows = found.rows()
+        if not found.series:
+            hints = [row.reason.partition(". Each")[0] for row in rows if row.verdict == Verdict.MACHINE and row.reason]
+            hints += [f"run --metric {self.metric} saves them"] if self.metric == INSTRUCTIONS.name else []
+            lack = f"no pass has {self.metric or 'a time'} in two of these runs under equal conditions"
+            raise UsageError("; ".join([lack, *hints[:1]]))
+        notes = saved.notes + found.notes
+        if self.recent:
+            mark_new(rows, Findings(replace(saved, runs=saved.runs[: -self.recent]), self.least_change).rows())
+            if known := sum(not row.is_new for row in rows):
+                notes.append(
+                    f"Known before the latest {plural(self.recent, 'run')}, and so tripping no gate: {known:,}."
+                )
         runs = [ListedRun(run.label, run.created, run.file) for run in saved.runs]
         header = {"created": now(), "threshold": self.least_change, "runs": as_json(runs), "series": len(found.series)}
-        return Result("history", saved.environments, as_json(rows), header | {"notes": saved.notes + found.notes})
-
-    def _in(self, source: StrPath | Result) -> Sequence[StrPath | Result]:
-        if isinstance(source, Result) or not os.path.isdir(source):
-            return [source]
-        written = [Path(path).resolve() for path in self.output]
-        if not (found := [path for path in sorted(Path(source).glob("*.json")) if path.resolve() not in written]):
-            raise UsageError(f"{source} holds no .json file")
-        return found
+        return Result("history", saved.environments, as_json(rows), header | {"notes": notes})
 
     def has_failed(self, result: Result) -> bool:
-        first = len(result.header["runs"]) - self.recent if self.recent else 0
-        return any(row["verdict"] in self.gate and row["run"] >= first for row in result.rows)
+        return any(row["verdict"] in self.gate and row.get("is_new", True) for row in result.rows)
+
+
+def _is_folder(source: StrPath | Result) -> TypeGuard[StrPath]:
+    return not isinstance(source, Result) and os.path.isdir(source)
+
+
+def _in(folder: StrPath) -> list[Path]:
+    if not (found := sorted(Path(folder).glob("*.json"))):
+        raise UsageError(f"{folder} holds no .json file; name other files, as in {Path(folder, '*.csv')}")
+    return found

@@ -1,165 +1,64 @@
-"""Saved runs in their order, and each pass's values along them. A file's rows are dropped once it has been read."""
+"""One pass's values along the runs."""
 
 from __future__ import annotations
 
 import statistics
-from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
 
-from msgspec.structs import replace
+from benchmark.core.stats import log
+from benchmark.tasks.history.saved_runs import Point, Track
+from benchmark.tasks.history.steps import running_median
 
-from benchmark.core.commands import public_path
-from benchmark.core.errors import UsageError
-from benchmark.core.files import StrPath
-from benchmark.core.garbage import without_collection
-from benchmark.core.history import seconds_of
-from benchmark.core.metrics import INSTRUCTIONS, METRICS, OP, WALL, Metric
-from benchmark.core.results import KEY_SETTINGS, Result
-from benchmark.core.rows.run import Pass, RunResult, RunRow
-from benchmark.core.vocabulary import FAILURES, Flag, Status
-from benchmark.report.views.common import varying_settings
-from benchmark.tasks.compare.inputs import read_runs
-
-_UNDERNEATH = ("dispatched", "allocations", "peak_bytes", "instructions", "instructions_by_function")
-_UNTRUSTED = {Flag.THROTTLED, Flag.SHARED_GPU}
+T = TypeVar("T")
+_SLOW_SPELL = 0.1  # of a reference time over those of the runs around it
 
 
-class Point(NamedTuple):
-    """One pass in one run."""
+class Window(NamedTuple):
+    """The runs of two levels, by their places among all."""
 
-    value: float | None  # None: it failed
-    typical: float | None  # `wall_us`, where the value is a best time
-    reference_us: float | None
-    environment: str | None
-    underneath: Pass
-    failure: str | None = None
-
-
-class Track(NamedTuple):
-    """What one series is of."""
-
-    key: tuple[Any, ...]  # of its rows
-    direction: str
-    metric: str
-    conditions: Hashable  # what its values cannot be compared across: the machine, the timer, the counter
-
-
-@dataclass(eq=False)
-class SavedRun:
-    label: str
-    created: str | None
-    file: str
-    about: dict[str, Any] = field(default_factory=dict)  # its timer, and the settings that all of its rows have
-    points: dict[Track, Point] = field(default_factory=dict)
+    first: int
+    cut: int  # the first of the later level
+    last: int
 
 
 @dataclass
-class SavedRuns:
-    metric: str | None
-    directions: Sequence[str]
-    runs: list[SavedRun] = field(default_factory=list)
-    rows: dict[tuple[Any, ...], RunRow] = field(default_factory=dict)  # one of each key, without its passes
-    environments: dict[str, dict[str, Any]] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-    _known: dict[Track, tuple[Track, Pass]] = field(default_factory=dict)  # equal ones are kept once
+class Series:
+    """Values and reference times are logarithms, one for each of `runs`."""
 
-    def read(self, sources: Sequence[StrPath | Result]) -> None:
-        for place, source in enumerate(sources, 1):
-            name = f"run {place}" if isinstance(source, Result) else public_path(str(source))
-            with without_collection():
-                self._add(read_runs([source], [name], only_latest=False)[0], name)
-        self._join_shards()
-        if len(self.runs) < 2:
-            raise UsageError("a history takes at least two runs, and about ten to find a step in times")
-        if all(moments := [seconds_of(run.created) for run in self.runs]):
-            self.runs = [self.runs[place] for _, place in sorted((one, n) for n, one in enumerate(moments))]
-        else:
-            self.notes.append("Some files do not say when they were measured, so the runs are in the order given.")
-        counts, seen = Counter(run.label for run in self.runs), Counter[str]()
-        for run in (run for run in self.runs if counts[run.label] > 1):
-            seen[run.label] += 1
-            run.label += f" ({seen[run.label]})" if seen[run.label] > 1 else ""
+    track: Track
+    points: dict[int, Point]  # all of them, failures too
+    runs: list[int]
+    values: list[float]
+    references: list[float] | None
 
-    def _add(self, result: RunResult, name: str) -> None:
-        self.environments |= {key: result.plain.environments[key] for key in result.environments}
-        self.notes += [f"Warning: {name}: {warning}" for warning in result.warnings]
-        parts: dict[tuple[str | None, str | None], list[RunRow]] = {}
-        for row in result.rows:
-            parts.setdefault((row.label or result.label, row.created or result.created), []).append(row)
-        for (label, created), rows in parts.items():
-            is_foreign = result.source is not None and len(parts) == 1
-            run = SavedRun(label or (None if is_foreign else created) or Path(name).name, created, name)
-            shared = [one for one in KEY_SETTINGS if one not in varying_settings(rows)]
-            run.about = rows[0].values(*shared) | {"timer": result.timer, "shards": result.shards}
-            for row in rows:
-                self.rows[row.key] = replace(row, forward=None, backward=None)
-                run.points |= dict(self._points(result, row))
-            self.runs.append(run)
+    @classmethod
+    def of(cls, track: Track, points: dict[int, Point]) -> Series:
+        values = {run: log(one.value) for run, one in points.items() if one.value}
+        references = [log(us) for run in values if (us := points[run].reference_us)]
+        return cls(track, points, [*values], [*values.values()], references if len(references) == len(values) else None)
 
-    def _points(self, result: RunResult, row: RunRow) -> Iterator[tuple[Track, Point]]:
-        for direction in self.directions:
-            one, metric = row.of(direction), self._metric_of(row, row.of(direction))
-            value = one.time_us if metric is WALL else one.value(metric.field)
-            has_failed = row.status in FAILURES and row.failed_pass in (None, direction)
-            if not has_failed and (not value or _UNTRUSTED.intersection(row.flags)):
-                continue
-            # Callgrind shows a program one made-up CPU, and memory is the same on any.
-            is_portable = metric.is_counted and (metric is not INSTRUCTIONS or one.counter == "callgrind")
-            machine = None if is_portable else result.environment_of(row).hardware
-            track = Track(
-                row.key,
-                direction,
-                metric.name,
-                (machine, result.timer, one.counter if metric is INSTRUCTIONS else None),
-            )
-            underneath = Pass(**one.values(*_UNDERNEATH))
-            track, earlier = self._known.get(track, (track, None))
-            self._known[track] = track, (underneath := earlier if earlier == underneath else underneath)
-            if has_failed:
-                failure = f"{Status(row.status)}: {row.reason}" if row.reason else row.status
-                yield track, Point(None, None, None, row.environment, underneath, failure)
-            else:
-                typical = one.wall_us if metric is WALL and one.best_us else None
-                reference_us = (
-                    None if metric.is_counted or row.value("device") not in (None, "cpu") else _reference(one)
-                )
-                yield track, Point(value, typical, reference_us, row.environment, underneath)
+    def slow_spells(self) -> set[int]:
+        """The runs in which this pass met only a slow core."""
+        references = self.references or []
+        around = zip(self.runs, references, running_median(references, 3), strict=False)
+        return {run for run, own, usual in around if own > usual + _SLOW_SPELL}
 
-    def _metric_of(self, row: RunRow, one: Pass) -> Metric:
-        if self.metric:
-            return METRICS[self.metric]
-        return OP if one.op_us and (row.value("device") not in (None, "cpu") or not one.time_us) else WALL
+    def without(self, runs: Collection[int]) -> Series:
+        def kept(values: Sequence[T]) -> list[T]:
+            return [value for run, value in zip(self.runs, values, strict=True) if run not in runs]
 
-    def _join_shards(self) -> None:
-        """Those that have one label are one run."""
-        whole: dict[Hashable, SavedRun] = {}
-        for run in self.runs:
-            shards = run.about.pop("shards")
-            first = whole.setdefault(run.label if shards else run, run)
-            if first is not run and first.points.keys() & run.points.keys():
-                whole[run] = run
-            elif first is not run:
-                first.points |= run.points
-        self.runs = list(whole.values())
+        references = kept(self.references) if self.references else None
+        return replace(self, runs=kept(self.runs), values=kept(self.values), references=references)
 
-    def series(self) -> dict[Track, dict[int, Point]]:
-        """By the run's place. One that reaches back to before best times is of typical times throughout."""
-        found: dict[Track, dict[int, Point]] = {}
-        for place, run in enumerate(self.runs):
-            for track, point in run.points.items():
-                found.setdefault(track, {})[place] = point
-        for points in found.values():
-            if any(point.value and not point.typical for point in points.values()):
-                points |= {
-                    n: one._replace(value=one.typical, reference_us=None) for n, one in points.items() if one.typical
-                }
-        return found
+    def change(self, window: Window) -> float | None:
+        return self._across(self.values, window)
 
+    def reference_change(self, window: Window) -> float | None:
+        return self._across(self.references, window) if self.references else None
 
-def _reference(one: Pass) -> float | None:
-    return one.best_reference_us or (
-        statistics.median(piece.reference_us for piece in one.slices) if one.slices else None
-    )
+    def _across(self, values: Sequence[float], window: Window) -> float | None:
+        before = [one for run, one in zip(self.runs, values, strict=True) if window.first <= run < window.cut]
+        after = [one for run, one in zip(self.runs, values, strict=True) if window.cut <= run <= window.last]
+        return statistics.median(after) - statistics.median(before) if before and after else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,8 @@ import numpy as np
 from benchmark.core.stats import LogRatio
 
 _PENALTY = 6  # variances for each step; it is low, so that every real one is proposed
-_SURE = 4  # standard errors; with 3, one series of 20 in fifty would have a step by chance
+SURE = 4  # standard errors
+_RARE = 0.007
 _MEDIAN_ERROR = 1.2  # over a mean's
 _LEAST_AT_AN_END, _LEAST_BETWEEN = 2, 3  # runs of a level; fewer are bad nights
 _DIFFERENCE_TO_DEVIATION = 1 / (0.6745 * math.sqrt(2))
@@ -49,10 +50,30 @@ def levels_of(values: Sequence[float], rules: Rules) -> list[Level]:
     while True:
         ends = [0, *cuts, len(values)]
         levels = [Level(start, stop, statistics.median(values[start:stop])) for start, stop in itertools.pairwise(ends)]
+        if (place := next(_on_the_way(levels, noise, rules), None)) is not None:
+            del cuts[place]
+            continue
         strengths = [_strength(values, *pair, noise, rules) for pair in itertools.pairwise(levels)]
         if min(strengths, default=1) >= 1:
             return levels
         del cuts[strengths.index(min(strengths))]
+
+
+def _on_the_way(levels: Sequence[Level], noise: float, rules: Rules) -> Iterator[int]:
+    """The places of short levels that have clearly begun the step to the next one. That step starts with them."""
+    for place, (before, level, after) in enumerate(zip(levels, levels[1:], levels[2:], strict=False), 1):
+        begun, is_short = level.value - before.value, level.stop - level.start < _LEAST_BETWEEN - rules.is_exact
+        is_clear = abs(begun) > max(rules.least_change, SURE * noise) and before.stop - before.start > 1
+        if is_short and is_clear and begun * (after.value - level.value) > 0:
+            yield place
+
+
+def _chance_of(values: Sequence[float], one: Level, other: Level) -> float:
+    """That the shorter level is a streak of what the longer one does now and then. Some calls have two speeds."""
+    short, long = sorted((one, other), key=lambda level: level.stop - level.start)
+    nearer = [abs(value - short.value) < abs(value - long.value) for value in values[long.start : long.stop]]
+    places = 1 if short.start == 0 or short.stop == len(values) else len(values)
+    return places * statistics.fmean(nearer) ** (short.stop - short.start)
 
 
 def _proposed(values: Sequence[float], noise: float) -> list[int]:
@@ -78,11 +99,11 @@ def _strength(values: Sequence[float], before: Level, after: Level, noise: float
     low, high = (sorted(values[one.start : one.stop]) for one in sorted((before, after), key=lambda one: one.value))
     gap = high[len(high) // 4] - low[-1 - len(low) // 4]  # nearly all of one level lies clear of the other
     strength = min(
-        abs(change.centre) / max(rules.least_change, _SURE * (change.error or 0)), 2 * gap / rules.least_change
+        abs(change.centre) / max(rules.least_change, SURE * (change.error or 0)), 2 * gap / rules.least_change
     )
     for level in (before, after):
         is_at_an_end = level.start == 0 or level.stop == len(values)
         least = (_LEAST_AT_AN_END if is_at_an_end else _LEAST_BETWEEN) - rules.is_exact
         if level.stop - level.start < least:
             return min(strength, 1) * (1 - 1 / (2 + abs(change.centre) / noise))  # it joins the nearer neighbour
-    return strength
+    return strength if rules.is_exact or _chance_of(values, before, after) < _RARE else min(strength, 0.99)

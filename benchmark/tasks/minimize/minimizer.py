@@ -11,7 +11,7 @@ from benchmark.core.range_cases import EMPTY
 from benchmark.core.results import PlainRow, Result
 from benchmark.core.rows.ranges import Block, Inside, RangeRow
 from benchmark.core.rows.records import as_json
-from benchmark.core.stats import tidy
+from benchmark.core.stats import tidy, tidy_interval
 from benchmark.core.units import plural
 from benchmark.execute.jobs import OutOfTime
 from benchmark.execute.progress import tell
@@ -167,7 +167,9 @@ class Minimizer:
         return rows
 
     def _surveyed(self, suspect: Suspect) -> Block:
-        assert suspect.gap is not None
+        """Its figures are the survey's, though the range may have been timed again since."""
+        gap = suspect.gap
+        assert gap is not None
         row = self.model.row(self.trials[self.search.measured(suspect.span)], self.threshold, suspect.span)
         return Block(
             range=suspect.span,
@@ -175,11 +177,11 @@ class Minimizer:
             spans=list(suspect.copies),
             ops=row.ops,
             module=row.module,
-            ratio=row.ratio,
-            interval=row.interval,
-            a_us=tidy(suspect.gap.a_us),
-            b_us=tidy(suspect.gap.b_us),
-            gap_us=tidy(suspect.gap.us * len(suspect.copies)),
+            ratio=tidy(gap.b_us / gap.a_us) if gap.a_us else None,
+            interval=tidy_interval(gap.interval),
+            a_us=tidy(gap.a_us),
+            b_us=tidy(gap.b_us),
+            gap_us=tidy(gap.us * len(suspect.copies)),
         )
 
     def _finding(self, suspect: Suspect) -> RangeRow:
@@ -236,4 +238,4 @@ def _gap(trial: Trial, empty: Trial) -> Gap | None:
     low, high = ratio.interval() or (0.0, 2 * ratio.ratio)
     call = Gap(0, 0, 0, 0) if trial is empty else _gap(empty, empty) or Gap(0, 0, 0, 0)
     margin = a_us * min(ratio.ratio - low, high - ratio.ratio) + call.margin
-    return Gap(a_us, a_us * ratio.ratio, a_us * (ratio.ratio - 1) - call.us, margin)
+    return Gap(a_us, a_us * ratio.ratio, a_us * (ratio.ratio - 1) - call.us, margin, ratio.interval())

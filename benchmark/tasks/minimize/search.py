@@ -24,6 +24,7 @@ class Gap(NamedTuple):
     b_us: float
     us: float  # what B loses, less what a call costs it more than A
     margin: float  # half of its interval
+    interval: tuple[float, float] | None = None  # of B over A
 
 
 # Times ranges together, so that their gaps can be added up. None: it could not be run.

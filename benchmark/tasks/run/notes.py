@@ -40,4 +40,5 @@ def busy_warning(rows: Sequence[RunRow]) -> str | None:
     if not (withheld := [row for row in busy if row.is_withheld]):
         return f"{met}; their times rest on the samples that it spared."
     fewer = ", or with fewer --threads" if any(row.value("threads") != 1 for row in withheld) else ""
-    return f"{met}, and times of {len(withheld):,} are withheld. Measure again once that work has ended{fewer}."
+    met += f", and the times of {plural(len(withheld), 'row')} are withheld"
+    return f"{met}. Measure again once that work has ended{fewer}."

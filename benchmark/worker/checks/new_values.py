@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from benchmark.core.messages import Agreement, Reaction
@@ -12,6 +13,8 @@ from benchmark.worker.calls import outputs
 from benchmark.worker.calls.mutation import Watch
 from benchmark.worker.checks.distance import difference, is_equal
 from benchmark.worker.subjects.base import Change, Subject
+
+_MOST_GROWN_BYTES = 2**27
 
 
 class _Called(NamedTuple):
@@ -27,11 +30,18 @@ def change_values(subjects: Sequence[Subject], variant: int, fixed: Sequence[int
         return [None] * len(subjects)
     saved = [change.memory.clone() for change in every]
     before = [_call(subject) for subject in subjects]
+    _grow_heap([tensor for called in before for tensor in called.results])
     _write(subjects, [(change.memory, change.values) for change in every])
     try:
         return [_reaction(*each) for each in zip(subjects, changes, before, strict=True)]
     finally:
         _write(subjects, [(one.memory, old) for one, old in zip(every, saved, strict=True) if not one.is_lasting])
+
+
+def _grow_heap(results: Sequence[Tensor]) -> None:
+    """The results that are kept have taken the next ones' place, and page faults would pass for work on new values."""
+    if sum(tensor.nbytes for tensor in results) < _MOST_GROWN_BYTES:
+        _ = [torch.zeros_like(tensor) for tensor in results for _ in range(3)]
 
 
 def _write(subjects: Sequence[Subject], pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
