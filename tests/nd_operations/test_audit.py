@@ -21,8 +21,7 @@ from benchmark.worker.checks.distance import difference
 from benchmark.worker.failures import lacks_derivative
 from benchmark.worker.subjects.call import CallSubject
 
-nd_operations._load_all()from benchmark.worker.failures import lacks_derivative
-
+nd_operations._load_all()
 SETTINGS = Settings("cpu", "float32", 1, allocator="warm")
 SEED = 0
 

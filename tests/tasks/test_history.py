@@ -1,6 +1,7 @@
 import csv
 import json
 import random
+import shutil
 from pathlib import Path
 
 import pytest
@@ -165,7 +166,7 @@ def test_what_is_no_history_gets_one_line(opperf):
     for words, said in (
         ([run], "two runs"),
         ([run, ab], "a result of ab"),
-        ([run, run, "--metric", "instructions"], "saves them"),
+        ([run, shutil.copy(run, "again.json"), "--metric", "instructions"], "saves them"),
     ):
         status, _, err = opperf("history", *words)
         assert (status, err.count("\n")) == (2, 1) and said in err

@@ -66,6 +66,8 @@ class Stages:
         self._is_few = len(jobs) <= _FEW * self.candidates
         is_counted = any(self._metric_of(job).is_counted for job in jobs)
         by_layout = any(job.has_two_interpreters for job in jobs) and not is_counted
+        if self._is_few and plan.deadline < math.inf and not is_counted:  # it is the second stage that judges
+            plan = replace(plan, rounds=_LEAST_ROUNDS, slow_rounds=_LEAST_ROUNDS)
         if by_layout:
             plan = _with_layouts(replace(plan, rounds=_FEW_ROUNDS) if self._is_few else plan, SCREENING_LAYOUTS)
         if any(isinstance(job.sides[0].subject, ModelCase) for job in jobs) and not is_counted:
