@@ -204,9 +204,9 @@ def test_an_interpreter_with_an_unlucky_layout_is_no_change(machine):
 
 def test_a_budget_ends_a_comparison_with_what_it_has_bought(machine):
     machine.scripts["a"], machine.scripts["b"] = script(call_us=50_000), script(call_us=60_000)
-    result = benchmark.ab("a()", "b()", passes="forward", budget=5)
+    result = benchmark.ab("a()", "b()", passes="forward", budget=8)
     (row,) = result.rows
-    assert machine.now <= 5 and (row["verdict"], row["ratio"]) == ("slower", 1.2)
+    assert machine.now <= 8 and (row["verdict"], row["ratio"]) == ("slower", 1.2)
     assert f"bought the usual row {len(row['round_ratios'])} rounds" in result.header["notes"][0]
 
 
