@@ -124,6 +124,7 @@ def _load(ask: requests.Load) -> None:
     warnings.simplefilter("ignore")
     os.chdir(ask.folder)
     sys.path[:0] = ask.first_on_path
+    sys.dont_write_bytecode |= bool(ask.first_on_path)  # the user's own checkout stays as it is
     allocator.require_preloaded(ask.preloaded)
     loading.receive(ask.objects)
     for source in ask.sources:

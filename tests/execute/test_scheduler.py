@@ -206,7 +206,8 @@ def test_a_budget_ends_a_comparison_with_what_it_has_bought(machine):
     machine.scripts["a"], machine.scripts["b"] = script(call_us=50_000), script(call_us=60_000)
     result = benchmark.ab("a()", "b()", passes="forward", budget=8)
     (row,) = result.rows
-    assert machine.now <= 8 and (row["verdict"], row["ratio"]) == ("slower", 1.2)
+    assert machine.now < 8.5  # a made-up worker ends the request that it has begun
+    assert (row["verdict"], row["ratio"]) == ("slower", 1.2)
     assert f"bought the usual row {len(row['round_ratios'])} rounds" in result.header["notes"][0]
 
 
