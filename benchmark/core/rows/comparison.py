@@ -44,6 +44,7 @@ class ComparisonRow(Row, kw_only=True):
     category: str | None = None
     count: Sparse[Amount] = None
     round_ratios: Sparse[list[float]] = None
+    layout_ratios: Sparse[list[float]] = None  # one for each pair of interpreters, where the sides cannot share one
     interval_covers: Sparse[str] = None
     statuses: Sparse[list[str]] = None
     confirmed: Sparse[bool] = None  # False: ab's screening suspects a change, and the second stage has not judged it

@@ -31,9 +31,17 @@ def usual_metric(job: Job) -> Metric:
 
 
 def rows_of(
-    measurement: Measurement, plan: Plan, metric: Metric, threshold: float, confidence: float
+    measurement: Measurement,
+    plan: Plan,
+    metric: Metric,
+    threshold: float,
+    confidence: float,
+    earlier: Sequence[ComparisonRow] = (),
 ) -> list[ComparisonRow]:
-    """One for each pass that a side has. What is wrong in forward is not said again for backward."""
+    """One for each pass that a side has. What is wrong in forward is not said again for backward.
+
+    `earlier` rows of the job, from other interpreters, add their evidence.
+    """
     a, b = measurement.sides
     case = a.side.subject
     rows: list[ComparisonRow] = []
@@ -68,7 +76,11 @@ def rows_of(
         if unmeasured := judging.unmeasured(*outcomes):
             row.verdict, row.reason = unmeasured
         else:
-            _judge(row, (ours, theirs), metric, threshold, confidence, measurement.job.has_two_interpreters)
+            if measurement.job.has_two_interpreters and not metric.is_counted:
+                known = [one for one in earlier if one.direction == direction]
+                row.round_ratios = [ratio for one in known for ratio in one.round_ratios or ()]
+                row.layout_ratios = [ratio for one in known for ratio in one.layout_ratios or ()]
+            _judge(row, ours, theirs, metric, threshold, confidence)
         if is_busy(ours) or is_busy(theirs):
             _withhold(row, (a, b))
         if outcomes[1].status == Status.TIMEOUT and a.seconds > plan.timeout / 2:
@@ -142,14 +154,9 @@ def _ratios(a: PassRecord, b: PassRecord, metric: Metric, process: int | None = 
 
 
 def _judge(
-    row: ComparisonRow,
-    sides: Sequence[PassRecord],
-    metric: Metric,
-    threshold: float,
-    confidence: float,
-    by_layout: bool,
+    row: ComparisonRow, a: PassRecord, b: PassRecord, metric: Metric, threshold: float, confidence: float
 ) -> None:
-    a, b = sides
+    """Ratios that the row has already count too."""
     x, y = _value(a, metric), _value(b, metric)
     if metric is INSTRUCTIONS and None in (x, y):
         row.reason = f"not counted: {public_text(a.why_uncounted or b.why_uncounted or 'the run was interrupted')}"
@@ -159,12 +166,13 @@ def _judge(
         judging.judge_counts(row, x, y, threshold)
     elif ratios := _ratios(a, b, metric):
         each = [found for one in {piece.process for piece in a.slices} if (found := _ratios(a, b, metric, one))]
-        estimate = across_layouts([*map(statistics.median, each)]) if by_layout else paired(ratios)
+        row.round_ratios = [*(row.round_ratios or ()), *(round(ratio, 5) for ratio in ratios)]
+        estimate, where = paired(ratios), f"{len(each)} processes"
+        if row.layout_ratios is not None:
+            row.layout_ratios += [round(statistics.median(found), 5) for found in each]
+            estimate, where = across_layouts(row.layout_ratios), f"{len(row.layout_ratios)} pairs of interpreters"
         judging.judge_ratio(row, estimate, threshold, confidence)
         row.b_us = tidy(x * estimate.ratio)  # a median of its own could be from moments of another speed
-        row.round_ratios = [round(ratio, 5) for ratio in ratios]
-        row.interval_covers = (
-            f"{len(ratios)} rounds in {len(each)} {'pairs of interpreters' if by_layout else 'processes'}"
-        )
+        row.interval_covers = f"{len(row.round_ratios)} rounds in {where}"
     else:
         row.reason = "the sides have no round in common"

@@ -32,8 +32,9 @@ SCREENING = Plan(
     details=False,
     guards=True,
 )
-SCREENING_LAYOUTS, _FEW_ROUNDS = 2, 4  # pairs of interpreters, where the sides cannot share one
+SCREENING_LAYOUTS = 2  # pairs of interpreters, where the sides cannot share one
 _CONFIRMING_LAYOUTS, _MOST_LAYOUTS, _ROUNDS_A_LAYOUT = 3, 6, 2
+_FURTHER_STAGES = 2  # each with new interpreters, whose evidence is added
 _BUDGET_A_LAYOUT = 12  # seconds; the imports take a quarter of that
 _CONFIRMING_ROUNDS = 8  # and two more for each tenfold of suspects, to make up for the correction
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 48
@@ -68,8 +69,10 @@ class Stages:
         by_layout = any(job.has_two_interpreters for job in jobs) and not is_counted
         if self._is_few and plan.deadline < math.inf and not is_counted:  # it is the second stage that judges
             plan = replace(plan, rounds=_LEAST_ROUNDS, slow_rounds=_LEAST_ROUNDS)
-        if by_layout:
-            plan = _with_layouts(replace(plan, rounds=_FEW_ROUNDS) if self._is_few else plan, SCREENING_LAYOUTS)
+        if by_layout and self._is_few:
+            plan = _with_layouts(replace(plan, rounds=_LEAST_ROUNDS), SCREENING_LAYOUTS)
+        elif by_layout:  # many cases share the imports
+            plan = _with_layouts(plan, _CONFIRMING_LAYOUTS)
         if any(isinstance(job.sides[0].subject, ModelCase) for job in jobs) and not is_counted:
             plan = replace(plan, details=True, profile="all" if plan.profile == "all" else "several")
         self._screen(_closer(plan) if self._is_few else plan, self.confirms and not is_counted)
@@ -80,16 +83,20 @@ class Stages:
         if has_budget:
             affordable = int(min((plan.deadline - self.pool.clock()) / _BUDGET_A_LAYOUT, _MOST_LAYOUTS))
             layouts = max(affordable, SCREENING_LAYOUTS)
+        self._confidence = corrected(max(len(suspects), self.candidates))
         self._confirm(suspects, plan, layouts if by_layout else 1, stage=1)
-        if by_layout and layouts < _MOST_LAYOUTS and not has_budget and (doubts := self._rows_where(self._may_be_luck)):
-            self._confirm(doubts, plan, _MOST_LAYOUTS, stage=2)
+        for stage in range(2, 2 + _FURTHER_STAGES) if by_layout and not has_budget else ():
+            if doubts := self._rows_where(self._may_be_luck):
+                self.pool.retire_interpreters()
+                self._confirm(doubts, plan, layouts, stage)
 
     def _may_be_luck(self, row: ComparisonRow) -> bool:
-        """Its ratio is beyond the threshold, and its interval is not. Only more interpreters can tell."""
+        """Its ratio is beyond the threshold, and its interval is not. Only other interpreters can tell."""
         if not (row.confirmed and row.ratio and row.interval):
             return False
         limit, (low, high) = 1 + self.threshold, row.interval
-        return low < limit < row.ratio or row.ratio < 1 / limit < high
+        is_open = row.verdict == Verdict.UNSURE or len(row.layout_ratios or ()) < _MOST_LAYOUTS
+        return is_open and (low < limit < row.ratio or row.ratio < 1 / limit < high)
 
     def _rows_where(self, holds: Callable[[ComparisonRow], bool]) -> list[tuple[int, ComparisonRow]]:
         return [(number, row) for number, rows in sorted(self.found.items()) for row in rows if holds(row)]
@@ -108,14 +115,17 @@ class Stages:
     def _metric_of(self, job: Job) -> Metric:
         return METRICS[self.metric] if self.metric else usual_metric(job)
 
-    def _rows(self, measurement: Measurement, plan: Plan, confidence: float) -> list[ComparisonRow]:
+    def _rows(
+        self, measurement: Measurement, plan: Plan, confidence: float, earlier: Sequence[ComparisonRow] = ()
+    ) -> list[ComparisonRow]:
         self.environments |= {environment_id(side.environment): side.environment for side in measurement.sides}
-        return rows_of(measurement, plan, self._metric_of(measurement.job), self.threshold, confidence)
+        return rows_of(measurement, plan, self._metric_of(measurement.job), self.threshold, confidence, earlier)
 
     def _is_suspect(self, row: ComparisonRow, few: bool) -> bool:
         if row.verdict == Verdict.SAME or not (row.ratio and row.interval):
             return False
-        return few or max(row.ratio, 1 / row.ratio) > 1 + self.threshold * 2 / 3
+        hides = any(max(ratio, 1 / ratio) > 1 + self.threshold * 2 for ratio in row.layout_ratios or ())
+        return few or hides or max(row.ratio, 1 / row.ratio) > 1 + self.threshold * 2 / 3
 
     def _rounds_for(self, suspects: Sequence[ComparisonRow], plan: Plan) -> int:
         """A few get enough for an interval that is narrow beside the threshold or, without a budget, their change."""
@@ -148,7 +158,7 @@ class Stages:
         for finished in measure(self.pool, jobs, plan, "confirming" if self.shows_progress else None):
             for measurement in (one for one in finished if one.is_finished or one.rounds >= _LEAST_ROUNDS):
                 rows = self.found[numbers[measurement.number]]
-                for row in self._rows(measurement, plan, corrected(max(len(suspects), self.candidates))):
+                for row in self._rows(measurement, plan, self._confidence, rows if stage > 1 else ()):
                     place = [one.direction for one in rows].index(row.direction)
                     row.max_error = row.max_error if row.verdict == Verdict.MISMATCH else rows[place].max_error
                     rows[place], row.confirmed = row, True
