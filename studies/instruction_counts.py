@@ -1,7 +1,6 @@
 """Whether counts of instructions repeat, find a small change, and are quick.
 
-python studies/instruction_counts.py count FILE             the quick preset; --load adds two spinning processes,
-                                                                and --shard takes a part
+python studies/instruction_counts.py count FILE [--load]    the quick preset, alone or beside two spinning processes
 python studies/instruction_counts.py repeat FILE FILE       how far two of those differ
 python studies/instruction_counts.py planted FOLDER         100 calls of an operator against 101, in saved runs
 python studies/instruction_counts.py duration               100 small cases, over one import of torch
@@ -22,11 +21,9 @@ PLANTED = str(Path(__file__).with_name("planted.py"))
 _OPERATORS = ("relu", "tanh", "neg", "exp", "sum", "abs", "sigmoid", "clone", "mean", "sin")
 
 
-def count(file: Path, load: bool, shard: str | None) -> None:
+def count(file: Path, load: bool) -> None:
     with beside(SPINNING, 2 * load):
-        benchmark.run(
-            preset="quick", shard=shard, metric="instructions", runs=2, profiler="python", output=file, force=True
-        )
+        benchmark.run(preset="quick", metric="instructions", runs=2, profiler="python", output=file, force=True)
 
 
 def repeat(a: Path, b: Path) -> None:
@@ -73,9 +70,8 @@ if __name__ == "__main__":
     parser.add_argument("part", choices=["count", "repeat", "planted", "duration"])
     parser.add_argument("paths", nargs="*", type=Path)
     parser.add_argument("--load", action="store_true")
-    parser.add_argument("--shard", metavar="I/N")
     options = parser.parse_args()
     if options.part == "count":
-        count(options.paths[0], options.load, options.shard)
+        count(options.paths[0], options.load)
     else:
         {"repeat": repeat, "planted": planted, "duration": duration}[options.part](*options.paths)

@@ -6,6 +6,7 @@ import math
 import os
 import shlex
 import shutil
+import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -14,7 +15,6 @@ from benchmark.core.best import is_quick, quick_time_us
 from benchmark.core.files import system_text
 from benchmark.core.rows.doctor import FindingRow
 from benchmark.core.settings import Settings
-from benchmark.core.stats import percentile
 from benchmark.core.units import format_bytes, plural
 from benchmark.core.vocabulary import Finding
 from benchmark.execute import counting, processes
@@ -47,9 +47,10 @@ def noise(references_us: Sequence[float]) -> FindingRow:
     if not references_us:
         return FindingRow(check="noise", verdict=Finding.SKIPPED, reason="nothing was timed on the CPU")
     quick_us = quick_time_us(sorted(references_us))
-    share = sum(is_quick(one, quick_us) for one in references_us) / len(references_us)
-    slower = percentile(references_us, 90) / quick_us
-    seen = f"a core ran at its full speed in {share:.0%} of the samples, and {slower:.2f} times slower in a tenth"
+    slow_us = [one for one in references_us if not is_quick(one, quick_us)]
+    share = 1 - len(slow_us) / len(references_us)
+    seen = f"a core ran at its full speed in {share:.0%} of the samples"
+    seen += f", and else usually {statistics.median(slow_us) / quick_us:.1f} times slower" if slow_us else ""
     return finding("noise", share >= _STEADY, seen, "prefer ab, or --metric instructions, to compare")
 
 
