@@ -154,7 +154,6 @@ def _losses(result: MinimizeResult, of_those: str) -> Parts:
 def _unnamed(result: MinimizeResult) -> Parts:
     """Gains elsewhere can hide these losses from the whole."""
     losing = [one for one in result.survey if one.named_us is not None and one.gap_us > 0]
-    losing = [one for one in losing if one.named_us or (one.interval and one.interval[0] > 1)]
     lost, rest = sum(one.gap_us for one in losing), sum(one.unnamed_us for one in losing)
     model_us = sum(one.a_us * one.copies for one in result.survey)
     if not lost or (not result.rows and lost < result.threshold * model_us):
@@ -164,8 +163,10 @@ def _unnamed(result: MinimizeResult) -> Parts:
         f" {1 - rest / lost:.0%} of that, and {format_time(rest)} is unexplained."
     )
     columns: list[Column[Block]] = [
-        *_PLACE,
+        _NODES,
+        _MODULE,
         Column("copies", lambda one: one.copies if one.copies > 1 else None),
+        Column("B/A", _ratio),
         Column("loses", lambda one: format_time(one.gap_us)),
         Column("named", lambda one: format_time(one.named_us or None)),
         Column("unexplained", lambda one: format_time(one.unnamed_us)),
@@ -175,7 +176,7 @@ def _unnamed(result: MinimizeResult) -> Parts:
         yield table(columns, places, "Where the unexplained loss lies")
         yield (
             f"That is spread over ranges which each lose under {format_time(result.threshold * model_us)}, or comes"
-            " from cutting the model there. A lower --threshold names smaller ones."
+            " from cutting the model there, or is noise where B/A may be 1. A lower --threshold names smaller ones."
         )
 
 
