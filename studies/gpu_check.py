@@ -63,7 +63,7 @@ def main() -> int:
     ]
     left = end - time.monotonic()
     files = [word for kind in ("json", "md", "csv", "html") for word in ("-o", folder / f"quick.{kind}")]
-    words = [*OPPERF, "run", "--preset", "quick", *device, "--budget", left, *files]
+    words = [*OPPERF, "run", "--preset", "quick", *device, "--budget", int(left), *files]
     done.append(step("quick preset", words, folder / "quick.txt", left + total * _ENDING))
     lines = ["| step | outcome | seconds |", "|---|---|--:|", *(f"| {a} | {b} | {c:.0f} |" for a, b, c in done)]
     (folder / "README.md").write_text("\n".join(["# make gpu-check", "", *lines, ""]))

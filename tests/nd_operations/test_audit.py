@@ -13,12 +13,13 @@ from benchmark.core.dtypes import dtype_of
 from benchmark.core.messages import MARKER
 from benchmark.core.settings import PRESETS, Settings
 from benchmark.core.tensor_spec import SPARSE_LAYOUTS, strides_of
+from benchmark.core.vocabulary import Status
 from benchmark.dumps.windows import split_windows
 from benchmark.rules.rule import RULES
 from benchmark.worker import profiling
 from benchmark.worker.calls import inputs, operators, outputs
 from benchmark.worker.checks.distance import difference
-from benchmark.worker.failures import lacks_derivative
+from benchmark.worker.failures import classify, lacks_derivative
 from benchmark.worker.subjects.call import CallSubject
 
 nd_operations._load_all()
@@ -35,9 +36,9 @@ def test_rule(rule):
     try:
         audit(rule)
     except RuntimeError as error:
-        if not (lacks_derivative(error) and torch.__version__ < "2.13"):
+        if torch.__version__.startswith("2.13.") or (failure := classify(error)).status != Status.SKIPPED:
             raise
-        pytest.skip(f"torch {torch.__version__} has no derivative of {rule.name}")
+        pytest.skip(f"torch {torch.__version__}: {failure.reason}")  # as a run skips it
 
 
 def audit(rule):

@@ -75,7 +75,8 @@ class DaskWorkers:
     def _look(self) -> bool:
         workers = self._link.workers()
         self._hardware = {worker: hardware for worker, hardware in self._hardware.items() if worker in workers}
-        for worker, python in self._link.other_pythons().items() if set(workers) - set(self._hardware) else ():
+        is_changed = not self._hardware or not self._hardware.keys() >= set(workers)
+        for worker, python in self._link.other_pythons().items() if is_changed else ():
             self._hardware[worker] = None
             self._complaints[f"it runs Python {python}, and this is {PYTHON}; use the same on both"] = None
         if new := [worker for worker in workers if worker not in self._hardware]:
