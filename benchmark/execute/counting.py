@@ -46,7 +46,7 @@ def count_all(
     for measurement in measurements:
         for record in measurement.sides:
             for direction, one in record.passes.items():
-                if one.first_us and one.failure is None and not one.closed:
+                if one.is_withheld or (one.slices and one.failure is None):  # other work spoils only times
                     _count(pool, record, direction, plan)
         advance(1)
         yield [measurement]

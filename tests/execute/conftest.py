@@ -11,7 +11,18 @@ import pytest
 
 from benchmark.core.calls import tensors_of
 from benchmark.core.graph_summary import Node
-from benchmark.core.messages import Details, Difference, Facts, Failure, Opened, Profiled, Settled, Timing, Visited
+from benchmark.core.messages import (
+    Counts,
+    Details,
+    Difference,
+    Facts,
+    Failure,
+    Opened,
+    Profiled,
+    Settled,
+    Timing,
+    Visited,
+)
 from benchmark.core.vocabulary import Status
 from benchmark.execute import jobs, pool
 from benchmark.execute.processes import Refused
@@ -175,6 +186,7 @@ class FakeWorker:
     CompareOutputs = CheckAccuracy = lambda self, **request: Difference(0.0, None)
     ChangeValues = lambda self, slots, **request: [None] * len(slots)  # noqa: E731
     ListFlags = lambda self, slot: []  # noqa: E731
+    CountInstructions = lambda self, slot: Counts(1, [700], 0)  # noqa: E731
     CountDetails = lambda self, slot: Details()  # noqa: E731
     Profile = lambda self, slot, calls: self.machine.profiled  # noqa: E731
 

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 import benchmark
-from benchmark.execute import processes
+from benchmark.execute import counting, processes
 
 
 def run(*ops, passes="forward", **options):
@@ -258,3 +258,12 @@ def test_a_wait_in_a_few_of_a_rounds_slices_does_not_spoil_it(machine):
     machine.scripts["a"] = lambda visit: setattr(visit, "waiting", 0.9 * (visit.request % 5 == 0))
     (row,) = benchmark.ab("a()", b={"flush_denormal": True}, threads=2, passes="forward").rows
     assert (row["verdict"], row["flags"]) == ("same", [])
+
+
+def test_a_pass_whose_time_other_work_has_spoilt_is_still_counted(machine, monkeypatch):
+    monkeypatch.setattr(counting, "counter_here", lambda: "hardware")
+    machine.scripts["a"] = script(waiting=0.9)
+    with pytest.warns(UserWarning, match="withheld"):
+        result = benchmark.run("a()", passes="forward", metric="instructions")
+    assert result.rows[0]["forward"]["instructions"] == 700
+    assert benchmark.compare(result, result, metric="instructions").rows[0]["verdict"] == "same"

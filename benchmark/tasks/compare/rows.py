@@ -54,7 +54,10 @@ class Comparer:
                 a=_side(x),
                 b=_side(y),
             )
-            if any(one and one.is_withheld and one.of(direction).visits == 0 for one in (x, y)):
+            is_withheld = any(one and one.is_withheld and one.of(direction).visits == 0 for one in (x, y))
+            if is_withheld and metrics[0] is INSTRUCTIONS and None not in amounts:
+                self._judge(row, ours, theirs, metrics)
+            elif is_withheld:
                 row.reason = "a time was withheld, since other work held the cores"
             elif problem := judging.unmeasured(*outcomes, NAMES):
                 row.verdict, row.reason = problem
