@@ -36,6 +36,8 @@ class Comparer:
         first = {_outcome(one, directions[0]).status for one in (x, y)}
         for direction in directions:
             outcomes = _outcome(x, direction), _outcome(y, direction)
+            is_counted = self.metric == INSTRUCTIONS.name and all(_is_counted(one, direction) for one in (x, y))
+            outcomes = (Outcome(Status.OK),) * 2 if is_counted else outcomes
             statuses = {one.status for one in outcomes}
             is_repeat = direction != directions[0] and first not in ({Status.OK}, {Status.ABSENT})
             if (is_repeat and statuses != {Status.OK}) or statuses <= {Status.ABSENT, Status.SKIPPED}:
@@ -55,9 +57,7 @@ class Comparer:
                 b=_side(y),
             )
             is_withheld = any(one and one.is_withheld and one.of(direction).visits == 0 for one in (x, y))
-            if is_withheld and metrics[0] is INSTRUCTIONS and None not in amounts:
-                self._judge(row, ours, theirs, metrics)
-            elif is_withheld:
+            if is_withheld and not is_counted:
                 row.reason = "a time was withheld, since other work held the cores"
             elif problem := judging.unmeasured(*outcomes, NAMES):
                 row.verdict, row.reason = problem
@@ -134,6 +134,11 @@ class Comparer:
         for (row, _), p in zip(self._tested, p_values, strict=True):
             if row.verdict in CHANGES and p > limit:
                 row.verdict, row.reason = Verdict.UNSURE, f"could be chance among {len(self._tested):,} comparisons"
+
+
+def _is_counted(row: RunRow | None, direction: str) -> bool:
+    """Its count stands, even if its time was withheld."""
+    return bool(row and row.of(direction).instructions and (row.status == Status.OK or row.is_withheld))
 
 
 def _has(one: Pass, metric: Metric) -> bool:
