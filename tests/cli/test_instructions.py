@@ -122,6 +122,6 @@ def test_callgrind_counts_calls_and_a_case_that_it_cannot_count_keeps_its_time(o
     failed, *rows = json.loads(Path("out.json").read_text())["rows"]
     few, more, most = (row["forward"]["instructions"] for row in rows)
     assert status == 0 and f"{more:,}" in out and "does not see caches" in out
-    assert most - more == pytest.approx(more - few, rel=0.005) and 1.9 < more / few < 2
+    assert most == pytest.approx(2 * more - few, rel=0.005) and 1.9 < more / few < 2
     assert "uncounted" in failed["flags"] and "not here" in failed["forward"]["why_uncounted"]
     assert failed["forward"]["best_us"]
