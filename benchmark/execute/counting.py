@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from benchmark.core import callgrind, perf_events, requests
-from benchmark.core.cases import Case
 from benchmark.core.errors import UsageError
 from benchmark.core.messages import Counts, Failure
 from benchmark.core.requests import Reply
@@ -72,7 +71,7 @@ def _launch(record: SideRecord) -> Launch:
 def _count(pool: Pool, record: SideRecord, direction: str, plan: Plan) -> None:
     side, one = record.side, record.passes[direction]
     # A worker's first count slows it for good, so what compiles or loads a model starts in a new one.
-    is_heavy = side.settings.backend != "eager" or type(side.subject) is not Case
+    is_heavy = not side.is_light
     limit = max(plan.timeout * _SLOWER, plan.compile_timeout if is_heavy else 0)
 
     def ask(request: requests.Request[Reply]) -> Reply:

@@ -33,6 +33,11 @@ class Side:
     settings: Settings  # as a worker has settled them
     launch: Launch = field(default_factory=Launch)
 
+    @property
+    def is_light(self) -> bool:
+        """It can stay in a worker beside others: it has neither compiled code nor a model's weights."""
+        return type(self.subject) is Case and self.settings.backend == "eager"
+
 
 @dataclass(frozen=True)
 class Job:

@@ -14,7 +14,6 @@ from dataclasses import dataclass
 
 from benchmark.core import requests
 from benchmark.core.best import Visit, is_quick, quick_limit_us
-from benchmark.core.cases import Case
 from benchmark.core.messages import CONTENDED
 from benchmark.execute import sizing
 from benchmark.execute.job_workers import JobWorkers, SideFailed
@@ -60,7 +59,7 @@ class Visits:
         wanted = sizing.visits_for(one, self._plan)
         if not wanted or record.side.settings.device != "cpu":  # a slice must be long beside the wait for a device
             return
-        held = link.ask(side, requests.Hold(slot, _peak_bytes(record))) if _can_stay(record) else None
+        held = link.ask(side, requests.Hold(slot, _peak_bytes(record))) if record.side.is_light else None
         number = slot if held is None else held
         visited = _Visited(link, side, record, link.direction, number, held is not None, wanted, len(one.visits))
         if held is not None:
@@ -121,11 +120,6 @@ class Visits:
         else:
             one.visits.append(Visit(one.slices[-1].process, found.best_us, found.mean_us, found.reference_us))
         return True
-
-
-def _can_stay(record: SideRecord) -> bool:
-    """Compiled code is dropped after each job, and a model's weights are too many to keep."""
-    return type(record.side.subject) is Case and record.side.settings.backend == "eager"
 
 
 def _peak_bytes(record: SideRecord) -> int:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from benchmark.core.rows.bisection import RevisionRow
 from benchmark.core.rows.comparison import ComparisonRow
-from benchmark.core.stats import paired
+from benchmark.core.stats import across_layouts, paired
 from benchmark.core.vocabulary import Standing, Status, Verdict
 from benchmark.tasks.bisect.revisions import Revisions
 from benchmark.tasks.common import judging
@@ -97,6 +97,7 @@ class Search:
     def _place(self, revision: str, attempt: int) -> RevisionRow:
         """Bad is what has more than half of the change between the ends."""
         ratios: list[float] = []
+        by_layout: list[float] = []  # between environments, the rounds of one pair of interpreters err alike
         cut = math.sqrt(self.ends.ratio or 1)
         for number, rounds in enumerate(_ROUNDS, attempt * len(_ROUNDS)):
             found = self.measure(Trial(self.revisions.good, revision, number, rounds))
@@ -105,8 +106,10 @@ class Search:
             if not (found.round_ratios and self.ends.ratio):
                 return _row(revision, found, self._standing(found, cut))
             ratios += found.round_ratios
+            by_layout += found.layout_ratios or ()
             found = replace(found, round_ratios=ratios)
-            judging.judge_ratio(found, estimate := paired(ratios), self.threshold)
+            estimate = across_layouts(by_layout) if by_layout else paired(ratios)
+            judging.judge_ratio(found, estimate, self.threshold)
             low, high = estimate.interval(_CONFIDENCE) or (0, math.inf)
             if not low <= cut <= high and (not attempt or rounds != _ROUNDS[0]):
                 return _row(revision, found, self._standing(found, cut))

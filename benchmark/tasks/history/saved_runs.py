@@ -54,6 +54,7 @@ class SavedRun:
     created: str | None
     file: str
     about: dict[str, Any] = field(default_factory=dict)  # its timer, and the settings that all of its rows have
+    shards: Sequence[tuple[int, int]] = ()
     is_whole: bool = True  # neither unfinished, nor a part of its shards
     points: dict[Track, Point] = field(default_factory=dict)
 
@@ -105,10 +106,10 @@ class SavedRuns:
         for (label, created), rows in parts.items():
             is_foreign = result.source is not None and len(parts) == 1
             run = SavedRun(label or (None if is_foreign else created) or Path(name).name, created, name)
-            run.is_whole, varying = result.complete, varying_settings(rows)
+            run.is_whole, run.shards, varying = result.complete, result.shards, varying_settings(rows)
             self.notes += [] if result.complete else [f"Warning: {name} is an unfinished run."]
             shared = [one for one in KEY_SETTINGS if one not in varying]
-            run.about = rows[0].values(*shared) | {"timer": result.timer, "shards": result.shards}
+            run.about = rows[0].values(*shared) | {"timer": result.timer}
             for row in rows:
                 self.rows[row.key] = replace(row, forward=None, backward=None)
                 run.points |= dict(self._points(result, row))
@@ -119,8 +120,8 @@ class SavedRuns:
             one, metric = row.of(direction), self._metric_of(row, row.of(direction))
             value = one.time_us if metric is WALL else one.value(metric.field)
             has_failed = row.status in FAILURES and row.failed_pass in (None, direction)
-            is_untrusted = row.is_withheld or not (metric.is_counted or _UNTRUSTED.isdisjoint(row.flags))
-            if not (has_failed or value or (is_untrusted and getattr(row, direction))):
+            is_spoilt = not (metric.is_counted or _UNTRUSTED.isdisjoint(row.flags))
+            if not (has_failed or value or ((is_spoilt or row.is_withheld) and getattr(row, direction))):
                 continue
             # Callgrind shows a program one made-up CPU, and memory is the same on any.
             is_portable = metric.is_counted and (metric is not INSTRUCTIONS or one.counter == "callgrind")
@@ -137,7 +138,7 @@ class SavedRuns:
             if has_failed:
                 failure = f"{Status(row.status)}: {row.reason}" if row.reason else row.status
                 yield track, Point(None, None, None, row.environment, underneath, failure)
-            elif not value or (_UNTRUSTED.intersection(row.flags) and not metric.is_counted):
+            elif not value or is_spoilt:
                 yield track, Point(None, None, None, row.environment, underneath)
             else:
                 typical = one.wall_us if metric is WALL and one.best_us else None
@@ -156,13 +157,12 @@ class SavedRuns:
         whole: dict[Hashable, SavedRun] = {}
         parts: dict[SavedRun, set[tuple[int, int]]] = {}
         for run in self.runs:
-            shards = run.about.pop("shards")
-            first = whole.setdefault(run.label if shards else run, run)
+            first = whole.setdefault(run.label if run.shards else run, run)
             if first is not run and first.points.keys() & run.points.keys():
                 whole[run] = run
             elif first is not run:
                 first.points |= run.points
-            parts.setdefault(whole.get(run, first), set()).update(shards)
+            parts.setdefault(whole.get(run, first), set()).update(run.shards)
         self.runs = list(whole.values())
         for run, shards in parts.items():
             run.is_whole &= all(len(shards) >= count for _, count in shards)
