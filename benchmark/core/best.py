@@ -1,7 +1,8 @@
 """What a call takes while nothing disturbs it, from many short visits.
 
 A shared machine flips between speeds, so a median lands on either. Disturbances only ever add time, and the least of
-visits that are spread over processes and seconds repeats. studies/repeatability.py checks the interval's coverage.
+visits that are spread over processes and seconds repeats, once a passing boost of the clock is taken out of each.
+studies/repeatability.py checks the interval's coverage.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ _NOISY_GAP, _LEAST_SHRINKING, _LEAST_GAPS = 0.05, 0.65, 20
 _USUAL_PROCESSES = 4  # fewer have less chance of a good place in memory, and of a quiet moment
 MOST_FELT = 1.5  # an operator's slowdown over the reference workload's
 QUICK = 0.14  # a reference time within this of the machine's best shows an undisturbed core; a shared one is 0.4 off
+FAR = 1.25  # times the best reference time; beyond that a core is shared, and not only at a lower clock
 _DRIFT = 0.04  # of the reference's best time between runs, which `_BETWEEN_RUNS` allows for
 _FREEDOM = 60  # the intervals rest on thousands of passes, not on a pass's own few processes
 _UNEVEN, _LEAST_FOR_UNEVEN = 2.0, 6  # beyond what a neighbour can do to another thread's core, unseen by the reference
@@ -33,6 +35,15 @@ class Visit(NamedTuple):
     best_us: float  # of a call, in the quickest slice
     mean_us: float  # of a call, once the caches are warm
     reference_us: float
+    cycles_us: float = 0.0  # of a fixed number of the core's cycles; 0: unknown
+
+    def at_clock(self, usual_cycles_us: float) -> Visit:
+        """Without what a higher clock than the usual one gave it.
+
+        A lower clock is not made up for, since a call that waits, or is bound by memory, has not felt it.
+        """
+        boost = _boost(self.cycles_us, usual_cycles_us)
+        return Visit(self.process, self.best_us * boost, self.mean_us * boost, self.reference_us * boost)
 
 
 class Best(NamedTuple):
@@ -45,6 +56,17 @@ class Best(NamedTuple):
 def quick_time_us(references_us: Sequence[float]) -> float:
     """The reference workload's time on an undisturbed core, from sorted ones. The very least may be a turbo's."""
     return references_us[len(references_us) // 50] if references_us else 0.0
+
+
+def _boost(cycles_us: float, usual_cycles_us: float) -> float:
+    return max(usual_cycles_us / cycles_us, 1) if cycles_us else 1
+
+
+def usual_speed(readings: Sequence[tuple[float, float]]) -> tuple[float, float]:
+    """An undisturbed core at its usual clock: the times of the reference workload and of the cycles, from such pairs."""
+    limit_us = FAR * quick_time_us(sorted(reference for reference, _ in readings))
+    usual = statistics.median([cycles for reference, cycles in readings if cycles and reference <= limit_us] or [0])
+    return quick_time_us(sorted(reference * _boost(cycles, usual) for reference, cycles in readings)), usual
 
 
 def quick_limit_us(quick_us: float) -> float:
@@ -84,8 +106,9 @@ def noise_of(gaps: Sequence[float]) -> float:
     return min(max(statistics.median(gaps) / _NOISY_GAP, _LEAST_SHRINKING), 1) if len(gaps) >= _LEAST_GAPS else 1
 
 
-def best_of(visits: Sequence[Visit], quick_us: float, noise: float = 1) -> Best:
-    best, reference_us = min(visit.best_us for visit in visits), min(visit.reference_us for visit in visits)
+def best_of(visits: Sequence[Visit], quick_us: float, noise: float = 1, typical_us: float = math.inf) -> Best:
+    best = min(typical_us, *(visit.best_us for visit in visits))
+    reference_us = min(visit.reference_us for visit in visits)
     # The largest may hold a pause of the host.
     means = sorted(visit.mean_us for visit in visits if is_quick(visit.reference_us, quick_us))[:-1]
     is_uneven = len(means) >= _LEAST_FOR_UNEVEN and statistics.fmean(means) > _UNEVEN * best

@@ -111,6 +111,7 @@ class Timing(NamedTuple):
     reference_us: float
     page_faults: int
     waiting: float = 0.0  # the time that threads spent waiting for a core, as a share of the request's
+    cycles_us: float = 0.0  # of a fixed number of the core's cycles; 0 if the calls ran on an accelerator
 
 
 class Visited(NamedTuple):
@@ -118,6 +119,7 @@ class Visited(NamedTuple):
     mean_us: float  # of a call, in the later half of the slices
     reference_us: float  # the slower of those before and after
     waiting: float
+    cycles_us: float = 0.0
 
 
 class DeviceTime(NamedTuple):

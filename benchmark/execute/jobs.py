@@ -117,6 +117,7 @@ class Slice(NamedTuple):
     calls: int
     time_us: float
     reference_us: float
+    cycles_us: float = 0.0
 
     @property
     def call_us(self) -> float:

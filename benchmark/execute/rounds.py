@@ -208,7 +208,8 @@ class _Round:
         process = self.layout if self.measurement.job.has_two_interpreters else process
         for turn, timing in zip(turns, timings, strict=True):
             record = self._pass(turn.slot)
-            record.slices.append(Slice(process, self.number, turn.calls, timing.time_us, timing.reference_us))
+            piece = Slice(process, self.number, turn.calls, timing.time_us, timing.reference_us, timing.cycles_us)
+            record.slices.append(piece)
             record.faults.append(timing.page_faults / turn.calls)
         for side in {turn.slot for turn in turns}:
             record = self._pass(side)

@@ -2,48 +2,52 @@
 
 from __future__ import annotations
 
-import bisect
+import statistics
 from collections.abc import Iterable, Sequence
 
-from benchmark.core.best import Visit, best_of, gap_of, is_quick, noise_of, quick_time_us
-from benchmark.core.messages import Failure
+from benchmark.core.best import FAR, Visit, best_of, gap_of, is_quick, noise_of, usual_speed
+from benchmark.core.messages import Failure, Visited
+from benchmark.core.pairs import round_medians
 from benchmark.core.vocabulary import Flag, Status
-from benchmark.execute.jobs import PassRecord, SideRecord
+from benchmark.execute.jobs import PassRecord, SideRecord, Slice
 
 _SHORTEST_US = 30  # in a shorter slice, the clock's own jitter could pass for a best time
-_UNLUCKY = 1.25  # times the quick reference time
+_GROWN = 1.02  # times as many readings, and they are summed up again
 _BUSY = 0.25  # of a pass's rounds, or of its visits; a few meet other work on any machine
 
 
 class Speed:
-    """The reference workload's time on an undisturbed core, as far as this run has seen one."""
+    """An undisturbed core at its usual clock, as far as this run has seen one."""
 
     def __init__(self) -> None:
-        self._references: list[float] = []
+        self.quick_us = 0.0  # the reference workload's time on it
         self.gaps: list[float] = []  # between the processes of each finished pass
+        self._readings: list[tuple[float, float]] = []
+        self._cycles_us, self._counted = 0.0, 0
 
-    def note(self, references_us: Iterable[float]) -> None:
-        for reference_us in references_us:
-            bisect.insort(self._references, reference_us)
+    def note(self, samples: Iterable[Slice | Visited]) -> None:
+        self._readings += [(one.reference_us, one.cycles_us) for one in samples]
+        if len(self._readings) > _GROWN * self._counted:
+            (self.quick_us, self._cycles_us), self._counted = usual_speed(self._readings), len(self._readings)
 
-    @property
-    def quick_us(self) -> float:
-        return quick_time_us(self._references)
+    def is_quick(self, visit: Visit) -> bool:
+        return is_quick(visit.at_clock(self._cycles_us).reference_us, self.quick_us)
 
     def quiet_processes(self, record: PassRecord) -> int:
         """Those in which the pass has met an undisturbed core."""
-        return len({visit.process for visit in _samples(record) if is_quick(visit.reference_us, self.quick_us)})
+        return len({visit.process for visit in self.samples(record) if is_quick(visit.reference_us, self.quick_us)})
 
     def was_unlucky(self, sides: Sequence[SideRecord]) -> bool:
         """A pass of these has a best time from a core that was far from its full speed."""
         bests = [one.best for side in sides if side.side.settings.device == "cpu" for one in side.passes.values()]
-        return any(best.reference_us > _UNLUCKY * self.quick_us for best in bests if best)
+        return any(best.reference_us > FAR * self.quick_us for best in bests if best)
 
-
-def _samples(record: PassRecord) -> list[Visit]:
-    slices = [piece for piece in record.slices if piece.round not in record.contended]
-    usable = [piece for piece in slices if piece.time_us >= _SHORTEST_US or not record.visits]
-    return record.visits + [Visit(one.process, one.call_us, one.call_us, one.reference_us) for one in usable]
+    def samples(self, record: PassRecord) -> list[Visit]:
+        """Its visits and usable slices, at the usual clock."""
+        slices = [piece for piece in record.slices if piece.round not in record.contended]
+        usable = [piece for piece in slices if piece.time_us >= _SHORTEST_US or not record.visits]
+        more = [Visit(one.process, one.call_us, one.call_us, one.reference_us, one.cycles_us) for one in usable]
+        return [visit.at_clock(self._cycles_us) for visit in record.visits + more]
 
 
 def drop_throttled(sides: Sequence[SideRecord]) -> None:
@@ -60,14 +64,14 @@ def drop_throttled(sides: Sequence[SideRecord]) -> None:
 
 def conclude(sides: Sequence[SideRecord], speed: Speed) -> None:
     """Drops what was timed while threads waited for a core, and finds the best times in the rest."""
-    gaps = (gap_of(_samples(record), speed.quick_us) for side in sides for record in side.passes.values())
+    gaps = (gap_of(speed.samples(record), speed.quick_us) for side in sides for record in side.passes.values())
     speed.gaps += [gap for gap in gaps if gap is not None]
     noise = noise_of(speed.gaps)
     for side in sides:
-        _conclude(side, speed.quick_us, noise)
+        _conclude(side, speed, noise)
 
 
-def _conclude(side: SideRecord, quick_us: float, noise: float) -> None:
+def _conclude(side: SideRecord, speed: Speed, noise: float) -> None:
     for record in (record for record in side.passes.values() if record.slices):
         rounds = {piece.round for piece in record.slices}
         visits = len(record.visits) + record.spoilt_visits
@@ -80,7 +84,11 @@ def _conclude(side: SideRecord, quick_us: float, noise: float) -> None:
             record.failure = record.failure or Failure(Status.SKIPPED, "withheld, since other work held the cores")
         else:
             record.slices = [piece for piece in record.slices if piece.round not in record.contended]
-            record.best = best_of(_samples(record), quick_us or record.slices[0].reference_us, noise)
+            quick_us, typical_us = (
+                speed.quick_us or record.slices[0].reference_us,
+                statistics.median(round_medians(record.slices)),
+            )
+            record.best = best_of(speed.samples(record), quick_us, noise, typical_us)
         if is_busy:
             side.flags.append(Flag.BUSY)
         if is_busy and not side.is_oversubscribed:  # nothing tells which of these were spoilt

@@ -13,7 +13,7 @@ import math
 from dataclasses import dataclass
 
 from benchmark.core import requests
-from benchmark.core.best import Visit, is_quick, quick_limit_us
+from benchmark.core.best import Visit, quick_limit_us
 from benchmark.core.messages import CONTENDED
 from benchmark.execute import sizing
 from benchmark.execute.job_workers import JobWorkers, SideFailed
@@ -55,7 +55,7 @@ class Visits:
         """For the pass that is open, once it has this round's slices. One that cannot be held is visited at once."""
         assert link.direction is not None
         one, slot = record.passes[link.direction], link.slot(side)
-        self._speed.note(piece.reference_us for piece in one.slices if piece.round == one.slices[-1].round)
+        self._speed.note(piece for piece in one.slices if piece.round == one.slices[-1].round)
         wanted = sizing.visits_for(one, self._plan)
         if not wanted or record.side.settings.device != "cpu":  # a slice must be long beside the wait for a device
             return
@@ -95,7 +95,7 @@ class Visits:
                 heapq.heappush(queue, (self._quick(visited, 0), place))
 
     def _quick(self, visited: _Visited, since: int) -> int:
-        return sum(is_quick(visit.reference_us, self._speed.quick_us) for visit in visited.one.visits[since:])
+        return sum(map(self._speed.is_quick, visited.one.visits[since:]))
 
     def _lacks(self, visited: _Visited) -> bool:
         may_try = visited.is_there and visited.tries < _TRIES * visited.wanted
@@ -114,11 +114,13 @@ class Visits:
         if (found := visited.link.ask(visited.side, request)) is None:
             return False
         visited.tries += 1
-        self._speed.note([found.reference_us])
+        self._speed.note([found])
         if found.waiting >= CONTENDED and not visited.record.is_oversubscribed:
             one.spoilt_visits += 1
         else:
-            one.visits.append(Visit(one.slices[-1].process, found.best_us, found.mean_us, found.reference_us))
+            one.visits.append(
+                Visit(one.slices[-1].process, found.best_us, found.mean_us, found.reference_us, found.cycles_us)
+            )
         return True
 
 

@@ -13,6 +13,7 @@ from benchmark.core.affinity import CAN_PIN, pinned
 
 _STAY_NS = 10**7  # on a core; the one just left needs a while to fall idle
 _STEPS = (*range(64),) * 10
+_LONG_NUMBER = 7**20_000
 
 
 def _once() -> int:
@@ -26,6 +27,20 @@ def _once() -> int:
 def reference_us() -> float:
     """The faster of two runs: the first pays for the cache lines that the operator took."""
     return min(_once(), _once()) / 1000
+
+
+def _chain() -> int:
+    start = perf_counter_ns()
+    hash(_LONG_NUMBER)
+    return perf_counter_ns() - start
+
+
+def cycles_us() -> float:
+    """The time of a fixed number of the core's cycles, which tells its clock.
+
+    Each step of the hash waits for the one before, so a neighbour on the core's other thread hardly slows it.
+    """
+    return min(_chain(), _chain()) / 1000
 
 
 def until_quick(limit_us: float, patience: float) -> float:

@@ -19,7 +19,7 @@ from benchmark.core.messages import CONTENDED, Timing, Turn, Visited
 from benchmark.worker import host, switches
 from benchmark.worker.calls.program import Clock, Frame, Loop
 from benchmark.worker.devices import Device
-from benchmark.worker.reference import reference_us
+from benchmark.worker.reference import cycles_us, reference_us
 
 _VISIT_NS, _MOST_SLICES = 10**6, 50
 _REST_SECONDS, _LOOK_NS = 0.25, 10**5  # Intel's OpenMP spins for 0.2 s
@@ -130,7 +130,7 @@ def time_turns(turns: Sequence[tuple[Workload, Turn]], reference: Callable[[], f
             workload, turn = turns[0]
             workload.time(waking)
             turns = [(workload, turn._replace(untimed=turn.untimed - waking)), *turns[1:]]
-        waiting, before = waiting_from_now(), reference()
+        cycles, waiting, before = cycles_us(), waiting_from_now(), reference()
         for workload, turn in turns:
             faults = _page_faults()  # not between the two: after a system call, a long path runs slowly for a while
             if turn.untimed:
@@ -141,8 +141,11 @@ def time_turns(turns: Sequence[tuple[Workload, Turn]], reference: Callable[[], f
             after = reference()
             timings.append(Timing(time_us, (before + after) / 2, faults))
             before = after
-    share = waiting()
-    return [timing._replace(waiting=share) for timing in timings]
+    cycles, share = min(cycles, cycles_us()), waiting()
+    return [
+        timing._replace(waiting=share, cycles_us=0 if workload.device.wait else cycles)
+        for timing, (workload, _) in zip(timings, turns, strict=True)
+    ]
 
 
 def time_cpu(workload: Workload, calls: int) -> tuple[float, float]:
@@ -173,13 +176,14 @@ def time_cpu(workload: Workload, calls: int) -> tuple[float, float]:
 def visit(workload: Workload, calls: int, before_us: float, reference: Callable[[], float] = reference_us) -> Visited:
     """The first slices warm the caches for the others. `before_us` is the reference workload's time just now."""
     with without_collection():
-        end = workload.clock() + _VISIT_NS
+        cycles, end = cycles_us(), workload.clock() + _VISIT_NS
         times = [workload.time(calls) / calls]
         waiting = waiting_from_now()  # once the threads are awake
         while len(times) < 2 or (workload.clock() < end and len(times) < _MOST_SLICES):
             times.append(workload.time(calls) / calls)
+        cycles = min(cycles, cycles_us())
         share, after_us, end = waiting(), reference(), workload.clock() + _RECOVERY_NS
         # Wide vector instructions lower some cores' clocks for a moment. That is the call's own doing.
         while _ALIKE * before_us < after_us < _SELF_INFLICTED * before_us and workload.clock() < end:
             after_us = reference()
-    return Visited(min(times), statistics.fmean(times[len(times) // 2 :]), max(before_us, after_us), share)
+    return Visited(min(times), statistics.fmean(times[len(times) // 2 :]), max(before_us, after_us), share, cycles)

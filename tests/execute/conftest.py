@@ -46,6 +46,7 @@ class Visit:
     call_us: float = 10
     best_us: float | None = None  # of a visit's quickest slice, if its slices differ
     reference_us: float = 20
+    cycles_us: float = 4
     page_faults: int = 0
     waiting: float = 0
     trouble: str | None = None  # hang, crash or raise
@@ -149,7 +150,11 @@ class FakeWorker:
             visit = self._visit(self.held[turn.slot])
             self.machine.timed.append((self, self.held[turn.slot].op, turn))
             self.machine.now += (turn.calls + turn.untimed) * visit.call_us / 1e6
-            timings.append(Timing(turn.calls * visit.call_us, visit.reference_us, visit.page_faults, visit.waiting))
+            timings.append(
+                Timing(
+                    turn.calls * visit.call_us, visit.reference_us, visit.page_faults, visit.waiting, visit.cycles_us
+                )
+            )
         return timings
 
     def Hold(self, slot, made_bytes):
@@ -166,7 +171,9 @@ class FakeWorker:
             return None
         self.machine.visited.append((self.machine.now, held.op))
         self.machine.now += max(2 * calls * visit.call_us / 1e6, 0.001)
-        return Visited(visit.best_us or visit.call_us, visit.call_us, visit.reference_us, visit.waiting)
+        return Visited(
+            visit.best_us or visit.call_us, visit.call_us, visit.reference_us, visit.waiting, visit.cycles_us
+        )
 
     def TimeSingly(self, slot, calls, untimed):
         self.is_awake = untimed > 0
