@@ -19,6 +19,7 @@ from benchmark.core.stats import CONFIDENCE, LogRatio, log, t_quantile
 _BETWEEN_RUNS = {5.0: 0.06, 50.0: 0.10}
 # That is for a machine whose passes' next best processes usually lie this far behind the best. It shrinks with the gap.
 _NOISY_GAP, _LEAST_SHRINKING, _LEAST_GAPS = 0.05, 0.65, 20
+_STREAMING_GAPS = 2  # neighbours in the shared cache change more between runs than between a run's processes
 _USUAL_PROCESSES = 4  # fewer have less chance of a good place in memory, and of a quiet moment
 MOST_FELT = 1.5  # an operator's slowdown over the reference workload's
 QUICK = 0.14  # a reference time within this of the machine's best shows an undisturbed core; a shared one is 0.4 off
@@ -63,7 +64,7 @@ def _boost(cycles_us: float, usual_cycles_us: float) -> float:
 
 
 def usual_speed(readings: Sequence[tuple[float, float]]) -> tuple[float, float]:
-    """An undisturbed core at its usual clock: the times of the reference workload and of the cycles, from such pairs."""
+    """From pairs of a reference time and the time of the cycles: those of an undisturbed core at its usual clock."""
     limit_us = FAR * quick_time_us(sorted(reference for reference, _ in readings))
     usual = statistics.median([cycles for reference, cycles in readings if cycles and reference <= limit_us] or [0])
     return quick_time_us(sorted(reference * _boost(cycles, usual) for reference, cycles in readings)), usual
@@ -106,7 +107,10 @@ def noise_of(gaps: Sequence[float]) -> float:
     return min(max(statistics.median(gaps) / _NOISY_GAP, _LEAST_SHRINKING), 1) if len(gaps) >= _LEAST_GAPS else 1
 
 
-def best_of(visits: Sequence[Visit], quick_us: float, noise: float = 1, typical_us: float = math.inf) -> Best:
+def best_of(
+    visits: Sequence[Visit], quick_us: float, noise: float = 1, typical_us: float = math.inf, streams: bool = False
+) -> Best:
+    """`streams`: the call's data does not fit the core's own caches."""
     best = min(typical_us, *(visit.best_us for visit in visits))
     reference_us = min(visit.reference_us for visit in visits)
     # The largest may hold a pause of the host.
@@ -116,7 +120,7 @@ def best_of(visits: Sequence[Visit], quick_us: float, noise: float = 1, typical_
         return Best(best, None, reference_us, is_uneven)
     processes = len(_runners_up(visits, quick_us)) + 2
     floor = _between_runs(best) * (noise if processes >= _USUAL_PROCESSES else math.sqrt(_USUAL_PROCESSES / processes))
-    half = math.hypot(floor, gap_of(visits, quick_us) or 0)
+    half = math.hypot(floor, (gap_of(visits, quick_us) or 0) * (_STREAMING_GAPS if streams else 1))
     # If no visit met an undisturbed core, a later run may find the call quicker by all that it felt of that.
     missed = MOST_FELT * max(log(reference_us / quick_us) - QUICK / 2, 0)
     return Best(best, (best * math.exp(-half - missed), best * math.exp(half)), reference_us, is_uneven)

@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 
 from benchmark.core.best import FAR, Visit, best_of, gap_of, is_quick, noise_of, usual_speed
+from benchmark.core.matching import STREAMING_BYTES
 from benchmark.core.messages import Failure, Visited
 from benchmark.core.pairs import round_medians
 from benchmark.core.vocabulary import Flag, Status
@@ -84,11 +85,10 @@ def _conclude(side: SideRecord, speed: Speed, noise: float) -> None:
             record.failure = record.failure or Failure(Status.SKIPPED, "withheld, since other work held the cores")
         else:
             record.slices = [piece for piece in record.slices if piece.round not in record.contended]
-            quick_us, typical_us = (
-                speed.quick_us or record.slices[0].reference_us,
-                statistics.median(round_medians(record.slices)),
-            )
-            record.best = best_of(speed.samples(record), quick_us, noise, typical_us)
+            quick_us, work = speed.quick_us or record.slices[0].reference_us, record.details.work
+            streams = bool(work and (work.bytes_moved or 0) > STREAMING_BYTES)
+            typical_us = statistics.median(round_medians(record.slices))
+            record.best = best_of(speed.samples(record), quick_us, noise, typical_us, streams)
         if is_busy:
             side.flags.append(Flag.BUSY)
         if is_busy and not side.is_oversubscribed:  # nothing tells which of these were spoilt

@@ -41,6 +41,33 @@ def test_intervals_narrow_only_where_many_passes_show_that_processes_agree(machi
     assert steady["best_interval_us"][1] == pytest.approx(10 * math.exp(floor), rel=1e-3)
 
 
+def at_clock(visit, speed):
+    """For one that is bound by the clock."""
+    visit.call_us, visit.reference_us, visit.cycles_us = 10 / speed, 20 / speed, 4 / speed
+
+
+def test_a_passing_boost_of_the_clock_is_no_best_time(machine):
+    machine.scripts["a"] = lambda visit: at_clock(visit, 1.1 if visit.process == 1 else 1)
+    one = run("a").rows[0]["forward"]
+    assert (one["best_us"], one["best_reference_us"]) == (10, 20)
+    assert min(piece["time_us"] / piece["calls"] for piece in one["slices"]) == pytest.approx(10 / 1.1, rel=1e-4)
+
+
+def test_a_wait_keeps_its_length_at_any_clock(machine):
+    def waits(visit):
+        at_clock(visit, (0.9, 1, 1, 1.1)[visit.process % 4])
+        visit.call_us = 100
+
+    machine.scripts["a"] = waits
+    assert run("a").rows[0]["forward"]["best_us"] == 100
+
+
+def test_the_best_time_is_never_above_the_typical_one(machine):
+    machine.scripts["boosted"] = lambda visit: at_clock(visit, 1.1)
+    one = run("a", "b", "boosted").rows[2]["forward"]
+    assert one["best_us"] == one["wall_us"] == pytest.approx(10 / 1.1, rel=1e-4)
+
+
 def test_a_pass_without_room_in_the_worker_is_visited_only_while_it_is_open(machine):
     machine.room = 2
     run(*"abc")
