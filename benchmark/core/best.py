@@ -12,7 +12,7 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from benchmark.core.stats import CONFIDENCE, LogRatio, log, t_quantile
+from benchmark.core.stats import CONFIDENCE, LogRatio, log, percentile, t_quantile
 
 # Logarithms, by a call's microseconds. Two runs differ by this much 19 times in 20 even where each run's processes
 # agree. A longer call touches more code and data, and so feels more of where they lie.
@@ -24,9 +24,17 @@ _USUAL_PROCESSES = 4  # fewer have less chance of a good place in memory, and of
 MOST_FELT = 1.5  # an operator's slowdown over the reference workload's
 QUICK = 0.14  # a reference time within this of the machine's best shows an undisturbed core; a shared one is 0.4 off
 FAR = 1.25  # times the best reference time; beyond that a core is shared, and not only at a lower clock
+_USUAL_CLOCK = 80  # percent of visits are at this clock or a higher one; the low end of its range is the steady one
 _DRIFT = 0.04  # of the reference's best time between runs, which `_BETWEEN_RUNS` allows for
 _FREEDOM = 60  # the intervals rest on thousands of passes, not on a pass's own few processes
 _UNEVEN, _LEAST_FOR_UNEVEN = 2.0, 6  # beyond what a neighbour can do to another thread's core, unseen by the reference
+
+
+class Reading(NamedTuple):
+    """Of a core's speed."""
+
+    reference_us: float
+    cycles_us: float
 
 
 class Visit(NamedTuple):
@@ -44,7 +52,7 @@ class Visit(NamedTuple):
         A lower clock is not made up for, since a call that waits, or is bound by memory, has not felt it.
         """
         boost = _boost(self.cycles_us, usual_cycles_us)
-        return Visit(self.process, self.best_us * boost, self.mean_us * boost, self.reference_us * boost)
+        return Visit(self.process, *(time_us * boost for time_us in self[1:]))
 
 
 class Best(NamedTuple):
@@ -52,6 +60,7 @@ class Best(NamedTuple):
     interval: tuple[float, float] | None  # holds a later run's value; None after a single process
     reference_us: float  # the least beside any visit
     is_uneven: bool = False  # undisturbed, its calls take far longer on average than at best
+    cycles_us: float = 0.0  # tells the clock at which a call takes `us`
 
 
 def quick_time_us(references_us: Sequence[float]) -> float:
@@ -63,11 +72,12 @@ def _boost(cycles_us: float, usual_cycles_us: float) -> float:
     return max(usual_cycles_us / cycles_us, 1) if cycles_us else 1
 
 
-def usual_speed(readings: Sequence[tuple[float, float]]) -> tuple[float, float]:
-    """From pairs of a reference time and the time of the cycles: those of an undisturbed core at its usual clock."""
-    limit_us = FAR * quick_time_us(sorted(reference for reference, _ in readings))
-    usual = statistics.median([cycles for reference, cycles in readings if cycles and reference <= limit_us] or [0])
-    return quick_time_us(sorted(reference * _boost(cycles, usual) for reference, cycles in readings)), usual
+def usual_speed(visits: Sequence[Reading], slices: Sequence[Reading]) -> Reading:
+    """Of an undisturbed core at its usual clock. In a slice, wide vector instructions may have lowered that."""
+    limit_us = FAR * quick_time_us(sorted(one.reference_us for one in visits))
+    usual = percentile([one.cycles_us for one in visits if one.reference_us <= limit_us] or [0], _USUAL_CLOCK)
+    references_us = (one.reference_us * _boost(one.cycles_us, usual) for one in (*visits, *slices))
+    return Reading(quick_time_us(sorted(references_us)), usual)
 
 
 def quick_limit_us(quick_us: float) -> float:
@@ -111,24 +121,27 @@ def best_of(
     visits: Sequence[Visit], quick_us: float, noise: float = 1, typical_us: float = math.inf, streams: bool = False
 ) -> Best:
     """`streams`: the call's data does not fit the core's own caches."""
-    best = min(typical_us, *(visit.best_us for visit in visits))
-    reference_us = min(visit.reference_us for visit in visits)
+    quickest, reference_us = min(visits, key=lambda visit: visit.best_us), min(one.reference_us for one in visits)
+    best = min(quickest.best_us, typical_us)
+    cycles_us = quickest.cycles_us * best / quickest.best_us if best else 0
     # The largest may hold a pause of the host.
     means = sorted(visit.mean_us for visit in visits if is_quick(visit.reference_us, quick_us))[:-1]
     is_uneven = len(means) >= _LEAST_FOR_UNEVEN and statistics.fmean(means) > _UNEVEN * best
     if len({visit.process for visit in visits}) < 2:
-        return Best(best, None, reference_us, is_uneven)
+        return Best(best, None, reference_us, is_uneven, cycles_us)
     processes = len(_runners_up(visits, quick_us)) + 2
     floor = _between_runs(best) * (noise if processes >= _USUAL_PROCESSES else math.sqrt(_USUAL_PROCESSES / processes))
     half = math.hypot(floor, (gap_of(visits, quick_us) or 0) * (_STREAMING_GAPS if streams else 1))
     # If no visit met an undisturbed core, a later run may find the call quicker by all that it felt of that.
     missed = MOST_FELT * max(log(reference_us / quick_us) - QUICK / 2, 0)
-    return Best(best, (best * math.exp(-half - missed), best * math.exp(half)), reference_us, is_uneven)
+    return Best(best, (best * math.exp(-half - missed), best * math.exp(half)), reference_us, is_uneven, cycles_us)
 
 
 def ratio_of(a: Best, b: Best, alike: bool) -> tuple[LogRatio, bool]:
-    """B over A, of two runs, and whether the machine's speed leaves a doubt. References count if runs are `alike`."""
-    centre = log(b.us) - log(a.us)
+    """B over A, of two runs, and whether the machine's speed leaves a doubt. Speeds count if runs are `alike`."""
+    clock = log(b.cycles_us) - log(a.cycles_us) if alike and a.cycles_us and b.cycles_us else 0
+    clock = clock if abs(clock) < log(FAR) else 0  # the cores are unlike, or one of them was shared
+    centre = log(b.us) - log(a.us) - clock
     if a.interval is None or b.interval is None:
         return LogRatio(centre), False
     ups = [log(high) - log(us) for us, (_, high) in ((a.us, a.interval), (b.us, b.interval))]
@@ -136,7 +149,11 @@ def ratio_of(a: Best, b: Best, alike: bool) -> tuple[LogRatio, bool]:
         max(2 * log(us) - log(low) - log(high), 0) for us, (low, high) in ((a.us, a.interval), (b.us, b.interval))
     ]
     # A whole run may have fallen in one slow spell, which only the other run can show.
-    drift = log(b.reference_us) - log(a.reference_us) if alike else 0
-    slack = max(missed[1], MOST_FELT * (drift - _DRIFT)), max(missed[0], MOST_FELT * (-drift - _DRIFT))
+    drift = log(b.reference_us) - log(a.reference_us) - clock if alike else 0
+    # A call that waits, or is bound by memory, has not felt the clock.
+    slack = (
+        max(missed[1], MOST_FELT * (drift - _DRIFT), -clock - _DRIFT),
+        max(missed[0], MOST_FELT * (-drift - _DRIFT), clock - _DRIFT),
+    )
     error = math.hypot(*ups) / math.sqrt(2) / t_quantile(CONFIDENCE, _FREEDOM)  # each interval spans two runs already
     return LogRatio(centre, error, _FREEDOM, slack), max(slack) > QUICK

@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 from collections.abc import Iterable, Sequence
 
-from benchmark.core.best import FAR, Visit, best_of, gap_of, is_quick, noise_of, usual_speed
+from benchmark.core.best import FAR, Reading, Visit, best_of, gap_of, is_quick, noise_of, usual_speed
 from benchmark.core.matching import STREAMING_BYTES
 from benchmark.core.messages import Failure, Visited
 from benchmark.core.pairs import round_medians
@@ -23,13 +23,14 @@ class Speed:
     def __init__(self) -> None:
         self.quick_us = 0.0  # the reference workload's time on it
         self.gaps: list[float] = []  # between the processes of each finished pass
-        self._readings: list[tuple[float, float]] = []
+        self._visits, self._slices = list[Reading](), list[Reading]()
         self._cycles_us, self._counted = 0.0, 0
 
     def note(self, samples: Iterable[Slice | Visited]) -> None:
-        self._readings += [(one.reference_us, one.cycles_us) for one in samples]
-        if len(self._readings) > _GROWN * self._counted:
-            (self.quick_us, self._cycles_us), self._counted = usual_speed(self._readings), len(self._readings)
+        for one in samples:
+            (self._slices if isinstance(one, Slice) else self._visits).append(Reading(one.reference_us, one.cycles_us))
+        if (count := len(self._visits) + len(self._slices)) > _GROWN * self._counted:
+            (self.quick_us, self._cycles_us), self._counted = usual_speed(self._visits, self._slices), count
 
     def is_quick(self, visit: Visit) -> bool:
         return is_quick(visit.at_clock(self._cycles_us).reference_us, self.quick_us)

@@ -7,6 +7,7 @@ import math
 import pytest
 
 import benchmark
+from benchmark.core import best
 from benchmark.execute.cores import BusyMachineWarning
 from benchmark.utils.benchmark_utils import run_performance_test
 
@@ -66,6 +67,25 @@ def test_the_best_time_is_never_above_the_typical_one(machine):
     machine.scripts["boosted"] = lambda visit: at_clock(visit, 1.1)
     one = run("a", "b", "boosted").rows[2]["forward"]
     assert one["best_us"] == one["wall_us"] == pytest.approx(10 / 1.1, rel=1e-4)
+
+
+@pytest.mark.parametrize(("speed", "times", "verdict"), [(0.97, 1, "same"), (0.87, 1, "unsure"), (1.1, 1.25, "slower")])
+def test_compare_allows_for_another_clock(machine, speed, times, verdict):
+    def changed(visit):
+        at_clock(visit, speed)
+        visit.call_us *= times
+
+    base = run("a")
+    machine.scripts["a"] = changed
+    (row,) = benchmark.compare(base, run("a")).rows
+    assert (row["ratio"], row["verdict"]) == (pytest.approx(times, rel=1e-4), verdict)
+    assert row["interval"][0] < row["b_us"] / row["a_us"] < row["interval"][1]  # as a wait would have it
+
+
+def test_a_call_that_streams_gets_a_wider_interval_for_the_same_spread():
+    visits = [best.Visit(process, 100 * 1.2**process, 200, 20) for process in range(4)]
+    (_, high), (_, streaming_high) = (best.best_of(visits, 20, streams=one).interval for one in (False, True))
+    assert 130 < high < 140 < 170 < streaming_high
 
 
 def test_a_pass_without_room_in_the_worker_is_visited_only_while_it_is_open(machine):

@@ -58,6 +58,7 @@ class Pass(PassColumns, kw_only=True):
     best_interval_us: Interval | None = None
     cpu_interval_us: Sparse[Interval] = None
     best_reference_us: Sparse[Amount] = None  # the reference workload's least time beside a visit
+    best_cycles_us: Sparse[Amount] = None  # of a fixed number of the core's cycles, at the best time's clock
     visits: Sparse[Count] = None
     wall_interval_us: Interval | None = None
     interval_covers: str | None = None

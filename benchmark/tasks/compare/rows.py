@@ -156,7 +156,9 @@ def _amounts(ours: Pass, theirs: Pass, metrics: Metrics) -> tuple[float | None, 
 
 
 def _best(one: Pass) -> best.Best | None:
-    return best.Best(one.best_us, one.best_interval_us, one.best_reference_us or 0) if one.best_us else None
+    if not one.best_us:
+        return None
+    return best.Best(one.best_us, one.best_interval_us, one.best_reference_us or 0, cycles_us=one.best_cycles_us or 0)
 
 
 def _outcome(row: RunRow | None, direction: str) -> Outcome:

@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 PLAN = Plan(
     rounds=4,
     extra_rounds=2,
-    visits=5,
+    visits=3,
     layouts=2,
     least_round_seconds=0.6,
     round_us=1500,

@@ -149,6 +149,7 @@ def _add_best(one: Pass, record: PassRecord, best: Best) -> None:
     """The operator's own time, the rates and the bound all rest on it."""
     one.best_us, one.best_interval_us = tidy(best.us), tidy_interval(best.interval)
     one.best_reference_us, one.visits = tidy(best.reference_us), len(record.visits) + len(record.slices)
+    one.best_cycles_us = tidy(best.cycles_us) or None
     device_us = one.op_us if record.has_device_time else None
     if record.op_us and record.op_shares:  # the profiler slows a call, and sees it at whichever speed the machine has
         share = statistics.median(record.op_shares)
