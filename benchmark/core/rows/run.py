@@ -10,7 +10,7 @@ from benchmark.core.stats import tidy
 from benchmark.core.vocabulary import Flag, Status
 
 
-class SavedSlice(Record):
+class SavedSlice(Record, gc=False):  # a large run has a million
     process: int
     round: int
     calls: Positive
