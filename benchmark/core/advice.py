@@ -22,11 +22,13 @@ class Idea:
     caveats: tuple[str, ...] = ()  # with one, it may differ on extreme values
     lowers_precision: bool = False
     changes: Changes = ()
+    is_like_autocast: bool = False  # which does it for all calls of a model
 
     def __add__(self, other: Idea) -> Idea:
         kinds, caveats = dict.fromkeys(self.kinds + other.kinds), dict.fromkeys(self.caveats + other.caveats)
         lowers = self.lowers_precision or other.lowers_precision
-        return Idea((*kinds,), (*caveats,), lowers, self.changes + other.changes)
+        is_like_autocast = self.is_like_autocast or other.is_like_autocast
+        return Idea((*kinds,), (*caveats,), lowers, self.changes + other.changes, is_like_autocast)
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from benchmark.tasks.verify.matches import CallMatch
 _WORTH_SCREENING, _WORTH_COMBINING = 1.15, 1.5  # rough ratios
 _MOST_SCREENED, _MOST_COMBINED, _MOST_VETTED = 10, 2, 6
 _WORTH_COMBINED = 0.9  # of the simpler suggestion's time
+_PRICE_OF_A_STEP = 1.07  # of two suggestions that chance could swap, the simpler goes first
 _LAWS = (Kind.STRIDES, Kind.MEMORY_FORMAT, Kind.DTYPE, Kind.AXIS, Kind.PADDING)  # they go after a spelling
 _OTHER_STRIDES = "the result has other strides"
 
@@ -50,7 +51,7 @@ class Found:
 def search(bench: Bench, target: Target, compiles: bool) -> Found:
     found, case = Found(target), target.case
     try:
-        proposed = _proposed(bench, case)
+        proposed = _proposed(bench, case, target.is_inner)
     except Refused as refusal:
         found.reason = public_text(refusal.failure.reason)
         return found
@@ -73,10 +74,11 @@ def search(bench: Bench, target: Target, compiles: bool) -> Found:
     return found
 
 
-def _proposed(bench: Bench, case: Case) -> Proposed:
+def _proposed(bench: Bench, case: Case, is_inner: bool) -> Proposed:
     """Raises Refused."""
     request = Propose(case, bench.settings, bench.plan.seed, USER_SPELLINGS)
-    return bench.pool.ask(bench.pool.worker(bench.launch, bench.settings, "proposer"), request, bench.plan.timeout)
+    found = bench.pool.ask(bench.pool.worker(bench.launch, bench.settings, "proposer"), request, bench.plan.timeout)
+    return replace(found, proposals=[one for one in found.proposals if not (is_inner and one.idea.is_like_autocast)])
 
 
 def _cost(proposal: Proposal) -> float:
@@ -91,7 +93,7 @@ def _combined(bench: Bench, proposals: Sequence[Proposal], target: Target) -> li
     best = {one.idea.kinds: one for one in sorted(plain, key=_cost, reverse=True)}
     for first in sorted(best.values(), key=_cost)[:_MOST_COMBINED]:
         try:
-            seconds = [] if bench.is_over else _proposed(bench, first.case).proposals
+            seconds = [] if bench.is_over else _proposed(bench, first.case, target.is_inner).proposals
         except Refused:
             continue
         for one in seconds:
@@ -113,7 +115,7 @@ def _chosen(bench: Bench, case: Case, promising: list[Proposal]) -> list[Proposa
         lambda one: not one.idea.lowers_precision and not one.idea.caveats,
     ]
     vetted = 0
-    for proposal in promising:
+    for proposal in sorted(promising, key=lambda one: one.ratio * _PRICE_OF_A_STEP ** len(one.idea.kinds)):
         is_setting, idea = proposal.case == case, proposal.idea
         proposal = _noting(proposal, [] if proposal.keeps_strides else [_OTHER_STRIDES])
         if is_setting and Kind.COMPILER not in proposal.idea.kinds:

@@ -26,6 +26,7 @@ class ModelSearch:
 
     def __post_init__(self) -> None:
         self.found = Found(Target(self.case), _CALL, is_measured=True)
+        self._promising: list[Proposal] = []  # what is too small to prove alone may still add up
 
     def _edited(self, edits: Edits, idea: Idea, python: str) -> Proposal:
         return Proposal(EditedCase(**vars(self.case), edits=edits), idea, python)
@@ -33,6 +34,8 @@ class ModelSearch:
     def _try(self, bench: Bench, proposals: Sequence[Proposal]) -> None:
         self.found.count(proposals)
         promising = [*filter(bench.is_promising, bench.screen(self.case, proposals))]
+        self._promising += promising
+        promising.sort(key=lambda one: one.idea.lowers_precision)
         self.found.gains += (gains := bench.confirm(self.case, promising))
         self.found.explain(bench, len(promising) - len(gains))
 
@@ -52,18 +55,17 @@ class ModelSearch:
         """Single gains overstate, and one change can undo another's."""
         exact = list(self._sets(parts, may_lower=False))
         lossy = [one for one in self._sets(parts, may_lower=True) if one.idea.lowers_precision]
-        screened = [*filter(bench.is_promising, bench.screen(self.case, [*exact, *lossy]))]
-        best = {one.idea.lowers_precision: one for one in screened[::-1]}
+        best = [sets if len(sets) < 2 else bench.until(0.3).screen(self.case, sets) or sets for sets in (exact, lossy)]
         self.found.count([*exact, *lossy])
-        self.found.gains += bench.confirm(self.case, [*best.values()], stage=2)
+        self.found.gains += bench.confirm(self.case, [sets[0] for sets in best if sets], stage=2)
 
     def _sets(self, parts: Sequence[Found], may_lower: bool) -> Iterator[Proposal]:
-        edits = [one.proposal.case.edits for one in self.found.gains if isinstance(one.proposal.case, EditedCase)]
+        edits = [one.case.edits for one in self._promising if isinstance(one.case, EditedCase)]
         folds, is_channels_last = any(one.folds for one in edits), any(one.is_channels_last for one in edits)
         replacements, idea = _replacements(parts, self.survey.folded_nodes if folds else frozenset(), may_lower)
         for chosen in dict.fromkeys(
             Edits(replacements if replaces else (), folds, converts)
-            for converts in {is_channels_last, False}
+            for converts in (is_channels_last, False)
             for replaces in (True, False)
         ):
             if chosen.replacements or (chosen.folds and chosen.is_channels_last):

@@ -35,7 +35,7 @@ _OTHER_DTYPES: list[tuple[tuple[torch.dtype, ...], torch.dtype, Idea]] = [
     (_WHOLE[:3], torch.int32, Idea((Kind.DTYPE,), ("intermediate results do not wrap around",))),
     (_WHOLE, torch.float64, Idea((Kind.DTYPE,), ("exact only up to 2^53",))),
     ((torch.float64,), torch.float32, _lossy("float32 in the place of float64")),
-    ((torch.float32,), torch.bfloat16, _lossy("bfloat16 in the place of float32")),
+    ((torch.float32,), torch.bfloat16, replace(_lossy("bfloat16 in the place of float32"), is_like_autocast=True)),
 ]
 
 
