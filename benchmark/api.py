@@ -146,6 +146,8 @@ def advise(
     def faster(lower_precision: bool) -> Any:
         from benchmark.worker.advise.faster import of_given
 
+        if lower_precision not in command.edits:
+            warnings.warn("no change of the module was confirmed, so this is a plain copy", stacklevel=3)
         return of_given(given, command.edits.get(lower_precision, Edits()), command.asked[0].dtype)
 
     advice._faster = faster

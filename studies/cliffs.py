@@ -16,6 +16,7 @@ import sys
 from pathlib import Path
 
 import benchmark
+from benchmark import nd_operations
 from benchmark.core.call_parser import parse_call
 from benchmark.core.calls import tensors_of
 from benchmark.core.dtypes import dtype_of
@@ -114,6 +115,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
     folder.mkdir(exist_ok=True)
+    nd_operations._load_all()
     if not (rough := folder / "rough.json").exists():
         rough.write_text(json.dumps(rough_ratios()))
     screened = json.loads(rough.read_text())

@@ -262,6 +262,13 @@ class JudgeDraws(Request[str | None]):
 # Advice
 
 
+class AuditSpellings(Request[list[str]]):
+    """What is wrong with the user's."""
+
+    settings: Settings
+    spellings: Sequence[Any]  # a Python program's own
+
+
 class Propose(Request[advice.Proposed]):
     case: Case
     settings: Settings

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import sys
 import time
@@ -26,7 +27,7 @@ def silence(stream: TextIO) -> None:
 
 
 @contextlib.contextmanager
-def progress(label: str | None, total: int) -> Iterator[Callable[[float], None]]:
+def progress(label: str | None, total: int, deadline: float = math.inf) -> Iterator[Callable[[float], None]]:
     """Gives a function that takes the work done since its last call. Nothing is drawn in between, during timing,
     or at all without a label."""
     if not label or not total:
@@ -35,7 +36,7 @@ def progress(label: str | None, total: int) -> Iterator[Callable[[float], None]]
         with _bar(label, total) as advance:
             yield advance
     else:
-        yield _lines(label, total)
+        yield _lines(label, total, deadline)
 
 
 @contextlib.contextmanager
@@ -59,7 +60,7 @@ def _bar(label: str, total: int) -> Iterator[Callable[[float], None]]:
         yield advance
 
 
-def _lines(label: str, total: int) -> Callable[[float], None]:
+def _lines(label: str, total: int, deadline: float) -> Callable[[float], None]:
     start = told = time.monotonic()
     count = 0.0
 
@@ -69,7 +70,8 @@ def _lines(label: str, total: int) -> Callable[[float], None]:
         is_last = count > total - 1e-6
         if now - told > _LINE_SECONDS or is_last:
             told = now
-            rest = f"in {now - start:.1f} s" if is_last else f"about {(now - start) * (total / count - 1):.0f} s left"
+            left = min((now - start) * (total / count - 1), max(deadline - now, 0))
+            rest = f"in {now - start:.1f} s" if is_last else f"about {left:.0f} s left"
             tell(f"{label} {int(count + 1e-6):,}/{total:,}, {rest}")
 
     return advance

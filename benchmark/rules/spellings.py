@@ -26,6 +26,8 @@ TIES = "ties share the gradient"
 ORDER = "equal values may come in another order"
 RANGE = "overflows or underflows sooner"
 CANCELS = "loses digits where terms cancel"
+_HIDES = "a NaN hides the values beside it"
+_ROOTS = f"{RANGE}; minus infinity gives NaN"
 _MOST_UNROLLED, _MOST_EXPONENT, _MOST_BROADCAST = 4, 32, 16
 
 
@@ -59,9 +61,9 @@ def _line(example: str, instead: Any, caveat: str | None = None, each: str = "$"
         yield Spelling(example.replace("$", word), instead.replace("$", word) if each != "$" else instead, caveat)
 
 
-def _power(exponent: float) -> str | None:
+def _power(exponent: float, fraction: float = 0) -> str | None:
     whole, rest = divmod(abs(exponent), 1)
-    if rest not in (0, 0.5) or not 0 < abs(exponent) <= _MOST_EXPONENT:
+    if rest != fraction or not 0 < abs(exponent) <= _MOST_EXPONENT:
         return None
     text = "x"
     for bit in f"{int(whole):b}"[1:]:
@@ -112,6 +114,10 @@ def _variance(end: str) -> Callable[..., str]:
     return instead
 
 
+def _interleaved(shape: list[int]) -> str | None:
+    return "stack(x.unbind(-1), -1)" if shape and shape[-1] <= _MOST_UNROLLED else None
+
+
 def _small_product(shape: list[int]) -> str | None:
     return "(x.unsqueeze(-1) * y.unsqueeze(-3)).sum(-2)" if shape[-1] <= _MOST_BROADCAST else None
 
@@ -123,6 +129,7 @@ _RMS = "x * (x.square().mean(-1, True) + 1e-6).rsqrt()"
 _ROWS = " with y=T([16]), z=T([16])"
 _INNER = "0.7978845608028654 * (x + 0.044715 * x ** 3)"
 _ATTENTION = "F.scaled_dot_product_attention(x, y.mT, z, {}scale=c)"
+_APART, _POINTS = "(x[:, None] - y[None])", "x.squeeze(-2), y.flatten(-3, -2)"
 _MASK = " with w=T([16, 16], b8, density=0.3)"
 
 _LINES = (
@@ -152,12 +159,17 @@ _LINES = (
     _line("x.all(1) with x=T([16, 4], b8)", "x.view(u8).amin(dim, keepdim).bool()"),
     _line("x.any() with x=T([16, 4], b8)", "x.view(u8).amax().bool()"),
     _line("x.all() with x=T([16, 4], b8)", "x.view(u8).amin().bool()"),
+    _line("(x > 0.9).any(0)", "x.amax(dim, keepdim) > c", _HIDES),
+    _line("(x < -0.9).any(0)", "x.amin(dim, keepdim) < c", _HIDES),
+    _line("(x > -0.9).all(0)", "x.amin(dim, keepdim) > c"),
+    _line("(x < 0.9).all(0)", "x.amax(dim, keepdim) < c"),
     _line("x.sum() with x=T([16, 4], b8)", "x.count_nonzero()"),
     _line("x.sum(1) with x=T([16, 4], b8)", "x.sum(dim, keepdim, dtype=i32).long()"),
     _line("x.exp().sum(1).log()", "x.logsumexp(dim, keepdim)"),
     # Element by element
     _line("x ** 4", _power, RANGE),
-    _line("x ** 1.7 with x=T([16], values=(0.1, 2))", "(x.log() * exponent).exp()", RANGE),
+    _line("x ** 2.5 with x=T([16], values=(0.1, 2))", lambda exponent: _power(exponent, 0.5), _ROOTS),
+    _line("x ** 1.7 with x=T([16], values=(0.1, 2))", "(x.log() * exponent).exp()", _ROOTS),
     _line("3.0 ** x", "(x * math.log(c)).exp()", RANGE),
     _line("1 / x.sqrt()", "x.rsqrt()"),
     _line("(1 + x).log()", "x.log1p()"),
@@ -209,6 +221,11 @@ _LINES = (
     _line("(x * y).sum(-1)", "einsum('...i,...i->...', x, y)"),
     _line("(x @ y).diagonal()", "(x * y.mT).sum(-1)"),
     _line("(x @ y).trace()", "(x * y.mT).sum()"),
+    _line(f"{_APART}.square().sum(-1).sqrt()", f"cdist({_POINTS})", CANCELS),
+    _line(f"{_APART}.square().sum(-1)", f"cdist({_POINTS}).square()", CANCELS),
+    _line("(x[:, None] - y).square().sum(-1).sqrt()", "cdist(x.squeeze(-2), y)", CANCELS),
+    _line(f"{_APART}.norm(dim=-1)", f"cdist({_POINTS})", CANCELS),
+    _line(f"{_APART}.abs().sum(-1)", f"cdist({_POINTS}, 1)"),
     _line("x.diag() @ y with x=T([16])", "x.unsqueeze(-1) * y"),
     _line("x.inverse() @ y with x=T([16, 16], values='well_conditioned')", "linalg.solve(x, y)"),
     _line("einsum('ij,jk->ik', x, y)", "x @ y"),
@@ -231,6 +248,11 @@ _LINES = (
     # Indexing
     _line("x[y] with y=T([8], i64, values=(0, 16))", "x.index_select(0, y)", "takes no negative index"),
     _line("x[:, y] with y=T([8], i64, values=(0, 16))", "x.index_select(1, y)", "takes no negative index"),
+    _line("x.contiguous() with x=T([8, 8, 3], stride=(8, 1, 64))", _interleaved),
+    _line(
+        "isin(x, y) with x=T([64], i64, values=(0, 32)), y=T([8], i64, values=(0, 32))",
+        "s = y.flatten().sort().values; s[searchsorted(s, x).clamp(max=len(s) - 1)] == x",
+    ),
     _line("x[y].sum() with y=T([16, 16], b8)", "(x * y).sum()"),
     _line("one_hot(y, 16).float() @ x with y=T([8], i64, values=(0, 16))", "F.embedding(y, x)"),
     _line(

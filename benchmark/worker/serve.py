@@ -31,7 +31,7 @@ from benchmark.worker import (
     switches,
     timer,
 )
-from benchmark.worker.advise.proposing import propose
+from benchmark.worker.advise.proposing import audit, propose
 from benchmark.worker.advise.surveying import survey
 from benchmark.worker.calls import coverage, outputs, prepared, resolve, selection, values
 from benchmark.worker.checks import distance, new_values
@@ -110,6 +110,7 @@ def answers(slots: Slots) -> dict[type, Callable[[Any], Any]]:
         **requests.ListNodes.by(lambda ask: capture.nodes_of(ask.origin)),
         **requests.SaveRange.by(lambda ask: save_range(ask.origin, ask.span, ask.path)),
         **Verifier().answers(),
+        **requests.AuditSpellings.by(lambda ask: audit([*ask.spellings, *USER_SPELLINGS], ask.settings)),
         **requests.Propose.by(lambda ask: propose(ask.case, ask.settings, ask.seed, _spellings(ask.spellings))),
         **requests.SurveyStep.by(lambda ask: survey(ask.case, ask.settings, ask.seed, _spellings(ask.spellings))),
         **requests.ListUserRungs.by(lambda ask: list(USER_RUNGS)),

@@ -52,6 +52,7 @@ def test_a_users_spelling_is_confirmed_with_what_differs_and_its_command_runs(op
     row = result["rows"][0]
     assert (row["kind"], row["python"], row["suggestion"]) == ("spelling", "x.relu()", "x.relu() with x=T([8, 8])")
     assert row["caveat"] == "differs on values with NaN" and row["interval"][1] < 1 and row["max_error"] == 0
+    assert min(row["ratio"], row["backward_ratio"]) <= row["both_ratio"] <= max(row["ratio"], row["backward_ratio"])
     assert opperf(*shlex.split(row["command"])[1:], "--pass", "forward")[0] == 0
     (tmp_path / "advice.json").write_text(json.dumps(result))
     assert "x.relu()" in opperf("report", "advice.json", "-o", "advice.html")[1]
@@ -106,6 +107,22 @@ def test_a_dump_is_searched_until_the_budget_ends(opperf):
 def test_a_case_that_does_not_run_is_named(opperf):
     status, out, _ = opperf("advise", "mm(T([4]), T([4]))")
     assert status == 1 and "Could not run mm(T([4]), T([4]))" in out and "matrix" in out
+
+
+@pytest.mark.parametrize(("name", "hint"), [("absent.json", "no such file"), ("calls.txt", "--cases")])
+def test_a_file_that_is_no_trace_gets_its_hint(opperf, tmp_path, name, hint):
+    (tmp_path / "calls.txt").write_text("relu(T([4]))")
+    status, _, err = opperf("advise", name)
+    assert status == 2 and hint in err.lower()
+
+
+@pytest.mark.parametrize(("backward", "both", "is_warned"), [(30, 2.1, True), (3, 0.8, False)])
+def test_a_slower_backward_is_spelt_out(opperf, tmp_path, backward, both, is_warned):
+    row = {"case": "f(x)", "kind": "spelling", "suggestion": "g(x)", "original": "f(x)", "python": "g(x)", "ratio": 0.1}
+    row |= {"interval": [0.1, 0.2], "backward_ratio": backward, "backward_interval": [2, 40], "both_ratio": both}
+    (tmp_path / "a.json").write_text(json.dumps({"format": 1, "kind": "advise", "environments": {}, "rows": [row]}))
+    out = opperf("report", "a.json")[1]
+    assert f"both passes {both} times" in out and ("not for training" in out) == is_warned
 
 
 def test_a_wrong_spelling_is_refused_at_once():

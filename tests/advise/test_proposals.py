@@ -10,9 +10,9 @@ from benchmark import nd_operations
 from benchmark.core.call_parser import parse_call
 from benchmark.core.cases import Case
 from benchmark.core.settings import Settings
-from benchmark.rules.spellings import SPELLINGS
+from benchmark.rules.spellings import SPELLINGS, Spelling
 from benchmark.worker.advise import trying
-from benchmark.worker.advise.proposing import propose
+from benchmark.worker.advise.proposing import audit, propose
 
 SETTINGS = Settings(device="cpu", threads=1)
 
@@ -42,7 +42,6 @@ def test_a_spelling_is_found_in_its_example_and_its_python_agrees_on_other_value
     call = found.proposals[0].case.calls[0]
     other = trying.Original(parse_call(str(spelling.example_call)), SETTINGS, seed=7)
     names = dict(zip((let.name for let in call.lets), other.prepared(other.call).inputs[0], strict=True))
-    names["signed_log1p"] = lambda x: x.sign() * x.abs().log1p()
     python = found.proposals[0].python
     torch.testing.assert_close(value_of(python, names), value_of(found.python, names), atol=1e-4, rtol=1e-3)
 
@@ -75,6 +74,20 @@ def test_a_law_or_pattern_is_applied_in_the_users_own_spelling(call, python):
 def test_what_gives_other_values_is_not_proposed():
     pythons = [one.python for one in proposed("(x := T([64])) * (1.7 * x).sigmoid()").proposals]
     assert pythons and not [one for one in pythons if "silu" in one]
+
+
+@pytest.mark.parametrize(
+    ("example", "instead", "fault"),
+    [
+        ("x.logsumexp(1)", "x.exp().sum(dim).log()", None),
+        ("x.logsumexp(1)", "x.sum(dim)", "it gives other values"),
+        ("x.logsumexp(1)", "x.exp().sum(dimm).log()", "a name that the example does not give"),
+        ("x.logsumexp(1)", "typo.lse(x, dim)", "typo"),
+        ("x.logsumexp(5)", "x.exp().sum(dim).log()", "the example does not run"),
+    ],
+)
+def test_a_users_spelling_is_held_against_its_example(example, instead, fault):
+    assert [fault in line for line in audit([Spelling(example, instead)], SETTINGS)] == ([True] if fault else [])
 
 
 def test_lower_precision_and_other_strides_are_marked():

@@ -24,6 +24,7 @@ class AdviceRow(Row, kw_only=True):
     saved_us: Amount | None = None  # in all `count` calls
     backward_ratio: Ratio | None = None
     backward_interval: Interval | None = None
+    both_ratio: Ratio | None = None  # of forward and backward together
     a_bytes: Amount | None = None  # at forward's peak
     b_bytes: Amount | None = None
     max_error: float | None = None

@@ -33,8 +33,10 @@ def document(result: AdviceResult) -> Document:
 def _summary(result: AdviceResult) -> str:
     cases = plural(len(result.searched), "case")
     text = f"{plural(len(result.rows), 'confirmed gain')} in {cases}." if result.rows else f"Nothing found in {cases}."
+    if result.searched and not any(one.is_measured for one in result.searched):
+        text = f"Could not run {cases}."
     if result.unreached:
-        text += f" The budget did not reach {result.unreached:,} more; raise --budget."
+        text += f" The budget did not reach {result.unreached:,} more; raise it."
     return text if result.complete else f"{text} The run was interrupted."
 
 
@@ -59,8 +61,15 @@ def _lines(number: int, row: AdviceRow) -> Iterator[str]:
     facts = [] if row.max_error is None else [f"max error {row.max_error:.2g}"]
     if row.a_bytes is not None and row.b_bytes is not None:
         facts.append(f"peak memory {format_bytes(row.b_bytes)} against {format_bytes(row.a_bytes)}")
-    yield from (f"# {one_line(line, 400)}" for line in ("; ".join(facts), row.caveat) if line)
+    yield from (f"# {one_line(line, 400)}" for line in ("; ".join(facts), _in_training(row), row.caveat) if line)
     yield from row.python.splitlines()
+
+
+def _in_training(row: AdviceRow) -> str | None:
+    if not (row.both_ratio and row.backward_ratio and row.backward_interval and row.backward_interval[0] > 1):
+        return None
+    text = f"backward takes {row.backward_ratio:.3g} times as long, and both passes {row.both_ratio:.3g} times"
+    return f"not for training: {text}" if row.both_ratio > 1 else text
 
 
 def _nothing(searched: Sequence[Searched]) -> Iterator[str]:
@@ -79,7 +88,9 @@ def _nothing(searched: Sequence[Searched]) -> Iterator[str]:
 def _tried(searched: Sequence[Searched]) -> str:
     counts = sum((Counter(one.tried) for one in searched), Counter[str]())
     listed = ", ".join(f"{kind} {count:,}" for kind, count in counts.most_common())
-    return f" Tried: {listed}." if counts else " No law or spelling applies."
+    if counts:
+        return f" Tried: {listed}."
+    return "" if all(one.reason for one in searched) else " No law or spelling applies."
 
 
 def records(result: AdviceResult) -> list[dict[str, Any]]:
@@ -91,6 +102,7 @@ def records(result: AdviceResult) -> list[dict[str, Any]]:
             **common.ends(row.interval),
             **row.values("a_us", "b_us", "count", "saved_us", "backward_ratio"),
             **common.ends(row.backward_interval, "backward_ratio_low", "backward_ratio_high"),
+            "both_ratio": row.both_ratio,
             **row.values("a_bytes", "b_bytes", "max_error", "caveat", "lowers_precision", "where"),
             "flags": " ".join(row.flags),
             **row.values(*SETTINGS, *result.keys_among("created"), "command"),

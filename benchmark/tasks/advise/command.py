@@ -15,7 +15,7 @@ from benchmark.core.errors import UsageError
 from benchmark.core.files import is_file
 from benchmark.core.model_cases import ModelCase, is_model
 from benchmark.core.options import option, seconds
-from benchmark.core.requests import SurveyStep
+from benchmark.core.requests import AuditSpellings, SurveyStep
 from benchmark.core.results import Result
 from benchmark.core.rows.records import as_json
 from benchmark.core.settings import SETTINGS
@@ -36,6 +36,9 @@ from benchmark.tasks.common.options import CompileOptions
 from benchmark.tasks.common.selecting import CaseOptions
 
 _BUDGET = 600.0
+_ONE_AT_A_TIME = (
+    "A dump's calls are searched one at a time. Give the model to find patterns, such as a hand-written GELU."
+)
 _PATTERN_WORTH = 4  # times its cost, since a replacement for it is already known
 # Of the time that is left: for ranking cases, for changes of a whole model, and for a model's calls.
 _RANKING, _WHOLE, _PARTS = 0.2, 0.4, 0.65
@@ -59,7 +62,7 @@ class Advise(CompileOptions, CaseOptions):
     edits: dict[bool, Edits] = field(default_factory=dict)  # a model's best, by whether they lower precision
 
     def __post_init__(self) -> None:
-        self._dumps = [text for text in self.calls if is_file(text) and not text.endswith(".pt2")]
+        self._dumps = [text for text in self.calls if _is_dump(text)]
         if self._dumps and len(self._dumps) < len(self.calls):
             raise UsageError("give dumps or calls, not both")
         self.calls = () if self._dumps else self.calls
@@ -82,7 +85,7 @@ class Advise(CompileOptions, CaseOptions):
 
     def execute(self) -> Result:
         self._result = result = Result("advise", header={"created": now(), "complete": False, "searched": []})
-        result.header |= {"unreached": 0, "notes": [] if self.compile else ["--compile also tries torch.compile."]}
+        result.header |= {"unreached": 0, "notes": [_ONE_AT_A_TIME] if self._dumps else []}
         is_open_ended = self.calls and not is_model(self.calls[0])
         end = Pool.clock() + (self.budget or (math.inf if is_open_ended else _BUDGET))
         with Pool(self.user_objects(), self.warn) as pool:
@@ -90,6 +93,7 @@ class Advise(CompileOptions, CaseOptions):
             self._environment = result.add_environment(pool.environment(self.launch, settings))
             bench = Bench(pool, self.launch, settings, replace(self.plan(SCREENING), deadline=end))
             cases = self.find(pool, self.launch, settings)
+            self._audit(bench)
             try:
                 if cases and isinstance(cases[0], ModelCase):
                     for place, case in enumerate(cases):
@@ -99,13 +103,28 @@ class Advise(CompileOptions, CaseOptions):
                     for survey in (self._survey(bench, case, is_needed=False) for case in cases if not bench.is_over):
                         self._work_down(bench, survey.targets if survey else [])
                 else:
-                    self._work_down(bench, _ranked(bench.until(_RANKING), cases))
+                    label = self.progress_label(f"ranking cases, to search for {end - pool.clock():.0f} s:")
+                    self._work_down(bench, _ranked(bench.until(_RANKING), cases, label))
                 result.header["complete"] = True
             except KeyboardInterrupt:
                 if not result.header["searched"]:
                     raise
+        if not self.compile and any(one["is_measured"] for one in result.header["searched"]):
+            result.header["notes"].append("--compile also tries torch.compile.")
         result.rows.sort(key=lambda row: (row["lowers_precision"], -(row["saved_us"] or 0)))
         return result
+
+    def _audit(self, bench: Bench) -> None:
+        if self.load or USER_SPELLINGS:
+            worker, request = (
+                bench.pool.worker(self.launch, bench.settings),
+                AuditSpellings(bench.settings, USER_SPELLINGS),
+            )
+            try:
+                faults = bench.pool.ask(worker, request, self.timeout)
+            except Refused as refusal:
+                faults = [f"your spellings could not be tried on their examples: {refusal.failure.reason}"]
+            self._result.header["notes"] += [f"Warning: {public_text(fault)}" for fault in faults]
 
     def _survey(self, bench: Bench, case: Case, is_needed: bool) -> Survey | None:
         request = SurveyStep(case, bench.settings, self.seed, USER_SPELLINGS)
@@ -124,7 +143,7 @@ class Advise(CompileOptions, CaseOptions):
     def _work_down(self, bench: Bench, targets: Sequence[Target]) -> list[Found]:
         """A part of a model is passed over once a larger one has an exact cure."""
         done, cured = [], set[int]()
-        with progress(self.progress_label("searching") if targets else None, len(targets)) as advance:
+        with progress(self.progress_label("searching"), len(targets), bench.plan.deadline) as advance:
             for target in targets:
                 nodes = {node for spot in target.spots for node in spot.nodes}
                 if nodes and nodes <= cured:
@@ -195,9 +214,16 @@ class Advise(CompileOptions, CaseOptions):
         return not any(one["is_measured"] for one in result.header["searched"])
 
 
+def _is_dump(text: str) -> bool:
+    """One that is missing gets the reader's message."""
+    return not text.endswith(".pt2") and (is_file(text) or ("(" not in text and text.endswith((".json", ".gz"))))
+
+
 def _cases_in(dump: Path) -> list[Case]:
     from benchmark.dumps import reading, saved_cases  # these import NumPy, which --help need not
 
+    if dump.suffix in (".py", ".txt"):
+        raise UsageError(f"{dump} is no trace; code goes with --load, and a file of calls with --cases")
     timeline = reading.read(dump, reading.Request(inputs=True)).timeline
     if timeline is None:
         raise UsageError(f"{dump} is no trace of torch's with record_shapes=True; a file of calls goes with --cases")
@@ -207,10 +233,10 @@ def _cases_in(dump: Path) -> list[Case]:
     return [Case((parse_call(text),), count=count) for (text, _), count in saved.cases.items()]
 
 
-def _ranked(bench: Bench, cases: Sequence[Case]) -> list[Target]:
+def _ranked(bench: Bench, cases: Sequence[Case], label: str | None) -> list[Target]:
     """The most costly first. Those that there was no time for keep their order, at the end."""
     plan = replace(bench.plan, passes=("forward",), rounds=1, slow_rounds=1, round_us=500, least_slices=1, guards=False)
     jobs = [Job((Side(case, bench.settings, bench.launch),)) for case in cases]
-    costs = [one.sides[0].passes["forward"].call_us or 0 for one in measure_all(bench.pool, jobs, plan)]
+    costs = [one.sides[0].passes["forward"].call_us or 0 for one in measure_all(bench.pool, jobs, plan, label)]
     targets = [Target(case, cost * (case.count or 1)) for case, cost in zip(cases, costs, strict=True)]
     return sorted(targets, key=lambda one: -one.cost_us)

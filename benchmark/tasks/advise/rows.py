@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from benchmark.core.messages import Place
 from benchmark.core.rows.advice import AdviceRow, Searched
+from benchmark.core.rows.comparison import ComparisonRow
 from benchmark.core.settings import Settings
 from benchmark.core.stats import tidy
 from benchmark.core.units import plural
@@ -35,6 +36,7 @@ def row_of(found: Found, gain: Gain, settings: Settings, places: Sequence[Place]
         saved_us=saved and tidy(saved),
         backward_ratio=backward.ratio if backward else None,
         backward_interval=backward.interval if backward else None,
+        both_ratio=_of_both(forward, backward) if backward else None,
         a_bytes=gain.peak_bytes[0],
         b_bytes=gain.peak_bytes[1],
         max_error=forward.max_error,
@@ -42,6 +44,13 @@ def row_of(found: Found, gain: Gain, settings: Settings, places: Sequence[Place]
         lowers_precision=idea.lowers_precision,
         where=where(places),
     )
+
+
+def _of_both(*passes: ComparisonRow) -> float | None:
+    timed = [(one.a_us, one.ratio) for one in passes if one.a_us and one.ratio]
+    if len(timed) < len(passes):
+        return None
+    return tidy(sum(time * ratio for time, ratio in timed) / sum(time for time, _ in timed))
 
 
 def where(places: Sequence[Place]) -> str | None:

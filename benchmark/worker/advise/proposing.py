@@ -17,9 +17,10 @@ from benchmark.core.call_forms import Form
 from benchmark.core.call_parser import parse_call, parse_value
 from benchmark.core.calls import Call, Let, Named, children, holds, walk, with_children
 from benchmark.core.cases import Case
-from benchmark.core.errors import UsageError
+from benchmark.core.errors import UsageError, describe, one_line
 from benchmark.core.settings import Settings
 from benchmark.core.tensor_spec import T
+from benchmark.core.vocabulary import Kind
 from benchmark.rules.spellings import Spelling
 from benchmark.rules.user_rules import USER_RULES, register
 from benchmark.worker.advise import expressions, laws, patterns
@@ -55,8 +56,10 @@ def propose(case: Case, settings: Settings, seed: int, spellings: Sequence[Spell
         return replace(found, obstacle="it has no inputs that could be changed")
     proposer = _Proposer(original)
     found.settings = settings_for(proposer.trace, settings)
-    if proposer.writes_to_inputs or not original.is_steady:
-        return replace(found, obstacle="it is random, or writes to an input")
+    if proposer.writes_to_inputs:
+        return replace(found, obstacle="it writes to an input")
+    if not original.is_steady:
+        return replace(found, obstacle="it draws random numbers; a let would draw an input only once")
     known = {call}
     for guesses in (proposer.rewritten(spellings), proposer.by_laws()):
         end = time.monotonic() + _SECONDS
@@ -68,6 +71,21 @@ def propose(case: Case, settings: Settings, seed: int, spellings: Sequence[Spell
     return found
 
 
+def audit(spellings: Sequence[Spelling], settings: Settings) -> list[str]:
+    """A line for each one that does not replace its own example."""
+    found = []
+    for one in spellings:
+        try:
+            original = Original(expressions.with_named_inputs(one.example_call), replace(settings, dtype="float32"), 0)
+            if any(_Proposer(original).rewritten([one])):
+                continue
+            fault = original.objection or "it uses a name that the example does not give, or leaves out a tensor"
+        except Exception as error:
+            fault = f"the example does not run: {describe(error)}"
+        found.append(f"the spelling {one.instead!r} does not replace {one.example!r}: {one_line(fault, 200)}")
+    return found
+
+
 def _proposals(original: Original, case: Case, call: Call, idea: Idea) -> Iterator[Proposal]:
     """If the result has other strides, also with a copy that mends them."""
     if not (tried := original.tried(call, idea.lowers_precision)):
@@ -75,6 +93,9 @@ def _proposals(original: Original, case: Case, call: Call, idea: Idea) -> Iterat
     with contextlib.suppress(UsageError):  # too deep for a command
         other = selection.identify(replace(case, calls=(parse_call(str(call)),), label=None, op=""))
         keeps, python = original.has_strides_of(tried[1]), expressions.python_of(other.calls[0])
+        if Kind.NATIVE in idea.kinds:
+            device = str(original.settings.device).partition(":")[0]
+            python = f"from benchmark import kernels; signed_log1p = kernels.load('signed_log1p', {device!r}); {python}"
         yield Proposal(other, idea, python, keeps, original.rough_ratio(tried[0]))
         if (
             not keeps

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import time
 import warnings
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 
 from benchmark.core.calls import Call, tensors_of, with_tensors
+from benchmark.core.errors import describe
 from benchmark.core.messages import Facts
 from benchmark.core.settings import Settings
 from benchmark.worker import process_state
@@ -34,6 +34,7 @@ class Original:
         self.has_setup = (prepared := self.prepared(call)).has_setup
         self._own = self._bound(prepared)
         self._latest: tuple[Call, tuple[Callable[[], Any], Any]] | None = None
+        self.objection: str | None = None  # to the last call that was tried in vain
         self.result = self._own()
         self._rounding = settings.rounding or ("float16" if work.may_use_tf32(self.device, self._own) else None)
 
@@ -63,11 +64,15 @@ class Original:
         """The call as a function, and its result, if that agrees. Asking again at once costs nothing."""
         if self._latest and self._latest[0] is call:
             return self._latest[1]
-        with contextlib.suppress(Exception), warnings.catch_warnings(action="error"):  # it is only a guess
-            function = self._bound(self.prepared(call))
-            if self.agrees(result := function(), is_coarse):
-                self._latest = call, (function, result)
-                return function, result
+        try:
+            with warnings.catch_warnings(action="error"):
+                function = self._bound(self.prepared(call))
+                if self.agrees(result := function(), is_coarse):
+                    self._latest = call, (function, result)
+                    return function, result
+            self.objection = "it gives other values"
+        except Exception as error:  # it is only a guess
+            self.objection = describe(error)
         return None
 
     def has_strides_of(self, result: Any) -> bool:
