@@ -28,7 +28,7 @@ from benchmark.core.units import format_time
 from benchmark.execute.pool import Pool
 from benchmark.execute.processes import Refused
 from benchmark.report import views
-from benchmark.worker.advise.expressions import with_named_inputs
+from benchmark.worker.advise.expressions import python_of, with_named_inputs
 from benchmark.worker.calls import resolve, selection
 
 _ELEMENTS = (2**12, 2**21)  # of a case's largest input: overhead binds a smaller one, and memory a larger one
@@ -72,7 +72,11 @@ def plain_input(spec: T) -> str | None:
 
 
 def plain_inputs(case: str) -> list[str] | None:
-    lets = resolve.resolve(with_named_inputs(parse_call(case)), _SETTINGS).lets
+    """None also for an operator that only the catalogue has."""
+    call = with_named_inputs(parse_call(case))
+    if not python_of(call).startswith(("torch.", "F.", "x")):
+        return None
+    lets = resolve.resolve(call, _SETTINGS).lets
     texts = [plain_input(let.value) for let in lets]
     return None if None in texts else [f"{let.name} = {text}" for let, text in zip(lets, texts, strict=True)]
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from benchmark import torch_private
 from benchmark.core.call_forms import Form
-from benchmark.core.calls import Call, Let, Named, Symbol, children, rebuild, value_text, walk, with_children
+from benchmark.core.calls import Call, Index, Let, Named, Symbol, children, rebuild, value_text, walk, with_children
 from benchmark.core.dtypes import find_dtype
 from benchmark.core.tensor_spec import T
 from benchmark.rules.spellings import TENSOR_NAMES
@@ -100,6 +100,8 @@ def python_of(call: Call) -> str:
         if isinstance(node, Call) and node.form is Form.STATEMENTS:
             lines.extend(value_text(one) for one in node.args[:-1] if not isinstance(one, Symbol))
             return node.args[-1]
+        if isinstance(node, Call) and node.op == "getitem" and isinstance(node.args[-1], Index):
+            return replace(node, form=Form.SUBSCRIPT)
         return replace(node, op=_qualified(node.op)) if isinstance(node, Call) and node.form is Form.FUNCTION else node
 
     last = value_text(rebuild(replace(call, lets=()), change))
