@@ -27,6 +27,7 @@ from benchmark.tasks.ab.stages import corrected
 _SCREENING_ROUNDS, _CONFIRMING_ROUNDS, _LEAST_ROUNDS = 2, 8, 4
 # The interval of a gain must lie below this. A percent of a whole model is worth having, and of one call hardly.
 _MOST_OF_A_CALL, _MOST_OF_A_MODEL = 0.95, 0.99
+_CLOSE, _MOST_RIVALS = 2, 6  # times the best one's time
 _MOST_ROUNDS, _ERRORS_AWAY = 96, 4  # of a model's second look, which puts its gain that many errors from the limit
 
 
@@ -92,6 +93,17 @@ class Bench:
         found = zip(proposals, self._measured(case, proposals, plan), strict=True)
         timed = [replace(one, ratio=ratio) for one, both in found if (ratio := _rough_ratio(*both))]
         return sorted(timed, key=lambda one: one.ratio)
+
+    def play_off(self, case: Case, screened: Sequence[Proposal]) -> list[Proposal]:
+        """The screening can swap close rivals, so those get their ratios from more pairs."""
+        exact = [one for one in screened if not (one.idea.lowers_precision or one.idea.changes)]
+        close = [one for one in exact if one.ratio < _CLOSE * exact[0].ratio][:_MOST_RIVALS]
+        if len(close) < 2:
+            return [*screened]
+        plan = replace(self.plan, passes=("forward",), rounds=_LEAST_ROUNDS, paired_round_us=10_000, guards=False)
+        found = zip(close, self._measured(case, close, plan), strict=True)
+        again = [replace(one, ratio=(rows and rows[0].ratio) or one.ratio) for one, (_, rows) in found]
+        return again + [one for one in screened if one not in close]
 
     def is_promising(self, proposal: Proposal) -> bool:
         return proposal.ratio < _most(proposal.case)

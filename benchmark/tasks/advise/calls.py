@@ -65,7 +65,8 @@ def search(bench: Bench, target: Target, compiles: bool) -> Found:
         more += switches.compiled(case, proposed.python, proposed.names) if compiles else []
         found.count(more)
         proposals += more
-    chosen = _chosen(bench, case, [*filter(bench.is_promising, bench.screen(case, proposals))])
+    promising = [*filter(bench.is_promising, bench.screen(case, proposals))]
+    chosen = _chosen(bench, case, bench.play_off(case, promising))
     found.gains = bench.confirm(case, chosen)
     for gain in found.gains:
         if gain.proposal.max_error is not None:
