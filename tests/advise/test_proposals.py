@@ -58,6 +58,10 @@ def test_a_spelling_is_found_in_its_example_and_its_python_agrees_on_other_value
         ("T([64, 3]).softmax(-1)", "x.movedim(1, 0).contiguous().softmax(0).movedim(0, 1)"),
         ("T([8, 13]) @ T([13, 8])", "F.pad(x, [0, 3]) @ F.pad(y, [0, 0, 0, 3])"),
         ("getitem(T([8, 8]), s[:, ::2]).exp()", "x[:, ::2].contiguous().exp()"),
+        (
+            "native_dropout_backward(T([8, 8]), T([8, 8], b8), 2)",
+            "torch.ops.aten.native_dropout_backward(x, y.view(torch.uint8), 2)",
+        ),
         ("aten.max.dim(T([8, 16]), 1)[0]", "x.amax(1)"),
         ("h = x * 2; (h * h.sigmoid()).mean() with x=T([8])", "h = x * 2; F.silu(h).mean()"),
         ("(x := T([8])) * 0.5 * (torch.erf(x * 0.7071067811865476) + 1)", "F.gelu(x)"),

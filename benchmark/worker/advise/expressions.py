@@ -113,6 +113,6 @@ def _qualified(name: str) -> str:
     if operators.is_users(name) or name.startswith(("nn.", "torch.")) or name == "len":
         return name.replace("nn.functional.", "F.")
     if torch_private.packet_of(function):
-        return f"torch.ops.{name}"
+        return f"torch.ops.{function}"
     spellings = (f"torch.{name}", f"F.{name}", f"torch.Tensor.{name.removeprefix('Tensor.')}")
     return next((one for one in spellings if operators.find(one) is function), name)
