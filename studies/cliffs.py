@@ -37,6 +37,7 @@ _SECONDS = 20  # for one case's proposals
 _SETTINGS = Settings("cpu", threads=1)
 _SCRIPT = """\
 import timeit, torch, torch.nn.functional as F
+
 torch.set_num_threads(1)
 {inputs}
 for code in {codes}:
