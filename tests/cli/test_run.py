@@ -101,7 +101,11 @@ def test_after_an_interruption_no_worker_lingers_and_resume_completes(opperf, tm
     # The first case outlasts a batch, so that it is finished before the second hangs.
     words = ["mine.sleeps(T([1]), 2.1)", "mine.waits_for(T([1]), 'go')", "--load", str(MINE), "-o", "out.json"]
     words += ["-r", "1", "-w", "0", "--pass", "forward", "--ctx", "cpu"]
-    process = subprocess.Popen([sys.executable, "-m", "benchmark.opperf", *words], cwd=tmp_path)
+    process = subprocess.Popen(
+        [sys.executable, "-m", "benchmark.opperf", *words],
+        cwd=tmp_path,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background job ignores it
+    )
     deadline = time.monotonic() + 120
     while not (tmp_path / "go.pid").exists() and time.monotonic() < deadline:
         time.sleep(0.05)
