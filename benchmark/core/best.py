@@ -27,6 +27,9 @@ FAR = 1.25  # times the best reference time; beyond that a core is shared, and n
 _USUAL_CLOCK = 80  # percent of visits are at this clock or a higher one; the low end of its range is the steady one
 _DRIFT = 0.04  # of the reference's best time between runs, which `_BETWEEN_RUNS` allows for
 _FREEDOM = 60  # the intervals rest on thousands of passes, not on a pass's own few processes
+# With the clock taken out, this share of two runs' joined intervals holds their ratio 19 times in 20. The rare misses
+# are as far off as ever, hence the heavier tails. It needs one thread: nothing tells the speed of another one's core.
+_AT_EQUAL_CLOCKS, _FREEDOM_AT_EQUAL_CLOCKS = 0.8, 15
 _UNEVEN, _LEAST_FOR_UNEVEN = 2.0, 6  # beyond what a neighbour can do to another thread's core, unseen by the reference
 
 
@@ -137,10 +140,11 @@ def best_of(
     return Best(best, (best * math.exp(-half - missed), best * math.exp(half)), reference_us, is_uneven, cycles_us)
 
 
-def ratio_of(a: Best, b: Best, alike: bool) -> tuple[LogRatio, bool]:
+def ratio_of(a: Best, b: Best, alike: bool, on_one_thread: bool) -> tuple[LogRatio, bool]:
     """B over A, of two runs, and whether the machine's speed leaves a doubt. Speeds count if runs are `alike`."""
-    clock = log(b.cycles_us) - log(a.cycles_us) if alike and a.cycles_us and b.cycles_us else 0
-    clock = clock if abs(clock) < log(FAR) else 0  # the cores are unlike, or one of them was shared
+    clock = log(b.cycles_us) - log(a.cycles_us) if alike and a.cycles_us and b.cycles_us else math.inf
+    knows_clock = abs(clock) < log(FAR)  # else the cores are unlike, or one of them was shared
+    clock = clock if knows_clock else 0
     centre = log(b.us) - log(a.us) - clock
     if a.interval is None or b.interval is None:
         return LogRatio(centre), False
@@ -155,5 +159,6 @@ def ratio_of(a: Best, b: Best, alike: bool) -> tuple[LogRatio, bool]:
         max(missed[1], MOST_FELT * (drift - _DRIFT), -clock - _DRIFT),
         max(missed[0], MOST_FELT * (-drift - _DRIFT), clock - _DRIFT),
     )
-    error = math.hypot(*ups) / math.sqrt(2) / t_quantile(CONFIDENCE, _FREEDOM)  # each interval spans two runs already
-    return LogRatio(centre, error, _FREEDOM, slack), max(slack) > QUICK
+    share, freedom = (_AT_EQUAL_CLOCKS, _FREEDOM_AT_EQUAL_CLOCKS) if knows_clock and on_one_thread else (1, _FREEDOM)
+    half = share * math.hypot(*ups) / math.sqrt(2)  # each interval spans two runs already
+    return LogRatio(centre, half / t_quantile(CONFIDENCE, freedom), freedom, slack), max(slack) > QUICK

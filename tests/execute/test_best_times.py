@@ -82,6 +82,15 @@ def test_compare_allows_for_another_clock(machine, speed, times, verdict):
     assert row["interval"][0] < row["b_us"] / row["a_us"] < row["interval"][1]  # as a wait would have it
 
 
+@pytest.mark.parametrize(("threads", "cycles_us", "share"), [(1, 4, 0.8), (2, 4, 1), (1, 0, 1)])
+def test_compare_is_surer_at_equal_clocks_on_one_thread(machine, threads, cycles_us, share):
+    machine.scripts["a"] = script(cycles_us=cycles_us)
+    base = run("a", threads=threads)
+    (row,) = benchmark.compare(base, run("a", threads=threads)).rows
+    own = base.rows[0]["forward"]["best_interval_us"][1] / 10
+    assert row["interval"] == pytest.approx([own**-share, own**share], rel=1e-3)
+
+
 def test_a_call_that_streams_gets_a_wider_interval_for_the_same_spread():
     visits = [best.Visit(process, 100 * 1.2**process, 200, 20) for process in range(4)]
     (_, high), (_, streaming_high) = (best.best_of(visits, 20, streams=one).interval for one in (False, True))
