@@ -24,7 +24,7 @@ _USUAL_PROCESSES = 4  # fewer have less chance of a good place in memory, and of
 MOST_FELT = 1.5  # an operator's slowdown over the reference workload's
 QUICK = 0.14  # a reference time within this of the machine's best shows an undisturbed core; a shared one is 0.4 off
 FAR = 1.25  # times the best reference time; beyond that a core is shared, and not only at a lower clock
-_USUAL_CLOCK = 80  # percent of visits are at this clock or a higher one; the low end of its range is the steady one
+USUAL_CLOCK = 80  # percent of visits are at this clock or a higher one; the low end of its range is the steady one
 _DRIFT = 0.04  # of the reference's best time between runs, which `_BETWEEN_RUNS` allows for
 _FREEDOM = 60  # the intervals rest on thousands of passes, not on a pass's own few processes
 # With the clock taken out, this share of two runs' joined intervals holds their ratio 19 times in 20. The rare misses
@@ -54,8 +54,8 @@ class Visit(NamedTuple):
 
         A lower clock is not made up for, since a call that waits, or is bound by memory, has not felt it.
         """
-        boost = _boost(self.cycles_us, usual_cycles_us)
-        return Visit(self.process, *(time_us * boost for time_us in self[1:]))
+        factor = boost(self.cycles_us, usual_cycles_us)
+        return Visit(self.process, *(time_us * factor for time_us in self[1:]))
 
 
 class Best(NamedTuple):
@@ -64,6 +64,7 @@ class Best(NamedTuple):
     reference_us: float  # the least beside any visit
     is_uneven: bool = False  # undisturbed, its calls take far longer on average than at best
     cycles_us: float = 0.0  # tells the clock at which a call takes `us`
+    seen_us: float = 0.0  # the least that was timed, where `us` has been scaled to the clock's ceiling
 
 
 def quick_time_us(references_us: Sequence[float]) -> float:
@@ -71,16 +72,20 @@ def quick_time_us(references_us: Sequence[float]) -> float:
     return references_us[len(references_us) // 50] if references_us else 0.0
 
 
-def _boost(cycles_us: float, usual_cycles_us: float) -> float:
+def boost(cycles_us: float, usual_cycles_us: float) -> float:
     return max(usual_cycles_us / cycles_us, 1) if cycles_us else 1
 
 
-def usual_speed(visits: Sequence[Reading], slices: Sequence[Reading]) -> Reading:
-    """Of an undisturbed core at its usual clock. In a slice, wide vector instructions may have lowered that."""
+def undisturbed_cycles_us(visits: Sequence[Reading]) -> list[float]:
+    """Slices would not do: in those, wide vector instructions may have lowered the clock."""
     limit_us = FAR * quick_time_us(sorted(one.reference_us for one in visits))
-    usual = percentile([one.cycles_us for one in visits if one.reference_us <= limit_us] or [0], _USUAL_CLOCK)
-    references_us = (one.reference_us * _boost(one.cycles_us, usual) for one in (*visits, *slices))
-    return Reading(quick_time_us(sorted(references_us)), usual)
+    return [one.cycles_us for one in visits if one.reference_us <= limit_us]
+
+
+def usual_speed(cycles_us: Sequence[float], readings: Sequence[Reading]) -> Reading:
+    """Of an undisturbed core at its usual clock."""
+    usual = percentile(cycles_us or [0], USUAL_CLOCK)
+    return Reading(quick_time_us(sorted(one.reference_us * boost(one.cycles_us, usual) for one in readings)), usual)
 
 
 def quick_limit_us(quick_us: float) -> float:

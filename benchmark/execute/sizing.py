@@ -62,13 +62,13 @@ def slice_sizes(records: Sequence[PassRecord], plan: Plan, round_number: int) ->
     return [[count] * slices for count in calls]
 
 
-def visits_for(record: PassRecord, plan: Plan) -> int:
-    """In a round."""
+def visits_for(record: PassRecord, plan: Plan, is_calm: bool) -> int:
+    """In a round. On a calm machine its slices mostly meet a quick core too, and stand for one."""
     turn_us = max(record.cost_us * record.step, VISIT_SLICE_US)
     # Whoever fixes the number of slow calls wants no more of them, and a cold call's flush is slow.
     if record.most_calls == 1 or (plan.runs is not None and turn_us > plan.slow_us):
         return 0
-    return min(plan.visits, int(LONGEST_VISITED_US / turn_us))
+    return min(plan.visits - (is_calm and plan.visits > 1), int(LONGEST_VISITED_US / turn_us))
 
 
 def _fixed_sizes(record: PassRecord, plan: Plan, round_number: int, sides: int) -> list[int]:

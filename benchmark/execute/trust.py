@@ -5,7 +5,8 @@ from __future__ import annotations
 import statistics
 from collections.abc import Iterable, Sequence
 
-from benchmark.core.best import FAR, Reading, Visit, best_of, gap_of, is_quick, noise_of, usual_speed
+from benchmark.core import best, ceiling
+from benchmark.core.best import FAR, Best, Reading, Visit, best_of, gap_of, is_quick, noise_of
 from benchmark.core.matching import STREAMING_BYTES
 from benchmark.core.messages import Failure, Visited
 from benchmark.core.pairs import round_medians
@@ -13,7 +14,9 @@ from benchmark.core.vocabulary import Flag, Status
 from benchmark.execute.jobs import PassRecord, SideRecord, Slice
 
 _SHORTEST_US = 30  # in a shorter slice, the clock's own jitter could pass for a best time
-_GROWN = 1.02  # times as many readings, and they are summed up again
+_GROWN = 1.05  # times as many readings, and they are summed up again
+_CALM, _LEAST_SLICES = 0.6, 300  # of a run's slices that have met a core at full speed
+_WORKING = 0.8  # of a core; a call that keeps less busy is waiting, and no clock shortens that
 _BUSY = 0.25  # of a pass's rounds, or of its visits; a few meet other work on any machine
 
 
@@ -22,34 +25,60 @@ class Speed:
 
     def __init__(self) -> None:
         self.quick_us = 0.0  # the reference workload's time on it
+        self.is_calm = False  # it is there most of the time
         self.gaps: list[float] = []  # between the processes of each finished pass
         self._visits, self._slices = list[Reading](), list[Reading]()
-        self._cycles_us, self._counted = 0.0, 0
+        self._cycles_us, self._ceiling_us, self._counted = 0.0, 0.0, 0
 
     def note(self, samples: Iterable[Slice | Visited]) -> None:
         for one in samples:
             (self._slices if isinstance(one, Slice) else self._visits).append(Reading(one.reference_us, one.cycles_us))
         if (count := len(self._visits) + len(self._slices)) > _GROWN * self._counted:
-            (self.quick_us, self._cycles_us), self._counted = usual_speed(self._visits, self._slices), count
+            cycles_us, self._counted = best.undisturbed_cycles_us(self._visits), count
+            self.quick_us, self._cycles_us = best.usual_speed(cycles_us, self._visits + self._slices)
+            self._ceiling_us = ceiling.ceiling_of(cycles_us)
+            self.is_calm = sum(map(self.is_quick, self._slices)) >= _CALM * max(len(self._slices), _LEAST_SLICES)
 
-    def is_quick(self, visit: Visit) -> bool:
-        return is_quick(visit.at_clock(self._cycles_us).reference_us, self.quick_us)
+    def is_quick(self, sample: Visit | Reading) -> bool:
+        return is_quick(sample.reference_us * best.boost(sample.cycles_us, self._cycles_us), self.quick_us)
 
     def quiet_processes(self, record: PassRecord) -> int:
         """Those in which the pass has met an undisturbed core."""
-        return len({visit.process for visit in self.samples(record) if is_quick(visit.reference_us, self.quick_us)})
+        return len({visit.process for visit in _usable(record) if self.is_quick(visit)})
 
     def was_unlucky(self, sides: Sequence[SideRecord]) -> bool:
         """A pass of these has a best time from a core that was far from its full speed."""
-        bests = [one.best for side in sides if side.side.settings.device == "cpu" for one in side.passes.values()]
-        return any(best.reference_us > FAR * self.quick_us for best in bests if best)
+        passes = [one for side in sides if side.side.settings.device == "cpu" for one in side.passes.values()]
+        least_us = (min(visit.reference_us for visit in self.samples(one)) for one in passes if one.best and one.slices)
+        return any(reference_us > FAR * self.quick_us for reference_us in least_us)
 
     def samples(self, record: PassRecord) -> list[Visit]:
-        """Its visits and usable slices, at the usual clock."""
-        slices = [piece for piece in record.slices if piece.round not in record.contended]
-        usable = [piece for piece in slices if piece.time_us >= _SHORTEST_US or not record.visits]
-        more = [Visit(one.process, one.call_us, one.call_us, one.reference_us, one.cycles_us) for one in usable]
-        return [visit.at_clock(self._cycles_us) for visit in record.visits + more]
+        """At the usual clock."""
+        return [visit.at_clock(self._cycles_us) for visit in _usable(record)]
+
+    def at_ceiling(self, found: Best, record: PassRecord) -> Best:
+        """If the clock has one, and the pass is seen to follow the clock."""
+        visits = _usable(record) if record.visits else []
+        if not (self._ceiling_us and found.us and ceiling.follows_clock([*filter(self.is_quick, visits)])):
+            return found
+        seen_us = min(visit.best_us for visit in visits)
+        return ceiling.at_ceiling(found, self._ceiling_us, self._cycles_us, seen_us)
+
+
+def _usable(record: PassRecord) -> list[Visit]:
+    """Its visits, and the slices that can stand for one."""
+    slices = [piece for piece in record.slices if piece.round not in record.contended]
+    usable = [piece for piece in slices if piece.time_us >= _SHORTEST_US or not record.visits]
+    return record.visits + [
+        Visit(one.process, one.call_us, one.call_us, one.reference_us, one.cycles_us) for one in usable
+    ]
+
+
+def _is_the_cores_work(side: SideRecord, record: PassRecord) -> bool:
+    """The call does not wait, and its data fits the caches, which run at the core's clock as the memory does not."""
+    work, cache_bytes = record.details.work, side.environment.get("cache_bytes") or 2 * STREAMING_BYTES
+    size = max(work.bytes_moved if work else 0, record.details.peak_bytes or 0)
+    return size <= cache_bytes / 2 and min(record.cores, default=1) >= _WORKING
 
 
 def drop_throttled(sides: Sequence[SideRecord]) -> None:
@@ -89,7 +118,8 @@ def _conclude(side: SideRecord, speed: Speed, noise: float) -> None:
             quick_us, work = speed.quick_us or record.slices[0].reference_us, record.details.work
             streams = bool(work and (work.bytes_moved or 0) > STREAMING_BYTES)
             typical_us = statistics.median(round_medians(record.slices))
-            record.best = best_of(speed.samples(record), quick_us, noise, typical_us, streams)
+            found = best_of(speed.samples(record), quick_us, noise, typical_us, streams)
+            record.best = speed.at_ceiling(found, record) if _is_the_cores_work(side, record) else found
         if is_busy:
             side.flags.append(Flag.BUSY)
         if is_busy and not side.is_oversubscribed:  # nothing tells which of these were spoilt

@@ -56,7 +56,7 @@ class Visits:
         assert link.direction is not None
         one, slot = record.passes[link.direction], link.slot(side)
         self._speed.note(piece for piece in one.slices if piece.round == one.slices[-1].round)
-        wanted = sizing.visits_for(one, self._plan)
+        wanted = sizing.visits_for(one, self._plan, self._speed.is_calm)
         if not wanted or record.side.settings.device != "cpu":  # a slice must be long beside the wait for a device
             return
         held = link.ask(side, requests.Hold(slot, _peak_bytes(record))) if record.side.is_light else None

@@ -60,6 +60,7 @@ class Machine:
         self.visited = []  # the time and operator of each visit
         self.free_cores, self.room = 4, 1000
         self.environment, self.accelerators, self.imports, self.profiled = {}, (), [], Profiled([], [], True)
+        self.cores, self.details = 2, Details()  # that a call keeps busy, and its memory and work
         self.during_hang = lambda: None
 
     def server(self, launch):
@@ -180,7 +181,7 @@ class FakeWorker:
         return [self._visit(self.held[slot]).call_us] * calls
 
     def TimeCpu(self, slot, calls):
-        return calls * 20.0, calls * 10.0
+        return calls * 10.0 * self.machine.cores, calls * 10.0
 
     def Release(self, keep_slots):
         self.held = self.held if keep_slots else {}
@@ -194,7 +195,7 @@ class FakeWorker:
     ChangeValues = lambda self, slots, **request: [None] * len(slots)  # noqa: E731
     ListFlags = lambda self, slot: []  # noqa: E731
     CountInstructions = lambda self, slot: Counts(1, [700], 0)  # noqa: E731
-    CountDetails = lambda self, slot: Details()  # noqa: E731
+    CountDetails = lambda self, slot: self.machine.details  # noqa: E731
     Profile = lambda self, slot, calls: self.machine.profiled  # noqa: E731
 
 

@@ -8,6 +8,7 @@ import pytest
 
 import benchmark
 from benchmark.core import best
+from benchmark.core.messages import Details
 from benchmark.execute.cores import BusyMachineWarning
 from benchmark.utils.benchmark_utils import run_performance_test
 
@@ -52,6 +53,54 @@ def test_a_passing_boost_of_the_clock_is_no_best_time(machine):
     one = run("a").rows[0]["forward"]
     assert (one["best_us"], one["best_reference_us"]) == (10, 20)
     assert min(piece["time_us"] / piece["calls"] for piece in one["slices"]) == pytest.approx(10 / 1.1, rel=1e-4)
+
+
+def wandering(lowest, wait_us=None):
+    """The clock goes down to `lowest` and back, and touches its ceiling only now and then."""
+
+    def script(visit):
+        step = visit.request * 7 + visit.process
+        at_clock(visit, 1 if step % 37 == 0 else lowest + 0.006 * (step % 10))
+        visit.call_us = wait_us or visit.call_us
+
+    return script
+
+
+@pytest.mark.parametrize("lowest", [0.88, 0.93])
+def test_a_clock_that_wanders_below_a_ceiling_gives_the_time_at_the_ceiling(machine, lowest):
+    machine.scripts["a"] = wandering(lowest)
+    machine.scripts["never_there"] = lambda visit: at_clock(visit, lowest + 0.01 * (1 + visit.request % 5))
+    for one in (row["forward"] for row in run("a", "never_there").rows):
+        assert (one["best_us"], one["best_reference_us"], one["best_cycles_us"]) == pytest.approx((10, 20, 4), rel=1e-4)
+        assert one["wall_us"] > 10.2 and one["best_interval_us"][0] < 10 < one["best_interval_us"][1]
+
+
+def test_a_far_ceiling_shortens_nothing(machine):
+    machine.scripts["a"] = wandering(0.8)
+    assert run("a").rows[0]["forward"]["best_us"] > 11.5
+
+
+@pytest.mark.parametrize("wait_us", [100, 20_000])
+def test_a_wait_keeps_its_length_below_a_ceiling(machine, wait_us):
+    machine.scripts |= {"a": wandering(0.9), "waits": wandering(0.9, wait_us)}
+    assert [row["forward"]["best_us"] for row in run("a", "waits").rows] == pytest.approx([10, wait_us], rel=1e-4)
+
+
+@pytest.mark.parametrize(("cores", "peak_bytes"), [(0.1, 0), (2, 2**25)])
+def test_a_call_that_sleeps_or_outgrows_the_caches_is_not_scaled_to_the_ceiling(machine, cores, peak_bytes):
+    machine.scripts["a"], machine.environment = wandering(0.9), {"cache_bytes": 2**25}
+    machine.cores, machine.details = cores, Details(peak_bytes=peak_bytes)
+    assert run("a").rows[0]["forward"]["best_us"] > 10.4
+
+
+def test_a_calm_machine_gets_fewer_visits(machine):
+    ops, visits = [f"op{number}" for number in range(300)], []
+    for spells in (script(), slow_spells):
+        machine.scripts |= dict.fromkeys(ops, spells)
+        machine.visited.clear()
+        run(*ops)
+        visits.append(sum(op == ops[-1] for _, op in machine.visited))
+    assert visits[0] == 8 and visits[1] >= 12
 
 
 def test_a_wait_keeps_its_length_at_any_clock(machine):

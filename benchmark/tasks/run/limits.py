@@ -9,6 +9,7 @@ import contextlib
 from dataclasses import dataclass, replace
 from typing import Any
 
+from benchmark.core.best import Best
 from benchmark.core.errors import UsageError
 from benchmark.core.limits import TINY_BYTES, Limit, Peak, Peaks, Reach, Work, judge, size_class
 from benchmark.core.requests import MeasurePeak
@@ -107,9 +108,10 @@ def _wanted(record: SideRecord, direction: str, work: Work) -> dict[str, Peak]:
     return wanted
 
 
-def reach_of(work: Work, peaks: Peaks | None, wall_us: float, device_us: float | None) -> Reach:
-    bound, share = judge(work, peaks, wall_us, device_us) if peaks else (None, None)
-    nanoseconds = (device_us or wall_us) * 1000
+def reach_of(work: Work, peaks: Peaks | None, best: Best, device_us: float | None) -> Reach:
+    """Peaks are not scaled to the clock's ceiling, so the share is that of a time which is not either."""
+    bound, share = judge(work, peaks, max(best.us, best.seen_us), device_us) if peaks else (None, None)
+    nanoseconds = (device_us or best.us) * 1000
     gb_per_s, gflop_per_s = (_short(count / nanoseconds) if count else None for count in (work.bytes_moved, work.flops))
     return Reach(gb_per_s, gflop_per_s, bound, share and _short(share))
 

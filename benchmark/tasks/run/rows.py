@@ -160,7 +160,7 @@ def _add_best(one: Pass, record: PassRecord, best: Best) -> None:
         one.cpu_us = tidy(best.us * cores)
         one.cpu_interval_us = tidy_interval(best.interval and (best.interval[0] * cores, best.interval[1] * cores))
     if record.details.work and best.us:
-        reach = reach_of(record.details.work, record.peaks, best.us, device_us)
+        reach = reach_of(record.details.work, record.peaks, best, device_us)
         one.gb_per_s, one.gflop_per_s, one.bound, one.limit_share = reach
 
 
