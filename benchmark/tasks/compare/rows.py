@@ -103,7 +103,7 @@ class Comparer:
             return LogRatio(raw)
         if metrics[0] is WALL and (a := _best(ours)) and (b := _best(theirs)):
             is_alike = self._are_alike(row) and bool(a.reference_us and b.reference_us)
-            on_one_thread = all(side.threads == 1 for side in row.sides)
+            on_one_thread = all(side.settings.get("threads") == 1 for side in row.sides)
             estimate, is_in_doubt = best.ratio_of(a, b, is_alike, on_one_thread)
             row.flags += [Flag.RAW] if not is_alike else [Flag.SCALED] if is_in_doubt else []
             return estimate
