@@ -121,6 +121,7 @@ class Flag(Term):
     )
     PAGE_FAULTS = "page-faults", "page faults are a notable part of this time"
     BUSY = "busy", "other work kept its threads waiting for a core; what that spoilt is left out, or withheld"
+    FEWER_THREADS = "fewer-threads", "other work held some of the cores, so it ran on fewer threads than usual"
     NOISY = "noisy", "its best time is uncertain by over a quarter; give it more --budget, or compare with ab"
     UNEVEN = (
         "uneven",

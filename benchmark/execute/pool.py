@@ -28,6 +28,7 @@ class Pool:
     def __init__(self, objects: UserObjects | None = None, warn: Callable[[str], None] = lambda message: None) -> None:
         self._objects, self._warn = objects or UserObjects(), warn
         self._free: dict[int, int] = {}
+        self._lowered: set[Hashable] = set()
         self._servers: dict[Launch, list[ForkServer]] = {}
         self.on_one_core = False  # see `affinity`
         self.layout = 0  # which of a launch's servers gives the next workers
@@ -76,6 +77,7 @@ class Pool:
         if threads > 1 and settled.settings.device == "cpu" and (free := self._free_cores(threads)) < threads:
             if settings.threads is None:
                 settled = self.plan(launch, Settle(replace(settings, threads=max(free, 1))))
+                self._lowered.add(settled.settings.of_process)
                 self._warn(fewer_threads(max(free, 1), threads))
             else:
                 self._warn(f"Other work leaves too few cores for {threads} threads. Stop it, or lower --threads.")
@@ -95,6 +97,10 @@ class Pool:
     def environment(self, launch: Launch, settings: Settings) -> dict[str, Any]:
         """Of settings that have been settled."""
         return self._environments[launch, settings.of_process]
+
+    def has_fewer_threads(self, settings: Settings) -> bool:
+        """Than it would have been settled with, but for other work."""
+        return settings.of_process in self._lowered
 
     def gpu_state(self, launch: Launch, settings: Settings) -> nvml.GpuState | None:
         """Just now. None for any but an NVIDIA GPU."""

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+from benchmark.core.vocabulary import Flag
 from benchmark.execute import processes, sizing
 from benchmark.execute.counting import count_all
 from benchmark.execute.jobs import Job, Measurement, OutOfTime, Plan
@@ -75,6 +76,8 @@ class _Scheduler:
         self.waiting = deque(Measurement.of(job, plan, number) for number, job in enumerate(jobs))
         for record in (record for measurement in self.waiting for record in measurement.sides):
             record.environment = pool.environment(record.side.launch, record.side.settings)
+            if pool.has_fewer_threads(record.side.settings):
+                record.note(Flag.FEWER_THREADS)
         self.batch: list[Measurement] = []
         self.has_budget = bool(plan.visits) and plan.deadline < math.inf
         self.batch_end = math.inf  # of its share of a budget

@@ -9,7 +9,7 @@ from benchmark.core import best, ceiling
 from benchmark.core.best import FAR, Best, Reading, Visit, best_of, gap_of, is_quick, noise_of
 from benchmark.core.matching import STREAMING_BYTES
 from benchmark.core.messages import Failure, Visited
-from benchmark.core.pairs import round_medians
+from benchmark.core.pairs import by_round, round_medians
 from benchmark.core.vocabulary import Flag, Status
 from benchmark.execute.jobs import PassRecord, SideRecord, Slice
 
@@ -18,6 +18,7 @@ _GROWN = 1.05  # times as many readings, and they are summed up again
 _CALM, _LEAST_SLICES = 0.6, 300  # of a run's slices that have met a core at full speed
 _WORKING = 0.8  # of a core; a call that keeps less busy is waiting, and no clock shortens that
 _BUSY = 0.25  # of a pass's rounds, or of its visits; a few meet other work on any machine
+_SPOILT = 2  # times the quickest round's time, which is more than a core's two speeds explain
 
 
 class Speed:
@@ -102,6 +103,12 @@ def conclude(sides: Sequence[SideRecord], speed: Speed) -> None:
         _conclude(side, speed, noise)
 
 
+def _spoilt_unseen(record: PassRecord) -> set[int]:
+    """Threads that share a core can slow a round without any of them being seen to wait."""
+    times = {number: statistics.median(times) for number, times in by_round(record.slices).items()}
+    return {number for number, time in times.items() if time > _SPOILT * min(times.values())}
+
+
 def _conclude(side: SideRecord, speed: Speed, noise: float) -> None:
     for record in (record for record in side.passes.values() if record.slices):
         rounds = {piece.round for piece in record.slices}
@@ -109,6 +116,8 @@ def _conclude(side: SideRecord, speed: Speed, noise: float) -> None:
         is_busy = len(record.contended) > _BUSY * len(rounds) or record.spoilt_visits > _BUSY * visits
         if side.is_oversubscribed:  # the waiting is what the user asked to see
             record.contended.clear()
+        elif is_busy and side.side.settings.threads != 1:
+            record.contended |= _spoilt_unseen(record)
         if len(rounds - record.contended) < min(len(rounds), 2):
             record.slices, record.op_us, record.op_shares, record.faults = [], {}, [], []
             record.is_withheld = is_busy = True

@@ -46,8 +46,8 @@ def opperf_row(row: RunRow, name: str, inputs: Any) -> dict[str, Any]:
     values[f"max_storage_mem_alloc_{kind}/{index or 0}"] = max(peaks) / 1000 if peaks else None
     measured = {key: float(f"{value:.6g}") for key, value in values.items() if value is not None}
     problem = {"status": row.status, "reason": row.reason} if row.reason else {}
-    warning = {"warning": Flag.BUSY.meaning} if Flag.BUSY in row.flags else {}
-    return {"inputs": inputs, **measured, **problem, **warning}
+    warning = "; ".join(flag.meaning for flag in (Flag.FEWER_THREADS, Flag.BUSY) if flag in row.flags)
+    return {"inputs": inputs, **measured, **problem, **({"warning": warning} if warning else {})}
 
 
 def _inputs(case: str) -> dict[str, Any]:

@@ -22,8 +22,9 @@ _HEADINGS = {
     **{f"p{percent}_time_": f"P{percent} Time (ms)" for percent in (50, 90, 99)},
     "max_storage_mem_alloc_": "Max Mem Usage (kB)",
     "reason": "Reason",
+    "warning": "Warning",
 }
-_STYLES: dict[str, Style] = {"Operator": "text", "Inputs": "code", "Reason": "text"}
+_STYLES: dict[str, Style] = {"Operator": "text", "Inputs": "code", "Reason": "text", "Warning": "text"}
 
 
 def merge_map_list(map_list: Iterable[Mapping[str, Any]]) -> dict[str, Any]:

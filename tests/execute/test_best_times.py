@@ -11,6 +11,7 @@ from benchmark.core import best
 from benchmark.core.messages import Details
 from benchmark.execute.cores import BusyMachineWarning
 from benchmark.utils.benchmark_utils import run_performance_test
+from benchmark.utils.common_utils import save_to_file
 
 
 def run(*ops, passes="forward", **options):
@@ -200,6 +201,44 @@ def test_threads_that_were_not_asked_for_are_the_free_cores(machine):
     assert "on 2 threads" in repr(result)
 
 
+def test_every_export_tells_of_fewer_threads(machine, opperf, tmp_path):
+    machine.free_cores = 2
+    assert opperf("a()", "-p", "python", "-o", "a.json")[0] == 0
+    for name in ("text", "md", "csv", "json", "html", "gbench", "bencher", "pytorch", "opperf"):
+        _, out, err = opperf("report", "a.json", "-f", name)
+        assert "on 2 threads and not on 4" in out + err
+        assert name in ("gbench", "bencher", "pytorch") or "fewer" in out
+
+
+@pytest.mark.parametrize("kind", ["json", "md", "csv"])
+def test_opperfs_functions_and_their_files_tell_of_fewer_threads(machine, tmp_path, kind):
+    machine.free_cores = 2
+    with pytest.warns(BusyMachineWarning) as caught:
+        found = run_performance_test("relu", [{"input": (4,)}], profiler="python")
+    assert caught[0].filename == __file__
+    save_to_file(found, tmp_path / "saved", kind)
+    assert "fewer threads than usual" in (tmp_path / "saved").read_text()
+
+
+@pytest.mark.parametrize(("third_us", "status"), [(15, "ok"), (80, "skipped")])
+def test_a_slow_round_beside_other_work_is_spoilt_though_no_thread_waited(machine, third_us, status):
+    waits = script(call_us=9000, waiting=1)
+    unseen = script(lambda visit: visit.process == 3, call_us=third_us)
+    machine.scripts["a"] = lambda visit: waits(visit) if visit.process < 3 else unseen(visit)
+    with pytest.warns(BusyMachineWarning):
+        assert run("a").rows[0]["status"] == status
+
+
+@pytest.mark.parametrize(("threads", "verdict"), [(1, "slower"), (2, "unsure")])
+def test_compare_doubts_a_change_in_threads_that_had_to_wait(machine, threads, verdict):
+    base = run("a", threads=threads)
+    machine.scripts["a"] = script(call_us=15)
+    new = run("a", threads=threads)
+    assert benchmark.compare(base, new).rows[0]["verdict"] == "slower"
+    new.rows[0]["flags"] = ["busy"]
+    assert benchmark.compare(base, new).rows[0]["verdict"] == verdict
+
+
 def test_samples_that_waited_for_a_core_are_left_out(machine):
     machine.scripts["a"] = script(lambda visit: visit.process < 3, call_us=9000, waiting=1)
     with pytest.warns(BusyMachineWarning, match="samples that it spared"):
@@ -280,7 +319,7 @@ def test_a_budget_that_runs_out_leaves_a_run_to_resume(machine, tmp_path):
     machine.scripts["op100"] = script(trouble="hang")
     result = run(*MANY, budget=5, output=tmp_path / "a.json")
     assert (len(result.rows), result.header["complete"], machine.now < 5) == (100, False, True)
-    assert "ran out before 200 rows" in result.header["notes"][0]
+    assert "ran out with 200 rows to go; raise --budget" in result.header["notes"][0]
     machine.scripts.clear()
     result = run(*MANY, output=tmp_path / "a.json", resume=True)
     assert (len(result.rows), result.header["complete"], result.header.get("notes")) == (300, True, None)

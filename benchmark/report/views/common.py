@@ -80,6 +80,10 @@ def short_case(case: str) -> str:
     return sign.join([calls[0], f"{len(calls) - 2} more", calls[-1]]) if is_long else case
 
 
+def notes_text(problem: str | None, flags: Sequence[str]) -> str:
+    return "; ".join(filter(None, [problem, ", ".join(flags)]))
+
+
 def ratio_text(value: float) -> str:
     return f"{value:.3f}" if 0.1 <= value < 10 else f"{value:.3g}"
 

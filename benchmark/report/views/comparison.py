@@ -25,6 +25,10 @@ _FEW, _MOST_CONTESTS, _MOST_ACCOUNTS, _MOST_OPERATORS = 12, 40, 4, 8
 # A comment on GitHub holds 65,536 characters.
 _ROOM = {"changes": 26_000, "explanations": 16_000, "rest": 16_000}
 _CELLS_LENGTH = 110
+_TIMES = {
+    "ab": "A and B are typical times, which swing with the machine's speed, unlike their ratio. run gives the best.",
+    "compare": "The new time is the base's times the ratio, which allows for the machine's speed where it can.",
+}
 
 
 def document(result: ComparisonResult) -> Document:
@@ -37,12 +41,22 @@ def document(result: ComparisonResult) -> Document:
     else:
         shown.parts += limited(columns, changes, "Changes")
         shown.parts += limited(columns, rest, "Unsure or the same", _ROOM["rest"], folded=True)
+    shown.parts += filter(None, [" ".join(_legend(result))])
     # Of a sweep, each candidate's largest change explains its others.
     largest = {(row.names, row.direction, row.verdict): row for row in reversed(changes)}
     explained = [row for row in changes if not row.names or largest[row.names, row.direction, row.verdict] is row]
     shown.parts += [part for row in rows[:_MOST_ACCOUNTS] for part in _account(row)]
     shown.parts += explanations(explained)
     return shown
+
+
+def _legend(result: ComparisonResult) -> Iterator[str]:
+    if any(row.ratio and row.a_us and row.metric == WALL.name for row in result.rows):
+        yield _TIMES[result.kind]
+    if result.kind == "ab" and result.rewrites is None:
+        mismatched = (row for row in result.rows if row.verdict == Verdict.MISMATCH)
+        if any(_case_b(row) != row.case for row in mismatched):
+            yield "To time calls that are not meant to agree, pass --no-check."
 
 
 def importance(row: ComparisonRow) -> tuple[int, float]:
@@ -146,7 +160,7 @@ def _both(name: str) -> Column[ComparisonRow]:
 
 
 def _notes(row: ComparisonRow) -> str:
-    return ", ".join(filter(None, [row.reason, *row.flags]))
+    return common.notes_text(row.reason, row.flags)
 
 
 def limited(

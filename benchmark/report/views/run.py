@@ -157,7 +157,7 @@ def _peak(row: RunRow) -> str:
 
 def _notes(row: RunRow) -> str:
     problem = ": ".join(filter(None, ["" if row.status == Status.OK else row.status, row.reason]))
-    return ", ".join(filter(None, [problem, *row.flags]))
+    return common.notes_text(problem, row.flags)
 
 
 def tally(result: RunResult) -> str:
@@ -178,7 +178,9 @@ def _summary(result: RunResult) -> str:
         meaning = f"Times are of one call while nothing disturbs it; ± should hold {level} of later runs."
     if any(one.best_us and not one.best_interval_us for one in timed):
         meaning += " ±? is from a single process, and compare cannot judge it; a larger --budget buys more."
-    return f"{tally(result)} {meaning} op is the part of it inside the operator, by the profiler."
+    if not _is_compared(result.rows) and any(one.op_us for one in timed):
+        meaning += " An op column has the part of a time that is inside the operator, by the profiler."
+    return f"{tally(result)} {meaning}"
 
 
 def records(result: RunResult) -> list[dict[str, Any]]:

@@ -32,7 +32,7 @@ from benchmark.tasks.common.options import (
 from benchmark.tasks.common.selecting import CaseOptions
 from benchmark.tasks.common.shards import note_shard
 from benchmark.tasks.run.command import Run
-from benchmark.tasks.run.notes import gpu_warnings
+from benchmark.tasks.run.notes import gpu_warnings, ran_out
 
 _KEYS = "a setting, a switch of torch, no-repeat, python, load, preload or env.NAME"
 
@@ -154,7 +154,7 @@ class Ab(CompileOptions, CountOptions, VerdictOptions, CaseOptions):
 
 def _bought(found: Mapping[int, list[ComparisonRow]], budget: float, jobs: int) -> str:
     rows = [row for rows in found.values() for row in rows if row.ratio and row.interval and row.round_ratios]
-    rest = f" It ran out before {plural(jobs - len(found), 'case')}." if len(found) < jobs else ""
+    rest = ran_out(jobs - len(found), "case")
     if not rows:
         return f"The budget of {budget:g} s bought no interval.{rest}"
     rounds = statistics.median_low(len(row.round_ratios or ()) for row in rows)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import traceback
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -23,6 +25,12 @@ from benchmark.tasks.common.destination import Destination
 def now() -> str:
     """A result's `created`."""
     return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def _callers_level() -> int:
+    """Python shows a warning once for each line that causes it, so that must be the user's."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return next((level for level, name in enumerate(modules, 1) if not name.startswith("benchmark.")), 1)
 
 
 @dataclass_transform(kw_only_default=True)
@@ -93,7 +101,7 @@ class Command(_Declared):
                 result.header["notes"] = list(dict.fromkeys([*result.header.get("notes", ()), *self._warnings]))
             self.destination.finish(result)
         for message in () if self.in_shell else self._warnings:
-            warnings.warn(message, BusyMachineWarning, stacklevel=3)
+            warnings.warn(message, BusyMachineWarning, stacklevel=_callers_level())
         return result
 
     def warn(self, message: str) -> None:

@@ -95,7 +95,9 @@ class Comparer:
             if estimate.error is not None:
                 self._tested.append((row, estimate))
             judging.judge_ratio(row, estimate, self.threshold)
-            if Flag.BUSY in row.flags and row.verdict in CHANGES and None in (ours.best_us, theirs.best_us):
+            # Between interruptions a lone thread has its whole core. Several may never have had all of theirs.
+            is_spared = _is_on_one_thread(row) and None not in (ours.best_us, theirs.best_us)
+            if Flag.BUSY in row.flags and row.verdict in CHANGES and not is_spared:
                 row.verdict, row.reason = Verdict.UNSURE, "one of the runs had to wait for a core"
 
     def _estimate(self, row: ComparisonRow, ours: Pass, theirs: Pass, metrics: Metrics, raw: float) -> LogRatio:
@@ -103,8 +105,7 @@ class Comparer:
             return LogRatio(raw)
         if metrics[0] is WALL and (a := _best(ours)) and (b := _best(theirs)):
             is_alike = self._are_alike(row) and bool(a.reference_us and b.reference_us)
-            on_one_thread = all(side.settings.get("threads") == 1 for side in row.sides)
-            estimate, is_in_doubt = best.ratio_of(a, b, is_alike, on_one_thread)
+            estimate, is_in_doubt = best.ratio_of(a, b, is_alike, _is_on_one_thread(row))
             row.flags += [Flag.RAW] if not is_alike else [Flag.SCALED] if is_in_doubt else []
             return estimate
         if metrics[0] is OP and not ours.kernels_us and (ours.best_us is None) != (theirs.best_us is None):
@@ -135,6 +136,10 @@ class Comparer:
         for (row, _), p in zip(self._tested, p_values, strict=True):
             if row.verdict in CHANGES and p > limit:
                 row.verdict, row.reason = Verdict.UNSURE, f"could be chance among {len(self._tested):,} comparisons"
+
+
+def _is_on_one_thread(row: ComparisonRow) -> bool:
+    return all(side.settings.get("threads") == 1 for side in row.sides)
 
 
 def _is_counted(row: RunRow | None, direction: str) -> bool:

@@ -24,9 +24,8 @@ class Report(Command):
         check_alike(self.files, parts)
         self._result = parts[0] if len(parts) == 1 else merge(parts)
         typed = views.typed(self._result)
-        self._shard_notes = shard_notes(typed.shards)
-        if self._shard_notes:
-            self._result.header["notes"] = other_notes(typed) + self._shard_notes
+        if of_shards := shard_notes(typed.shards):
+            self._result.header["notes"] = other_notes(typed) + of_shards
 
     @cached_property
     def destination(self) -> Destination:
@@ -36,7 +35,8 @@ class Report(Command):
         return self._result
 
     def remarks(self, result: Result, output_format: str) -> Iterable[str]:
-        return () if output_format in ("text", "md") else self._shard_notes
+        """Most formats have no place for the notes, which may be warnings."""
+        return () if output_format in ("text", "md") else result.header.get("notes") or ()
 
 
 def _loaded(path: StrPath) -> Result:

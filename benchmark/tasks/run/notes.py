@@ -13,15 +13,19 @@ from benchmark.report.views.run import spread_of
 
 def bought(rows: Sequence[RunRow], budget: float, unreached: int) -> str:
     passes = [one for row in rows for one in row.passes if one.best_us is not None]
-    rest = f" It ran out before {plural(unreached, 'row')}." if unreached else ""
+    rest = ran_out(unreached, "row")
     if not passes:
-        return f"The budget of {budget:g} s bought no time.{rest}"
+        return f"Nothing was timed within the budget of {budget:g} s.{rest}"
     visits = statistics.median_low(one.visits or 0 for one in passes)
     processes = statistics.median_low(len({piece.process for piece in one.slices}) for one in passes)
     spreads = [spread_of(one.best_us, one.best_interval_us) for one in passes if one.best_interval_us]
     precision = f"±{statistics.median(spreads):.0%}" if 2 * len(spreads) > len(passes) else "no interval"
     usual = f"{plural(visits, 'visit')} in {plural(processes, 'process')}"
     return f"The budget of {budget:g} s bought the usual pass {usual}, which gives {precision}.{rest}"
+
+
+def ran_out(left: int, noun: str) -> str:
+    return f" It ran out with {plural(left, noun)} to go; raise --budget." if left else ""
 
 
 def gpu_warnings(flags: Sequence[Sequence[str]]) -> Iterator[str]:
