@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import sys
+import inspect
 import traceback
 import warnings
 from collections.abc import Iterable, Mapping
@@ -29,8 +29,8 @@ def now() -> str:
 
 def _callers_level() -> int:
     """Python shows a warning once for each line that causes it, so that must be the user's."""
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    return next((level for level, name in enumerate(modules, 1) if not name.startswith("benchmark.")), 1)
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return next((level for level, name in enumerate(modules) if not name.startswith("benchmark.")), 1)
 
 
 @dataclass_transform(kw_only_default=True)
