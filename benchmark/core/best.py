@@ -9,16 +9,19 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from benchmark.core.stats import CONFIDENCE, LogRatio, log, percentile, t_quantile
 
 # Logarithms, by a call's microseconds. Two runs differ by this much 19 times in 20 even where each run's processes
 # agree. A longer call touches more code and data, and so feels more of where they lie.
-_BETWEEN_RUNS = {5.0: 0.06, 50.0: 0.10}
+_BETWEEN_RUNS = {log(5): 0.06, log(50): 0.10}
 # That is for a machine whose passes' next best processes usually lie this far behind the best. It shrinks with the gap.
 _NOISY_GAP, _LEAST_SHRINKING, _LEAST_GAPS = 0.05, 0.65, 20
+# By the share of a run in which the core was at its full speed. Where that is rare, its quick moments are not quite
+# undisturbed either, and all of a run's processes are off together, which no gap between them shows.
+_NOISE_BY_CALM = {0.1: 1.5, 0.6: _LEAST_SHRINKING}
 _STREAMING_GAPS = 2  # neighbours in the shared cache change more between runs than between a run's processes
 _USUAL_PROCESSES = 4  # fewer have less chance of a good place in memory, and of a quiet moment
 MOST_FELT = 1.5  # an operator's slowdown over the reference workload's
@@ -97,10 +100,10 @@ def is_quick(reference_us: float, quick_us: float) -> bool:
     return reference_us <= quick_limit_us(quick_us)
 
 
-def _between_runs(us: float) -> float:
-    (short_us, least), (long_us, most) = _BETWEEN_RUNS.items()
-    along = (log(us) - log(short_us)) / (log(long_us) - log(short_us))
-    return least + (most - least) * min(max(along, 0), 1)
+def _between(ends: Mapping[float, float], at: float) -> float:
+    """On the line between two points, and level beyond them."""
+    (start, first), (end, last) = ends.items()
+    return first + (last - first) * min(max((at - start) / (end - start), 0), 1)
 
 
 def _runners_up(visits: Sequence[Visit], quick_us: float) -> list[float]:
@@ -120,9 +123,10 @@ def gap_of(visits: Sequence[Visit], quick_us: float) -> float | None:
     return statistics.fmean(map(log, others)) - log(min(visit.best_us for visit in visits)) if others else None
 
 
-def noise_of(gaps: Sequence[float]) -> float:
-    """Up to 1, from the gaps of a run's passes. A few passes could agree by chance, and show nothing."""
-    return min(max(statistics.median(gaps) / _NOISY_GAP, _LEAST_SHRINKING), 1) if len(gaps) >= _LEAST_GAPS else 1
+def noise_of(gaps: Sequence[float], calm_share: float | None) -> float:
+    """A factor on what runs differ by, from the gaps of a run's passes. A few passes could agree by chance."""
+    by_gaps = min(statistics.median(gaps) / _NOISY_GAP, 1) if len(gaps) >= _LEAST_GAPS else 1
+    return max(by_gaps, _LEAST_SHRINKING if calm_share is None else _between(_NOISE_BY_CALM, calm_share))
 
 
 def best_of(
@@ -138,7 +142,8 @@ def best_of(
     if len({visit.process for visit in visits}) < 2:
         return Best(best, None, reference_us, is_uneven, cycles_us)
     processes = len(_runners_up(visits, quick_us)) + 2
-    floor = _between_runs(best) * (noise if processes >= _USUAL_PROCESSES else math.sqrt(_USUAL_PROCESSES / processes))
+    factor = noise if processes >= _USUAL_PROCESSES else max(noise, math.sqrt(_USUAL_PROCESSES / processes))
+    floor = _between(_BETWEEN_RUNS, log(best)) * factor
     half = math.hypot(floor, (gap_of(visits, quick_us) or 0) * (_STREAMING_GAPS if streams else 1))
     # If no visit met an undisturbed core, a later run may find the call quicker by all that it felt of that.
     missed = MOST_FELT * max(log(reference_us / quick_us) - QUICK / 2, 0)

@@ -26,7 +26,7 @@ class Speed:
 
     def __init__(self) -> None:
         self.quick_us = 0.0  # the reference workload's time on it
-        self.is_calm = False  # it is there most of the time
+        self.calm_share: float | None = None  # of the slices that have met it, once there are enough to tell
         self.gaps: list[float] = []  # between the processes of each finished pass
         self._visits, self._slices = list[Reading](), list[Reading]()
         self._cycles_us, self._ceiling_us, self._counted = 0.0, 0.0, 0
@@ -38,7 +38,12 @@ class Speed:
             cycles_us, self._counted = best.undisturbed_cycles_us(self._visits), count
             self.quick_us, self._cycles_us = best.usual_speed(cycles_us, self._visits + self._slices)
             self._ceiling_us = ceiling.ceiling_of(cycles_us)
-            self.is_calm = sum(map(self.is_quick, self._slices)) >= _CALM * max(len(self._slices), _LEAST_SLICES)
+            if len(self._slices) >= _LEAST_SLICES:
+                self.calm_share = statistics.fmean(map(self.is_quick, self._slices))
+
+    @property
+    def is_calm(self) -> bool:
+        return (self.calm_share or 0) >= _CALM
 
     def is_quick(self, sample: Visit | Reading) -> bool:
         return is_quick(sample.reference_us * best.boost(sample.cycles_us, self._cycles_us), self.quick_us)
@@ -98,7 +103,7 @@ def conclude(sides: Sequence[SideRecord], speed: Speed) -> None:
     """Drops what was timed while threads waited for a core, and finds the best times in the rest."""
     gaps = (gap_of(speed.samples(record), speed.quick_us) for side in sides for record in side.passes.values())
     speed.gaps += [gap for gap in gaps if gap is not None]
-    noise = noise_of(speed.gaps)
+    noise = noise_of(speed.gaps, speed.calm_share)
     for side in sides:
         _conclude(side, speed, noise)
 

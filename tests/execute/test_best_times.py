@@ -36,6 +36,15 @@ def test_the_best_time_is_of_the_quick_moments_where_the_typical_one_is_not(mach
         assert one["best_interval_us"] == pytest.approx([10 / math.exp(0.072), 10 * math.exp(0.072)], rel=1e-3)
 
 
+@pytest.mark.parametrize(("calm", "least", "most"), [(0.8, 0.65, 0.65), (0.3, 0.9, 1.4), (0.06, 1.4, 1.5)])
+def test_intervals_widen_where_the_full_speed_is_rare_though_processes_agree(machine, calm, least, most):
+    ops = [f"op{number}" for number in range(40)]
+    spells = script(lambda visit: visit.now % 0.05 > 0.05 * calm, call_us=18, reference_us=36)
+    machine.scripts |= dict.fromkeys(ops, spells)
+    factors = [math.log(row["forward"]["best_interval_us"][1] / 10) / 0.072 for row in run(*ops).rows]
+    assert least - 0.01 < min(factors) < most + 0.01
+
+
 @pytest.mark.parametrize(("passes", "gap", "floor"), [(24, 0, 0.072 * 0.65), (24, 0.06, 0.072), (12, 0, 0.072)])
 def test_intervals_narrow_only_where_many_passes_show_that_processes_agree(machine, passes, gap, floor):
     ops = [f"op{number}" for number in range(passes)]
