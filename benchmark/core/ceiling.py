@@ -16,17 +16,27 @@ from benchmark.core.stats import log, percentile
 _FARTHEST = 0.15  # from the usual clock, as a logarithm; no time is shortened by more
 # A highest clock that is further off than so many times the spread between these percentiles is a passing boost.
 _SPREADS, _SPREAD = 4, (40, 90)
-_LEAST_READINGS, _FREAKS = 100, 2
+_LEAST_READINGS, _SURE_READINGS, _FREAKS = 100, 2000, 2
 _LEAST_VISITS = 6  # fewer cannot show whether a call follows the clock
 _STEADIER = 3  # a call whose times agree this much better as they are than in cycles is watching the time
 
 
-def ceiling_of(cycles_us: Sequence[float]) -> float:
-    """The time of the fixed cycles at the ceiling, from those beside a run's undisturbed visits. 0 if there is none."""
-    if len(cycles_us) < _LEAST_READINGS or not (top := sorted(cycles_us)[_FREAKS]):
-        return 0
-    usual, high, low = (log(percentile(cycles_us, percent)) for percent in (USUAL_CLOCK, *_SPREAD))
-    return top if usual - log(top) <= min(_FARTHEST, _SPREADS * (low - high)) else 0
+class Ceiling:
+    """A clock that has long been seen to wander keeps its ceiling, even if load then holds it low."""
+
+    def __init__(self) -> None:
+        self.us = 0.0  # of the fixed cycles at the ceiling; 0 if there is none
+        self._is_sure = False
+
+    def learn(self, cycles_us: Sequence[float]) -> None:
+        """From those beside all of the run's undisturbed visits so far."""
+        if len(cycles_us) < _LEAST_READINGS or not (top := sorted(cycles_us)[_FREAKS]):
+            return
+        usual, high, low = (log(percentile(cycles_us, percent)) for percent in (USUAL_CLOCK, *_SPREAD))
+        if usual - log(top) <= min(_FARTHEST, math.inf if self._is_sure else _SPREADS * (low - high)):
+            self.us, self._is_sure = top, self._is_sure or len(cycles_us) >= _SURE_READINGS
+        elif not self._is_sure:
+            self.us = 0
 
 
 def follows_clock(visits: Sequence[Visit]) -> bool:

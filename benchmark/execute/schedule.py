@@ -18,7 +18,7 @@ from benchmark.execute.jobs import Job, Measurement, OutOfTime, Plan
 from benchmark.execute.pool import Pool
 from benchmark.execute.profiles import profile_accelerators
 from benchmark.execute.rounds import run_round
-from benchmark.execute.trust import Speed, conclude, drop_throttled
+from benchmark.execute.trust import Speed, conclude, drop_throttled, find_best_times
 from benchmark.execute.visits import Visits
 
 _MOST_JOBS = 400
@@ -41,7 +41,7 @@ AfterRound = Callable[[Pool, list[Measurement]], None]
 def measure(
     pool: Pool, jobs: Sequence[Job], plan: Plan, advance: Advance, after_round: AfterRound | None = None
 ) -> Iterator[list[Measurement]]:
-    """Yields finished measurements as they come. One comes again with its counts, or if it fell in a slow spell."""
+    """Yields finished measurements as they come. One comes again with its counts, and at the end of a long run."""
     if not plan.counts:
         yield from _time(pool, jobs, plan, advance, after_round)
         return
@@ -65,6 +65,9 @@ def _time(
         if plan.visits:
             conclude(sides, scheduler.speed)
         yield finished
+    if scheduler.batches > 1 and scheduler.done:  # early rows learn of the clock and the full speed that came later
+        find_best_times([record for measurement in scheduler.done for record in measurement.sides], scheduler.speed)
+        yield scheduler.done
 
 
 class _Scheduler:
@@ -79,6 +82,7 @@ class _Scheduler:
             if pool.has_fewer_threads(record.side.settings):
                 record.note(Flag.FEWER_THREADS)
         self.batch: list[Measurement] = []
+        self.batches, self.done = 0, list[Measurement]()  # done: those that have best times
         self.has_budget = bool(plan.visits) and plan.deadline < math.inf
         self.batch_end = math.inf  # of its share of a budget
 
@@ -88,22 +92,22 @@ class _Scheduler:
         self.pool.layout = 0
         self.pool.on_one_core = bool(self.plan.visits)  # sides in pairs suffer alike
         self.pool.start((side.launch for one in self.waiting for side in one.job.sides), self.plan.layouts)
-        start, done, batches = self.pool.clock(), list[Measurement](), 0
+        start = self.pool.clock()
         try:
             while self.waiting:
                 self._start_batch()
-                batches += 1
+                self.batches += 1
                 for finished in self._finish_batch():
-                    done += finished if self.plan.visits else []
+                    self.done += finished if self.plan.visits else []
                     yield finished
-            if batches > 1:
-                yield from self._second_chance(done, (self.pool.clock() - start) * _SECOND_CHANCE)
+            if self.batches > 1:
+                yield from self._second_chance((self.pool.clock() - start) * _SECOND_CHANCE)
         except OutOfTime:
             yield [*self.batch, *self.waiting]
 
-    def _second_chance(self, done: list[Measurement], seconds: float) -> Iterator[list[Measurement]]:
+    def _second_chance(self, seconds: float) -> Iterator[list[Measurement]]:
         """A slow spell can outlast a batch, and at the start of a run it passes for the machine's full speed."""
-        end, unlucky = self.pool.clock() + seconds, [one for one in done if self.speed.was_unlucky(one.sides)]
+        end, unlucky = self.pool.clock() + seconds, [one for one in self.done if self.speed.was_unlucky(one.sides)]
         for measurement in unlucky if self.plan.runs is None and not self.has_budget else ():
             records = [record for side in measurement.sides for record in side.passes.values() if record.is_open]
             if records and all(record.cost_us < sizing.LONGEST_VISITED_US for record in records):
@@ -115,10 +119,6 @@ class _Scheduler:
             if self.pool.clock() > end:
                 self.waiting.clear()
             yield from self._finish_batch()
-        if rest := [
-            one for one in unlucky if one.rounds <= one.least_rounds - _QUIET_PROCESSES or not one.least_rounds
-        ]:
-            yield rest  # their intervals at least learn what they missed
 
     def _start_batch(self) -> None:
         start, carried = self.pool.clock(), len(self.batch)

@@ -29,7 +29,7 @@ class Speed:
         self.calm_share: float | None = None  # of the slices that have met it, once there are enough to tell
         self.gaps: list[float] = []  # between the processes of each finished pass
         self._visits, self._slices = list[Reading](), list[Reading]()
-        self._cycles_us, self._ceiling_us, self._counted = 0.0, 0.0, 0
+        self._cycles_us, self._ceiling, self._counted = 0.0, ceiling.Ceiling(), 0
 
     def note(self, samples: Iterable[Slice | Visited]) -> None:
         for one in samples:
@@ -37,7 +37,7 @@ class Speed:
         if (count := len(self._visits) + len(self._slices)) > _GROWN * self._counted:
             cycles_us, self._counted = best.undisturbed_cycles_us(self._visits), count
             self.quick_us, self._cycles_us = best.usual_speed(cycles_us, self._visits + self._slices)
-            self._ceiling_us = ceiling.ceiling_of(cycles_us)
+            self._ceiling.learn(cycles_us)
             if len(self._slices) >= _LEAST_SLICES:
                 self.calm_share = statistics.fmean(map(self.is_quick, self._slices))
 
@@ -65,10 +65,10 @@ class Speed:
     def at_ceiling(self, found: Best, record: PassRecord) -> Best:
         """If the clock has one, and the pass is seen to follow the clock."""
         visits = _usable(record) if record.visits else []
-        if not (self._ceiling_us and found.us and ceiling.follows_clock([*filter(self.is_quick, visits)])):
+        if not (self._ceiling.us and found.us and ceiling.follows_clock([*filter(self.is_quick, visits)])):
             return found
         seen_us = min(visit.best_us for visit in visits)
-        return ceiling.at_ceiling(found, self._ceiling_us, self._cycles_us, seen_us)
+        return ceiling.at_ceiling(found, self._ceiling.us, self._cycles_us, seen_us)
 
 
 def _usable(record: PassRecord) -> list[Visit]:
@@ -103,9 +103,21 @@ def conclude(sides: Sequence[SideRecord], speed: Speed) -> None:
     """Drops what was timed while threads waited for a core, and finds the best times in the rest."""
     gaps = (gap_of(speed.samples(record), speed.quick_us) for side in sides for record in side.passes.values())
     speed.gaps += [gap for gap in gaps if gap is not None]
+    for side in sides:
+        _drop_spoilt(side)
+    find_best_times(sides, speed)
+
+
+def find_best_times(sides: Sequence[SideRecord], speed: Speed) -> None:
+    """By what the run knows of the machine so far."""
     noise = noise_of(speed.gaps, speed.calm_share)
     for side in sides:
-        _conclude(side, speed, noise)
+        for record in (record for record in side.passes.values() if record.slices):
+            quick_us, work = speed.quick_us or record.slices[0].reference_us, record.details.work
+            streams = bool(work and (work.bytes_moved or 0) > STREAMING_BYTES)
+            typical_us = statistics.median(round_medians(record.slices))
+            found = best_of(speed.samples(record), quick_us, noise, typical_us, streams)
+            record.best = speed.at_ceiling(found, record) if _is_the_cores_work(side, record) else found
 
 
 def _spoilt_unseen(record: PassRecord) -> set[int]:
@@ -114,7 +126,7 @@ def _spoilt_unseen(record: PassRecord) -> set[int]:
     return {number for number, time in times.items() if time > _SPOILT * min(times.values())}
 
 
-def _conclude(side: SideRecord, speed: Speed, noise: float) -> None:
+def _drop_spoilt(side: SideRecord) -> None:
     for record in (record for record in side.passes.values() if record.slices):
         rounds = {piece.round for piece in record.slices}
         visits = len(record.visits) + record.spoilt_visits
@@ -129,11 +141,6 @@ def _conclude(side: SideRecord, speed: Speed, noise: float) -> None:
             record.failure = record.failure or Failure(Status.SKIPPED, "withheld, since other work held the cores")
         else:
             record.slices = [piece for piece in record.slices if piece.round not in record.contended]
-            quick_us, work = speed.quick_us or record.slices[0].reference_us, record.details.work
-            streams = bool(work and (work.bytes_moved or 0) > STREAMING_BYTES)
-            typical_us = statistics.median(round_medians(record.slices))
-            found = best_of(speed.samples(record), quick_us, noise, typical_us, streams)
-            record.best = speed.at_ceiling(found, record) if _is_the_cores_work(side, record) else found
         if is_busy:
             side.flags.append(Flag.BUSY)
         if is_busy and not side.is_oversubscribed:  # nothing tells which of these were spoilt

@@ -85,6 +85,13 @@ def test_a_clock_that_wanders_below_a_ceiling_gives_the_time_at_the_ceiling(mach
         assert one["wall_us"] > 10.2 and one["best_interval_us"][0] < 10 < one["best_interval_us"][1]
 
 
+def test_all_rows_of_a_run_hold_for_a_ceiling_that_only_its_middle_has_seen(machine):
+    ops = [f"op{number}" for number in range(1600)]
+    machine.scripts |= dict.fromkeys(ops, lambda visit: at_clock(visit, 0.9 + 0.001 * (visit.request % 3)))
+    machine.scripts |= dict.fromkeys(ops[400:800], wandering(0.9))
+    assert {round(row["forward"]["best_us"], 2) for row in run(*ops).rows} == {10}
+
+
 def test_a_far_ceiling_shortens_nothing(machine):
     machine.scripts["a"] = wandering(0.8)
     assert run("a").rows[0]["forward"]["best_us"] > 11.5
