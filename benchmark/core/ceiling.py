@@ -10,14 +10,14 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from benchmark.core.best import USUAL_CLOCK, Best, Visit
+from benchmark.core.best import QUICK, USUAL_CLOCK, Best, Visit
 from benchmark.core.stats import log, percentile
 
 _FARTHEST = 0.15  # from the usual clock, as a logarithm; no time is shortened by more
 # A highest clock that is further off than so many times the spread between these percentiles is a passing boost.
 _SPREADS, _SPREAD = 4, (40, 90)
 _LEAST_READINGS, _SURE_READINGS, _FREAKS = 100, 2000, 2
-_LEAST_VISITS = 6  # fewer cannot show whether a call follows the clock
+_LEAST_VISITS = 6  # fewer undisturbed ones cannot show by themselves whether a call follows the clock
 _STEADIER = 3  # a call whose times agree this much better as they are than in cycles is watching the time
 
 
@@ -39,12 +39,18 @@ class Ceiling:
             self.us = 0
 
 
-def follows_clock(visits: Sequence[Visit]) -> bool:
-    """By its undisturbed visits, as they were timed."""
-    if len(visits) < _LEAST_VISITS or not all(visit.cycles_us for visit in visits):
+def follows_clock(quick: Sequence[Visit], disturbed: Sequence[Visit]) -> bool:
+    """By its visits, as they were timed."""
+    if not quick or not all(visit.cycles_us for visit in quick):
         return False
-    in_cycles = _spread([visit.best_us / visit.cycles_us for visit in visits])
-    return _STEADIER * _spread([visit.best_us for visit in visits]) > in_cycles
+    if disturbed and _typical(disturbed) - _typical(quick) > QUICK:  # a call that watches the time feels no slow spell
+        return True
+    in_cycles = _spread([visit.best_us / visit.cycles_us for visit in quick])
+    return len(quick) >= _LEAST_VISITS and _STEADIER * _spread([visit.best_us for visit in quick]) > in_cycles
+
+
+def _typical(visits: Sequence[Visit]) -> float:
+    return log(statistics.median(visit.best_us for visit in visits))
 
 
 def _spread(values: Sequence[float]) -> float:

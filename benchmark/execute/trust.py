@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Iterable, Sequence
+from itertools import filterfalse
 
 from benchmark.core import best, ceiling
 from benchmark.core.best import FAR, Best, Reading, Visit, best_of, gap_of, is_quick, noise_of
@@ -65,7 +66,8 @@ class Speed:
     def at_ceiling(self, found: Best, record: PassRecord) -> Best:
         """If the clock has one, and the pass is seen to follow the clock."""
         visits = _usable(record) if record.visits else []
-        if not (self._ceiling.us and found.us and ceiling.follows_clock([*filter(self.is_quick, visits)])):
+        quick, disturbed = [*filter(self.is_quick, visits)], [*filterfalse(self.is_quick, visits)]
+        if not (self._ceiling.us and found.us and ceiling.follows_clock(quick, disturbed)):
             return found
         seen_us = min(visit.best_us for visit in visits)
         return ceiling.at_ceiling(found, self._ceiling.us, self._cycles_us, seen_us)

@@ -92,6 +92,18 @@ def test_all_rows_of_a_run_hold_for_a_ceiling_that_only_its_middle_has_seen(mach
     assert {round(row["forward"]["best_us"], 2) for row in run(*ops).rows} == {10}
 
 
+@pytest.mark.parametrize(("slowed_us", "best_us"), [(20, 10), (10 / 0.9, 10 / 0.9)])
+def test_a_call_seen_at_one_clock_is_scaled_to_the_ceiling_if_slow_spells_slow_it(machine, slowed_us, best_us):
+    def seldom_quick(visit):
+        at_clock(visit, 0.9)
+        if visit.process != 1:
+            visit.call_us, visit.reference_us = slowed_us, 40
+
+    machine.scripts |= dict.fromkeys("abc", lambda visit: at_clock(visit, 0.9 + 0.01 * (int(visit.now * 1000) % 11)))
+    machine.scripts["seldom"] = seldom_quick
+    assert run(*"abc", "seldom").rows[-1]["forward"]["best_us"] == pytest.approx(best_us, rel=1e-4)
+
+
 def test_a_far_ceiling_shortens_nothing(machine):
     machine.scripts["a"] = wandering(0.8)
     assert run("a").rows[0]["forward"]["best_us"] > 11.5
