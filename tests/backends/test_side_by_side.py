@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -43,6 +44,15 @@ def test_each_backend_gets_its_own_outcome(run):
     assert numpy["backward"] is None and "no autograd" in numpy["reason"]
     assert wrong["speedup"] is None and wrong["max_error"] > 0.1
     assert "mismatch" in table and "max error" in table
+
+
+def test_no_round_of_a_speedup_rests_on_one_pair(opperf):
+    """One call fills a round's time, and a single stall would then be that round's ratio."""
+    words = "signed_log1p(T([1048576]))", "--backend=eager,numpy", "--pass=forward", "--ctx=cpu", "--threads=1"
+    opperf("run", *words, "-ppython", "-o", "rows.json")
+    eager, numpy = json.loads(Path("rows.json").read_text())["rows"]
+    pairs = Counter(piece["round"] for piece in eager["forward"]["slices"])
+    assert numpy["speedup"] and len(pairs) == 5 and min(pairs.values()) > 1
 
 
 def test_the_default_preset_sets_the_native_kernel_beside_eager(run):

@@ -115,6 +115,8 @@ class Run(CompileOptions, CountOptions, PassOptions, PreloadOptions, CaseOptions
             jobs = self.share_of(self._jobs(pool, settled))
             if len(jobs) > _LONG and plan.runs is None and not self.budget:  # each costs the seconds of an import
                 plan = replace(plan, layouts=plan.rounds)
+            if plan.runs is None and all(len(job.sides) > 1 for job in jobs):
+                plan = _for_speedups(plan)
             # What a cluster leaves to each machine does not make a case another one.
             unsettled = {name: None for one in settled for name, value in one.as_dict().items() if value is None}
 
@@ -216,6 +218,11 @@ class Run(CompileOptions, CountOptions, PassOptions, PreloadOptions, CaseOptions
         if self.shard and statuses <= {Status.SKIPPED}:  # the other shards may have something to measure
             return False
         return Status.OK not in statuses or not statuses.isdisjoint(FAILURES)
+
+
+def _for_speedups(plan: Plan) -> Plan:
+    """A round gives one ratio, the median over its pairs, so a round of one pair is at the mercy of a single stall."""
+    return replace(plan, rounds=5, slow_rounds=5, least_slices=8)
 
 
 def _has_begun(measurement: Measurement) -> bool:
