@@ -75,7 +75,8 @@ def slow(graph: fx.GraphModule, examples: Any, options: dict[str, int]) -> Calla
 
 def measure(file: Path, trials: int, controls: int) -> None:
     """Appends a record for each search."""
-    from benchmark.report import views
+    from benchmark.core.rows.common import Environment
+    from benchmark.core.rows.records import from_json
     from benchmark.report.views.common import machine
     from benchmark.tasks.minimize.command import Minimize
     from benchmark.tasks.minimize.minimizer import Minimizer
@@ -86,7 +87,8 @@ def measure(file: Path, trials: int, controls: int) -> None:
     command = Minimize.read({"model": f"{me}.net", "backend": "eager", "load": __file__, "ctx": "cpu", "threads": 1})
     with command.capture() as first, file.open("a") as records:
         assert len(first.graph.nodes) == NODES
-        ours, (environment,) = first.trials, views.typed(first.result).environments.values()
+        ours, (environment,) = first.trials, first.result.environments.values()
+        where = machine(from_json(environment, Environment))
         model_us = ours.time([first.graph.whole], 20)[0].timing()[0]
 
         def search(seed: int, names: Sequence[str], **about: Any) -> None:
@@ -95,7 +97,7 @@ def measure(file: Path, trials: int, controls: int) -> None:
             trials = Trials(ours.pool, ours.launch, sides, ours.origin, replace(ours.plan, seed=seed))
             model = CapturedModel(replace(command, backend=tuple(names)), trials)
             result = Minimizer(model, command.threshold, time.monotonic(), command.budget, False).run("time")
-            about |= {"named": [row["range"] for row in result.rows], "machine": machine(environment)}
+            about |= {"named": [row["range"] for row in result.rows], "machine": where}
             about |= {"lowerings": result.header["lowerings"], "seconds": result.header["search_s"]}
             print(json.dumps(about), file=records, flush=True)
 
