@@ -82,6 +82,15 @@ def test_a_thousand_noisy_cases_raise_no_alarm_and_fit_a_comment(opperf):
     assert comment.index("Geometric mean") < comment.index("planted") < comment.index("some_operator")
 
 
+def test_many_real_changes_do_not_open_the_door_to_false_ones():
+    unchanged = {f"unchanged{n}": 10 for n in range(1000)}
+    save("a.json", unchanged | {f"planted{n}": 10 for n in range(1000)}, noise=0.15)
+    save("b.json", unchanged | {f"planted{n}": 40 for n in range(1000)}, noise=0.15)
+    changed = [case for case, verdict in verdicts("a.json", "b.json").items() if verdict in ("slower", "faster")]
+    false = sum(case in unchanged for case in changed)
+    assert false < 5 and len(changed) - false > 950
+
+
 def test_our_csv_compares_with_our_json(opperf):
     opperf("report", save("a.json", {"add(T([4]))": 10}), "-o", "a.csv")
     assert verdicts("a.csv", save("b.json", {"add(T([4]))": 20})) == {"add(T([4]))": "slower"}
