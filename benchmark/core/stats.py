@@ -103,6 +103,11 @@ def across_layouts(ratios: Sequence[float]) -> LogRatio:
     return LogRatio(centre, math.sqrt(squares / freedom / kept) if len(logs) > 1 else None, freedom)
 
 
+def corrected(count: int) -> float:
+    """Bonferroni's confidence for each of so many intervals."""
+    return 1 - (1 - CONFIDENCE) / count if count > 1 else CONFIDENCE
+
+
 def discoveries(p_values: Sequence[float], rate: float = 1 - CONFIDENCE) -> float:
     """The largest p-value that counts as a finding when so many are tried (Benjamini and Hochberg), or -1."""
     ordered = enumerate(sorted(p_values), 1)

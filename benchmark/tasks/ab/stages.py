@@ -12,7 +12,7 @@ from benchmark.core.metrics import METRICS, Metric
 from benchmark.core.model_cases import ModelCase
 from benchmark.core.results import environment_id
 from benchmark.core.rows.comparison import ComparisonRow
-from benchmark.core.stats import CONFIDENCE, log
+from benchmark.core.stats import corrected, log
 from benchmark.core.vocabulary import Verdict
 from benchmark.execute.jobs import Job, Measurement, Plan
 from benchmark.execute.measuring import measure
@@ -41,11 +41,6 @@ _LEAST_ROUNDS, _MOST_ROUNDS = 3, 48
 _AIM = 0.6  # of the threshold, for half of an interval
 _WORTH_SECONDS = 6  # on rounds beyond the usual ones, without a budget
 _FEW = 8  # with no more cases than this, every open question is worth a second look
-
-
-def corrected(count: int) -> float:
-    """Bonferroni's confidence for each of so many intervals."""
-    return 1 - (1 - CONFIDENCE) / count if count > 1 else CONFIDENCE
 
 
 @dataclass

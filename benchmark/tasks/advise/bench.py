@@ -14,7 +14,7 @@ from benchmark.core.metrics import WALL
 from benchmark.core.model_cases import ModelCase
 from benchmark.core.rows.comparison import ComparisonRow
 from benchmark.core.settings import PASSES, Launch, Settings
-from benchmark.core.stats import log
+from benchmark.core.stats import corrected, log
 from benchmark.core.switches import joined
 from benchmark.core.vocabulary import Verdict
 from benchmark.execute.jobs import Check, Job, Measurement, Plan, Side
@@ -22,7 +22,6 @@ from benchmark.execute.measuring import measure_all
 from benchmark.execute.pool import Pool
 from benchmark.tasks.ab.rows import rows_of, usual_metric
 from benchmark.tasks.ab.sides import on_equal_values
-from benchmark.tasks.ab.stages import corrected
 
 _SCREENING_ROUNDS, _CONFIRMING_ROUNDS, _LEAST_ROUNDS = 2, 8, 4
 # The interval of a gain must lie below this. A percent of a whole model is worth having, and of one call hardly.

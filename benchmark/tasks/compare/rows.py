@@ -10,7 +10,7 @@ from benchmark.core.metrics import INSTRUCTIONS, METRICS, OP, WALL, Metric
 from benchmark.core.rows.common import Environment
 from benchmark.core.rows.comparison import ComparedSide, ComparisonRow
 from benchmark.core.rows.run import Pass, RunResult, RunRow
-from benchmark.core.stats import CONFIDENCE, LogRatio, discoveries, log, percentile
+from benchmark.core.stats import LogRatio, corrected, discoveries, log, percentile
 from benchmark.core.vocabulary import CHANGES, Flag, Status, Verdict
 from benchmark.tasks.common import differences, judging
 from benchmark.tasks.common.judging import Outcome
@@ -134,7 +134,7 @@ class Comparer:
         """
         least = percentile([one.error or 0 for _, one in self._tested] or [0], 25)
         p_values = [one._replace(error=max(one.error or 0, least)).p_value() for _, one in self._tested]
-        limit = min(discoveries(p_values), max(_MOST_LENIENT_P, (1 - CONFIDENCE) / max(len(p_values), 1)))
+        limit = min(discoveries(p_values), max(_MOST_LENIENT_P, 1 - corrected(len(p_values))))
         for (row, _), p in zip(self._tested, p_values, strict=True):
             if row.verdict in CHANGES and p > limit:
                 row.verdict, row.reason = Verdict.UNSURE, f"could be chance among {len(self._tested):,} comparisons"
