@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -14,17 +15,18 @@ import pytest
 import torch
 
 from benchmark import nd_operations
+from benchmark.core import stretches
 from benchmark.core.call_parser import parse_call
 from benchmark.core.cases import Case
 from benchmark.core.errors import UsageError
-from benchmark.core.messages import CONTENDED
+from benchmark.core.noise import CONTENDED
 from benchmark.core.settings import SETTINGS, Settings, expand_settings
 from benchmark.core.version import VERSION
 from benchmark.core.vocabulary import Flag, Status
 from benchmark.execute.cores import BusyMachineWarning, fewer_threads, free_cores
 from benchmark.rules.user_rules import USER_RULES
 from benchmark.tasks.common.objects import Objects
-from benchmark.worker import loading
+from benchmark.worker import behaviour, loading
 from benchmark.worker.calls import selection
 from benchmark.worker.devices import choose_device
 from benchmark.worker.failures import classify
@@ -43,7 +45,7 @@ def settings_of(config: pytest.Config, given: Mapping[str, Any]) -> list[Setting
         )
     options = {name: config.getoption(f"opperf_{name}", None) for name in _OPTIONS}
     return [
-        replace(one, device=choose_device(one.device), threads=one.threads or _free_threads(), allocator="system")
+        replace(one, device=choose_device(one.device), threads=one.threads or _free_threads())
         for one in expand_settings({**options, **given})
     ]
 
@@ -96,6 +98,7 @@ def time_case(fixture: Any, case: Case, settings: Settings, direction: str) -> A
     torch.set_num_threads(settings.threads)
     try:
         subject = _opened(case, settings, direction)
+        stretch = _suit_conditions(subject)
         fixture.group = fixture.group or case.op
         fixture.extra_info.update(
             {"opperf": VERSION, "case": case.text, "op": case.op, "category": case.category, "pass": direction},
@@ -106,7 +109,7 @@ def time_case(fixture: Any, case: Case, settings: Settings, direction: str) -> A
         )
         waiting = waiting_from_now()
         with subject.workload.mode():
-            returned = _time(fixture, subject.workload)
+            returned = _time(fixture, subject.workload, stretch)
         if waiting() >= CONTENDED:  # the times are pytest-benchmark's by now, and cannot be withheld
             fixture.extra_info["flags"] = [Flag.BUSY.value]
             message = f"Other work kept the threads of {case.text} waiting for a core, so its time may be far too long."
@@ -132,7 +135,16 @@ def _opened(case: Case, settings: Settings, direction: str) -> CallSubject:
     return subject
 
 
-def _time(fixture: Any, workload: Workload) -> Any:
+def _suit_conditions(subject: CallSubject) -> int:
+    """Give the pass changing values if it needs them, and return the calls that hold its rare costs."""
+    found = behaviour.examine(subject, tries_values=subject.settings.inputs == "fresh")
+    subject.adapt(maps_blocks=False, value_sets=found.value_sets, weight_sets=1)
+    if not subject.facts.runs_users_code or subject.workload.cold:
+        return 1
+    return stretches.scan(subject.workload.time_singly, found.call_us).stretch
+
+
+def _time(fixture: Any, workload: Workload, stretch: int) -> Any:
     wait, function = workload.device.wait, workload.function
 
     def synchronised(*frame: Any) -> Any:
@@ -149,10 +161,20 @@ def _time(fixture: Any, workload: Workload) -> Any:
 
     target = function if wait is None else synchronised
     if workload.restore is None and not workload.cold:
-        return fixture(target, *prepare()[0])
-    # Each call needs untimed work before it, and pytest-benchmark does not choose the number of such rounds itself.
+        frames = itertools.cycle(workload.frames)
+        timed, arguments = (lambda: target(*next(frames)), ()) if workload.rotates_inputs else (target, prepare()[0])
+        if stretch == 1:
+            return fixture(timed, *arguments)
+        rounds = _rounds_for(fixture, lambda: [timed(*arguments) is None for _ in range(stretch)])
+        return fixture.pedantic(timed, arguments, rounds=rounds, iterations=stretch)
+    # Each call needs untimed work before it, so a round is one call.
+    rounds = _rounds_for(fixture, lambda: target(*prepare()[0]))
+    return fixture.pedantic(target, setup=prepare, rounds=max(rounds // stretch, 1) * stretch, warmup_rounds=1)
+
+
+def _rounds_for(fixture: Any, one_round: Callable[[], Any]) -> int:
+    """Return as many rounds as fit the fixture's time. pytest-benchmark does not choose that in its pedantic mode."""
     start = time.perf_counter()
-    target(*prepare()[0])
+    one_round()
     affordable = getattr(fixture, "_max_time", 1.0) / max(time.perf_counter() - start, 1e-5)
-    rounds = max(int(affordable), getattr(fixture, "_min_rounds", 5))
-    return fixture.pedantic(target, setup=prepare, rounds=rounds, warmup_rounds=1)
+    return max(int(affordable), getattr(fixture, "_min_rounds", 5))

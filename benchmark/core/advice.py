@@ -23,12 +23,17 @@ class Idea:
     lowers_precision: bool = False
     changes: Changes = ()
     is_like_autocast: bool = False  # which does it for all calls of a model
+    variables: tuple[tuple[str, str], ...] = ()  # of the environment that Python must start in
+    preload: str | None = None  # a library that it must start with
+    overwrites: bool = False  # it writes to an input or to a tensor of the caller's, as the original does not
 
     def __add__(self, other: Idea) -> Idea:
         kinds, caveats = dict.fromkeys(self.kinds + other.kinds), dict.fromkeys(self.caveats + other.caveats)
         lowers = self.lowers_precision or other.lowers_precision
         is_like_autocast = self.is_like_autocast or other.is_like_autocast
-        return Idea((*kinds,), (*caveats,), lowers, self.changes + other.changes, is_like_autocast)
+        start = self.variables + other.variables, self.preload or other.preload
+        overwrites = self.overwrites or other.overwrites
+        return Idea((*kinds,), (*caveats,), lowers, self.changes + other.changes, is_like_autocast, *start, overwrites)
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,7 @@ class Proposal:
     rough_ratio: float = 0.0  # from a few calls, as it is proposed
     ratio: float = 0.0  # once it has been screened in pairs
     max_error: float | None = None  # once it has been checked against float64
+    setup: str | None = None  # Python that runs once, before all calls
 
 
 @dataclass
@@ -50,6 +56,8 @@ class Proposed:
     names: tuple[str, ...] = ()  # of its inputs
     proposals: list[Proposal] = field(default_factory=list)
     settings: tuple[Kind, ...] = ()  # those that could matter to it, beyond the threads
+    allocates_much: bool = False  # enough for page faults to matter
+    reusing: list[Proposal] = field(default_factory=list)  # forms that allocate less
     obstacle: str | None = None  # why no other call can stand in for it
 
 

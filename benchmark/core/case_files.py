@@ -31,13 +31,17 @@ _SAVED_STATISTICS: dict[str, tuple[int, tuple[int, ...]]] = {
 }
 
 
-def read_cases(path: StrPath, device: str = "cpu", lets: Lets = ()) -> list[tuple[Call, int]]:
+class CaseFile(list[tuple[Call, int]]):
+    has_counts = False  # it says how often a model makes its calls, and is no mere list of them
+
+
+def read_cases(path: StrPath, device: str = "cpu", lets: Lets = ()) -> CaseFile:
     """Each distinct call with its count, in the file's order.
 
     A log's calls are fitted to `device`, the run's.
     """
     counts: dict[Call, int] = {}
-    operator = None
+    operator, has_counts = None, False
     for number, raw in enumerate(read_text(path).split("\n"), 1):
         line = _COMMENT.sub(lambda match: match[1] or "", raw).strip()
         if not line or line.startswith(("```", "~~~")):
@@ -48,19 +52,21 @@ def read_cases(path: StrPath, device: str = "cpu", lets: Lets = ()) -> list[tupl
                 continue
             match = _LOG_CALL.fullmatch(line)
             call, count = (_logged(operator, match[2], device), int(match[1])) if match else _listed(line, lets)
-            if count < 1:
+            if count == 0:
                 raise UsageError("a count must be at least 1")
         except UsageError as error:
             raise UsageError(f"{path}:{number}: {error}") from None
-        counts[call] = counts.get(call, 0) + count
+        counts[call], has_counts = counts.get(call, 0) + (count or 1), has_counts or count is not None
         if len(counts) > MAX_CASES:
             raise UsageError(f"{path} holds more than the limit of {MAX_CASES:,} cases; split it")
     if not counts:
         raise UsageError(f"{path}: it holds no calls")
-    return list(counts.items())
+    found = CaseFile(counts.items())
+    found.has_counts = has_counts
+    return found
 
 
-def _listed(line: str, lets: Lets) -> tuple[Call, int]:
+def _listed(line: str, lets: Lets) -> tuple[Call, int | None]:
     """A star marks a count beside nested functions. Beside any other spelling it multiplies."""
     if match := _COUNT_FIRST.match(line) or _COUNT_LAST.search(line):
         rest = line[: match.start()] + line[match.end() :]
@@ -69,7 +75,7 @@ def _listed(line: str, lets: Lets) -> tuple[Call, int]:
         with contextlib.suppress(UsageError):
             if is_nested(call := parse_call(rest, lets=lets)):
                 return call, int(match[1])
-    return parse_call(line, lets=lets), 1
+    return parse_call(line, lets=lets), None
 
 
 def _logged(operator: str | None, text: str, device: str) -> Call:

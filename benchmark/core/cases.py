@@ -26,6 +26,9 @@ class Case:
     calls: tuple[Call, ...]
     repeat: bool = True  # false: each call runs once in a process, so that every shape is new to it
     count: int | None = None  # how often a model makes this call
+    # Set if the case is one of a model's: the bytes of the weights that all of the model's calls read in a step.
+    step_weight_bytes: int | None = field(default=None, compare=False)
+    weights: tuple[int, ...] = field(default=(), compare=False)  # of such a case, by their numbers among its tensors
     op: str = ""
     category: str | None = None
     backends: tuple[str, ...] = ()  # to measure beside eager, unless the run names a backend

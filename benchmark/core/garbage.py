@@ -1,4 +1,4 @@
-"""Keeps Python's garbage collector out of timed loops, and out of work that makes millions of lasting objects."""
+"""Keeps Python's garbage collector out of profiles, and out of work that makes millions of lasting objects."""
 
 from __future__ import annotations
 

@@ -12,22 +12,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from benchmark.core.best import MOST_FELT
-from benchmark.core.pairs import Sample
+from benchmark.core import noise
+from benchmark.core.slices import Sample
 from benchmark.core.stats import CONFIDENCE, LogRatio, log, t_quantile
 from benchmark.core.vocabulary import Flag
 
-EQUALLY_FAST = 0.12  # between logarithms of reference times; a core shared with a neighbour is 0.4 slower
-# A run's processes share a memory layout and a few seconds of the machine's mood, so two runs differ by more than
-# their rounds do. This is that difference's standard deviation; studies/verdicts.py checks the resulting coverage.
-BETWEEN_RUNS = 0.03
-# Where the reference workload cannot tell how slow the machine is: in a slow spell, and for a call that streams
-# through the shared cache, which neighbours slow for minutes at a time.
-_BETWEEN_UNSURE_RUNS = 0.09
-STREAMING_BYTES = 2**19  # moved by a call; about a core's own cache
-_UNMATCHED_BETWEEN_RUNS = 0.05  # the same without reference times
 _MEDIAN_PENALTY = 1.2  # a median's standard error over a mean's
-_MOST_FREEDOM = 60
 _MOST_SLICES = 200
 
 
@@ -70,13 +60,17 @@ def _spread(logs: Sequence[float]) -> Spread | None:
     return Spread(sum(distance**2 for distance in distances) / freedom * _MEDIAN_PENALTY**2 / len(logs), freedom)
 
 
-def unpaired(centre: float, a: Spread | None, b: Spread | None, between: float = _UNMATCHED_BETWEEN_RUNS) -> LogRatio:
+def unpaired(
+    centre: float, a: Spread | None, b: Spread | None, between: float = noise.BETWEEN_UNMATCHED_RUNS
+) -> LogRatio:
     """With Welch and Satterthwaite's degrees of freedom."""
     if a is None or b is None:
         return LogRatio(centre)
     variance = a.variance + b.variance + between**2
     doubt = sum(spread.variance**2 / spread.freedom for spread in (a, b))
-    return LogRatio(centre, math.sqrt(variance), int(min(variance**2 / doubt if doubt else math.inf, _MOST_FREEDOM)))
+    return LogRatio(
+        centre, math.sqrt(variance), int(min(variance**2 / doubt if doubt else math.inf, noise.DEGREES_OF_FREEDOM))
+    )
 
 
 def from_slices(
@@ -84,7 +78,7 @@ def from_slices(
 ) -> tuple[LogRatio, Flag | None]:
     """B over A, and a flag if slices could not be matched. Reference times count only if machines are `alike`."""
     ours, theirs = _points(a), _points(b)
-    between = _BETWEEN_UNSURE_RUNS if streams else BETWEEN_RUNS
+    between = noise.BETWEEN_UNSURE_RUNS if streams else noise.BETWEEN_MATCHED_RUNS
     if not alike:
         times_a, times_b = _by_round(ours), _by_round(theirs)
         centre = statistics.median(times_b) - statistics.median(times_a)
@@ -94,12 +88,12 @@ def from_slices(
     ours, theirs = ([p._replace(time=p.time - felt * p.reference) for p in run] for run in (ours, theirs))
     times_a, times_b = _by_round(ours), _by_round(theirs)
     # Slow spells are each slow in their own way, so they count only if the runs have little else.
-    limit = min(point.reference for point in (*ours, *theirs)) + 2 * EQUALLY_FAST
+    limit = min(point.reference for point in (*ours, *theirs)) + 2 * noise.EQUALLY_FAST
     fast = [[point for point in run if point.reference <= limit] for run in (ours, theirs)]
     if all(len(_by_round(run)) >= 2 for run in fast):
         ours, theirs = fast
     else:
-        between = _BETWEEN_UNSURE_RUNS
+        between = noise.BETWEEN_UNSURE_RUNS
     forth, back = _matched(theirs, ours), [-value for value in _matched(ours, theirs)]
     if forth and back:
         spreads = _spread(back) or _of_one(times_a), _spread(forth) or _of_one(times_b)
@@ -107,7 +101,7 @@ def from_slices(
     # The machine never ran at one speed for both. The operator may have felt none of that, or more than the reference.
     drift = statistics.median(p.reference for p in theirs) - statistics.median(p.reference for p in ours)
     centre = statistics.median(times_b) - statistics.median(times_a)
-    ends = [centre + (felt - share) * drift for share in (0, MOST_FELT)]
+    ends = [centre + (felt - share) * drift for share in (0, noise.MOST_SLOWDOWN_FELT)]
     scaled = unpaired(centre, _spread(times_a), _spread(times_b), between)
     return scaled._replace(slack=(centre - min(ends), max(ends) - centre)), Flag.SCALED
 
@@ -136,7 +130,7 @@ def _matched(points: Sequence[_Point], others: Sequence[_Point]) -> list[float]:
     """For each round of `points`, how much longer its slices took than their matches in `others`."""
     differences = []
     for point in points:
-        matches = [other.time for other in others if abs(other.reference - point.reference) <= EQUALLY_FAST]
+        matches = [other.time for other in others if abs(other.reference - point.reference) <= noise.EQUALLY_FAST]
         if matches:
             differences.append(point._replace(time=point.time - statistics.median(matches)))
     return _by_round(differences)

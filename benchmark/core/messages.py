@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from benchmark.core.limits import Work
 from benchmark.core.settings import Settings
+from benchmark.core.slices import Slice
 from benchmark.core.vocabulary import Flag, Status
 
 MARKER = "opperf call"  # the profiler annotation around each measured call
-CONTENDED = 0.2  # of a request's time: threads that waited this long for a core have spoilt it
 
 
 class Failure(NamedTuple):
@@ -49,6 +49,7 @@ class Settled(NamedTuple):
     environment: dict[str, Any]
     gpu: str | None = None  # tells one accelerator of a machine from another
     accelerators: tuple[str, ...] = ()  # all that torch can use here
+    controls_heap: bool = False  # a worker can put the allocator into a known state, whatever ran before
 
 
 # Timing
@@ -75,6 +76,7 @@ class Facts:
     inputs: tuple[str, ...] = ()  # a name for each, which is the same for the same input of another side
     fixed: tuple[int, ...] = ()  # inputs that cannot be drawn again: they were given, or something was made from them
     agreement: Agreement = Agreement.VALUES
+    runs_users_code: bool = False  # which, unlike torch's operators, may have costs that only some calls pay
     flags: list[Flag] = field(default_factory=list)
 
     @property
@@ -104,6 +106,7 @@ class Turn(NamedTuple):
     slot: int
     calls: int
     untimed: int = 0  # calls made first
+    returns_memory: bool = False  # glibc returns what each call frees to the kernel
 
 
 class Timing(NamedTuple):
@@ -112,14 +115,38 @@ class Timing(NamedTuple):
     page_faults: int
     waiting: float = 0.0  # the time that threads spent waiting for a core, as a share of the request's
     cycles_us: float = 0.0  # of a fixed number of the core's cycles; 0 if the calls ran on an accelerator
+    growth_faults: int = 0  # those of the page faults whose pages the process has kept, because its heap grew
+
+    def as_slice(self, process: int, round_number: int, calls: int) -> Slice:
+        return Slice(process, round_number, calls, self.time_us, self.reference_us, self.cycles_us, self.page_faults)
 
 
-class Visited(NamedTuple):
-    best_us: float  # of a call, in the quickest slice
-    mean_us: float  # of a call, in the later half of the slices
-    reference_us: float  # the slower of those before and after
-    waiting: float
-    cycles_us: float = 0.0
+class SingleTimes(NamedTuple):
+    times_us: list[float]
+    waiting: float = 0.0
+
+
+class HeapUse(NamedTuple):
+    """What one call asks of glibc's allocator."""
+
+    heap_bytes: int = 0  # that it touches in the heap
+    has_two_states: bool = False  # whether it takes page faults there depends on the heap's history
+    maps_blocks: bool = False  # it allocates blocks so large that glibc maps each of them anew
+
+
+class Behaviour(NamedTuple):
+    """What a pass's time depends on, beyond its shapes."""
+
+    heap: HeapUse = HeapUse()
+    value_sets: int = 1  # that it should rotate through; more than one if it is quicker on values that it has seen
+    call_us: float = 0.0  # a rough time
+
+
+class Replayed(NamedTuple):
+    """The calls of one case in a replay of a model's step."""
+
+    times_us: list[float]  # of each call
+    timing: Timing  # of all of them
 
 
 class DeviceTime(NamedTuple):

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from benchmark.core.units import format_bytes, format_count, format_time
 
@@ -13,7 +12,6 @@ from benchmark.core.units import format_bytes, format_count, format_time
 class Metric:
     name: str
     field: str  # of a pass
-    sampling: Mapping[str, Any]  # what `ab` changes in its plan, to have it measured
     unit: str = "us"  # a comparison holds the two sides as a_UNIT and b_UNIT
     show: Callable[[float | None], str] = format_time
     is_counted: bool = False  # it is found once, and taken as exact; the others have a value a round
@@ -21,19 +19,17 @@ class Metric:
     apart: bool = False  # in one process, the side that goes first would pay for both
 
 
-_ONCE = {"details": True, "rounds": 1, "slow_rounds": 1, "profile": "first"}
-
 METRICS = {
     metric.name: metric
     for metric in (
-        Metric("wall", "wall_us", {}),
-        Metric("op", "op_us", {"profile": "all"}),
-        Metric("cpu", "cpu_us", {"cpu": "all"}),
-        Metric("first", "first_us", {}, apart=True),
-        Metric("memory", "peak_bytes", _ONCE, "bytes", format_bytes, is_counted=True),
-        Metric("instructions", "instructions", _ONCE | {"counts": True}, "instructions", format_count, True, 0.005),
+        Metric("wall", "wall_us"),
+        Metric("op", "op_us"),
+        Metric("cpu", "cpu_us"),
+        Metric("first", "first_us", apart=True),
+        Metric("memory", "peak_bytes", "bytes", format_bytes, is_counted=True),
+        Metric("instructions", "instructions", "instructions", format_count, True, 0.005),
     )
 }
-WALL, OP, MEMORY, INSTRUCTIONS = (METRICS[name] for name in ("wall", "op", "memory", "instructions"))
+WALL, OP, CPU, MEMORY, INSTRUCTIONS = (METRICS[name] for name in ("wall", "op", "cpu", "memory", "instructions"))
 # The keys of a comparison's row that may hold its sides' amounts.
 AMOUNTS = tuple(dict.fromkeys(f"{side}_{metric.unit}" for metric in METRICS.values() for side in "ab"))

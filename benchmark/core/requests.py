@@ -49,6 +49,7 @@ class Settle(Request[messages.Settled]):
 
 class Enter(Request[None]):
     settings: Settings
+    leaves_heap_alone: bool = False
 
 
 # Finding cases
@@ -95,11 +96,38 @@ class Open(Request[messages.Opened | None]):
     direction: str
 
 
+class Examine(Request[messages.Behaviour]):
+    """Finds how the open pass uses the heap, and whether its time depends on its values."""
+
+    slot: int
+    tries_values: bool
+
+
+class Adapt(Request[None]):
+    """Sets the open pass up for what `Examine` has found, in this worker or an earlier one."""
+
+    slot: int
+    maps_blocks: bool
+    value_sets: int
+    weight_sets: int = 1  # copies of its weights, which it takes in turn
+
+
+class ReplayStep(Request[list[messages.Replayed]]):
+    """Takes open passes in turn, as the operators of one model's step."""
+
+    counts: Sequence[tuple[int, int]]  # each slot, and its calls in a step
+    seconds: float  # whole steps are replayed for about this long
+
+
+class TimePageFault(Request[float]):
+    """The cost of one page fault, in microseconds."""
+
+
 class Time(Request[list[messages.Timing]]):
     turns: Sequence[messages.Turn]
 
 
-class TimeSingly(Request[list[float]]):
+class TimeSingly(Request[messages.SingleTimes]):
     slot: int
     calls: int
     untimed: int = 0
@@ -119,8 +147,8 @@ class Hold(Request[int | None]):
     made_bytes: int  # what it holds beyond its arguments, roughly
 
 
-class Visit(Request[messages.Visited | None]):
-    """A millisecond of slices, once the reference workload takes at most `limit_us`. None: it did not in time."""
+class Visit(Request[messages.Timing | None]):
+    """The quicker of two slices, once the reference workload takes at most `limit_us`. None: it did not in time."""
 
     number: int  # of a slot, or of a held pass
     is_held: bool

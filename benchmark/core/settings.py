@@ -70,12 +70,18 @@ class Settings:
     cache: str = Setting(
         "warm", "cold flushes the caches before each call", choices=("warm", "cold"), phrase="{} cache".format
     ).field()
-    allocator: str | None = Setting(
-        None,
-        "system leaves page faults in the time",
-        choices=("warm", "system"),
+    allocator: str = Setting(
+        "system",
+        "warm keeps freed memory in the process, which takes page faults out of the time",
+        choices=("system", "warm"),
         phrase="{} allocator".format,
         of_process=True,
+    ).field()
+    inputs: str = Setting(
+        "fresh",
+        "same repeats one set of inputs, even where a call is quicker on values that it has just seen",
+        choices=("fresh", "same"),
+        phrase="{} inputs".format,
     ).field()
     grad_mode: str = Setting(
         "off", "how forward runs", choices=("off", "record", "inference"), phrase="grad mode {}".format
@@ -125,6 +131,7 @@ class Launch:
     load: tuple[str, ...] = ()
     unset: tuple[str, ...] = ()  # variables that are not inherited
     in_callgrind: bool = False
+    leaves_heap_alone: bool = False  # glibc's heap takes whichever state the calls lead it to; see `worker.heap`
     # For code in another checkout: the folder to work in, and those that imports try before any other.
     folder: str | None = None
     first_on_path: tuple[str, ...] = ()
@@ -132,7 +139,7 @@ class Launch:
     @property
     def interpreter(self) -> Launch:
         """The part that a fork server starts with. The rest comes after the fork."""
-        return replace(self, load=(), folder=None, first_on_path=())
+        return replace(self, load=(), folder=None, first_on_path=(), leaves_heap_alone=False)
 
 
 def setting_name(key: str) -> str:

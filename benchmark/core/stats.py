@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from benchmark.core.noise import BETWEEN_LAYOUTS, LAYOUT_PRIOR_PAIRS
+
 CONFIDENCE = 0.95
 _TINY = 1e-9
-_BETWEEN_LAYOUTS, _USUAL_WEIGHT = 0.015, 3  # a standard deviation, which counts as so many pairs
 
 
 class Estimate(NamedTuple):
@@ -98,8 +99,8 @@ def across_layouts(ratios: Sequence[float]) -> LogRatio:
     if cut := len(logs) // 5:  # an unlucky layout is far off
         logs[:cut], logs[-cut:] = [logs[cut]] * cut, [logs[-cut - 1]] * cut
     kept, centre = len(logs) - 2 * cut, statistics.fmean(logs[cut : len(logs) - cut])
-    squares = sum((value - statistics.fmean(logs)) ** 2 for value in logs) + _USUAL_WEIGHT * _BETWEEN_LAYOUTS**2
-    freedom = kept - 1 + _USUAL_WEIGHT
+    squares = sum((value - statistics.fmean(logs)) ** 2 for value in logs) + LAYOUT_PRIOR_PAIRS * BETWEEN_LAYOUTS**2
+    freedom = kept - 1 + LAYOUT_PRIOR_PAIRS
     return LogRatio(centre, math.sqrt(squares / freedom / kept) if len(logs) > 1 else None, freedom)
 
 

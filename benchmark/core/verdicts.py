@@ -7,6 +7,8 @@ import math
 from benchmark.core.errors import UsageError
 from benchmark.core.vocabulary import Verdict
 
+NO_INTERVAL = "no samples, or a single process, so no interval"
+
 
 def verdict(ratio: float, interval: tuple[float, float] | None, threshold: float) -> Verdict:
     """The threshold is a factor both ways: at 10%, faster means below 1 / 1.1."""
@@ -18,6 +20,13 @@ def verdict(ratio: float, interval: tuple[float, float] | None, threshold: float
     if high < 1 and ratio < 1 / limit:
         return Verdict.FASTER
     return Verdict.SAME if low >= 1 / limit and high <= limit else Verdict.UNSURE
+
+
+def verdict_on_counts(a: float, b: float, threshold: float) -> Verdict:
+    """Judge two exact amounts, either of which may be 0."""
+    if a and b:
+        return verdict(b / a, (b / a, b / a), threshold)
+    return Verdict.SAME if a == b else Verdict.SLOWER if b else Verdict.FASTER
 
 
 def read_threshold(given: str | float) -> float:

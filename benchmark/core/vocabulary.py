@@ -106,6 +106,9 @@ class Kind(Term):
     THREADS = "threads", "fewer threads"
     DENORMALS = "denormals", "denormal numbers count as zero"
     LIBRARY = "library", "torch's own kernels in the place of oneDNN's"
+    ALLOCATOR = "allocator", "a setting of the allocator, or another allocator, that avoids page faults"
+    IN_PLACE = "in place", "a tensor is overwritten, where a new one was allocated"
+    OUT = "out", "the result goes into a tensor that is allocated once"
     NATIVE = "native", "one of opperf's kernels"
     COMPILER = "compiler", "torch.compile"
     INFERENCE_MODE = "inference mode", "in the place of no_grad"
@@ -117,15 +120,23 @@ class Kind(Term):
 class Flag(Term):
     ALLOCATOR = (
         "allocator",
-        "allocates 32 MB or more at once, so glibc's usual allocator adds page faults; see --allocator system",
+        "it allocates 32 MB or more at once, so an ordinary program adds page faults that this time leaves out",
     )
-    PAGE_FAULTS = "page-faults", "page faults are a notable part of this time"
+    PAGE_FAULTS = "page-faults", "page faults are a notable part of this time; opperf advise measures the fixes"
+    HEAP_STATES = (
+        "heap-states",
+        "a program takes no page faults here if glibc reuses the call's memory, and many if glibc returns it to the"
+        " kernel; which it does depends on what the program allocated before",
+    )
+    FRESH_VALUES = "fresh-values", "it is quicker on values that it has just seen, so it was timed on changing ones"
+    IN_STEP = "in-step", "it was timed as its model meets it: with its own weights, between the file's other calls"
+    SLOW_SPELL = "slow-spell", "the machine stayed below its full speed, so the call may be quicker than this"
     BUSY = "busy", "other work kept its threads waiting for a core; what that spoilt is left out, or withheld"
     FEWER_THREADS = "fewer-threads", "other work held some of the cores, so it ran on fewer threads than usual"
     NOISY = "noisy", "its best time is uncertain by over a quarter; give it more --budget, or compare with ab"
     UNEVEN = (
         "uneven",
-        "even undisturbed, its calls take over twice their best on average: some pay for more; see wall_us and p99_us",
+        "some of its calls cost much more than the others; mean_us has them averaged in, and p50_us is the usual call",
     )
     NOT_FINITE = (
         "not-finite",

@@ -38,9 +38,15 @@ def contests(rows: Sequence[ComparisonRow], threshold: float) -> list[Contest]:
     return [_contest(group, threshold) for group in groups.values()]
 
 
+def _interval(row: ComparisonRow) -> tuple[float, float]:
+    """Return an interval that holds the ratio in either state of the heap, if its verdict depends on that."""
+    ends = [*(row.interval or (0, float("inf"))), *(row.returned_interval or () if row.heap_verdicts else ())]
+    return min(ends), max(ends)
+
+
 def _contest(rows: list[ComparisonRow], threshold: float) -> Contest:
     entries = [(1.0, (1.0, 1.0), rows[0].names[0])] if rows[0].names else []
-    entries += [(row.ratio, row.interval or (0, float("inf")), row.names[1]) for row in rows if row.ratio and row.names]
+    entries += [(row.ratio, _interval(row), row.names[1]) for row in rows if row.ratio and row.names]
     entries.sort()
     best, (_, most), _ = entries[0]
     level = [name for ratio, (least, _), name in entries if least <= most or ratio <= best * (1 + threshold)]

@@ -13,7 +13,8 @@ from benchmark.core.messages import Counts, Failure
 from benchmark.core.requests import Reply
 from benchmark.core.settings import Launch
 from benchmark.core.vocabulary import Flag, Status
-from benchmark.execute.jobs import Counted, Measurement, Plan, SideRecord
+from benchmark.execute.jobs import Counted, Measurement, SideRecord
+from benchmark.execute.plan import Plan
 from benchmark.execute.pool import Pool
 from benchmark.execute.processes import Refused
 
@@ -45,7 +46,7 @@ def count_all(
     for measurement in measurements:
         for record in measurement.sides:
             for direction, one in record.passes.items():
-                if one.is_withheld or (one.slices and one.failure is None):  # other work spoils only times
+                if one.disturbances.is_withheld or (one.slices and one.failure is None):  # other work spoils only times
                     _count(pool, record, direction, plan)
         advance(1)
         yield [measurement]
@@ -72,13 +73,13 @@ def _count(pool: Pool, record: SideRecord, direction: str, plan: Plan) -> None:
     side, one = record.side, record.passes[direction]
     # A worker's first count slows it for good, so what compiles or loads a model starts in a new one.
     is_heavy = not side.is_light
-    limit = max(plan.timeout * _SLOWER, plan.compile_timeout if is_heavy else 0)
+    limit = max(plan.limits.timeout * _SLOWER, plan.limits.compile_timeout if is_heavy else 0)
 
     def ask(request: requests.Request[Reply]) -> Reply:
-        return pool.ask(worker, request, min(limit, plan.deadline - pool.clock()))
+        return pool.ask(worker, request, min(limit, plan.limits.deadline - pool.clock()))
 
     try:
-        if pool.clock() >= plan.deadline:
+        if pool.clock() >= plan.limits.deadline:
             raise Refused(Failure(Status.TIMEOUT, "the budget ended"))
         worker = pool.worker(_launch(record), side.settings, "heavy" if is_heavy else "counter")
         try:
@@ -90,5 +91,5 @@ def _count(pool: Pool, record: SideRecord, direction: str, plan: Plan) -> None:
             if is_heavy:
                 worker.close()
     except Refused as refusal:
-        one.why_uncounted = refusal.failure.reason
+        one.counted = refusal.failure.reason
         record.note(Flag.UNCOUNTED)

@@ -7,12 +7,13 @@ import itertools
 from collections.abc import Sequence
 
 from benchmark.core.backend_names import has_own_runtime
-from benchmark.core.messages import Failure, Opened, Reaction, Timing, Turn
-from benchmark.core.requests import ChangeValues, Open, Prepare, Release, Reply, Request, Time
+from benchmark.core.messages import Behaviour, Failure, Opened, Reaction, Timing, Turn
+from benchmark.core.requests import ChangeValues, Examine, Open, Prepare, Release, Reply, Request, Time
 from benchmark.core.vocabulary import Flag, Status
-from benchmark.execute.jobs import Measurement, OutOfTime, PassRecord, Plan, SideRecord
+from benchmark.execute.jobs import Measurement, OutOfTime, PassRecord, SideRecord
 from benchmark.execute.pool import Pool
 from benchmark.execute.processes import Refused, Slot, Worker
+from benchmark.execute.sampling import TimeLimits
 
 _PROFILER_SECONDS, _DEVICE_PROFILER_SECONDS, _PROFILER_CALLS = 8, 60, 40
 _RESTS = (0.05, 0.1, 0.2)  # seconds
@@ -25,10 +26,20 @@ class SideFailed(Exception):
 class JobWorkers:
     """Sides are known by their place in the job."""
 
-    def __init__(self, pool: Pool, measurement: Measurement, plan: Plan, sides: Sequence[int]) -> None:
-        self._pool, self._measurement, self._plan, self.records = pool, measurement, plan, measurement.sides
+    def __init__(
+        self,
+        pool: Pool,
+        measurement: Measurement,
+        sides: Sequence[int],
+        limits: TimeLimits,
+        seed: int,
+        keeps_subjects: bool,
+        guards: bool,
+    ) -> None:
+        self._pool, self._measurement, self.records = pool, measurement, measurement.sides
+        self._limits, self._seed, self._keeps_subjects = limits, seed, keeps_subjects
         self.direction: str | None = None  # of the pass under way
-        self.is_guarded = plan.guards and len(self.records) > 1
+        self.is_guarded = guards and len(self.records) > 1
         self.workers: dict[int, Worker] = {}
         self._slots: dict[int, Slot] = {}
         pool.start(self.records[side].side.launch for side in sides)
@@ -52,7 +63,7 @@ class JobWorkers:
         key = side, record.side.subject.text, record.side.settings
         if key not in held:
             case, settings, is_private = record.side.subject, record.side.settings, self.is_guarded
-            self.ask(side, Prepare(len(held), case, settings, self._plan.seed, record.facts, is_private))
+            self.ask(side, Prepare(len(held), case, settings, self._seed, record.facts, is_private))
             held[key] = Slot(len(held))
             record.preparations += 1
         self._slots[side] = held[key]
@@ -61,9 +72,15 @@ class JobWorkers:
         slot = self._slots[side]
         assert self.direction is not None
         if slot.direction != self.direction:
-            slot.direction = None
+            slot.direction = slot.behaviour = None
             slot.opened, slot.direction = self.ask(side, Open(slot.number, self.direction)), self.direction
         return slot.opened
+
+    def examine(self, side: int, tries_values: bool) -> Behaviour:
+        """A subject that a worker keeps from job to job is examined once."""
+        slot = self._slots[side]
+        slot.behaviour = slot.behaviour or self.ask(side, Examine(slot.number, tries_values))
+        return slot.behaviour
 
     def time(self, turns: Sequence[Turn]) -> list[Timing]:
         """Here a turn's `slot` is its side."""
@@ -83,15 +100,15 @@ class JobWorkers:
             if state.other_processes:
                 record.note(Flag.SHARED_GPU)
             if state.is_throttled:
-                record.passes[str(self.direction)].throttled.add(round_number)
+                record.passes[str(self.direction)].disturbances.throttled.add(round_number)
         for record in (self.records[side] for side in sides):
-            for seconds in _RESTS if round_number in record.passes[str(self.direction)].throttled else ():
+            for seconds in _RESTS if round_number in record.passes[str(self.direction)].disturbances.throttled else ():
                 if (state := self._pool.gpu_state(record.side.launch, record.side.settings)) and state.is_throttled:
                     self._pool.rest(seconds)
 
     def can_afford(self, side: int, calls: int) -> bool:
         """What is optional is left out, rather than have it cost a slow case its row."""
-        return self.pass_of(side).cost_us * calls / 1e6 < self.seconds_left(side) / 8
+        return self.pass_of(side).pace.cost_us * calls / 1e6 < self.seconds_left(side) / 8
 
     def change_values(self, sides: Sequence[int], variant: int) -> dict[int, Reaction]:
         fixed = tuple({n for side in sides if (facts := self.records[side].facts) for n in facts.fixed})
@@ -105,13 +122,17 @@ class JobWorkers:
     def release(self) -> None:
         for worker, side in {worker: side for side, worker in self.workers.items() if worker.alive}.items():
             with contextlib.suppress(Refused):
-                modules = self._pool.ask(worker, Release(self._plan.keeps_subjects), self._plan.timeout)
+                modules = self._pool.ask(worker, Release(self._keeps_subjects), self._limits.timeout)
                 self._pool.note_imports(self.records[side].side.launch, modules)
-            if not self._plan.keeps_subjects:
+            if not self._keeps_subjects:
                 worker.slots.clear()
 
+    def spare_seconds(self, side: int) -> float:
+        """Return the time that an optional measurement may take, within the time-out and the budget."""
+        return min(self.seconds_left(side), self._limits.deadline - self._pool.clock()) / 8
+
     def seconds_left(self, side: int) -> float:
-        return self._plan.timeout - self.records[side].seconds
+        return self._limits.timeout - self.records[side].seconds
 
     def ask(self, side: int, request: Request[Reply]) -> Reply:
         return self._ask([side], request)
@@ -119,7 +140,7 @@ class JobWorkers:
     def ask_if_able(self, side: int, request: Request[Reply]) -> Reply | None:
         """For what is no fault of the side's if it fails."""
         try:
-            return self._pool.ask(self.workers[side], request, self._plan.timeout)
+            return self._pool.ask(self.workers[side], request, self._limits.timeout)
         except Refused:
             if not self.workers[side].alive:
                 raise SideFailed from None
@@ -130,9 +151,9 @@ class JobWorkers:
         record = self.pass_of(side)
         start_up = _PROFILER_SECONDS if self.records[side].side.settings.device == "cpu" else _DEVICE_PROFILER_SECONDS
         try:
-            return self._ask([side], request, start_up + _PROFILER_CALLS * record.cost_us * record.step / 1e6)
+            return self._ask([side], request, start_up + _PROFILER_CALLS * record.pace.cost_us * record.pace.step / 1e6)
         except Refused:
-            record.is_unprofiled = True
+            record.profile.has_failed = True
             self.records[side].note(Flag.UNPROFILED)
             raise SideFailed from None
 
@@ -141,15 +162,15 @@ class JobWorkers:
 
         With `patience`, the pass can do without the reply. The request gets no more seconds, and raises Refused.
         """
-        plan, records, start = self._plan, [self.records[side] for side in sides], self._pool.clock()
-        if start >= plan.deadline:
+        limits, records, start = self._limits, [self.records[side] for side in sides], self._pool.clock()
+        if start >= limits.deadline:
             raise OutOfTime
         compiles = isinstance(request, Open) and records[0].side.settings.backend != "eager"
         # At most two shares, or one hung side of twenty would hold the run for twenty time-outs.
-        limit = plan.compile_timeout if compiles else min(map(self.seconds_left, sides)) * min(len(sides), 2)
+        limit = limits.compile_timeout if compiles else min(map(self.seconds_left, sides)) * min(len(sides), 2)
         limit = limit if patience is None else min(limit, patience)
         # Ending a request ends its worker. With subjects that it keeps, only a compilation is worth that.
-        seconds = min(limit, plan.deadline - start) if compiles or not plan.keeps_subjects else limit
+        seconds = min(limit, limits.deadline - start) if compiles or not self._keeps_subjects else limit
         worker = self.workers[sides[0]]
         try:
             reply = self._pool.ask(worker, request, seconds)
@@ -165,7 +186,7 @@ class JobWorkers:
             else:
                 self._blame(records[0], refusal.failure, request, compiles, self._pool.clock() - start)
             raise SideFailed from None
-        if not (compiles or plan.keeps_subjects):
+        if not (compiles or self._keeps_subjects):
             for record in records:
                 record.seconds += (self._pool.clock() - start) / len(records)
         return reply
@@ -173,13 +194,13 @@ class JobWorkers:
     def _blame(self, record: SideRecord, failure: Failure, request: object, compiles: bool, seconds: float) -> None:
         is_spent = failure.status == Status.TIMEOUT and not compiles
         if is_spent:
-            reason = f"not done within {self._plan.timeout:g} s; raise --timeout"
+            reason = f"not done within {self._limits.timeout:g} s; raise --timeout"
             if isinstance(request, Open) and not record.passes[request.direction].first_us:
                 record.passes[request.direction].at_least_us = seconds * 1e6
                 reason = f"the first call had not returned after {seconds:.3g} s; raise --timeout"
-            failure, record.seconds = failure._replace(reason=reason), self._plan.timeout
+            failure, record.seconds = failure._replace(reason=reason), self._limits.timeout
         elif failure.status == Status.TIMEOUT:
-            reason = f"not compiled within {self._plan.compile_timeout:g} s; raise --compile-timeout"
+            reason = f"not compiled within {self._limits.compile_timeout:g} s; raise --compile-timeout"
             failure = failure._replace(reason=reason)
         if is_spent and self.direction == "backward" and (forward := record.passes.get("forward")) and forward.slices:
             record.fail(failure, "backward")

@@ -11,7 +11,8 @@ from benchmark.core.settings import Launch
 from benchmark.execute import schedule
 from benchmark.execute.cluster.dispatch import Cluster
 from benchmark.execute.cluster.packed_files import PackedFiles
-from benchmark.execute.jobs import Job, Measurement, Plan
+from benchmark.execute.jobs import Job, Measurement
+from benchmark.execute.plan import Plan
 from benchmark.execute.pool import Pool
 from benchmark.execute.progress import progress
 

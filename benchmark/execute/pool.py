@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import signal
@@ -12,7 +13,7 @@ from typing import Any, Self
 
 from benchmark.core.errors import UsageError
 from benchmark.core.messages import Settled, UserObjects
-from benchmark.core.requests import Enter, Load, Reply, Request, Settle
+from benchmark.core.requests import Enter, Load, Reply, Request, Settle, TimePageFault
 from benchmark.core.settings import Launch, Settings
 from benchmark.execute import kept_servers, nvml
 from benchmark.execute.cores import fewer_threads, free_cores
@@ -36,6 +37,8 @@ class Pool:
         self._running: Worker | None = None
         self._imports: dict[Launch, dict[str, None]] = {}
         self._environments: dict[tuple[Launch, Hashable], dict[str, Any]] = {}
+        self._heap_is_controlled: set[tuple[Launch, Hashable]] = set()
+        self._page_fault_us: dict[tuple[Launch, Hashable], float | None] = {}
         self._gpus: dict[tuple[Launch, str | None], str | None] = {}
         self._has_accelerator = False
 
@@ -86,6 +89,8 @@ class Pool:
         self._gpus[launch, settled.settings.device] = settled.gpu
         self._has_accelerator |= bool(settled.accelerators) or settled.settings.device != "cpu"
         self._environments[launch, settled.settings.of_process] = settled.environment
+        if settled.controls_heap and not launch.leaves_heap_alone:
+            self._heap_is_controlled.add((launch, settled.settings.of_process))
         return settled
 
     def _free_cores(self, wanted: int) -> int:
@@ -97,6 +102,20 @@ class Pool:
     def environment(self, launch: Launch, settings: Settings) -> dict[str, Any]:
         """Of settings that have been settled."""
         return self._environments[launch, settings.of_process]
+
+    def controls_heap(self, launch: Launch, settings: Settings) -> bool:
+        """Return whether a worker can keep one case's use of the allocator from changing the next one's time."""
+        return (launch, settings.of_process) in self._heap_is_controlled
+
+    def page_fault_us(self, launch: Launch, settings: Settings) -> float | None:
+        """Return what one page fault costs an operator. It is measured once, in a worker of its own."""
+        if (key := (launch, settings.of_process)) not in self._page_fault_us:
+            self._page_fault_us[key] = None
+            with contextlib.suppress(Refused, UsageError):
+                worker = self.worker(launch, settings, apart="page faults")
+                self._page_fault_us[key] = self.ask(worker, TimePageFault())
+                worker.close()
+        return self._page_fault_us[key]
 
     def has_fewer_threads(self, settings: Settings) -> bool:
         """Than it would have been settled with, but for other work."""
@@ -128,7 +147,7 @@ class Pool:
         try:
             self.ask(worker, Load(launch.load, objects, libraries(launch.preload), folder, launch.first_on_path))
             if settings is not None:
-                self.ask(worker, Enter(settings))
+                self.ask(worker, Enter(settings, launch.leaves_heap_alone))
         except Refused as refusal:
             raise UsageError(refusal.failure.reason) from None
         return worker

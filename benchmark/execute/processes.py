@@ -19,7 +19,7 @@ from benchmark.core import callgrind
 from benchmark.core.affinity import pinned
 from benchmark.core.channel import Channel
 from benchmark.core.errors import UsageError, one_line
-from benchmark.core.messages import Failure, Opened
+from benchmark.core.messages import Behaviour, Failure, Opened
 from benchmark.core.requests import Prepare, Reply, Request
 from benchmark.core.settings import Launch
 from benchmark.core.vocabulary import Status
@@ -45,6 +45,7 @@ class Slot:
     number: int
     direction: str | None = None
     opened: Opened | None = None
+    behaviour: Behaviour | None = None
 
 
 class Worker:

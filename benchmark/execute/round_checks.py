@@ -7,9 +7,12 @@ from collections.abc import Sequence
 from benchmark.core import requests
 from benchmark.core.limits import Limit, Peak, size_class
 from benchmark.core.messages import Agreement, Difference
-from benchmark.execute import guards
 from benchmark.execute.job_workers import JobWorkers
-from benchmark.execute.jobs import SideRecord
+from benchmark.execute.jobs import PassRecord, SideRecord
+
+LEAST_REACTIONS = 3  # to new values; one call's time is noisy, so the least of several counts
+_SURELY_POSSIBLE_GB_PER_S = 30  # no peak is measured for a call that is slower
+_MUCH_QUICKER = 2  # than another side. If all seem too quick, the count of their bytes is at fault.
 
 
 def note_flags(link: JobWorkers, side: int) -> None:
@@ -19,28 +22,42 @@ def note_flags(link: JobWorkers, side: int) -> None:
 def check_accuracy(link: JobWorkers, sides: Sequence[int]) -> None:
     """Once a side, in the first round that gets this far: another side's failure can cut a round short."""
     for side in sides:
-        if link.pass_of(side).difference is None:
-            link.pass_of(side).difference = link.ask(side, requests.CheckAccuracy(link.slot(side)))
+        if link.pass_of(side).checks.difference is None:
+            link.pass_of(side).checks.difference = link.ask(side, requests.CheckAccuracy(link.slot(side)))
             note_flags(link, side)
+
+
+def bytes_to_move(record: PassRecord, others: Sequence[PassRecord]) -> int:
+    """Return the bytes that a call must move. If torch cannot see its work, it has the most frugal side's."""
+    works = [record.details.work] if record.details.work else [other.details.work for other in others]
+    return min((work.bytes_moved for work in works if work), default=0)
+
+
+def bytes_in_doubt(record: PassRecord, sides: Sequence[PassRecord]) -> int | None:
+    """Return what a call has to move, if it is so quick that the machine's peak should be asked."""
+    size, call_us = bytes_to_move(record, sides), record.pace.call_us
+    if not call_us or call_us * _MUCH_QUICKER > max(side.pace.call_us or 0 for side in sides):
+        return None
+    return size if size / 1000 / call_us > _SURELY_POSSIBLE_GB_PER_S else None
 
 
 def measure_peaks(link: JobWorkers, sides: Sequence[int]) -> None:
     for side in sides:
         record, settings = link.records[side], link.records[side].side.settings
-        if size := guards.bytes_in_doubt(link.pass_of(side), [*map(link.pass_of, sides)]):
+        if size := bytes_in_doubt(link.pass_of(side), [*map(link.pass_of, sides)]):
             peak = Peak(Limit.MEMORY, size_class(size, settings.device, record.environment.get("cache_bytes")))
             request = requests.MeasurePeak(settings, peak, may_profile=False)  # this worker has more to time
-            link.pass_of(side).peak_gb_per_s = link.ask_if_able(side, request)
+            link.pass_of(side).checks.peak_gb_per_s = link.ask_if_able(side, request)
 
 
 def compare_with_first(link: JobWorkers, sides: Sequence[int], after_change: bool = False) -> None:
     """The first problem stands, and else the first error."""
-    for side in sides[1:]:
-        known = link.pass_of(side).difference
+    for side in (side for side in sides[1:] if link.records[side].side.is_checked):
+        known = link.pass_of(side).checks.difference
         if not (known and known.problem) and (found := _difference(link, side, link.records[0], link.records[side])):
             if found.problem and after_change:
                 found = found._replace(problem=f"after timed calls and on new values, {found.problem}")
-            link.pass_of(side).difference = found if found.problem or not known else known
+            link.pass_of(side).checks.difference = found if found.problem or not known else known
 
 
 def _difference(link: JobWorkers, side: int, first: SideRecord, other: SideRecord) -> Difference | None:

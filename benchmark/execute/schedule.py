@@ -9,27 +9,30 @@ import math
 import random
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 
 from benchmark.core.vocabulary import Flag
-from benchmark.execute import processes, sizing
+from benchmark.execute import processes, sizing, steps, trust
 from benchmark.execute.counting import count_all
-from benchmark.execute.jobs import Job, Measurement, OutOfTime, Plan
+from benchmark.execute.jobs import Job, Measurement, OutOfTime, SideRecord
+from benchmark.execute.plan import Plan
 from benchmark.execute.pool import Pool
+from benchmark.execute.probes import Instructions
 from benchmark.execute.profiles import profile_accelerators
 from benchmark.execute.rounds import run_round
-from benchmark.execute.trust import Speed, conclude, drop_throttled, find_best_times
+from benchmark.execute.speed import Memory, Speed
 from benchmark.execute.visits import Visits
 
 _MOST_JOBS = 400
 _NEW_INTERPRETER_FACTOR = 20  # starting one takes that much longer than a fork, so batches are that much longer
 _QUIET_PROCESSES = 2  # in which a pass should meet an undisturbed core
 _WAITING = 0.8  # for quick moments at the end of a round, at most, as a share of the round so far
+_WAITING_FOR_MACHINE = 2  # times the least length of a round, while the run is far below the speed of earlier ones
 _SECOND_CHANCE = 0.2  # of the run's time, at most, for jobs that fell in a slow spell
 _MOST_BOUGHT = 4  # times the usual rounds, however large a budget is
 _BUDGET_USED = 0.93  # the rest is for rounds that take longer than foreseen
 _NEARLY_DONE = 0.95
 _COUNTING = 0.85  # of the progress and of a budget, where instructions are counted
+_REPLAYING = 0.4  # of a budget, where a model's cases are replayed together
 _SAFETY = 2  # another round starts only if one this much longer than the last would end before the time-out
 
 Advance = Callable[[float], None]  # is told of progress, in fractions of a job
@@ -42,63 +45,79 @@ def measure(
     pool: Pool, jobs: Sequence[Job], plan: Plan, advance: Advance, after_round: AfterRound | None = None
 ) -> Iterator[list[Measurement]]:
     """Yields finished measurements as they come. One comes again with its counts, and at the end of a long run."""
-    if not plan.counts:
-        yield from _time(pool, jobs, plan, advance, after_round)
-        return
-    now, timed = pool.clock(), dict[int, Measurement]()
-    timing = replace(plan, deadline=now + (plan.deadline - now) * (1 - _COUNTING))
-    for finished in _time(pool, jobs, timing, lambda done: advance(done * (1 - _COUNTING)), after_round):
-        timed |= {one.number: one for one in finished}
+    counts = plan.probe(Instructions) is not None
+    share, timed = 1 - _COUNTING if counts else 1, dict[int, Measurement]()
+    timing = plan.for_share_of_time(share, pool.clock())
+    for finished in _time(pool, jobs, timing, lambda done: advance(done * share), after_round):
+        timed |= {one.number: one for one in finished if counts}
         yield finished
-    yield from count_all(
-        pool, [timed[number] for number in sorted(timed)], plan, lambda done: advance(done * _COUNTING)
-    )
+    if counts:
+        ordered = [timed[number] for number in sorted(timed)]
+        yield from count_all(pool, ordered, plan, lambda done: advance(done * _COUNTING))
 
 
 def _time(
     pool: Pool, jobs: Sequence[Job], plan: Plan, advance: Advance, after_round: AfterRound | None
 ) -> Iterator[list[Measurement]]:
-    scheduler = _Scheduler(pool, jobs, plan, advance, after_round or (lambda pool, batch: None))
+    replays = plan.best_times is not None and any(map(steps.is_replayed, jobs))
+    alone = plan.for_share_of_time(1 - _REPLAYING, pool.clock()) if replays else plan
+    scheduler = _Scheduler(pool, jobs, alone, advance, after_round or (lambda pool, batch: None))
+    timed = dict[int, Measurement]()
     for finished in scheduler.run():
         sides = [record for measurement in finished for record in measurement.sides]
-        drop_throttled(sides)
-        if plan.visits:
-            conclude(sides, scheduler.speed)
+        trust.drop_throttled(sides)
+        if plan.best_times:
+            trust.conclude(sides, scheduler.speed)
+            _price_page_faults(pool, sides)
+            timed |= {measurement.number: measurement for measurement in finished}
         yield finished
-    if scheduler.batches > 1 and scheduler.done:  # early rows learn of the clock and the full speed that came later
-        find_best_times([record for measurement in scheduler.done for record in measurement.sides], scheduler.speed)
-        yield scheduler.done
+    scheduler.speed.remember()
+    if replays:
+        steps.replay_steps(pool, [*timed.values()], plan)
+    if timed and (replays or scheduler.batches > 1):  # early rows learn of the full speed that came later
+        sides = [record for measurement in timed.values() for record in measurement.sides]
+        trust.find_best_times(sides, scheduler.speed)
+        _price_page_faults(pool, sides)
+        yield [*timed.values()]
+
+
+def _price_page_faults(pool: Pool, sides: Sequence[SideRecord]) -> None:
+    for record in sides:
+        if any(one.best and one.best.page_faults for one in record.passes.values()):
+            record.page_fault_us = pool.page_fault_us(record.side.launch, record.side.settings)
 
 
 class _Scheduler:
     def __init__(self, pool: Pool, jobs: Sequence[Job], plan: Plan, advance: Advance, after_round: AfterRound) -> None:
         self.pool, self.plan, self.advance, self.after_round = pool, plan, advance, after_round
-        self.order, self.speed = random.Random(plan.seed + plan.stage), Speed()
-        self.visits = Visits(pool, plan, self.speed)
+        self.order = random.Random(plan.seed + plan.stage)
         self.batch_seconds = batch_seconds_for(jobs, plan)
-        self.waiting = deque(Measurement.of(job, plan, number) for number, job in enumerate(jobs))
+        self.waiting = deque(Measurement.of(job, plan.passes, number) for number, job in enumerate(jobs))
         for record in (record for measurement in self.waiting for record in measurement.sides):
             record.environment = pool.environment(record.side.launch, record.side.settings)
             if pool.has_fewer_threads(record.side.settings):
                 record.note(Flag.FEWER_THREADS)
+        self.speed = Speed(Memory(self.waiting[0].sides[0].environment) if plan.best_times and jobs else None)
+        self.visits = Visits(pool, plan, self.speed)
+        self.least_round_seconds = plan.best_times.least_round_seconds if plan.best_times else 0
         self.batch: list[Measurement] = []
         self.batches, self.done = 0, list[Measurement]()  # done: those that have best times
-        self.has_budget = bool(plan.visits) and plan.deadline < math.inf
+        self.has_budget = plan.best_times is not None and plan.has_deadline
         self.batch_end = math.inf  # of its share of a budget
 
     def run(self) -> Iterator[list[Measurement]]:
-        if not self.plan.keeps_subjects:
+        if not self.plan.rounds.keeps_subjects:
             self.pool.retire_workers()
         self.pool.layout = 0
-        self.pool.on_one_core = bool(self.plan.visits)  # sides in pairs suffer alike
-        self.pool.start((side.launch for one in self.waiting for side in one.job.sides), self.plan.layouts)
+        self.pool.on_one_core = self.plan.best_times is not None  # sides in pairs suffer alike
+        self.pool.start((side.launch for one in self.waiting for side in one.job.sides), self.plan.rounds.layouts)
         start = self.pool.clock()
         try:
             while self.waiting:
                 self._start_batch()
                 self.batches += 1
                 for finished in self._finish_batch():
-                    self.done += finished if self.plan.visits else []
+                    self.done += finished if self.plan.best_times else []
                     yield finished
             if self.batches > 1:
                 yield from self._second_chance((self.pool.clock() - start) * _SECOND_CHANCE)
@@ -107,10 +126,13 @@ class _Scheduler:
 
     def _second_chance(self, seconds: float) -> Iterator[list[Measurement]]:
         """A slow spell can outlast a batch, and at the start of a run it passes for the machine's full speed."""
-        end, unlucky = self.pool.clock() + seconds, [one for one in self.done if self.speed.was_unlucky(one.sides)]
-        for measurement in unlucky if self.plan.runs is None and not self.has_budget else ():
+        end = self.pool.clock() + seconds
+        unlucky = [one for one in self.done if any(trust.was_unlucky(side, self.speed) for side in one.sides)]
+        for measurement in unlucky if self.plan.slices.runs is None and not self.has_budget else ():
             records = [record for side in measurement.sides for record in side.passes.values() if record.is_open]
-            if records and all(record.cost_us < sizing.LONGEST_VISITED_US for record in records):
+            if records and all(
+                record.pace.cost_us * record.pace.least_calls < sizing.LONGEST_VISITED_US for record in records
+            ):
                 measurement.least_rounds = measurement.rounds + _QUIET_PROCESSES
                 self.waiting.append(measurement)
         self.waiting = deque(filter(self._wants_round, self.waiting))
@@ -130,7 +152,7 @@ class _Scheduler:
                 break
         if self.has_budget:
             share = len(self.batch) / (len(self.batch) + len(self.waiting))
-            self.batch_end = start + (self.plan.deadline - start) * share * _BUDGET_USED
+            self.batch_end = start + (self.plan.limits.deadline - start) * share * _BUDGET_USED
         self._end_round(self.batch[carried:], start)
 
     def _finish_batch(self) -> Iterator[list[Measurement]]:
@@ -139,7 +161,7 @@ class _Scheduler:
             self.batch = [measurement for measurement in self.batch if not measurement.is_finished]
             if finished:
                 yield finished
-            is_extra = all(measurement.rounds >= self.plan.rounds for measurement in self.batch)
+            is_extra = all(measurement.rounds >= self.plan.rounds.count for measurement in self.batch)
             if not self.batch or (self.waiting and is_extra and not self.has_budget):
                 return  # extra rounds go with the next batch, by when a slow spell may have passed
             start = self.pool.clock()
@@ -148,17 +170,17 @@ class _Scheduler:
             self._end_round(self.batch, start)
 
     def _round(self, measurement: Measurement) -> None:
-        is_alone = _needs_own_process(measurement.job) and not self.plan.keeps_subjects
+        is_alone = _needs_own_process(self.pool, measurement.job) and not self.plan.rounds.keeps_subjects
         if is_alone:
             self._retire_after_visits()
         run_round(self.pool, measurement, self.plan, self.order, self.visits)
         if is_alone:
             self._retire_after_visits()
         self.visits.while_quick()
-        self._show(measurement, min(measurement.rounds / self.plan.rounds, _NEARLY_DONE))
+        self._show(measurement, min(measurement.rounds / self.plan.rounds.count, _NEARLY_DONE))
 
     def _retire_after_visits(self) -> None:
-        self.visits.finish(0, min(self.pool.clock() + self.plan.least_round_seconds / 4, self.batch_end))
+        self.visits.finish(0, min(self.pool.clock() + self.least_round_seconds / 4, self.batch_end))
         self.pool.retire_workers()
 
     def _show(self, measurement: Measurement, progress: float) -> None:
@@ -167,8 +189,10 @@ class _Scheduler:
             measurement.progress = progress
 
     def _end_round(self, measured: list[Measurement], start: float) -> None:
-        least, now = start + self.plan.least_round_seconds, self.pool.clock()
+        least, now = start + self.least_round_seconds, self.pool.clock()
         most = max(least, now + (now - start) * _WAITING)
+        if self.speed.is_in_slow_spell:
+            most = max(most, now + self.least_round_seconds * _WAITING_FOR_MACHINE)
         self.visits.finish(min(least, self.batch_end), min(most, self.batch_end))
         profile_accelerators(self.pool, measured, self.plan)
         has_time = 2 * self.pool.clock() - start < self.batch_end  # for another round like this one
@@ -178,40 +202,44 @@ class _Scheduler:
                 self._show(measurement, 1)
         if any(map(self._needs_new_worker, self.batch)):
             self.pool.retire_workers()
-        self.pool.layout = (self.pool.layout + 1) % self.plan.layouts
+        self.pool.layout = (self.pool.layout + 1) % self.plan.rounds.layouts
         self.after_round(self.pool, measured)
 
     def _needs_new_worker(self, measurement: Measurement) -> bool:
         if measurement.is_finished:
-            return not self.plan.keeps_subjects
-        return measurement.rounds % measurement.rounds_per_process(self.plan) == 0
+            return not self.plan.rounds.keeps_subjects
+        return measurement.rounds % measurement.rounds_per_process(self.plan.rounds) == 0
 
     def _wants_round(self, measurement: Measurement) -> bool:
         plan = self.plan
         going = [side for side in measurement.sides if any(record.is_open for record in side.passes.values())]
         records = [record for side in going for record in side.passes.values() if record.is_open]
-        wanted = sizing.rounds_for(records, plan)
-        wanted += min(max((len(record.throttled) for record in records), default=0), plan.extra_rounds)
-        if plan.visits and plan.runs is None and self.has_budget:
-            wanted = plan.rounds * _MOST_BOUGHT
-        elif plan.visits and plan.runs is None and len(measurement.sides) == 1:
-            is_cheap = all(record.cost_us < sizing.LONGEST_VISITED_US for record in records)
-            if is_cheap and any(self.speed.quiet_processes(record) < _QUIET_PROCESSES for record in records):
-                wanted += plan.extra_rounds
+        wanted = sizing.rounds_for([record.pace for record in records], plan.slices, plan.rounds)
+        wanted += min(max((len(record.disturbances.throttled) for record in records), default=0), plan.rounds.extra)
+        if plan.best_times and plan.slices.runs is None and self.has_budget:
+            wanted = plan.rounds.count * _MOST_BOUGHT
+        elif plan.best_times and plan.slices.runs is None and len(measurement.sides) == 1:
+            is_cheap = all(
+                record.pace.cost_us * record.pace.least_calls < sizing.LONGEST_VISITED_US for record in records
+            )
+            if is_cheap and any(trust.quiet_processes(record, self.speed) < _QUIET_PROCESSES for record in records):
+                wanted += plan.rounds.extra
         if not going or measurement.rounds >= max(wanted, measurement.least_rounds):
             return False
-        return all(side.seconds * (1 + _SAFETY / measurement.rounds) < plan.timeout for side in going)
+        return all(side.seconds * (1 + _SAFETY / measurement.rounds) < plan.limits.timeout for side in going)
 
 
 def batch_seconds_for(jobs: Sequence[Job], plan: Plan) -> float:
     has_gpu = any(side.settings.device != "cpu" for job in jobs for side in job.sides)  # its context starts as slowly
-    return plan.batch_seconds * (_NEW_INTERPRETER_FACTOR if has_gpu or not processes.CAN_FORK else 1)
+    return plan.rounds.batch_seconds * (_NEW_INTERPRETER_FACTOR if has_gpu or not processes.CAN_FORK else 1)
 
 
-def _needs_own_process(job: Job) -> bool:
-    """The system allocator moves its thresholds as memory is freed, and kernels remember the shapes they have seen.
+def _needs_own_process(pool: Pool, job: Job) -> bool:
+    """Kernels remember the shapes that they have seen, and an allocator that we cannot steer what was freed before.
 
-    The first is not worth an import of torch, which is what a process costs where there is no fork.
+    The second is not worth an import of torch, which is what a process costs where there is no fork.
     """
-    drifts = any(side.settings.allocator == "system" and side.settings.device == "cpu" for side in job.sides)
+    drifts = any(
+        side.settings.device == "cpu" and not pool.controls_heap(side.launch, side.settings) for side in job.sides
+    )
     return (drifts and processes.CAN_FORK) or not all(side.subject.repeat for side in job.sides)

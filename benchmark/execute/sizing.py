@@ -1,13 +1,16 @@
-"""How many calls to make: pure functions of a plan and of what is known about a pass."""
+"""How many calls to make: pure functions of how a plan samples, and of a pass's pace."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from benchmark.execute.jobs import PassRecord, Plan
+from benchmark.execute.jobs import Pace
+from benchmark.execute.sampling import BestTimes, Rounds, Slices
 
 MOST_CALLS = 2**17  # in a slice; calibration ends here even on a clock that never moves
+VISIT_SLICE_US = 400  # short enough to fit a moment of full speed, and long enough to average what calls vary by
+LONGEST_VISITED_US = 10_000  # a longer call outlasts any moment of full speed, and its slices must do
 _MOST_SLICES = 50
 _MOST_FIXED_SLICES = 10
 _VERY_SLOW_US = 200_000
@@ -15,78 +18,90 @@ _GROWTH = 8
 _SIMILAR = 1.5
 # A long path through Python and torch loses some 10 µs at the start of each slice. Between like sides that cancels.
 _UNLIKE_SLICE_US = 1500
-VISIT_SLICE_US = 40
-LONGEST_VISITED_US = 10_000  # a longer call outlasts any quick spell, and its slices must do
+_WAKING_US = 300  # of untimed calls after a process has slept, while its threads find their cores and caches
 
 
-def calibrate(time_us: Callable[[int], float], record: PassRecord, plan: Plan) -> float:
-    """A call's rough time. `time_us(calls)` times that many; the pass's first call has already been made."""
-    calls, most = record.step, record.most_calls or MOST_CALLS
+def calibrate(time_us: Callable[[int], float], pace: Pace, slices: Slices) -> float:
+    """Return a call's rough time. `time_us(calls)` times that many; the pass's first call has already been made."""
+    calls, most = pace.least_calls, pace.most_calls or MOST_CALLS
     while True:
         elapsed = time_us(calls)
-        if elapsed >= plan.slice_us / 4 or calls >= most:
+        if elapsed >= slices.slice_us / 4 or calls >= most:
             return elapsed / calls
         calls *= _GROWTH
 
 
-def calls_in(slice_us: float, record: PassRecord, call_us: float | None = None) -> int:
-    """Whole turns of a rotation, and at least one."""
-    calls = min(slice_us / max(call_us or record.call_us or 0, 1e-6), record.most_calls or MOST_CALLS)
-    return max(round(calls / record.step), 1) * record.step
+def calls_in(slice_us: float, pace: Pace, call_us: float | None = None) -> int:
+    """Return the calls of a slice of about that length: whole rotations and stretches, and at least one."""
+    calls = min(slice_us / max(call_us or pace.call_us or 0, 1e-6), pace.most_calls or MOST_CALLS)
+    return max(round(calls / pace.least_calls), 1) * pace.least_calls
 
 
-def whole_turns(calls: float, record: PassRecord) -> int:
-    return max(int(calls) // record.step, 1) * record.step
+def waking_calls(pace: Pace) -> int:
+    """Return the untimed calls that bring a process back to its speed after it has slept."""
+    return calls_in(_WAKING_US, replace(pace, stretch=1))
+
+
+def untimed_before_few(pace: Pace, slices: Slices) -> int:
+    """Return the waking calls before a fixed number of `runs`, which may be too few to outweigh slow first ones."""
+    is_needed = slices.runs is not None and pace.most_calls != 1 and 0 < pace.cost_us < slices.slow_us
+    return waking_calls(pace) if is_needed else 0
+
+
+def whole_turns(calls: float, pace: Pace) -> int:
+    return max(int(calls) // pace.step, 1) * pace.step
 
 
 def _are_similar(times: Sequence[float]) -> bool:
     return min(times) * _SIMILAR > max(times)
 
 
-def slice_sizes(records: Sequence[PassRecord], plan: Plan, round_number: int) -> list[list[int]]:
-    """For each side, the calls of each slice of a round. All sides get as many slices."""
-    if plan.runs is not None:
-        return [_fixed_sizes(record, plan, round_number, len(records)) for record in records]
-    times = [record.call_us or 0.0 for record in records]
-    slowest = max(times)
+def slice_sizes(paces: Sequence[Pace], slices: Slices, rounds: Rounds, round_number: int) -> list[list[int]]:
+    """Return, for each side, the calls of each slice of a round. All sides get as many slices."""
+    if slices.runs is not None:
+        return [
+            _fixed_sizes(pace, slices, rounds_for(paces, slices, rounds), round_number, len(paces)) for pace in paces
+        ]
+    times = [pace.call_us or 0.0 for pace in paces]
+    slowest, slice_us = max(times), slices.slice_us
     if len(times) == 2 and not _are_similar(times):
-        plan = replace(plan, slice_us=max(plan.slice_us, _UNLIKE_SLICE_US))
+        slice_us = max(slice_us, _UNLIKE_SLICE_US)
     # Like sides make equal numbers of calls, so that whatever a slice costs to start weighs the same on each.
     calls = [
-        calls_in(plan.slice_us, record, slowest if _are_similar([time, slowest]) else time)
-        for record, time in zip(records, times, strict=True)
+        calls_in(slice_us, pace, slowest if _are_similar([time, slowest]) else time)
+        for pace, time in zip(paces, times, strict=True)
     ]
-    longest = max(plan.slice_us, *(count * record.cost_us for count, record in zip(calls, records, strict=True)))
-    least = min(plan.least_slices, int(_VERY_SLOW_US / longest))
-    slices = min(max(round(plan.round_us / longest), least, 1), _MOST_SLICES)
-    return [[count] * slices for count in calls]
+    longest = max(slice_us, *(count * pace.cost_us for count, pace in zip(calls, paces, strict=True)))
+    least = min(slices.least, int(_VERY_SLOW_US / longest))
+    count = min(max(round(slices.round_us / longest), least, 1), _MOST_SLICES)
+    return [[size] * count for size in calls]
 
 
-def visits_for(record: PassRecord, plan: Plan, is_calm: bool) -> int:
-    """In a round. On a calm machine its slices mostly meet a quick core too, and stand for one."""
-    turn_us = max(record.cost_us * record.step, VISIT_SLICE_US)
+def visits_for(pace: Pace, slices: Slices, best_times: BestTimes, is_calm: bool) -> int:
+    """Return the visits of one round. On a calm machine its slices mostly meet a quick core too, and stand for one."""
+    least_us = max(pace.cost_us * pace.least_calls, VISIT_SLICE_US)
     # Whoever fixes the number of slow calls wants no more of them, and a cold call's flush is slow.
-    if record.most_calls == 1 or (plan.runs is not None and turn_us > plan.slow_us):
+    if pace.most_calls == 1 or (slices.runs is not None and least_us > slices.slow_us):
         return 0
-    return min(plan.visits - (is_calm and plan.visits > 1), int(LONGEST_VISITED_US / turn_us))
+    return min(best_times.visits - (is_calm and best_times.visits > 1), int(LONGEST_VISITED_US / least_us))
 
 
-def _fixed_sizes(record: PassRecord, plan: Plan, round_number: int, sides: int) -> list[int]:
-    assert plan.runs is not None
-    turns = _shares(max(plan.runs // record.step, 1), rounds_for([record], plan))
-    mine = turns[round_number] if round_number < len(turns) else turns[-1]
-    each = calls_in(plan.slice_us, record) // record.step
-    slices = min(mine, _MOST_FIXED_SLICES) if sides > 1 else max(mine // each, 1)
-    return [share * record.step for share in _shares(mine, slices)]
+def _fixed_sizes(pace: Pace, slices: Slices, rounds: int, round_number: int, sides: int) -> list[int]:
+    assert slices.runs is not None
+    units = _shares(max(slices.runs // pace.least_calls, rounds), rounds)
+    mine = units[min(round_number, len(units) - 1)]
+    each = calls_in(slices.slice_us, pace) // pace.least_calls
+    count = min(mine, _MOST_FIXED_SLICES) if sides > 1 else max(mine // each, 1)
+    return [share * pace.least_calls for share in _shares(mine, count)]
 
 
 def _shares(total: int, parts: int) -> list[int]:
     return [total // parts + (part < total % parts) for part in range(min(parts, total))]
 
 
-def rounds_for(records: Sequence[PassRecord], plan: Plan) -> int:
-    """It depends on how long a call takes, never on the spread seen so far, which would flatter the interval."""
-    if plan.runs is not None:
-        return min([plan.slow_rounds, *(max(plan.runs // record.step, 1) for record in records)])
-    is_slow = any((record.call_us or 0) * record.step > plan.slow_us for record in records)
-    return plan.slow_rounds if is_slow else plan.rounds
+def rounds_for(paces: Sequence[Pace], slices: Slices, rounds: Rounds) -> int:
+    """Return the rounds of a job, by how long its calls take. The spread seen so far would flatter the interval."""
+    if slices.runs is not None:
+        return min([rounds.of_slow_calls, *(max(slices.runs // pace.step, 1) for pace in paces)])
+    is_slow = any((pace.call_us or 0) * pace.least_calls > slices.slow_us for pace in paces)
+    return rounds.of_slow_calls if is_slow else rounds.count

@@ -13,13 +13,14 @@ import math
 from dataclasses import dataclass
 
 from benchmark.core import requests
-from benchmark.core.best import Visit, quick_limit_us
-from benchmark.core.messages import CONTENDED
+from benchmark.core.best import quick_limit_us
+from benchmark.core.noise import CONTENDED
 from benchmark.execute import sizing
 from benchmark.execute.job_workers import JobWorkers, SideFailed
-from benchmark.execute.jobs import PassRecord, Plan, SideRecord
+from benchmark.execute.jobs import PassRecord, SideRecord
+from benchmark.execute.plan import Plan
 from benchmark.execute.pool import Pool
-from benchmark.execute.trust import Speed
+from benchmark.execute.speed import Speed
 
 _PATIENCE_SECONDS = 0.03  # of one request, for a quick core
 _TRIES = 3  # for each visit that is wanted; a quick spell may end in the middle of one
@@ -55,8 +56,9 @@ class Visits:
         """For the pass that is open, once it has this round's slices. One that cannot be held is visited at once."""
         assert link.direction is not None
         one, slot = record.passes[link.direction], link.slot(side)
-        self._speed.note(piece for piece in one.slices if piece.round == one.slices[-1].round)
-        wanted = sizing.visits_for(one, self._plan, self._speed.is_calm)
+        self._speed.note_slices(piece for piece in one.slices if piece.round == one.slices[-1].round)
+        best_times = self._plan.best_times
+        wanted = best_times and sizing.visits_for(one.pace, self._plan.slices, best_times, self._speed.is_calm)
         if not wanted or record.side.settings.device != "cpu":  # a slice must be long beside the wait for a device
             return
         held = link.ask(side, requests.Hold(slot, _peak_bytes(record))) if record.side.is_light else None
@@ -109,18 +111,17 @@ class Visits:
     def _visit(self, visited: _Visited, patience: float, insist: bool = False) -> bool:
         """False if the core was slow, and so nothing was timed."""
         one, visited.link.direction = visited.one, visited.direction
-        calls, limit_us = sizing.calls_in(sizing.VISIT_SLICE_US, one), quick_limit_us(self._speed.quick_us)
+        calls, limit_us = sizing.calls_in(sizing.VISIT_SLICE_US, one.pace), quick_limit_us(self._speed.quick_us)
         request = requests.Visit(visited.number, visited.is_held, calls, limit_us, patience, insist)
         if (found := visited.link.ask(visited.side, request)) is None:
             return False
         visited.tries += 1
-        self._speed.note([found])
+        last = one.slices[-1]
+        self._speed.note_visit(visit := found.as_slice(last.process, last.round, calls))
         if found.waiting >= CONTENDED and not visited.record.is_oversubscribed:
-            one.spoilt_visits += 1
+            one.disturbances.spoilt_visits += 1
         else:
-            one.visits.append(
-                Visit(one.slices[-1].process, found.best_us, found.mean_us, found.reference_us, found.cycles_us)
-            )
+            one.visits.append(visit)
         return True
 
 

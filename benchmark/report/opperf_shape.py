@@ -8,7 +8,7 @@ from benchmark.core.call_parser import parse_call
 from benchmark.core.calls import value_text
 from benchmark.core.errors import UsageError
 from benchmark.core.results import Result
-from benchmark.core.rows.run import RunRow
+from benchmark.core.rows.run import Pass, RunRow
 from benchmark.core.settings import PASSES
 from benchmark.core.tensor_spec import T
 from benchmark.core.vocabulary import Flag
@@ -34,12 +34,12 @@ def opperf_row(row: RunRow, name: str, inputs: Any) -> dict[str, Any]:
     values: dict[str, float | None] = {}
     if row.profiler == "python":
         # OpPerf times forward and backward as one call. Here they are timed apart, and added.
-        for prefix, key in (("avg", "time_us"), ("p50", "p50_us"), ("p90", "p90_us"), ("p99", "p99_us")):
+        for prefix, key in (("avg", "average_us"), ("p50", "p50_us"), ("p90", "p90_us"), ("p99", "p99_us")):
             parts = [one.value(key) for one in timed]
             values[f"{prefix}_time_{name}"] = sum(parts) / 1000 if parts and None not in parts else None
     else:
         for direction in PASSES:
-            op_us = row.of(direction).op_us
+            op_us = _average_op_us(row, row.of(direction))
             values[f"avg_time_{direction}_{name}"] = op_us and op_us / 1000
     peaks = [one.peak_bytes for one in timed if one.peak_bytes is not None]
     kind, _, index = str(row.value("device")).replace("cuda", "gpu").partition(":")
@@ -48,6 +48,13 @@ def opperf_row(row: RunRow, name: str, inputs: Any) -> dict[str, Any]:
     problem = {"status": row.status, "reason": row.reason} if row.reason else {}
     warning = "; ".join(flag.meaning for flag in (Flag.FEWER_THREADS, Flag.BUSY) if flag in row.flags)
     return {"inputs": inputs, **measured, **problem, **({"warning": warning} if warning else {})}
+
+
+def _average_op_us(row: RunRow, one: Pass) -> float | None:
+    """Return the operator's own time in the average call. On a CPU, `op_us` is its share of the best one."""
+    if one.op_us and one.best_us and one.mean_us and not one.kernels_us and row.value("device") == "cpu":
+        return one.op_us * one.mean_us / one.best_us
+    return one.op_us
 
 
 def _inputs(case: str) -> dict[str, Any]:

@@ -14,8 +14,8 @@ from benchmark.core.vocabulary import Status
 from benchmark.report.views.common import varying_settings
 
 DEFAULTS = Settings().as_dict() | {"device": "cpu"}
-# What has no default here is the machine's to settle, and is named only where it varies.
-_OF_THE_MACHINE = [name for name, default in DEFAULTS.items() if default is None]
+# These are named only where they vary: the settings that a machine settles, and the allocator.
+_OF_THE_MACHINE = [name for name, default in DEFAULTS.items() if default is None] + ["allocator"]
 
 
 def named_rows(result: RunResult) -> Iterator[tuple[str, RunRow]]:

@@ -6,6 +6,7 @@ import contextlib
 import os
 import platform
 import re
+import resource
 import subprocess
 import sys
 import time
@@ -73,6 +74,22 @@ def available_bytes() -> int:
 def data_bytes() -> int | None:
     """What this process has towards RLIMIT_DATA."""
     return _kilobytes("/proc/self/status", "VmData")
+
+
+def page_faults() -> int:
+    """Return how many page faults this process has taken."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+
+def resident_pages() -> int:
+    """Return roughly how many pages this process has in memory, or 0 where the system does not tell."""
+    fields = system_text("/proc/self/statm").split()
+    return int(fields[1]) if fields else 0
+
+
+def anonymous_bytes() -> int | None:
+    """Return exactly how much memory this process has that no file backs. That takes a few milliseconds."""
+    return _kilobytes("/proc/self/smaps_rollup", "Anonymous")
 
 
 def waiting_ns() -> int:

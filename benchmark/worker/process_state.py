@@ -14,7 +14,7 @@ from benchmark import backends
 from benchmark.core import cgroups
 from benchmark.core.errors import UsageError
 from benchmark.core.settings import Settings
-from benchmark.worker import allocator, switches
+from benchmark.worker import allocator, heap, switches
 from benchmark.worker.devices import choose_device, device_for
 from benchmark.worker.loading import MODULES
 
@@ -53,7 +53,7 @@ def settle(settings: Settings) -> Settings:
         _DEFAULT_THREADS.append(_usual_threads())
     if (settings.threads or 0) > _MOST_THREADS:
         raise UsageError(f"threads must be at most {_MOST_THREADS}, not {settings.threads}")
-    if settings.allocator == "warm" and not allocator.can_keep_pages():
+    if settings.allocator == "warm" and not heap.is_glibc():
         raise UsageError("--allocator warm needs glibc's own malloc; use --allocator system")
     if settings.flush_denormal and not torch.set_flush_denormal(False):
         raise UsageError("this CPU cannot flush denormals")
@@ -64,15 +64,16 @@ def settle(settings: Settings) -> Settings:
         settings,
         device=choose_device(settings.device),
         threads=torch.get_num_threads(),
-        allocator=settings.allocator or ("warm" if allocator.can_keep_pages() else "system"),
     )
 
 
-def enter(settings: Settings) -> None:
+def enter(settings: Settings, leaves_heap_alone: bool = False) -> None:
     """Once in a process, before its first case. Starts what the first call of any operator would have to."""
     assert settings.device is not None and settings.threads is not None
     if settings.allocator == "warm":
-        allocator.keep_pages()
+        heap.keep_pages()
+    elif heap.can_be_steered() and not leaves_heap_alone:
+        heap.HEAP.steer()
     apply(settings, seed=0)  # before the threads start: they inherit the denormal mode
     switches.remember()
     leaf = torch.ones(_PARALLEL_ELEMENTS * settings.threads, requires_grad=True)

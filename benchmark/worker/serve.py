@@ -16,18 +16,21 @@ from benchmark.core.backend_names import has_own_runtime
 from benchmark.core.cases import Case
 from benchmark.core.channel import Channel
 from benchmark.core.errors import describe
-from benchmark.core.messages import Details, Difference, Failure, Opened, Reaction, Settled, Visited
+from benchmark.core.messages import Details, Difference, Failure, Opened, Reaction, Settled, Timing
 from benchmark.core.rungs import USER_RUNGS
 from benchmark.core.vocabulary import Status
 from benchmark.rules.spellings import SPELLINGS, USER_SPELLINGS, Spelling
 from benchmark.worker import (
     allocator,
+    behaviour,
     environment,
+    heap,
     instructions,
     loading,
     process_state,
     profiling,
     reference,
+    replay,
     switches,
     timer,
 )
@@ -82,7 +85,7 @@ def answers(slots: Slots) -> dict[type, Callable[[Any], Any]]:
     return {
         **requests.Load.by(_load),
         **requests.Settle.by(_settle),
-        **requests.Enter.by(lambda ask: process_state.enter(ask.settings)),
+        **requests.Enter.by(lambda ask: process_state.enter(ask.settings, ask.leaves_heap_alone)),
         **requests.SelectCases.by(lambda ask: selection.select(ask.selection, ask.dtype)),
         **requests.IdentifyCases.by(_identify),
         **requests.FindDomains.by(lambda ask: [[*map(resolve.domains, case.calls)] for case in ask.cases]),
@@ -90,6 +93,10 @@ def answers(slots: Slots) -> dict[type, Callable[[Any], Any]]:
         **requests.ListUncovered.by(lambda ask: coverage.compare(coverage.installed_operators())),
         **requests.Prepare.by(slots.prepare),
         **requests.Open.by(slots.open),
+        **requests.Examine.by(lambda ask: behaviour.examine(slots[ask.slot], ask.tries_values)),
+        **requests.Adapt.by(lambda ask: slots[ask.slot].adapt(ask.maps_blocks, ask.value_sets, ask.weight_sets)),
+        **requests.ReplayStep.by(lambda ask: replay.replay([(slots[slot], n) for slot, n in ask.counts], ask.seconds)),
+        **requests.TimePageFault.by(lambda ask: heap.page_fault_us()),
         **requests.Time.by(lambda ask: timer.time_turns([(slots[turn.slot].workload, turn) for turn in ask.turns])),
         **requests.TimeSingly.by(lambda ask: slots[ask.slot].workload.time_singly(ask.calls, ask.untimed)),
         **requests.TimeCpu.by(lambda ask: timer.time_cpu(slots[ask.slot].workload, ask.calls)),
@@ -134,7 +141,8 @@ def _load(ask: requests.Load) -> None:
 
 def _settle(ask: requests.Settle) -> Settled:
     settled = process_state.settle(ask.settings)
-    return Settled(settled, environment.describe(settled), unit_of(str(settled.device)), accelerators())
+    controls_heap = settled.allocator == "warm" or heap.can_be_steered()
+    return Settled(settled, environment.describe(settled), unit_of(str(settled.device)), accelerators(), controls_heap)
 
 
 def _spellings(programs: Sequence[Spelling]) -> list[Spelling]:
@@ -163,7 +171,7 @@ class Slots(dict[int, Subject]):
         self.opening = self[ask.slot]
         return self.opening.open(ask.direction)
 
-    def visit(self, ask: requests.Visit) -> Visited | None:
+    def visit(self, ask: requests.Visit) -> Timing | None:
         before_us = reference.until_quick(ask.limit_us, ask.patience)
         if before_us > ask.limit_us and not ask.insist:
             return None
@@ -186,6 +194,7 @@ class Slots(dict[int, Subject]):
     def release(self, ask: requests.Release) -> list[str]:
         if not ask.keep_slots:
             self.clear()
+            heap.HEAP.suit(maps_blocks=False)
             backends.forget()
             gc.collect()
             gc.freeze()  # what a case imported need not be searched again

@@ -1,10 +1,9 @@
-"""The slice timer. Clocks count nanoseconds and are passed in."""
+"""The slice timer. Clocks count nanoseconds and are passed in. The garbage collector stays on, as in a program."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
-import resource
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,14 +13,13 @@ from typing import Any
 
 import torch
 
-from benchmark.core.garbage import without_collection
-from benchmark.core.messages import CONTENDED, Timing, Turn, Visited
-from benchmark.worker import host, switches
+from benchmark.core.messages import SingleTimes, Timing, Turn
+from benchmark.core.noise import CONTENDED
+from benchmark.worker import heap, host, switches
 from benchmark.worker.calls.program import Clock, Frame, Loop
 from benchmark.worker.devices import Device
 from benchmark.worker.reference import cycles_us, reference_us
 
-_VISIT_NS, _MOST_SLICES = 10**6, 50
 _REST_SECONDS, _LOOK_NS = 0.25, 10**5  # Intel's OpenMP spins for 0.2 s
 _RECOVERY_NS, _ALIKE, _SELF_INFLICTED = 25 * 10**5, 1.05, 1.4  # a shared core is slower still
 _ALL_CORES = 0.9  # a call that uses this much of the machine has only its own threads to wait for
@@ -41,9 +39,12 @@ class Workload:
     cold: bool = False
     clock: Clock = time.perf_counter_ns
     position: int = 0  # of the next frame
+    maps_blocks: bool = False  # a call allocates 32 MB or more at once
+    rotates_inputs: bool = False  # `frames` hold several sets of inputs
 
     def bursts(self, calls: int, singly: bool = False) -> Iterator[Iterable[Frame]]:
         """Splits `calls` into runs of calls with nothing between them, and does the untimed work before each."""
+        heap.HEAP.suit(self.maps_blocks)
         count, singly = len(self.frames), singly or self.cold
         if self.restore is None and not singly:
             yield itertools.repeat(self.frames[0], calls) if count == 1 else self._cycle(calls)
@@ -82,10 +83,25 @@ class Workload:
         """The time of all the calls, in microseconds."""
         return sum(self._times_us(calls, singly=False))
 
-    def time_singly(self, calls: int, untimed: int = 0) -> list[float]:
-        with without_collection():
-            self._times_us(untimed, singly=True)
-            return self._times_us(calls, singly=True)
+    def time_returning_memory(self, calls: int) -> float:
+        """Return the time of calls after each of which glibc returns the freed pages, with the time of that."""
+        heap.return_pages()
+        return sum(self.time(1) + heap.timed_return_ns() / 1000 for _ in range(calls))
+
+    def time_singly(self, calls: int, untimed: int = 0) -> SingleTimes:
+        self._times_us(untimed, singly=True)
+        waiting = waiting_from_now()
+        return SingleTimes(self._times_us(calls, singly=True), waiting())
+
+    def next_call(self) -> tuple[Any, float]:
+        """Call the next frame under the caller's mode, and return its result and its time in microseconds."""
+        wait = self.device.wait or (lambda: None)
+        (frame,) = next(self.bursts(1, singly=True))
+        wait()
+        start = self.clock()
+        result = self.function(*frame)
+        wait()
+        return result, (self.clock() - start) / 1000
 
     def call(self) -> Any:
         """The result of the first frame."""
@@ -93,20 +109,11 @@ class Workload:
 
     def timed_call(self) -> tuple[Any, float]:
         """With its time in microseconds."""
-        self.position, wait = 0, self.device.wait or (lambda: None)
+        self.position = 0
         with self.mode():
-            frame = next(iter(next(self.bursts(1, singly=True))))
-            wait()
-            start = self.clock()
-            result = self.function(*frame)
-            wait()
-            time_us = (self.clock() - start) / 1000
+            result, time_us = self.next_call()
         switches.restore()
         return result, time_us
-
-
-def _page_faults() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
 def waiting_from_now() -> Callable[[], float]:
@@ -124,26 +131,31 @@ def waiting_from_now() -> Callable[[], float]:
 def time_turns(turns: Sequence[tuple[Workload, Turn]], reference: Callable[[], float] = reference_us) -> list[Timing]:
     """One slice a turn, each with the mean time of the reference workload before and after it."""
     timings = []
-    with without_collection():
-        # Threads that have been paused often wake on one core, and take milliseconds to part. That is no other work.
-        if turns and (waking := (turns[0][1].untimed + 1) // 2):
-            workload, turn = turns[0]
-            workload.time(waking)
-            turns = [(workload, turn._replace(untimed=turn.untimed - waking)), *turns[1:]]
-        cycles, waiting, before = cycles_us(), waiting_from_now(), reference()
-        for workload, turn in turns:
-            faults = _page_faults()  # not between the two: after a system call, a long path runs slowly for a while
-            if turn.untimed:
-                workload.time(turn.untimed)
-            time_us = workload.time(turn.calls)
-            faults = round((_page_faults() - faults) * turn.calls / (turn.calls + turn.untimed))
-            switches.restore()
-            after = reference()
-            timings.append(Timing(time_us, (before + after) / 2, faults))
-            before = after
+    # Threads that have been paused often wake on one core, and take milliseconds to part. That is no other work.
+    if turns and (waking := (turns[0][1].untimed + 1) // 2):
+        workload, turn = turns[0]
+        workload.time(waking)
+        turns = [(workload, turn._replace(untimed=turn.untimed - waking)), *turns[1:]]
+    pages, first_faults = host.resident_pages(), host.page_faults()
+    cycles, waiting, before = cycles_us(), waiting_from_now(), reference()
+    for workload, turn in turns:
+        faults = host.page_faults()  # not between the two: after a system call, a long path runs slowly for a while
+        if turn.untimed:
+            workload.time(turn.untimed)
+        time_us = workload.time_returning_memory(turn.calls) if turn.returns_memory else workload.time(turn.calls)
+        faults = round((host.page_faults() - faults) * turn.calls / (turn.calls + turn.untimed))
+        switches.restore()
+        after = reference()
+        timings.append(Timing(time_us, (before + after) / 2, faults))
+        before = after
     cycles, share = min(cycles, cycles_us()), waiting()
+    kept_share = min(max(host.resident_pages() - pages, 0) / max(host.page_faults() - first_faults, 1), 1)
     return [
-        timing._replace(waiting=share, cycles_us=0 if workload.device.wait else cycles)
+        timing._replace(
+            waiting=share,
+            cycles_us=0 if workload.device.wait else cycles,
+            growth_faults=round(timing.page_faults * kept_share),
+        )
         for timing, (workload, _) in zip(timings, turns, strict=True)
     ]
 
@@ -161,29 +173,33 @@ def time_cpu(workload: Workload, calls: int) -> tuple[float, float]:
             pass
         if others_ns() - before < _LOOK_NS / 2:
             break
-    with without_collection():
-        workload.time(min(calls, workload.turns) if calls > 1 else 0)  # wakes those that it uses
-        clocks = host.cpu_clocks()
-        waiting, start, used = waiting_from_now(), time.perf_counter_ns(), host.cpu_ns(clocks)
-        wall_us = workload.time(calls)
-        # With the untimed work, which is taken to keep as many cores busy.
-        passed, used = time.perf_counter_ns() - start, host.cpu_ns(clocks) - used
+    workload.time(min(calls, workload.turns) if calls > 1 else 0)  # wakes those that it uses
+    clocks = host.cpu_clocks()
+    waiting, start, used = waiting_from_now(), time.perf_counter_ns(), host.cpu_ns(clocks)
+    wall_us = workload.time(calls)
+    # With the untimed work, which is taken to keep as many cores busy.
+    passed, used = time.perf_counter_ns() - start, host.cpu_ns(clocks) - used
     if waiting() >= CONTENDED:  # the wait may have been in that work, and it is in the wall time, which tells nothing
         return max(wall_us * used / max(passed, 1), min(used / 1000, wall_us)), 0
     return wall_us * used / max(passed, 1), wall_us
 
 
-def visit(workload: Workload, calls: int, before_us: float, reference: Callable[[], float] = reference_us) -> Visited:
-    """The first slices warm the caches for the others. `before_us` is the reference workload's time just now."""
-    with without_collection():
-        cycles, end = cycles_us(), workload.clock() + _VISIT_NS
-        times = [workload.time(calls) / calls]
-        waiting = waiting_from_now()  # once the threads are awake
-        while len(times) < 2 or (workload.clock() < end and len(times) < _MOST_SLICES):
-            times.append(workload.time(calls) / calls)
-        cycles = min(cycles, cycles_us())
-        share, after_us, end = waiting(), reference(), workload.clock() + _RECOVERY_NS
-        # Wide vector instructions lower some cores' clocks for a moment. That is the call's own doing.
-        while _ALIKE * before_us < after_us < _SELF_INFLICTED * before_us and workload.clock() < end:
-            after_us = reference()
-    return Visited(min(times), statistics.fmean(times[len(times) // 2 :]), max(before_us, after_us), share, cycles)
+def visit(workload: Workload, calls: int, before_us: float, reference: Callable[[], float] = reference_us) -> Timing:
+    """Time two slices and return the quicker, since the first also warms the caches.
+
+    `before_us` is the reference workload's time just now.
+    """
+
+    def one_slice() -> tuple[float, int]:
+        faults = host.page_faults()
+        return workload.time(calls), host.page_faults() - faults
+
+    cycles, first = cycles_us(), one_slice()
+    waiting = waiting_from_now()  # once the threads are awake
+    time_us, faults = min(first, one_slice())
+    cycles = min(cycles, cycles_us())
+    share, after_us, end = waiting(), reference(), workload.clock() + _RECOVERY_NS
+    # Wide vector instructions lower some cores' clocks for a moment. That is the call's own doing.
+    while _ALIKE * before_us < after_us < _SELF_INFLICTED * before_us and workload.clock() < end:
+        after_us = reference()
+    return Timing(time_us, max(before_us, after_us), faults, share, cycles)

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import field
 
 from benchmark.core.rows.common import Row, TypedResult
-from benchmark.core.rows.records import Amount, Count, Interval, Ratio, Record
+from benchmark.core.rows.records import Amount, Count, Interval, Ratio, Record, Sparse
 
 
 class AdviceRow(Row, kw_only=True):
@@ -16,6 +16,8 @@ class AdviceRow(Row, kw_only=True):
     changes: dict[str, Any] = field(name="settings", default_factory=dict)  # those that the suggestion has otherwise
     original: str  # as Python, in the names that `python` uses
     python: str
+    setup: Sparse[str] = None  # the first lines of `python`, which run once
+    variables: Sparse[dict[str, str]] = None  # that Python must start with; `python` is then a line for the shell
     ratio: Ratio
     interval: Interval
     a_us: Amount | None = None

@@ -43,6 +43,10 @@ class ComparisonRow(Row, kw_only=True):
     b: ComparedSide | None = None
     category: str | None = None
     count: Sparse[Amount] = None
+    # Where the ratio depends on the state of glibc's heap: `ratio` holds while it reuses memory, and these otherwise.
+    returned_ratio: Sparse[Ratio] = None
+    returned_interval: Sparse[Interval] = None
+    heap_verdicts: Sparse[tuple[str, str]] = None  # in each state, where they differ
     round_ratios: Sparse[list[float]] = None
     layout_ratios: Sparse[list[float]] = None  # one for each pair of interpreters, where the sides cannot share one
     interval_covers: Sparse[str] = None

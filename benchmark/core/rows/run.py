@@ -6,6 +6,7 @@ from typing import Any, Self
 from benchmark.core.rows.common import Row, TypedResult
 from benchmark.core.rows.records import Amount, Count, Interval, Positive, Ratio, Record, Sparse
 from benchmark.core.settings import PASSES
+from benchmark.core.slices import Slice
 from benchmark.core.stats import tidy
 from benchmark.core.vocabulary import Flag, Status
 
@@ -16,10 +17,23 @@ class SavedSlice(Record, gc=False):  # a large run has a million
     calls: Positive
     time_us: Amount  # of all its calls
     reference_us: Amount
+    page_faults: Sparse[Count] = None
+    visit: Sparse[bool] = None  # it was timed at a moment of full speed, so it says nothing of the typical time
 
     @classmethod
-    def all_of(cls, slices: Iterable[Any]) -> list[Self]:
-        return [cls(one.process, one.round, one.calls, tidy(one.time_us), tidy(one.reference_us)) for one in slices]
+    def all_of(cls, slices: Iterable[Slice], visit: bool | None = None) -> list[Self]:
+        return [
+            cls(
+                piece.process,
+                piece.round,
+                piece.calls,
+                tidy(piece.time_us),
+                tidy(piece.reference_us),
+                piece.page_faults or None,
+                visit,
+            )
+            for piece in slices
+        ]
 
     @property
     def call_us(self) -> float:
@@ -52,10 +66,17 @@ class PassColumns(Record, kw_only=True):
     cpu_us: Sparse[Amount] = None
     instructions: Sparse[Amount] = None
     counter: Sparse[str] = None  # of the instructions
+    mean_us: Sparse[Amount] = None  # of all timed calls, at whichever speed the machine had
+    page_fault_us: Sparse[Amount] = None  # the part of `best_us` that page faults take
+    returned_us: Sparse[Amount] = None  # a call while glibc returns its memory, if the heap's history decides that
 
 
 class Pass(PassColumns, kw_only=True):
     best_interval_us: Interval | None = None
+    reused_interval_us: Sparse[Interval] = None  # with `returned_us`: the interval of `best_us` in its own state
+    stretch_calls: Sparse[Count] = None  # that a slice needs, to hold a cost that only some calls pay
+    value_sets: Sparse[Count] = None  # that the calls rotated through, since their time depends on their values
+    returned_speedup: Sparse[Ratio] = None
     cpu_interval_us: Sparse[Interval] = None
     best_reference_us: Sparse[Amount] = None  # the reference workload's least time beside a visit
     best_cycles_us: Sparse[Amount] = None  # of a fixed number of the core's cycles, at the best time's clock
@@ -74,11 +95,22 @@ class Pass(PassColumns, kw_only=True):
     why_uncounted: Sparse[str] = None
     samples_us: Sparse[list[Amount]] = None  # another tool's repetitions
     slices: list[SavedSlice] = []
+    returned_slices: Sparse[list[SavedSlice]] = None
+
+    @property
+    def round_slices(self) -> list[SavedSlice]:
+        """The slices that were timed whatever the machine's speed."""
+        return [piece for piece in self.slices if not piece.visit]
 
     @property
     def time_us(self) -> float | None:
         """The best, or the typical time of a result that has no best."""
         return self.wall_us if self.best_us is None else self.best_us
+
+    @property
+    def average_us(self) -> float | None:
+        """The mean of all timed calls, or the typical time of a result that has none."""
+        return self.wall_us if self.mean_us is None else self.mean_us
 
     @property
     def time_interval_us(self) -> Interval | None:

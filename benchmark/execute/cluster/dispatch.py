@@ -21,7 +21,8 @@ from benchmark.execute.cluster.dask_link import Lost
 from benchmark.execute.cluster.dask_workers import DaskWorker, DaskWorkers
 from benchmark.execute.cluster.packed_files import PackedFiles
 from benchmark.execute.cluster.remote_pool import Payload, RemotePool
-from benchmark.execute.jobs import Job, Measurement, Plan
+from benchmark.execute.jobs import Job, Measurement
+from benchmark.execute.plan import Plan
 from benchmark.execute.pool import Pool
 from benchmark.execute.progress import tell
 
@@ -67,7 +68,7 @@ class Cluster(Pool):
                 else:
                     found[remote] = answer[0]
         best = max(found.values(), key=lambda one: one.settings.device != "cpu")
-        fixed = replace(best.settings, threads=settings.threads, allocator=settings.allocator)
+        fixed = replace(best.settings, threads=settings.threads)
         self.asked.append((launch, fixed))
         return best._replace(settings=fixed)
 
@@ -135,7 +136,7 @@ class _Dispatch:
         return not like or kind in like
 
     def _blank(self, number: int, remote: DaskWorker) -> Measurement:
-        blank = Measurement.of(replace(self.jobs[number], machine=remote.hardware.machine), self.plan, number)
+        blank = Measurement.of(replace(self.jobs[number], machine=remote.hardware.machine), self.plan.passes, number)
         for record in blank.sides:
             side = record.side
             settled = remote.settled[side.launch, replace(side.settings, backend="eager")]

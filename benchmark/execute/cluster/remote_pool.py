@@ -24,7 +24,8 @@ from benchmark.core.settings import Launch, Settings
 from benchmark.core.version import VERSION
 from benchmark.execute import schedule
 from benchmark.execute.cluster.packed_files import PackedFiles
-from benchmark.execute.jobs import Job, Measurement, Plan, Side, SideRecord
+from benchmark.execute.jobs import Job, Measurement, SideRecord
+from benchmark.execute.plan import Plan
 from benchmark.execute.pool import Pool
 
 _IDLE_SECONDS = 600  # after which the program that opened a pool is taken to be gone
@@ -165,7 +166,7 @@ class RemotePool:
     def _moved(self, job: Job, records: Sequence[SideRecord]) -> Job:
         folder = Path(self._folder.name)
         sides = [
-            Side(self._files.unpacked_case(side.subject, folder), side.settings, self._here(side.launch))
+            replace(side, subject=self._files.unpacked_case(side.subject, folder), launch=self._here(side.launch))
             for side in (record.side for record in records)
         ]
         return replace(job, sides=tuple(sides))

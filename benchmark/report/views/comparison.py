@@ -33,7 +33,8 @@ _TIMES = {
 
 def document(result: ComparisonResult) -> Document:
     rows = sorted(result.rows, key=importance)
-    changes, rest = [r for r in rows if r.verdict not in _CALM], [r for r in rows if r.verdict in _CALM]
+    changes = [row for row in rows if row.verdict not in _CALM or row.heap_verdicts]
+    rest = [row for row in rows if row.verdict in _CALM and not row.heap_verdicts]
     shown = Document(f"opperf {result.kind}", [_summary(result), *_setting(result), *_winners(result)])
     columns = row_columns(result)
     if len(rows) <= _FEW:
@@ -160,7 +161,8 @@ def _both(name: str) -> Column[ComparisonRow]:
 
 
 def _notes(row: ComparisonRow) -> str:
-    return common.notes_text(row.reason, row.flags)
+    other = row.returned_ratio and f"{common.ratio_text(row.returned_ratio)} if glibc returns the memory"
+    return common.notes_text(row.reason or other or None, row.flags)
 
 
 def limited(
@@ -254,7 +256,10 @@ def records(result: TypedResult[Any]) -> list[dict[str, Any]]:
     amounts = ["a_us", "b_us", *result.keys_among(*AMOUNTS)]
     named = {name for row in result.rows for side in row.sides for name in side.settings}
     settings = [name for name in KEY_SETTINGS if name in named]
-    optional, has_sweep = result.keys_among("machine", "created"), any(row.sweep for row in result.rows)
+    optional, has_sweep = (
+        result.keys_among("returned_ratio", "machine", "created"),
+        any(row.sweep for row in result.rows),
+    )
     return [
         {
             **row.values("case", "op"),

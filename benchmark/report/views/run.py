@@ -15,6 +15,7 @@ from benchmark.report.views import common
 
 _FEW = 12  # rows, which need no headings of categories between them
 _UNLIKE_CPU = 0.25
+_NOTABLE_FAULTS = 0.05
 _SHORT = {"forward": "fwd", "backward": "bwd"}
 _ALWAYS = ("op_us", "first_us", "peak_bytes")  # are columns, even where no pass has them
 
@@ -69,18 +70,25 @@ def _pass_columns(name: str, with_op: bool) -> list[Column[RunRow]]:
         Column(name, lambda row: time_text(row.of(name)) or _why_blank(row, name)),
         Column(f"{short} instructions", lambda row: format_count(row.of(name).instructions)),
         Column(f"{short} CPU", lambda row: _cpu(row.of(name)), spare=1),
+        Column(f"{short} page faults", lambda row: _fault_share(row.of(name))),
         Column(f"{short} op", lambda row: format_time(row.of(name).op_us), spare=3),
         Column(f"{short} bound", lambda row: bound_text(row.of(name)), "text"),
         Column(f"{short} rate", lambda row: _rate(row.of(name)), spare=2),
         Column(f"{short} speed-up", lambda row: _speedup(row.of(name), row.baseline == row.value("backend"))),
     ]
-    return columns if with_op else [*columns[:2], columns[-1]]
+    return columns if with_op else [*columns[:2], columns[3], columns[-1]]
 
 
 def _cpu(one: Pass) -> str:
     """Only where it says more than the time beside it."""
     is_unlike = one.cpu_us is not None and one.best_us and abs(one.cpu_us / one.best_us - 1) > _UNLIKE_CPU
     return format_time(one.cpu_us) if is_unlike else ""
+
+
+def _fault_share(one: Pass) -> str:
+    """Show the share of the time that page faults take, where it matters."""
+    share = (one.page_fault_us or 0) / one.best_us if one.best_us else 0
+    return f"{share:.0%}" if share >= _NOTABLE_FAULTS else ""
 
 
 def _why_blank(row: RunRow, name: str) -> str:
@@ -95,6 +103,8 @@ def _speedup(one: Pass, is_baseline: bool) -> str:
     """Pairing makes a speed-up surer than the times beside it, so it shows its own interval."""
     if is_baseline or not one.speedup:
         return ""
+    if one.returned_speedup:
+        return f"{one.speedup:.3g}× or {one.returned_speedup:.3g}×"
     spread = _spread(one.speedup, one.speedup_interval)
     return f"{one.speedup:.{2 if one.speedup >= 0.1 else 4}f}× {spread}"
 
@@ -107,6 +117,8 @@ def _legend(rows: list[RunRow]) -> Iterator[str]:
     baselines = dict.fromkeys(row.baseline for row in rows if row.baseline)
     if baselines:
         yield f"Speed-ups are over {' or '.join(baselines)}, measured in pairs."
+    if any(one.returned_speedup for row in rows for one in row.passes):
+        yield "Of two speed-ups, the first holds if glibc reuses each call's memory, and the second if it returns it."
     if any(row.max_error is not None for row in rows):
         yield "Max error is the largest absolute difference from float64 (layout: from eager)."
     if counters := {one.counter for row in rows for one in row.passes if one.counter}:
@@ -116,6 +128,8 @@ def _legend(rows: list[RunRow]) -> Iterator[str]:
 
 
 def time_text(one: Pass) -> str:
+    if one.time_us is not None and one.returned_us:
+        return f"{format_time(one.time_us)} to {format_time(one.returned_us)}"
     if one.time_us is not None:
         return f"{format_time(one.time_us)} {_spread(one.time_us, one.time_interval_us):>4}"
     if one.at_least_us is not None:
@@ -175,7 +189,7 @@ def _summary(result: RunResult) -> str:
     if all(one.best_us is None for one in timed):
         meaning = f"Times are of a typical call; ± is the {level} interval between processes."
     else:
-        meaning = f"Times are of one call while nothing disturbs it; ± should hold {level} of later runs."
+        meaning = f"Times are the mean cost of a call while nothing disturbs it; ± should hold {level} of later runs."
     if any(one.best_us and not one.best_interval_us for one in timed):
         meaning += " ±? is from a single process, and compare cannot judge it; a larger --budget buys more."
     if not _is_compared(result.rows) and any(one.op_us for one in timed):

@@ -6,7 +6,7 @@ import statistics
 from collections import Counter
 from collections.abc import Iterator
 
-from benchmark.core.best import is_quick, quick_time_us
+from benchmark.core.best import full_speed_us, is_quick
 from benchmark.core.rows.run import Pass, RunResult, RunRow
 from benchmark.core.settings import PASSES
 from benchmark.core.stats import percentile
@@ -50,11 +50,15 @@ def _cut(text: str, width: int) -> str:
 
 
 def _steadiness(passes: list[Pass], confidence: float) -> Iterator[str]:
-    if references := [piece.reference_us for one in passes for piece in one.slices]:
-        quick_us = quick_time_us(sorted(references))
+    if references := [piece.reference_us for one in passes for piece in one.round_slices]:
+        quick_us = full_speed_us(references)
         share = statistics.fmean(is_quick(reference, quick_us) for reference in references)
         yield f"The machine ran at its full speed {share:.0%} of the time."
-    if spreads := [run.spread_of(one.time_us, one.time_interval_us) for one in passes if one.time_interval_us]:
+    if spreads := [
+        run.spread_of(one.time_us, one.reused_interval_us or one.time_interval_us)
+        for one in passes
+        if one.time_interval_us
+    ]:
         usual, most = statistics.median(spreads), percentile(spreads, 90)
         yield f"The usual {confidence:.0%} interval is ±{usual:.0%}, and nine in ten are within ±{most:.0%}."
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from benchmark.comparison.stages import SCREENING, SCREENING_LAYOUTS, THRESHOLD, Stages
 from benchmark.core.errors import UsageError
 from benchmark.core.metrics import INSTRUCTIONS
 from benchmark.core.options import changed, option
@@ -18,9 +19,9 @@ from benchmark.core.vocabulary import FAILURES, Flag, Status, Verdict
 from benchmark.execute.jobs import Job
 from benchmark.report.views.run import spread_of
 from benchmark.tasks.ab.sides import Changes, Variant, jobs_of
-from benchmark.tasks.ab.stages import SCREENING, SCREENING_LAYOUTS, THRESHOLD, Stages
 from benchmark.tasks.common import differences, judging
 from benchmark.tasks.common.command import now
+from benchmark.tasks.common.comparison_rows import row_of
 from benchmark.tasks.common.options import (
     CompileOptions,
     CountOptions,
@@ -80,24 +81,27 @@ class Ab(CompileOptions, CountOptions, VerdictOptions, CaseOptions):
             self._all_jobs = jobs_of(pool, self, both, a, b, self.check)
             jobs = self.share_of(self._all_jobs)
             candidates = max(len(self.calls) - 1, 1)
-            plan = replace(self.plan(SCREENING), guards=self.check, deadline=deadline)
-            stages = Stages(pool, plan, self.least_change, self.metric, self.progress, candidates)
+            plan = replace(self.plan(SCREENING), guards=self.check).until(deadline)
+            stages = Stages(
+                pool, plan, self.least_change, self.metric, self.progress, candidates, spends_budget=bool(self.budget)
+            )
             try:
                 stages.run(jobs)
                 result.header["complete"] = True
             except KeyboardInterrupt:
                 if not stages.found:
                     raise
-        self._mark(jobs, stages.found)
+        found = {n: [row_of(each, stages.jobs[n].machine) for each in stages.found[n]] for n in sorted(stages.found)}
+        self._mark(jobs, found)
         described: tuple[list[Any], list[Any]] = [], []
-        for number, rows in sorted(stages.found.items()):
-            for row in rows:
+        for number, rows in found.items():
+            for row, comparison in zip(rows, stages.found[number], strict=True):
                 row.command = self.command_for(
                     [side.subject for side in jobs[number].sides], self._line(jobs[number], row)
                 )
                 result.rows.append(as_json(row, nulls=["resolved"]))
-                for side, environments in zip(row.sides, described, strict=True):
-                    environments.append(stages.environments[side.environment])
+                for side, environments in zip((comparison.a, comparison.b), described, strict=True):
+                    environments.append(side.environment)
                     result.add_environment(environments[-1])
         judging.summarise(result, self.least_change, differences.between_machines(*described))
         if busy := sum(Flag.BUSY in row["flags"] for row in result.rows):
@@ -107,7 +111,7 @@ class Ab(CompileOptions, CountOptions, VerdictOptions, CaseOptions):
         for message in gpu_warnings([row["flags"] for row in result.rows]):
             self.warn(message)
         if self.budget:
-            result.header["notes"] = [_bought(stages.found, self.budget, len(jobs))]
+            result.header["notes"] = [_bought(found, self.budget, len(jobs))]
         return result
 
     def _mark(self, jobs: Sequence[Job], found: Mapping[int, list[ComparisonRow]]) -> None:

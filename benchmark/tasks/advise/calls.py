@@ -13,7 +13,7 @@ from benchmark.core.requests import Propose
 from benchmark.core.vocabulary import Kind
 from benchmark.execute.processes import Refused
 from benchmark.rules.spellings import USER_SPELLINGS
-from benchmark.tasks.advise import switches
+from benchmark.tasks.advise import page_faults, switches
 from benchmark.tasks.advise.bench import Bench, Gain
 from benchmark.tasks.advise.vetting import vet
 from benchmark.tasks.verify.contest import Contest
@@ -37,6 +37,7 @@ class Found:
     tried: Counter[Kind] = field(default_factory=Counter)
     reason: str | None = None
     is_measured: bool = False
+    notes: list[str] = field(default_factory=list)
 
     def count(self, proposals: Sequence[Proposal]) -> None:
         self.tried.update(one.idea.kinds[-1] for one in proposals)
@@ -60,25 +61,42 @@ def search(bench: Bench, target: Target, compiles: bool) -> Found:
     proposals += _combined(bench, proposals, target)
     found.count(proposals)
     proposals = sorted((one for one in proposals if one.rough_ratio < _WORTH_SCREENING), key=_cost)[:_MOST_SCREENED]
+    cost = page_faults.FaultCost()
+    if proposed.allocates_much and not target.is_inner:
+        cost = page_faults.fault_cost(bench, case)
     if not target.is_inner:  # a setting holds for all of a model
         more = [*switches.switched(case, proposed.python, bench.settings, proposed.settings)]
         more += switches.compiled(case, proposed.python, proposed.names) if compiles else []
+        more += [one for one in proposed.reusing if cost.can_be_large and not one.idea.overwrites]
         found.count(more)
         proposals += more
     promising = [*filter(bench.is_promising, bench.screen(case, proposals))]
     chosen = _chosen(bench, case, bench.play_off(case, promising))
     found.gains = bench.confirm(case, chosen)
-    for gain in found.gains:
-        if gain.proposal.max_error is not None:
-            gain.forward.max_error = gain.proposal.max_error
     found.explain(bench, len(chosen) - len(found.gains))
+    if cost.can_be_large:
+        _avoid_page_faults(bench, found, proposed, cost)
     return found
+
+
+def _avoid_page_faults(bench: Bench, found: Found, proposed: Proposed, cost: page_faults.FaultCost) -> None:
+    """Try the fixes that are no equivalent call: forms that overwrite a tensor, and other ways to start Python."""
+    case, overwriting = found.target.case, [one for one in proposed.reusing if one.idea.overwrites]
+    found.count(overwriting)
+    found.gains += bench.confirm(case, [*filter(bench.is_promising, bench.screen(case, overwriting))])
+    if cost.is_always_large:
+        found.count(fixes := [*page_faults.allocator_fixes(bench, case)])
+        found.gains += bench.confirm(case, fixes)
+    else:  # a program that has the first state would gain nothing, so this is no suggestion
+        found.notes.append(page_faults.note_on_heap_states(found.python, cost))
 
 
 def _proposed(bench: Bench, case: Case, is_inner: bool) -> Proposed:
     """Raises Refused."""
     request = Propose(case, bench.settings, bench.plan.seed, USER_SPELLINGS)
-    found = bench.pool.ask(bench.pool.worker(bench.launch, bench.settings, "proposer"), request, bench.plan.timeout)
+    found = bench.pool.ask(
+        bench.pool.worker(bench.launch, bench.settings, "proposer"), request, bench.plan.limits.timeout
+    )
     return replace(found, proposals=[one for one in found.proposals if not (is_inner and one.idea.is_like_autocast)])
 
 

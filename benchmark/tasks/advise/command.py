@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from benchmark.comparison.stages import SCREENING
 from benchmark.core.advice import EditedCase, Edits, Survey, Target
 from benchmark.core.call_parser import parse_call
 from benchmark.core.cases import Case
@@ -26,7 +27,7 @@ from benchmark.execute.pool import Pool
 from benchmark.execute.processes import Refused
 from benchmark.execute.progress import progress
 from benchmark.rules.spellings import USER_SPELLINGS
-from benchmark.tasks.ab.stages import SCREENING
+from benchmark.rules.weights import as_one_step
 from benchmark.tasks.advise import rows
 from benchmark.tasks.advise.bench import Bench, Gain
 from benchmark.tasks.advise.calls import Found, search
@@ -40,8 +41,8 @@ _ONE_AT_A_TIME = (
     "A dump's calls are searched one at a time. Give the model to find patterns, such as a hand-written GELU."
 )
 _PATTERN_WORTH = 4  # times its cost, since a replacement for it is already known
-# Of the time that is left: for ranking cases, for changes of a whole model, and for a model's calls.
-_RANKING, _WHOLE, _PARTS = 0.2, 0.4, 0.65
+# Of the time that is left: for ranking cases, for allocators, for changes of a whole model, and for a model's calls.
+_RANKING, _ALLOCATORS, _WHOLE, _PARTS = 0.2, 0.3, 0.4, 0.65
 
 
 class Advise(CompileOptions, CaseOptions):
@@ -53,7 +54,7 @@ class Advise(CompileOptions, CaseOptions):
     """
 
     heading = "what to measure"
-    without = ("backend", "cache", "allocator")
+    without = ("backend", "cache", "allocator", "inputs")
 
     budget: float | None = option(
         None, f"for the whole command; default: none for calls, else {_BUDGET:g}", "SECONDS", seconds
@@ -91,7 +92,7 @@ class Advise(CompileOptions, CaseOptions):
         with Pool(self.user_objects(), self.warn) as pool:
             settings = pool.settle(self.launch, self.asked[0]).settings
             self._environment = result.add_environment(pool.environment(self.launch, settings))
-            bench = Bench(pool, self.launch, settings, replace(self.plan(SCREENING), deadline=end))
+            bench = Bench(pool, self.launch, settings, self.plan(SCREENING).until(end))
             cases = self.find(pool, self.launch, settings)
             self._audit(bench)
             try:
@@ -143,7 +144,7 @@ class Advise(CompileOptions, CaseOptions):
     def _work_down(self, bench: Bench, targets: Sequence[Target]) -> list[Found]:
         """A part of a model is passed over once a larger one has an exact cure."""
         done, cured = [], set[int]()
-        with progress(self.progress_label("searching"), len(targets), bench.plan.deadline) as advance:
+        with progress(self.progress_label("searching"), len(targets), bench.plan.limits.deadline) as advance:
             for target in targets:
                 nodes = {node for spot in target.spots for node in spot.nodes}
                 if nodes and nodes <= cured:
@@ -163,6 +164,7 @@ class Advise(CompileOptions, CaseOptions):
         model, own = ModelSearch(case, survey), bench.until(0.5) if self.compile else bench
         try:
             with progress(self.progress_label("trying the whole model"), 1) as advance:
+                model.try_allocators(own.until(_ALLOCATORS))
                 model.try_whole(own.until(_WHOLE))
                 advance(1)
             parts = self._work_down(own.until(_PARTS), survey.targets)
@@ -186,6 +188,7 @@ class Advise(CompileOptions, CaseOptions):
 
     def _add(self, bench: Bench, found: Found, survey: Survey | None = None) -> None:
         self._result.header["searched"].append(as_json(rows.searched(found)))
+        self._result.header["notes"] += found.notes
         for gain in found.gains:
             is_folding = survey and Kind.FOLDING in gain.proposal.idea.kinds
             row = rows.row_of(
@@ -204,8 +207,10 @@ class Advise(CompileOptions, CaseOptions):
         words = [case.word, *([] if other == case else [other.word]), *case.flags]
         for name, value in idea.changes:
             words += ["--b", f"{SETTINGS[name].word}={'on' if value is True else value}"]
-        words += ["--no-check"] if idea.lowers_precision else []
-        words += ["--pass", "forward"] if isinstance(case, ModelCase) else []
+        words += [word for name, value in idea.variables for word in ("--b", f"env.{name}={value}")]
+        words += ["--b", f"preload={idea.preload}"] if idea.preload else []
+        words += ["--no-check"] if idea.lowers_precision or idea.overwrites else []
+        words += ["--pass", "forward"] if gain.backward is None else []
         return self.command_for([case], self.line(words, shown, "ab", compile=False))
 
     def has_failed(self, result: Result) -> bool:
@@ -230,13 +235,17 @@ def _cases_in(dump: Path) -> list[Case]:
     saved = saved_cases.cases_of(*timeline, timeline[1].ops, {})
     if not saved.cases:
         raise UsageError(f"{dump} describes no call fully enough to run it")
-    return [Case((parse_call(text),), count=count) for (text, _), count in saved.cases.items()]
+    return as_one_step([Case((parse_call(text),), count=count) for (text, _), count in saved.cases.items()])
 
 
 def _ranked(bench: Bench, cases: Sequence[Case], label: str | None) -> list[Target]:
     """The most costly first. Those that there was no time for keep their order, at the end."""
-    plan = replace(bench.plan, passes=("forward",), rounds=1, slow_rounds=1, round_us=500, least_slices=1, guards=False)
+    plan = (
+        replace(bench.plan, passes=("forward",), guards=False, conditions=None)
+        .with_rounds(count=1)
+        .with_slices(round_us=500, least=1)
+    )
     jobs = [Job((Side(case, bench.settings, bench.launch),)) for case in cases]
-    costs = [one.sides[0].passes["forward"].call_us or 0 for one in measure_all(bench.pool, jobs, plan, label)]
+    costs = [one.sides[0].passes["forward"].pace.call_us or 0 for one in measure_all(bench.pool, jobs, plan, label)]
     targets = [Target(case, cost * (case.count or 1)) for case, cost in zip(cases, costs, strict=True)]
     return sorted(targets, key=lambda one: -one.cost_us)

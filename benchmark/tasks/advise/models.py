@@ -9,7 +9,7 @@ from benchmark.core.advice import EditedCase, Edits, Idea, Proposal, Replacement
 from benchmark.core.model_cases import ModelCase
 from benchmark.core.units import plural
 from benchmark.core.vocabulary import Kind
-from benchmark.tasks.advise import switches
+from benchmark.tasks.advise import page_faults, switches
 from benchmark.tasks.advise.bench import Bench, Gain
 from benchmark.tasks.advise.calls import Found
 
@@ -48,6 +48,16 @@ class ModelSearch:
             proposals.append(self._edited(Edits(folds=True), Idea((Kind.FOLDING,), ("for inference only",)), _FOLD))
         self._try(bench, proposals)
 
+    def try_allocators(self, bench: Bench) -> None:
+        """A step is long enough to lead glibc's heap into a state of its own, so the heap is left alone here."""
+        if bench.settings.device != "cpu":
+            return
+        bench = replace(bench, launch=replace(bench.launch, leaves_heap_alone=True))
+        bench.pool.settle(bench.launch, bench.settings)
+        if page_faults.fault_cost(bench, self.case).is_always_large:
+            self.found.count(fixes := [*page_faults.allocator_fixes(bench, self.case)])
+            self.found.gains += bench.confirm(self.case, fixes)
+
     def try_compilers(self, bench: Bench) -> None:
         self._try(bench, [*switches.compiled(self.case, _CALL, ())])
 
@@ -85,7 +95,7 @@ def _replacements(
         (part, gain) for part in parts for gain in part.gains if may_lower or not gain.proposal.idea.lowers_precision
     ]
     found, idea = [], Idea()
-    for part, gain in sorted(offers, key=lambda offer: (offer[1].forward.b_us or 0) - (offer[1].forward.a_us or 0)):
+    for part, gain in sorted(offers, key=lambda offer: -offer[1].saved_us):
         if spots := tuple(spot for spot in part.target.spots if taken.isdisjoint(spot.nodes)):
             taken |= {node for spot in spots for node in spot.nodes}
             own = gain.proposal.idea

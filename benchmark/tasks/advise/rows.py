@@ -12,12 +12,16 @@ from benchmark.core.stats import tidy
 from benchmark.core.units import plural
 from benchmark.tasks.advise.bench import Gain
 from benchmark.tasks.advise.calls import Found
+from benchmark.tasks.advise.page_faults import variables_of
+from benchmark.tasks.common import comparison_rows
 
 _MOST_PLACES = 2
 
 
 def row_of(found: Found, gain: Gain, settings: Settings, places: Sequence[Place]) -> AdviceRow:
-    case, forward, backward, idea = found.target.case, gain.forward, gain.backward, gain.proposal.idea
+    case, idea = found.target.case, gain.proposal.idea
+    forward, backward = comparison_rows.row_of(gain.forward), gain.backward and comparison_rows.row_of(gain.backward)
+    a_bytes, b_bytes = (record.details.peak_bytes for record in gain.forward.passes)
     assert forward.ratio and forward.interval
     saved = forward.a_us and forward.a_us * (1 - forward.ratio) * (case.count or 1)
     return AdviceRow(
@@ -28,6 +32,8 @@ def row_of(found: Found, gain: Gain, settings: Settings, places: Sequence[Place]
         changes=dict(idea.changes),
         original=found.python,
         python=gain.proposal.python,
+        setup=gain.proposal.setup,
+        variables=variables_of(idea) or None,
         ratio=forward.ratio,
         interval=forward.interval,
         a_us=forward.a_us,
@@ -37,9 +43,9 @@ def row_of(found: Found, gain: Gain, settings: Settings, places: Sequence[Place]
         backward_ratio=backward.ratio if backward else None,
         backward_interval=backward.interval if backward else None,
         both_ratio=_of_both(forward, backward) if backward else None,
-        a_bytes=gain.peak_bytes[0],
-        b_bytes=gain.peak_bytes[1],
-        max_error=forward.max_error,
+        a_bytes=a_bytes,
+        b_bytes=b_bytes,
+        max_error=forward.max_error if gain.proposal.max_error is None else gain.proposal.max_error,
         caveat="; ".join(idea.caveats) or None,
         lowers_precision=idea.lowers_precision,
         where=where(places),

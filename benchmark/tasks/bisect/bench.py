@@ -8,18 +8,20 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from benchmark.comparison.stages import Stages
 from benchmark.core import files
 from benchmark.core.cases import Case
 from benchmark.core.errors import UsageError
+from benchmark.core.results import environment_id
 from benchmark.core.rows.comparison import ComparisonRow
 from benchmark.core.rows.records import as_json, from_json
 from benchmark.core.settings import Launch, Settings
 from benchmark.core.vocabulary import Verdict
 from benchmark.execute.jobs import Check, Job, Side
 from benchmark.report.views.comparison import importance
-from benchmark.tasks.ab.stages import Stages
 from benchmark.tasks.bisect.revisions import Revisions, Unbuilt
 from benchmark.tasks.bisect.search import GOALS, Trial
+from benchmark.tasks.common.comparison_rows import row_of
 
 
 @dataclass
@@ -52,7 +54,6 @@ class Bench:
     def measure(self, trial: Trial) -> ComparisonRow | str:
         if (key := repr(tuple(trial))) not in self._answers:
             self._answers[key] = as_json(self._measure(trial))
-            self.environments |= self.stages.environments
             files.write_text(self._journal, json.dumps({"answers": self._answers, "environments": self.environments}))
         answer = self._answers[key]
         return answer if isinstance(answer, str) else from_json(answer, ComparisonRow)
@@ -69,12 +70,18 @@ class Bench:
         sides = [(Side(case, self.settings, a), Side(case, self.settings, b)) for case in cases]
         plan = replace(self.stages.plan, guards=False, stage=self.done * 2)
         plan = plan if chosen is None else replace(plan, passes=(chosen.direction,))
-        plan = plan if trial.rounds is None else replace(plan, rounds=trial.rounds, slow_rounds=trial.rounds)
-        stages = replace(self.stages, plan=plan, found={}, confirms=trial.rounds is None)
-        stages.run([Job(both, check) for both in sides])
+        stages, jobs = replace(self.stages, plan=plan), [Job(both, check) for both in sides]
+        if trial.rounds is None:
+            stages.run(jobs)
+        else:
+            stages.plan = plan.with_rounds(count=trial.rounds)
+            stages.screen(jobs)
+        comparisons = [comparison for found in stages.found.values() for comparison in found]
+        for side in (side for comparison in comparisons for side in (comparison.a, comparison.b)):
+            self.environments[environment_id(side.environment)] = side.environment
         if self.revisions.has_own_pythons:  # an unlucky layout in memory must not meet the next trial too
             stages.pool.retire_interpreters()
-        rows = sorted((row for rows in stages.found.values() for row in rows), key=importance)
+        rows = sorted(map(row_of, comparisons), key=importance)
         telling = [row for row in rows if row.verdict in GOALS or (row.verdict == Verdict.UNSURE and row.ratio)]
         return next(iter(telling + rows), "it has nothing to measure")
 

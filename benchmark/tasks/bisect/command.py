@@ -10,6 +10,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from benchmark.comparison.stages import SCREENING, THRESHOLD, Stages
 from benchmark.core.errors import UsageError
 from benchmark.core.files import cache_folder, is_code_file
 from benchmark.core.metrics import INSTRUCTIONS
@@ -23,7 +24,6 @@ from benchmark.execute.pool import Pool
 from benchmark.execute.progress import tell
 from benchmark.report.views.bisection import short
 from benchmark.tasks.ab.command import Ab
-from benchmark.tasks.ab.stages import SCREENING, THRESHOLD, Stages
 from benchmark.tasks.bisect.bench import Bench
 from benchmark.tasks.bisect.revisions import Commits, Environments, Revisions
 from benchmark.tasks.bisect.search import GOALS, Search, verdict_on

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from benchmark.comparison.judging import Evidence
 from benchmark.core.rows.bisection import RevisionRow
 from benchmark.core.rows.comparison import ComparisonRow
-from benchmark.core.stats import across_layouts, paired
 from benchmark.core.vocabulary import Standing, Status, Verdict
 from benchmark.tasks.bisect.revisions import Revisions
 from benchmark.tasks.common import judging
@@ -108,8 +108,8 @@ class Search:
             ratios += found.round_ratios
             by_layout += found.layout_ratios or ()
             found = replace(found, round_ratios=ratios)
-            estimate = across_layouts(by_layout) if by_layout else paired(ratios)
-            judging.judge_ratio(found, estimate, self.threshold)
+            estimate = Evidence(tuple(ratios), tuple(by_layout), is_by_layout=bool(by_layout)).estimate
+            judging.set_ratio(found, estimate, self.threshold)
             low, high = estimate.interval(_CONFIDENCE) or (0, math.inf)
             if not low <= cut <= high and (not attempt or rounds != _ROUNDS[0]):
                 return _row(revision, found, self._standing(found, cut))

@@ -24,8 +24,9 @@ from benchmark.core.units import plural
 from benchmark.core.verdicts import read_threshold
 from benchmark.core.vocabulary import REGRESSIONS, Verdict
 from benchmark.execute.counting import require_counter
-from benchmark.execute.jobs import Plan
+from benchmark.execute.plan import Plan
 from benchmark.execute.pool import Pool
+from benchmark.execute.sampling import TimeLimits
 from benchmark.rules.user_rules import USER_RULES
 from benchmark.tasks.common.command import Command
 from benchmark.tasks.common.objects import Objects
@@ -114,13 +115,16 @@ class ModelOptions(SweepOptions):
 class PlanOptions(Command):
     heading = "sampling"
 
-    timeout: float = option(Plan.timeout, "for each case", "SECONDS", seconds)
+    timeout: float = option(TimeLimits.timeout, "for each case", "SECONDS", seconds)
     seed: int = option(0, "of random values and the order of turns", "N", _from_zero, reproduces=True)
 
     def plan(self, base: Plan) -> Plan:
-        """Each option that is named like a field of `Plan` sets it."""
-        given = {one.name: getattr(self, one.name) for one in fields(Plan) if one.name in self.options}
-        return replace(base, **{name: value for name, value in given.items() if value is not None})
+        """Each option that is named like a field of a plan's slices or time limits sets it."""
+        return replace(base, slices=self._applied_to(base.slices), limits=self._applied_to(base.limits), seed=self.seed)
+
+    def _applied_to(self, part: Any) -> Any:
+        given = {one.name: getattr(self, one.name) for one in fields(part) if one.name in self.options}
+        return replace(part, **{name: value for name, value in given.items() if value is not None})
 
 
 def deadline_for(budget: float | None) -> float:
@@ -129,7 +133,7 @@ def deadline_for(budget: float | None) -> float:
 
 
 class CompileOptions(PlanOptions):
-    compile_timeout: float = option(Plan.compile_timeout, "for each compilation", "SECONDS", seconds)
+    compile_timeout: float = option(TimeLimits.compile_timeout, "for each compilation", "SECONDS", seconds)
 
 
 class CountOptions(PlanOptions):
@@ -216,7 +220,11 @@ class VerdictOptions(MetricOptions):
         return {*self.fail_on, *(REGRESSIONS if self.fail_on_slower else ())}
 
     def trips(self, result: Result) -> bool:
-        return any(row["verdict"] in self.gate for row in result.rows)
+        """A slowdown in one state of the heap trips the gate too, since some programs will have it."""
+        is_slower_in_one = any(Verdict.SLOWER in row.get("heap_verdicts", ()) for row in result.rows)
+        return any(row["verdict"] in self.gate for row in result.rows) or (
+            is_slower_in_one and Verdict.SLOWER in self.gate
+        )
 
 
 class SaveCasesOptions(Command):

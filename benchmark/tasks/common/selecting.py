@@ -22,6 +22,7 @@ from benchmark.execute.measuring import open_pool
 from benchmark.execute.pool import Pool
 from benchmark.execute.progress import tell
 from benchmark.rules.user_rules import USER_RULES
+from benchmark.rules.weights import as_one_step
 from benchmark.tasks.common.destination import Destination
 from benchmark.tasks.common.options import LoadOptions, SweepOptions, variables_option
 
@@ -103,8 +104,10 @@ class CaseOptions(SweepOptions, CatalogueOptions):
         """An input log's calls are fitted to the device. Standard input can be read only once."""
         device = "cpu" if "-" in self.cases else device
         if device not in self._read:
-            found = [item for path in self.cases for item in read_cases(path, device, self.let)]
-            self._read[device] = [self.objects.marked(Case((call,), count=count), USER_RULES) for call, count in found]
+            self._read[device] = []
+            for file in (read_cases(path, device, self.let) for path in self.cases):
+                cases = [self.objects.marked(Case((call,), count=count), USER_RULES) for call, count in file]
+                self._read[device] += as_one_step(cases) if file.has_counts else cases
         return self._read[device]
 
     @property

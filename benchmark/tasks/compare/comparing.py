@@ -16,6 +16,7 @@ from benchmark.core.settings import PASSES, setting_name
 from benchmark.core.units import plural
 from benchmark.report.views.common import varying_settings
 from benchmark.tasks.common import differences, judging
+from benchmark.tasks.compare import first_method
 from benchmark.tasks.compare.inputs import matched_rows, read_runs
 from benchmark.tasks.compare.rows import NAMES, Comparer
 
@@ -43,6 +44,7 @@ def compare(
         hint = f" under equal settings; try --ignore {','.join(keys)}" if shared else ""
         raise UsageError(f"{labels[0]} and {labels[1]} have no case in common{hint}")
     comparer = Comparer(a, b, threshold, metric)
+    of_methods = [first_method.NOTE] if first_method.lies_between(a, b) else []
     rows = [row for x, y in pairs for row in comparer.rows(x, y, directions)]
     comparer.allow_for_chance()
     unmatched = [name for name in KEY_SETTINGS if name not in keys]
@@ -51,7 +53,7 @@ def compare(
     result = Result("compare", ours | theirs, as_json(rows), {"a": labels[:1], "b": labels[1:]})
     machines = differences.between_machines(list(ours.values()), list(theirs.values()))
     judging.summarise(result, threshold, settings + machines)
-    result.header["notes"] = list(dict.fromkeys([*_notes(a, b, labels, rows), *comparer.notes]))
+    result.header["notes"] = list(dict.fromkeys([*_notes(a, b, labels, rows), *of_methods, *comparer.notes]))
     return result
 
 

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 
-from benchmark.core import best, matching
+from benchmark.comparison.heap_states import verdict_in_both
+from benchmark.comparison.outcomes import Outcome, unmeasured
+from benchmark.core import best, matching, noise
 from benchmark.core.history import is_mixed
 from benchmark.core.metrics import INSTRUCTIONS, METRICS, OP, WALL, Metric
 from benchmark.core.rows.common import Environment
 from benchmark.core.rows.comparison import ComparedSide, ComparisonRow
 from benchmark.core.rows.run import Pass, RunResult, RunRow
-from benchmark.core.stats import LogRatio, corrected, discoveries, log, percentile
+from benchmark.core.stats import CONFIDENCE, LogRatio, corrected, discoveries, log, percentile, tidy, tidy_interval
+from benchmark.core.verdicts import verdict_on_counts
 from benchmark.core.vocabulary import CHANGES, Flag, Status, Verdict
+from benchmark.execute.speed import LIKENESS
 from benchmark.tasks.common import differences, judging
-from benchmark.tasks.common.judging import Outcome
+from benchmark.tasks.compare import first_method
 
 NAMES = ("BASE", "NEW")
 Metrics = tuple[Metric, Metric]  # for each side
-# Equal reference times mean equal speeds only if these are equal.
-_LIKENESS = ("cpu", "cpu_model", "cores", "python", "system")
 _UNLIKE_TIMES = "Warning: wall-clock times are compared with a profiler's, which leave out the call's overhead."
 _UNLIKE_OP_TIMES = "Warning: only one result's operator times rest on a best time, and the other's read higher."
 # Benjamini and Hochberg's limit rises with every real change, until over 1% of the unchanged passes get through.
@@ -30,6 +33,7 @@ class Comparer:
         self.a, self.b, self.threshold, self.metric = a, b, threshold, metric
         self.notes: list[str] = []
         self._is_mixed = is_mixed(a) or is_mixed(b)
+        self._spans_methods = first_method.lies_between(a, b)
         self._tested: list[tuple[ComparisonRow, LogRatio]] = []
 
     def rows(self, x: RunRow | None, y: RunRow | None, directions: Sequence[str]) -> Iterator[ComparisonRow]:
@@ -61,11 +65,13 @@ class Comparer:
             is_withheld = any(one and one.is_withheld and one.of(direction).visits == 0 for one in (x, y))
             if is_withheld and not is_counted:
                 row.reason = "a time was withheld, since other work held the cores"
-            elif problem := judging.unmeasured(*outcomes, NAMES):
+            elif problem := unmeasured(*outcomes, NAMES):
                 row.verdict, row.reason = problem
             else:
                 self._judge(row, ours, theirs, metrics)
-            if row.verdict in CHANGES:
+            if self._spans_methods and row.ratio and x and y and not metrics[0].is_counted:
+                first_method.excuse(row, *((x, y) if first_method.has_measured(self.a) else (y, x)))
+            if row.verdict in CHANGES or row.heap_verdicts:
                 row.explanation = differences.underneath(ours, theirs)
             yield row
 
@@ -89,18 +95,36 @@ class Comparer:
         elif self._is_mixed and len({one.hardware for one in self._environments(row)}) > 1:
             row.reason = "measured on unlike machines"  # by the chance of which was free
         elif metrics[0].is_counted:
-            judging.judge_counts(row, x, y, self.threshold)
+            if x and y:
+                judging.set_ratio(row, LogRatio(log(y) - log(x), 0.0), self.threshold)
+            row.verdict = verdict_on_counts(x, y, self.threshold)
         elif not (x and y):
             row.reason = "a time of 0 gives no ratio"
         else:
             estimate = self._estimate(row, ours, theirs, metrics, log(y) - log(x))
+            if self._spans_methods:
+                estimate = first_method.with_its_bias(estimate, is_base=first_method.has_measured(self.a))
             if estimate.error is not None:
                 self._tested.append((row, estimate))
-            judging.judge_ratio(row, estimate, self.threshold)
+            judging.set_ratio(row, estimate, self.threshold)
+            if metrics[0] is WALL and not self._spans_methods:
+                self._judge_heap_states(row, ours, theirs, estimate)
             # Between interruptions a lone thread has its whole core. Several may never have had all of theirs.
             is_spared = _is_on_one_thread(row) and None not in (ours.best_us, theirs.best_us)
             if Flag.BUSY in row.flags and row.verdict in CHANGES and not is_spared:
                 row.verdict, row.reason = Verdict.UNSURE, "one of the runs had to wait for a core"
+
+    def _judge_heap_states(self, row: ComparisonRow, ours: Pass, theirs: Pass, reused: LogRatio) -> None:
+        """Where the runs allocate differently, a change must also hold while glibc returns the memory of each call."""
+        if not (ours.returned_us or theirs.returned_us) or ours.peak_bytes == theirs.peak_bytes:
+            return
+        x, y = (one.returned_us or one.time_us or 0 for one in (ours, theirs))
+        error = math.hypot(reused.error or 0, noise.PAGE_FAULT_SPREAD / 2)
+        returned = reused._replace(centre=log(y) - log(x), error=error)
+        row.returned_ratio, row.returned_interval = tidy(returned.ratio), tidy_interval(returned.interval())
+        row.flags.append(Flag.HEAP_STATES)
+        if reused.error is not None:
+            row.verdict, row.reason, row.heap_verdicts = verdict_in_both(reused, returned, self.threshold, CONFIDENCE)
 
     def _estimate(self, row: ComparisonRow, ours: Pass, theirs: Pass, metrics: Metrics, raw: float) -> LogRatio:
         if metrics[0] != metrics[1]:
@@ -114,8 +138,8 @@ class Comparer:
             self.notes = [_UNLIKE_OP_TIMES]
             return LogRatio(raw)
         if metrics[0] is WALL and ours.slices and theirs.slices:
-            streams = (ours.bytes_moved or 0) > matching.STREAMING_BYTES
-            estimate, flag = matching.from_slices(ours.slices, theirs.slices, self._are_alike(row), streams)
+            streams = (ours.bytes_moved or 0) > noise.STREAMING_BYTES
+            estimate, flag = matching.from_slices(ours.round_slices, theirs.round_slices, self._are_alike(row), streams)
             row.flags += [flag] if flag else []
             return estimate
         return matching.unpaired(raw, _spread(ours, metrics[0]), _spread(theirs, metrics[0]))
@@ -124,7 +148,7 @@ class Comparer:
         return [one.environment_of(side) for one, side in zip((self.a, self.b), row.sides, strict=True)]
 
     def _are_alike(self, row: ComparisonRow) -> bool:
-        x, y = (one.values(*_LIKENESS) for one in self._environments(row))
+        x, y = (one.values(*LIKENESS) for one in self._environments(row))
         return x == y and self.a.reference_version == self.b.reference_version
 
     def allow_for_chance(self) -> None:
@@ -166,7 +190,12 @@ def _amounts(ours: Pass, theirs: Pass, metrics: Metrics) -> tuple[float | None, 
 def _best(one: Pass) -> best.Best | None:
     if not one.best_us:
         return None
-    return best.Best(one.best_us, one.best_interval_us, one.best_reference_us or 0, cycles_us=one.best_cycles_us or 0)
+    return best.Best(
+        one.best_us,
+        one.reused_interval_us or one.best_interval_us,
+        one.best_reference_us or 0,
+        cycles_us=one.best_cycles_us or 0,
+    )
 
 
 def _outcome(row: RunRow | None, direction: str) -> Outcome:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
+from benchmark.comparison.judging import Criteria, compare_passes
 from benchmark.core.call_parser import parse_call
 from benchmark.core.cases import Case
 from benchmark.core.commands import public_text
@@ -14,15 +14,25 @@ from benchmark.core.rows.doctor import FindingRow
 from benchmark.core.settings import Launch, Settings
 from benchmark.core.units import format_time
 from benchmark.core.vocabulary import Finding, Flag, Status
-from benchmark.execute.jobs import Check, Job, Measurement, Plan, Side, SideRecord
+from benchmark.execute.jobs import Check, Job, Measurement, Side, SideRecord
 from benchmark.execute.measuring import measure_all
+from benchmark.execute.plan import Plan
 from benchmark.execute.pool import Pool
-from benchmark.tasks.ab.rows import rows_of
-from benchmark.tasks.run.rows import pass_of
+from benchmark.execute.probes import MemoryAndWork
+from benchmark.execute.profiles import OperatorTimes
+from benchmark.execute.sampling import BestTimes, Conditions, Rounds, Slices
+from benchmark.tasks.common.passes import pass_of
 
 MODULE = "benchmark.worker.known_answers"
 LATE = "not done in time; raise --budget"
-_PLAN = Plan(passes=("forward",), rounds=3, visits=3, least_round_seconds=0.5, least_slices=6, batch_seconds=60)
+_PLAN = Plan(
+    passes=("forward",),
+    rounds=Rounds(3, batch_seconds=60),
+    slices=Slices(least=6),
+    best_times=BestTimes(least_round_seconds=0.5),
+    conditions=Conditions(rare_costs=False, returned_memory=False),
+    probes=(OperatorTimes(), MemoryAndWork()),
+)
 _WAIT_US, _WAIT_ERROR = 1000, 0.1
 _TWICE = (1.6, 2.5)
 
@@ -54,8 +64,8 @@ def _problem(check: str, record: SideRecord) -> FindingRow | None:
     if one.failure:
         is_open = one.failure.status in (Status.SKIPPED, Status.TIMEOUT)
         return _row(check, record, Finding.SKIPPED if is_open else Finding.FAIL, one.failure.reason)
-    if one.difference and one.difference.problem:
-        return _row(check, record, Finding.FAIL, one.difference.problem)
+    if one.checks.difference and one.checks.difference.problem:
+        return _row(check, record, Finding.FAIL, one.checks.difference.problem)
     return None if one.slices else _row(check, record, Finding.SKIPPED, LATE)
 
 
@@ -69,7 +79,7 @@ def timed(pool: Pool, launch: Launch, settings: Settings, deadline: float) -> tu
         jobs.append(
             Job((side(f"{name}({arguments})"), side(f"known_answers.twice({name!r}, {arguments})")), Check.FLOAT64)
         )
-    wait, *others = done = measure_all(pool, jobs, replace(_PLAN, deadline=deadline))
+    wait, *others = done = measure_all(pool, jobs, _PLAN.until(deadline))
     rows = [_wait(wait.sides[0]), *map(_of_pair, pairs, others)]
     return [*rows, *_profiler(others[0].sides[0])], [record for one in done for record in one.sides]
 
@@ -77,10 +87,10 @@ def timed(pool: Pool, launch: Launch, settings: Settings, deadline: float) -> tu
 def _wait(record: SideRecord) -> FindingRow:
     if problem := _problem("wait", record):
         return problem
-    one = pass_of(record.passes["forward"], _PLAN)
+    one = pass_of(record, "forward")
     assert one and one.time_us
     times = {"the host": one.time_us}
-    times |= {"the device": one.op_us} if one.op_us and record.passes["forward"].has_device_time else {}
+    times |= {"the device": one.op_us} if one.op_us and record.passes["forward"].profile.has_device_time else {}
     # The host's clock also holds the launch and the wait for the device.
     is_right = abs([*times.values()][-1] / _WAIT_US - 1) < _WAIT_ERROR and one.time_us > _WAIT_US * (1 - _WAIT_ERROR)
     read = " and ".join(f"{format_time(time)} by {clock}" for clock, time in times.items())
@@ -94,12 +104,12 @@ def _of_pair(pair: _Pair, measurement: Measurement) -> FindingRow:
     record = once.passes["forward"]
     if (count := record.details.work and getattr(record.details.work, pair.field)) != pair.amount:
         return _row(pair.check, once, Finding.FAIL, f"{pair.field} is {count}, and should be {pair.amount}")
-    row = rows_of(measurement, _PLAN, OP if record.has_device_time else WALL, 0, 0.95)[0]
-    if not (row.ratio and row.a_us):
-        return _row(pair.check, once, Finding.SKIPPED, row.reason or "other work held the cores")
-    rate = f"{pair.amount / row.a_us / 1000:,.1f} {'GFLOP/s' if pair.field == 'flops' else 'GB/s'}"
-    verdict = Finding.PASS if _TWICE[0] < row.ratio < _TWICE[1] else Finding.FAIL
-    return _row(pair.check, once, verdict, f"right, at {rate}; two take {row.ratio:.2f} times as long as one")
+    (found,) = compare_passes(measurement, _PLAN, Criteria(metric=OP if record.profile.has_device_time else WALL))
+    if not (found.ratio and (once_us := found.amounts[0])):
+        return _row(pair.check, once, Finding.SKIPPED, found.reason or "other work held the cores")
+    rate = f"{pair.amount / once_us / 1000:,.1f} {'GFLOP/s' if pair.field == 'flops' else 'GB/s'}"
+    verdict = Finding.PASS if _TWICE[0] < found.ratio < _TWICE[1] else Finding.FAIL
+    return _row(pair.check, once, verdict, f"right, at {rate}; two take {found.ratio:.2f} times as long as one")
 
 
 def _profiler(record: SideRecord) -> Iterator[FindingRow]:
@@ -107,8 +117,8 @@ def _profiler(record: SideRecord) -> Iterator[FindingRow]:
     stand_in = next((flag for flag in (Flag.BY_GRAPH, Flag.BY_EVENTS) if flag in record.flags), None)
     if stand_in:
         yield _row("profiler", record, Finding.WARN, stand_in.meaning)
-    elif one.op_us:
-        yield _row("profiler", record, Finding.PASS, f"it sees {'kernels' if one.kernels else 'operators'}")
+    elif one.profile.op_us:
+        yield _row("profiler", record, Finding.PASS, f"it sees {'kernels' if one.profile.kernels else 'operators'}")
     elif one.slices:
         yield _row("profiler", record, Finding.WARN, "it gives no times here; use --metric wall")
 
@@ -116,9 +126,9 @@ def _profiler(record: SideRecord) -> Iterator[FindingRow]:
 def of_backend(pool: Pool, launch: Launch, settings: Settings, deadline: float) -> FindingRow:
     """Nothing in here is timed, so several can run side by side."""
     job = Job((Side(Case((parse_call("signed_log1p(T([1024]))"),)), settings, launch),), Check.FLOAT64)
-    plan = Plan(passes=("forward",), slow_rounds=1, runs=1, warmup=1, profile="none", details=False, deadline=deadline)
+    plan = Plan(("forward",), Rounds(slow_count=1), Slices(runs=1, warmup=1), conditions=None).until(deadline)
     (record,) = measure_all(pool, [job], plan)[0].sides
-    difference = record.passes["forward"].difference
+    difference = record.passes["forward"].checks.difference
     if problem := _problem(settings.backend, record):
         return problem
     if difference is None:

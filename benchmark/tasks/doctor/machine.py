@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benchmark.core import cgroups
-from benchmark.core.best import is_quick, quick_time_us
+from benchmark.core.best import full_speed_us, is_quick
 from benchmark.core.files import system_text
 from benchmark.core.rows.doctor import FindingRow
 from benchmark.core.settings import Settings
@@ -46,7 +46,7 @@ def other_work(cores: int) -> FindingRow:
 def noise(references_us: Sequence[float]) -> FindingRow:
     if not references_us:
         return FindingRow(check="noise", verdict=Finding.SKIPPED, reason="nothing was timed on the CPU")
-    quick_us = quick_time_us(sorted(references_us))
+    quick_us = full_speed_us(sorted(references_us))
     slow_us = [one for one in references_us if not is_quick(one, quick_us)]
     share = 1 - len(slow_us) / len(references_us)
     seen = f"a core ran at its full speed in {share:.0%} of the samples"
@@ -90,7 +90,7 @@ def tools(settings: Settings) -> Iterator[FindingRow]:
     counter = counting.counter_here()
     counted = f"instructions are counted by {counter}" if counter else "instructions cannot be counted"
     yield finding("valgrind", counter == "callgrind", counted, counting.HOW_TO_GET_VALGRIND)
-    is_kept_apart = settings.allocator == "warm" or processes.CAN_FORK
+    is_kept_apart = processes.CAN_FORK
     allocator = f"the {settings.allocator} allocator, and {'forked' if processes.CAN_FORK else 'new'} interpreters"
     yield finding("workers", is_kept_apart, allocator, "cases share a process, so confirm a large one's time by itself")
 

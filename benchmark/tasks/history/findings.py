@@ -8,6 +8,7 @@ import statistics
 from collections.abc import Hashable, Iterator, Sequence
 
 from benchmark.core.metrics import METRICS, Metric
+from benchmark.core.noise import LEAST_NOISE_OF_COUNTS, LEAST_NOISE_OF_TIMES
 from benchmark.core.rows.steps import StepRow
 from benchmark.core.stats import tidy
 from benchmark.report.views.common import some
@@ -20,7 +21,6 @@ from benchmark.tasks.history.series import Series, Window
 from benchmark.tasks.history.shifts import Shifts
 from benchmark.tasks.history.steps import SURE, Level, Rules, change_between, levels_of, noise_of
 
-_LEAST_NOISE, _LEAST_NOISE_OF_COUNTS = 0.015, 0.0004
 _MOVES = 2  # runs
 _LEAST_RUNS = 4  # for a step in times
 
@@ -48,7 +48,7 @@ class Findings:
     def _of_group(self, group: list[Series]) -> Iterator[StepRow]:
         """Of series under equal conditions. None counts as steadier than the usual one."""
         is_exact, runs = METRICS[group[0].track.metric].is_counted, self._saved.runs
-        least = _LEAST_NOISE_OF_COUNTS if is_exact else _LEAST_NOISE
+        least = LEAST_NOISE_OF_COUNTS if is_exact else LEAST_NOISE_OF_TIMES
         shifts = Shifts(self._saved, group, Rules(self._least_change, least, is_exact))
         yield from shifts.rows
         if nights := [f"{runs[run].label} ({math.expm1(off):+.0%})" for run, off in shifts.bad_nights.items()]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 
-from benchmark.core.best import MOST_FELT
+from benchmark.core.noise import MOST_SLOWDOWN_FELT, REFERENCE_DRIFT
 from benchmark.core.rows.comparison import ComparedSide
 from benchmark.core.rows.steps import ALL_CASES, StepRow
 from benchmark.core.stats import LogRatio, tidy, tidy_interval
@@ -13,7 +13,6 @@ from benchmark.core.vocabulary import Verdict
 from benchmark.tasks.common import differences
 from benchmark.tasks.history.saved_runs import Point, SavedRuns, Track
 
-_REFERENCE_MOVES = 0.04
 _COMMIT = re.compile(r"[0-9a-f]{7,64}( \(\d+\))?")  # a label, numbered if it has come before
 
 
@@ -58,7 +57,7 @@ def blame_machine(row: StepRow, reference_change: float | None, least_change: fl
     """Gives it that verdict, if the reference workload's change explains its own."""
     change = math.log(row.ratio or 1)
     felt = math.copysign(1, change) * (reference_change or 0)
-    if is_machines := felt > _REFERENCE_MOVES and abs(change) - MOST_FELT * felt < least_change:
+    if is_machines := felt > REFERENCE_DRIFT and abs(change) - MOST_SLOWDOWN_FELT * felt < least_change:
         moved = f"the reference workload moved too, by {math.expm1(reference_change or 0):+.0%}"
         row.verdict, row.reason = Verdict.MACHINE, "; ".join(filter(None, [row.reason, moved]))
     return is_machines

@@ -22,6 +22,7 @@ from benchmark.core.results import KEY_SETTINGS, Result
 from benchmark.core.rows.run import Pass, RunResult, RunRow
 from benchmark.core.vocabulary import FAILURES, Flag, Status
 from benchmark.report.views.common import varying_settings
+from benchmark.tasks.compare import first_method
 from benchmark.tasks.compare.inputs import read_runs
 
 _UNDERNEATH = ("dispatched", "allocations", "peak_bytes", "instructions", "instructions_by_function")
@@ -109,7 +110,7 @@ class SavedRuns:
             run.is_whole, run.shards, varying = result.complete, result.shards, varying_settings(rows)
             self.notes += [] if result.complete else [f"Warning: {name} is an unfinished run."]
             shared = [one for one in KEY_SETTINGS if one not in varying]
-            run.about = rows[0].values(*shared) | {"timer": result.timer}
+            run.about = rows[0].values(*shared) | {"timer": _timer_of(result, rows[0])}
             for row in rows:
                 self.rows[row.key] = replace(row, forward=None, backward=None)
                 run.points |= dict(self._points(result, row))
@@ -179,6 +180,15 @@ class SavedRuns:
                     n: one._replace(value=one.typical, reference_us=None) for n, one in points.items() if one.typical
                 }
         return found
+
+
+def _timer_of(result: RunResult, row: RunRow) -> str:
+    """Name the timer. Release 0.1's held for other conditions, so its times make series of their own."""
+    return (
+        "opperf 0.1"
+        if result.timer == "opperf" and result.kind == "run" and first_method.is_its_row(row)
+        else result.timer
+    )
 
 
 def _reference(one: Pass) -> float | None:

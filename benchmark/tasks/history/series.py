@@ -7,12 +7,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
+from benchmark.core.noise import SLOW_RUN_SPREAD
 from benchmark.core.stats import log
 from benchmark.tasks.history.saved_runs import Point, Track
 from benchmark.tasks.history.steps import running_median
 
 T = TypeVar("T")
-_SLOW_SPELL = 0.1  # of a reference time over those of the runs around it
 
 
 class Window(NamedTuple):
@@ -43,7 +43,7 @@ class Series:
         """The runs in which this pass met only a slow core."""
         references = self.references or []
         around = zip(self.runs, references, running_median(references, 3), strict=False)
-        return {run for run, own, usual in around if own > usual + _SLOW_SPELL}
+        return {run for run, own, usual in around if own > usual + SLOW_RUN_SPREAD}
 
     def without(self, runs: Collection[int]) -> Series:
         def kept(values: Sequence[T]) -> list[T]:

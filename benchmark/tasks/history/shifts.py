@@ -7,8 +7,8 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from benchmark.core.best import MOST_FELT
 from benchmark.core.metrics import METRICS
+from benchmark.core.noise import MOST_SLOWDOWN_FELT
 from benchmark.core.rows.steps import StepRow
 from benchmark.core.stats import log, tidy
 from benchmark.core.units import plural
@@ -49,7 +49,9 @@ class Shifts:
         """Whether one case's step is part of a shift. Operators feel one cause unequally."""
         own = log(row.ratio or 1)
         near = (log(shift.ratio or 1) for shift in self.rows if abs(row.run - shift.run) <= 1)
-        return any(own * common > 0 and abs(own) < MOST_FELT * abs(common) + self._least_change for common in near)
+        return any(
+            own * common > 0 and abs(own) < MOST_SLOWDOWN_FELT * abs(common) + self._least_change for common in near
+        )
 
     def _shift(self, before: Level, after: Level) -> StepRow | None:
         runs, group = self._runs, self._group

@@ -31,7 +31,7 @@ class Minimize(RangeOptions):
 
     def execute(self) -> Result:
         start = Pool.clock()
-        with self.capture() as model:
+        with self.capture(self.threshold) as model:
             return Minimizer(model, self.threshold, start, self.budget, self.progress).run(self.on)
 
     def has_failed(self, result: Result) -> bool:

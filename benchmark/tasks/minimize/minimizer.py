@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from enum import StrEnum, auto
 
 from benchmark.core.graph_summary import Span
@@ -15,6 +16,8 @@ from benchmark.core.stats import tidy, tidy_interval
 from benchmark.core.units import plural
 from benchmark.execute.jobs import OutOfTime
 from benchmark.execute.progress import tell
+from benchmark.execute.sampling import Conditions
+from benchmark.execute.trust import WITHHELD
 from benchmark.tasks.minimize.search import Gap, MismatchSearch, Search, Suspect
 from benchmark.tasks.range.captured import CapturedModel
 from benchmark.tasks.range.trials import Trial
@@ -44,6 +47,8 @@ class Minimizer:
         self.clock = model.trials.pool.clock
         self.threshold, self.start, self.budget, self.verbose = threshold, start, budget, verbose
         self.search = Search(model.graph, self._measure, threshold)
+        # A search only locates. What it finds is judged inside the running model, on the heap that it has there.
+        self.trials.plan = replace(self.trials.plan, conditions=Conditions(returned_memory=False))
         self._told = 0.0
         self._stop = self.trials.deadline = start + budget  # no lowering starts that would end later
         self._seconds: dict[Span, float] = {}  # of each lowering
@@ -80,7 +85,7 @@ class Minimizer:
 
     def _smallest(self, trials: list[Trial]) -> list[PlainRow]:
         least = [t for t in trials if not any(t.span.holds(other.span) for other in trials if other is not t)]
-        rows = [as_json(self.model.row(trial, self.threshold)) for trial in least]
+        rows = [as_json(self.model.row(trial)) for trial in least]
         keys = ("range", "ops", "module", "status", "reason", "command")
         return [{key: row[key] for key in keys} for row in rows]
 
@@ -160,8 +165,8 @@ class Minimizer:
         for row in rows:
             row.share = tidy((row.lost_us or 0) / lost)
         self.header |= {"whole": None, "explained_us": tidy(lost), "unexplained_us": None}
-        if whole and whole.failure is None and whole.slices[0]:
-            row = self.model.row(whole, self.threshold)
+        if whole and whole.failure is None and whole.comparison and whole.comparison.ratio and whole.a_us:
+            row = self.model.row(whole)
             self.header |= {"whole": as_json(row), "unexplained_us": tidy(row.gap_us - lost)}
             del self.header["whole"]["ops"]
         return rows
@@ -170,7 +175,7 @@ class Minimizer:
         """Its figures are the survey's, though the range may have been timed again since."""
         gap = suspect.gap
         assert gap is not None
-        row = self.model.row(self.trials[self.search.measured(suspect.span)], self.threshold, suspect.span)
+        row = self.model.row(self.trials[self.search.measured(suspect.span)], suspect.span)
         return Block(
             range=suspect.span,
             copies=len(suspect.copies),
@@ -185,7 +190,7 @@ class Minimizer:
         )
 
     def _finding(self, suspect: Suspect) -> RangeRow:
-        row = self.model.row(self.trials[self.search.measured(suspect.span)], self.threshold, suspect.span)
+        row = self.model.row(self.trials[self.search.measured(suspect.span)], suspect.span)
         row.copies = sorted(suspect.copies)
         row.allowance_us, row.lost_us = tidy(suspect.allowance), tidy(suspect.weight)
         return row
@@ -197,10 +202,10 @@ class Minimizer:
         beside = [whole.span] if whole and whole.difference else []
         empty, *trials = self.trials.time([*inside, *beside], _CONFIRMING_ROUNDS, _CONFIRMING_PROCESSES, inside)
         for suspect, row, trial in zip(found, rows, trials, strict=False):
-            there, gap = self.model.row(trial, self.threshold), _gap(trial, empty)
+            there, gap = self.model.row(trial), _gap(trial, empty)
             row.inside = Inside(**there.values(*Inside.__struct_fields__))
             if gap is None:
-                row.reason = f"inside the model it failed on {there.reason}"
+                row.reason = f"inside the model it failed on {there.reason}" if trial.failure else WITHHELD
                 continue
             again = Suspect(suspect.copies, gap, suspect.allowance)
             row.confirmed = again.loss > gap.margin and again.weight >= self.search.floor / 2
@@ -217,7 +222,7 @@ class Minimizer:
         with self._until_stopped():
             self._lower(EMPTY)  # shows whether the backends run anything
             search.run()
-        return [] if search.found is None else [self.model.row(self.trials[search.found], self.threshold)]
+        return [] if search.found is None else [self.model.row(self.trials[search.found])]
 
 
 def _named_in(block: Block, rows: Sequence[RangeRow]) -> float:
@@ -232,9 +237,9 @@ def _named_in(block: Block, rows: Sequence[RangeRow]) -> float:
 
 
 def _gap(trial: Trial, empty: Trial) -> Gap | None:
-    if trial.failure is not None:
+    a_us, ratio = trial.a_us, trial.comparison and trial.comparison.estimate
+    if trial.failure is not None or not (a_us and ratio):
         return None
-    a_us, ratio = trial.timing()
     low, high = ratio.interval() or (0.0, 2 * ratio.ratio)
     call = Gap(0, 0, 0, 0) if trial is empty else _gap(empty, empty) or Gap(0, 0, 0, 0)
     margin = a_us * min(ratio.ratio - low, high - ratio.ratio) + call.margin

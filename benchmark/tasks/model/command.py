@@ -29,7 +29,7 @@ class Model(CountOptions, SaveCasesOptions, ModelOptions):
     """
 
     heading = "what to measure"
-    without = ("backend", "cache")
+    without = ("backend", "cache", "inputs")
 
     train: bool = option(False, "a training step, forward and backward, in place of inference", reproduces=True)
     by: str | None = option(
@@ -49,7 +49,7 @@ class Model(CountOptions, SaveCasesOptions, ModelOptions):
     )
     rounds: int | None = option(
         None,
-        f"fresh processes in which --rewrite measures; default: {PLAN.rounds}",
+        f"fresh processes in which --rewrite measures; default: {PLAN.rounds.count}",
         "N",
         partial(whole_number, least=2),
         reproduces=True,
@@ -82,9 +82,8 @@ class Model(CountOptions, SaveCasesOptions, ModelOptions):
             subjects = [Side(case, settings, self.launch) for settings in settled for case in cases]
             if not self.rewrite:
                 return self._profile(pool, subjects)
-            plan = self.plan(PLAN)
-            plan = replace(plan, slow_rounds=plan.rounds)
-            return compare_rewrites(pool, subjects, self.rewrite, plan, self._line, self.progress_label("measuring"))
+            plan = self.plan(PLAN).with_rounds(count=self.rounds or PLAN.rounds.count)
+            return compare_rewrites(pool, subjects, self.rewrite, plan, self._line, bool(self.progress))
 
     def _line(self, side: Side) -> str | None:
         case = side.subject
@@ -113,11 +112,11 @@ class Model(CountOptions, SaveCasesOptions, ModelOptions):
         return result
 
     def _take(self, pool: Pool, side: Side, sampling: Sampling) -> ModelProfile:
-        """In a process of its own."""
+        """Profile the model in a process of its own, whose heap is as in any program."""
         case = side.subject
         assert isinstance(case, ModelCase)
         pool.retire_workers()
-        worker = pool.worker(side.launch, side.settings)
+        worker = pool.worker(replace(side.launch, leaves_heap_alone=True), side.settings)
         try:
             return pool.ask(worker, ProfileModel(case, side.settings, sampling), self.timeout)
         except Refused as refusal:

@@ -6,25 +6,25 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+from benchmark.comparison.stages import Stages
 from benchmark.core.model_cases import ModelCase, RewriteCase
 from benchmark.core.requests import CountRewrites
 from benchmark.core.results import Result
 from benchmark.core.rows.comparison import ComparisonRow
 from benchmark.core.rows.records import as_json
-from benchmark.core.stats import CONFIDENCE, tidy
-from benchmark.execute.jobs import Check, Job, Plan, Side
-from benchmark.execute.measuring import measure_all
+from benchmark.core.stats import tidy
+from benchmark.execute.jobs import Check, Job, Side
+from benchmark.execute.plan import Plan
 from benchmark.execute.pool import Pool
-from benchmark.tasks.ab.rows import rows_of, usual_metric
+from benchmark.execute.sampling import Rounds, Slices
 from benchmark.tasks.common import judging
+from benchmark.tasks.common.comparison_rows import row_of
 
 REWRITES = ("fuse", "layout")
 # A pass is often worth a percent of a model, so the threshold is low and the rounds are long.
 _THRESHOLD = 0.01
 # The jobs of a model make one batch, in which each worker exports it once.
-PLAN = Plan(
-    ("forward",), rounds=8, round_us=1e6, profile="none", percentiles=False, details=False, batch_seconds=math.inf
-)
+PLAN = Plan(("forward",), Rounds(8, slow_count=None, batch_seconds=math.inf), Slices(round_us=1e6), guards=True)
 
 
 def compare_rewrites(
@@ -33,7 +33,7 @@ def compare_rewrites(
     names: tuple[str, ...],
     plan: Plan,
     line: Callable[[Side], str | None],
-    label: str | None,
+    shows_progress: bool,
 ) -> Result:
     """An `ab` result. Side A is the exported graph as it is, so that both sides pay alike for being a graph."""
     sides = {"a": ["the exported graph"], "b": [f"rewritten by {' and '.join(names)}"]}
@@ -46,7 +46,7 @@ def compare_rewrites(
         )
         counts = pool.plan(side.launch, CountRewrites(whole, side.settings, plan.seed))
         parts = [replace(whole, part=name) for name in names if any(counts[name].values())]
-        rows = _measured(pool, side, [*parts, whole], plan, label) if parts else []
+        rows = _measured(pool, side, [*parts, whole], plan, shows_progress) if parts else []
         result.add_environment(pool.environment(side.launch, side.settings))
         for row in rows:
             row.command = line(side)
@@ -60,20 +60,21 @@ def compare_rewrites(
 
 
 def _measured(
-    pool: Pool, side: Side, subjects: Sequence[RewriteCase], plan: Plan, label: str | None
+    pool: Pool, side: Side, subjects: Sequence[RewriteCase], plan: Plan, shows_progress: bool
 ) -> list[ComparisonRow]:
     """A row for the operators of each pass, and then one for the model."""
     jobs = [
         Job(tuple(replace(side, subject=replace(one, is_rewritten=after)) for after in (False, True)), Check.FIRST_SIDE)
         for one in subjects
     ]
-    metric = usual_metric(jobs[0])
-    plan = replace(plan, **metric.sampling)
-    rows = [rows_of(one, plan, metric, _THRESHOLD, CONFIDENCE)[0] for one in measure_all(pool, jobs, plan, label)]
+    # Each job is wanted whatever it shows, so nothing is picked for its noise, and one stage is enough.
+    stages = Stages(pool, plan, _THRESHOLD, shows_progress=shows_progress, explains=False)
+    stages.screen(jobs)
+    rows = [row_of(stages.found[number][0]) for number in range(len(jobs))]
     *parts, whole = rows
     for row, subject in zip(parts, subjects, strict=False):
         row.rewrite = subject.part
-        if row.ratio and whole.ratio:
+        if row.a_us and row.b_us and whole.a_us and whole.b_us:  # on a busy machine these are withheld
             a, b = (tidy(row.value(key) / whole.value(key)) for key in ("a_us", "b_us"))
             row.model_share = a, b
     return rows

@@ -16,9 +16,11 @@ from benchmark.core.rows.records import as_json
 from benchmark.core.rungs import DEVICE, LADDER, PLAIN, RungCase
 from benchmark.core.settings import Settings
 from benchmark.core.vocabulary import FAILURES, Status
-from benchmark.execute.jobs import Check, Job, Plan, Side
+from benchmark.execute.jobs import Check, Job, Side
 from benchmark.execute.measuring import measure_all
+from benchmark.execute.plan import Plan
 from benchmark.execute.pool import Pool
+from benchmark.execute.sampling import Conditions, Rounds, Slices
 from benchmark.tasks.common.command import now
 from benchmark.tasks.common.options import CompileOptions, PreloadOptions
 from benchmark.tasks.overhead.fit import fit_of
@@ -27,16 +29,15 @@ from benchmark.tasks.overhead.rows import rows_of
 OPS = ("relu", "add", "view", "mm")
 PLAN = Plan(
     passes=("forward",),
-    rounds=8,
-    slow_rounds=8,
-    paired_slice_us=500,  # shorter ones would hold a call or two of a slow rung, on caches that twenty others have used
-    untimed_calls=32,  # after the others' turns, a long path such as backward takes dozens of calls to regain its speed
-    round_us=4000,
-    least_slices=3,
-    profile="none",
-    percentiles=False,
-    details=False,
-    batch_seconds=60,  # the operators share each round's worker, and so its start and the profiler's
+    # The operators share each round's worker, and so its start and the profiler's.
+    rounds=Rounds(8, slow_count=None, batch_seconds=60),
+    slices=Slices(
+        round_us=4000,
+        least=3,
+        paired_slice_us=500,  # shorter ones would hold a call or two of a slow rung, on caches that others have used
+        untimed_calls=32,  # after the others' turns, a long path takes dozens of calls to regain its speed
+    ),
+    conditions=Conditions(fresh_values=False, returned_memory=False),  # a layer's cost depends on neither
 )
 
 
@@ -49,7 +50,7 @@ class Overhead(CompileOptions, PreloadOptions):
     """
 
     heading = "what to measure"
-    without = ("backend", "cache", "grad_mode", "flush_denormal", "autocast")
+    without = ("backend", "cache", "inputs", "grad_mode", "flush_denormal", "autocast")
     setting_help: ClassVar[Mapping[str, str]] = {
         "device": "the device of the rung `device`; default: the GPU if there is one",
         "threads": "default: 1",
@@ -132,11 +133,12 @@ class _Ladders:
             for number, (_, one) in enumerate(subjects)
             if sizes[number]
         }
-        done = measure_all(self.pool, [*jobs, *grown.values()], command.plan(PLAN), command.progress_label("measuring"))
+        plan = command.plan(PLAN)
+        done = measure_all(self.pool, [*jobs, *grown.values()], plan, command.progress_label("measuring"))
         fits = dict(zip(grown, done[len(jobs) :], strict=True))
         for number, (case, settings) in enumerate(subjects):
             start = int(settings.device != "cpu")
-            rows = rows_of(done[number])[start:]
+            rows = rows_of(done[number], plan)[start:]
             if command.fit and rows[0].wall_us is not None:
                 counts = [count for count, _ in sizes[number]]
                 rows[0].fit = fit_of(counts, fits[number].sides, rows[0].wall_us) if number in fits else None
@@ -152,7 +154,12 @@ class _Ladders:
 
     def _side(self, case: Case, settings: Settings, name: str) -> Side:
         settings = settings if name == DEVICE else replace(_host(settings), **rungs.SETTINGS.get(name, {}))
-        return Side(RungCase(case.calls, op=case.op, category=case.category, rung=name), settings, self.launch)
+        return Side(
+            RungCase(case.calls, op=case.op, category=case.category, rung=name),
+            settings,
+            self.launch,
+            is_checked=name != "empty",
+        )
 
     def _ask(self, what: str, case: Case, request: requests.Request[Reply]) -> Reply | None:
         """For what adds to a row, and must not cost the run."""

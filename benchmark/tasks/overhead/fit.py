@@ -6,8 +6,8 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from benchmark.core.pairs import round_ratios
 from benchmark.core.rows.overhead import Fit, Size
+from benchmark.core.slices import round_ratios
 from benchmark.core.stats import CONFIDENCE, t_quantile, tidy
 from benchmark.execute.jobs import SideRecord
 
@@ -21,7 +21,7 @@ def fit_of(elements: Sequence[int], sides: Sequence[SideRecord], smallest_us: fl
     kept = [number for number, record in enumerate(records) if record.failure is None]
     if len(kept) < _LEAST_SIZES or kept[0] != 0:
         return None
-    ratios = [round_ratios(records[0].slices, records[number].slices) for number in kept]
+    ratios = [round_ratios(records[0].slices, records[number].slices).values() for number in kept]
     rounds = [[smallest_us * ratio for ratio in one] for one in zip(*ratios, strict=False)]
     found = fit([elements[number] for number in kept], rounds)
     for size, number in zip(found.sizes, kept, strict=False):

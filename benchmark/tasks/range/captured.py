@@ -19,11 +19,10 @@ from benchmark.core.range_cases import Origin
 from benchmark.core.requests import ListNodes, SaveRange
 from benchmark.core.results import Result
 from benchmark.core.rows.ranges import Node, RangeRow
-from benchmark.core.stats import tidy
+from benchmark.core.stats import tidy, tidy_interval
 from benchmark.core.vocabulary import Status, Verdict
 from benchmark.execute.pool import Pool
 from benchmark.execute.processes import Refused
-from benchmark.tasks.common import judging
 from benchmark.tasks.common.options import CompileOptions, ModelOptions
 from benchmark.tasks.range.trials import PLAN, Trial, Trials
 
@@ -41,7 +40,7 @@ def read_backends(what: str, text: str | None) -> tuple[str, ...]:
 
 class RangeOptions(CompileOptions, ModelOptions):
     heading = "what to measure"
-    without = ("backend", "cache", "grad_mode", "autocast")
+    without = ("backend", "cache", "inputs", "grad_mode", "autocast")
 
     backend: tuple[str, ...] = option(
         (),
@@ -64,7 +63,7 @@ class RangeOptions(CompileOptions, ModelOptions):
                 files.check_writable(path, overwrite=self.force)
 
     @contextlib.contextmanager
-    def capture(self) -> Iterator[CapturedModel]:
+    def capture(self, threshold: float) -> Iterator[CapturedModel]:
         with tempfile.TemporaryDirectory(prefix="opperf-") as folder, Pool(self.user_objects(), self.warn) as pool:
             asked = [replace(self.asked[0], backend=name) for name in self.backend or ["eager"]]
             sides = [pool.settle(self.launch, one).settings for one in asked]
@@ -73,7 +72,7 @@ class RangeOptions(CompileOptions, ModelOptions):
             file = os.path.join(folder, "graph.pt2") if self.backend else None  # for the workers that follow
             variables = self.model_cases[0].fixed
             origin = Origin(self.model, variables, str(sides[0].device), sides[0].dtype, self.seed, file)
-            yield CapturedModel(self, Trials(pool, self.launch, sides, origin, self.plan(PLAN)))
+            yield CapturedModel(self, Trials(pool, self.launch, sides, origin, self.plan(PLAN), threshold))
 
 
 class CapturedModel:
@@ -93,7 +92,7 @@ class CapturedModel:
         within = enumerate(self.graph.within(span), span.first)
         return [Node(number, node.op, node.inputs, node.outputs, node.module) for number, node in within]
 
-    def row(self, trial: Trial, threshold: float, span: Span | None = None) -> RangeRow:
+    def row(self, trial: Trial, span: Span | None = None) -> RangeRow:
         """Of its latest timing, if it has had one. `span` is an identical range for which it stands."""
         span = span or trial.span
         words = [self.case.word, *self.case.flags, "--range", str(span)]
@@ -116,10 +115,14 @@ class CapturedModel:
         if failure := trial.failure:
             row.verdict, row.status, row.reason = Verdict.FAILED, failure.status, public_text(failure.reason)
             return row
-        if trial.slices[0]:
-            a_us, ratio = trial.timing()
-            row.a_us, row.b_us, row.interval_covers = tidy(a_us), tidy(a_us * ratio.ratio), trial.covers
-            judging.judge_ratio(row, ratio, threshold)
+        if comparison := trial.comparison:
+            row.verdict, row.reason = comparison.verdict, comparison.reason
+            row.flags = list(dict.fromkeys([*row.flags, *comparison.flags]))
+        if comparison and comparison.ratio and comparison.evidence:
+            row.ratio, row.interval = tidy(comparison.ratio), tidy_interval(comparison.interval)
+            row.confidence, row.interval_covers = comparison.criteria.confidence, comparison.evidence.covers
+            if a_us := trial.a_us:
+                row.a_us, row.b_us = tidy(a_us), tidy(a_us * comparison.ratio)
         if problem:
             row.verdict, row.status, row.reason = Verdict.MISMATCH, Status.MISMATCH, problem
         return row

@@ -24,7 +24,7 @@ class Range(RangeOptions):
     threshold: float = threshold_option(0.03)
 
     def execute(self) -> Result:
-        with self.capture() as model:
+        with self.capture(self.threshold) as model:
             model.graph.require(span := self.range or model.graph.whole)
             (self._compare if self.backend else self._list)(model, span)
             return model.result
@@ -38,7 +38,7 @@ class Range(RangeOptions):
             model.result.header["notes"].append(f"Saved as {file}.")
 
     def _compare(self, model: CapturedModel, span: Span) -> None:
-        row = model.row(model.trials.time([span], _ROUNDS, _PROCESSES)[0], self.threshold)
+        row = model.row(model.trials.time([span], _ROUNDS, _PROCESSES)[0])
         if row.verdict == Verdict.MISMATCH:  # a wrong answer is never a speed-up
             row.ratio = row.interval = None
         row.file = model.save(span)

@@ -9,32 +9,28 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
+from benchmark.comparison.judging import Comparison, Criteria, amounts_by_round, compare_passes
 from benchmark.core.graph_summary import Span
 from benchmark.core.messages import Difference, Failure
-from benchmark.core.pairs import round_medians, round_ratios
+from benchmark.core.metrics import WALL
 from benchmark.core.range_cases import ALONE, INSIDE, Origin, RangeCase
 from benchmark.core.requests import Reply, Request
 from benchmark.core.settings import Launch, Settings
-from benchmark.core.stats import LogRatio, paired
+from benchmark.core.stats import paired
 from benchmark.core.vocabulary import Flag
-from benchmark.execute.jobs import Check, Job, Measurement, OutOfTime, Plan, Side, Slice
+from benchmark.execute.jobs import Check, Job, Measurement, OutOfTime, Side
 from benchmark.execute.measuring import measure_all
+from benchmark.execute.plan import Plan
 from benchmark.execute.pool import Pool
+from benchmark.execute.sampling import Rounds, Slices
 
 PLAN = Plan(
-    keeps_subjects=True,
-    round_us=6000,
-    paired_slice_us=500,
-    untimed_calls=1,
-    slow_us=20_000,  # a longer call finds the caches as it would leave them, whatever ran before
-    profile="none",
-    percentiles=False,
-    details=False,
-    batch_seconds=math.inf,
+    rounds=Rounds(slow_count=None, keeps_subjects=True, batch_seconds=math.inf),
+    # A call of over 20 ms finds the caches as it would leave them, whatever ran before.
+    slices=Slices(round_us=6000, paired_slice_us=500, untimed_calls=1, slow_us=20_000),
 )
-_LEAST_EVIDENCE = 3  # rounds after which a deadline may end a timing, and processes that an interval can rest on
+_LEAST_ROUNDS = 3  # after which a deadline may end a timing
 
 
 @dataclass
@@ -46,29 +42,23 @@ class Trial:
     failure: Failure | None = None
     difference: Difference | None = None
     flags: list[Flag] = field(default_factory=list)
-    slices: Sequence[list[Slice]] = ([], [])  # of the latest timing
-
-    def timing(self) -> tuple[float, LogRatio]:
-        """A's time, and B's over it. Both are means, so those of ranges timed together add up."""
-        a, b = self.slices
-        if self.processes >= _LEAST_EVIDENCE:  # the rounds of a process share its code and tensors, and so count once
-            a, b = ([piece._replace(round=piece.process) for piece in side] for side in (a, b))
-        return paired(round_medians(a)).ratio, paired(round_ratios(a, b))
+    comparison: Comparison | None = None  # of the latest timing
 
     @property
-    def processes(self) -> int:
-        return len({piece.process for piece in self.slices[0]})
-
-    @property
-    def covers(self) -> str:
-        where = f"{self.processes} processes" if self.processes > 1 else "one process"
-        return f"{self.slices[0][-1].round + 1} rounds in {where}"
+    def a_us(self) -> float | None:
+        """A's time as a mean, so that those of ranges that were timed together add up. None if it is withheld."""
+        if self.comparison is None or self.comparison.amounts[0] is None:
+            return None
+        return paired([*amounts_by_round(self.comparison.passes[0], WALL).values()]).ratio
 
 
 class Trials(dict[Span, Trial]):
     """Those that have been tried. Its methods raise OutOfTime."""
 
-    def __init__(self, pool: Pool, launch: Launch, sides: Sequence[Settings], origin: Origin, plan: Plan) -> None:
+    def __init__(
+        self, pool: Pool, launch: Launch, sides: Sequence[Settings], origin: Origin, plan: Plan, threshold: float
+    ) -> None:
+        self.threshold = threshold
         self.pool, self.launch, self.sides, self.origin, self.plan = pool, launch, sides, origin, plan
         self.lowerings = 0  # on a backend other than eager
         self.deadline = math.inf  # by the pool's clock
@@ -84,33 +74,35 @@ class Trials(dict[Span, Trial]):
         """Makes both sides ready and compares their outputs, once."""
         trial = self.setdefault(span, Trial(span))
         if trial.failure is None and trial.difference is None:
-            (measurement,) = self._measure({span: ALONE}, Check.FIRST_SIDE, rounds=1, runs=1, warmup=0)
+            plan = replace(self.plan, conditions=None).with_rounds(count=1).with_slices(runs=1, warmup=0)
+            (measurement,) = self._measure({span: ALONE}, Check.FIRST_SIDE, plan)
             records = [side.passes[ALONE] for side in measurement.sides]
             trial.compile_us = [record.compiled and record.compiled.compile_us for record in records]
-            trial.difference = records[1].difference
+            trial.difference = records[1].checks.difference
             if trial.failure is None and trial.difference is None:
                 raise OutOfTime
         return trial
 
     def time(self, spans: Sequence[Span], rounds: int, processes: int = 1, inside: Sequence[Span] = ()) -> list[Trial]:
-        """Gives each trial new slices, or a failure. Those `inside` are timed in their place in the running model.
+        """Gives each trial a new comparison, or a failure. Those `inside` are timed within the running model.
 
         `rounds` are for each process. Each process after the first lowers the ranges anew.
         """
         going = {span: INSIDE if span in inside else ALONE for span in spans if self.lower(span).failure is None}
-        done = self._measure(going, None, rounds=rounds * processes, rounds_per_process=rounds)
+        plan = self.plan.with_rounds(count=rounds * processes, per_process=rounds)
+        done = self._measure(going, None, plan)
         timed = {span: one for span, one in zip(going, done, strict=True) if self[span].failure is None}
-        if (finished := min((one.rounds for one in timed.values()), default=rounds)) < _LEAST_EVIDENCE:
+        if (finished := min((one.rounds for one in timed.values()), default=rounds)) < _LEAST_ROUNDS:
             raise OutOfTime
         for span, measurement in timed.items():
-            records = (side.passes[going[span]] for side in measurement.sides)
-            self[span].slices = [[piece for piece in record.slices if piece.round < finished] for record in records]
+            for record in (side.passes[going[span]] for side in measurement.sides):
+                record.slices = [piece for piece in record.slices if piece.round < finished]
+            (self[span].comparison,) = compare_passes(measurement, plan, Criteria(self.threshold))
         return [self[span] for span in spans]
 
-    def _measure(self, passes: dict[Span, str], check: Check | None, rounds: int, **changes: Any) -> list[Measurement]:
+    def _measure(self, passes: dict[Span, str], check: Check | None, plan: Plan) -> list[Measurement]:
         jobs = [Job(self._sides_of(span), check, (name,)) for span, name in passes.items()]
-        plan = replace(self.plan, rounds=rounds, slow_rounds=rounds, deadline=self.deadline, stage=len(self), **changes)
-        done = measure_all(self.pool, jobs, plan)
+        done = measure_all(self.pool, jobs, replace(plan, stage=len(self)).until(self.deadline))
         for (span, name), measurement in zip(passes.items(), done, strict=True):
             trial = self[span]
             for record in measurement.sides:

@@ -15,10 +15,15 @@ from benchmark.core.options import option, seconds
 from benchmark.core.results import PlainRow, Result, row_key
 from benchmark.core.settings import PASSES, Settings
 from benchmark.core.vocabulary import FAILURES, Flag, Status
-from benchmark.execute.jobs import Check, Job, Measurement, Plan, Side
+from benchmark.execute.jobs import Check, Job, Measurement, Side
 from benchmark.execute.measuring import measure
+from benchmark.execute.plan import Plan
 from benchmark.execute.pool import Pool
+from benchmark.execute.probes import CpuTime, Instructions, MemoryAndWork, SingleCalls
+from benchmark.execute.profiles import OperatorTimes
 from benchmark.execute.progress import tell
+from benchmark.execute.sampling import BestTimes, Rounds, Slices
+from benchmark.execute.steps import is_replayed
 from benchmark.report import text, views
 from benchmark.tasks.common.command import now
 from benchmark.tasks.common.destination import Destination
@@ -38,14 +43,10 @@ if TYPE_CHECKING:
     from benchmark.core.rows.run import RunRow
 
 PLAN = Plan(
-    rounds=4,
-    extra_rounds=2,
-    visits=3,
-    layouts=2,
-    least_round_seconds=0.6,
-    round_us=1500,
-    batch_seconds=4,
-    cpu="first",
+    rounds=Rounds(count=4, extra=2, layouts=2, batch_seconds=4),
+    slices=Slices(round_us=1500),
+    best_times=BestTimes(least_round_seconds=0.6),
+    probes=(SingleCalls(), CpuTime(), OperatorTimes(), MemoryAndWork()),
     guards=True,
 )
 _HASTY_ROUND_SECONDS = 0.2
@@ -94,13 +95,16 @@ class Run(CompileOptions, CountOptions, PassOptions, PreloadOptions, CaseOptions
         return self.destination_for("run", resume=self.resume)
 
     def execute(self) -> Result:
-        from benchmark.tasks.run.notes import bought, busy_warning, gpu_warnings  # not for --help
-        from benchmark.tasks.run.rows import identity
+        from benchmark.tasks.common.passes import identity  # not for --help
+        from benchmark.tasks.run.notes import bought, busy_warning, gpu_warnings
 
-        plan = self.plan(replace(PLAN, profile="none") if self.profiler == "python" else PLAN)
-        plan = replace(plan, counts=self.metric == INSTRUCTIONS.name, deadline=deadline_for(self.budget))
-        if self.in_haste:
-            plan = replace(plan, least_round_seconds=min(plan.least_round_seconds, _HASTY_ROUND_SECONDS))
+        plan = self.plan(PLAN).until(deadline_for(self.budget))
+        if self.profiler == "python":
+            plan = plan.without_probe(OperatorTimes)
+        if self.metric == INSTRUCTIONS.name:
+            plan = plan.with_probes(Instructions())
+        if self.in_haste and plan.best_times and plan.best_times.least_round_seconds > _HASTY_ROUND_SECONDS:
+            plan = replace(plan, best_times=replace(plan.best_times, least_round_seconds=_HASTY_ROUND_SECONDS))
         asked, result = self.asked, self.destination.earlier()
         earlier = list(zip(result.rows, views.typed(result).rows, strict=True))
         result.rows = [row for row, typed in earlier if not typed.is_withheld]  # the machine may be free by now
@@ -108,14 +112,14 @@ class Run(CompileOptions, CountOptions, PassOptions, PreloadOptions, CaseOptions
         kept = {*plan.passes, *(name for _, typed in lacking for name in PASSES if getattr(typed, name))}
         plan = replace(plan, passes=tuple(name for name in PASSES if name in kept))
         with self.open_pool(self.launch) as pool:
-            pool.start([self.launch], plan.layouts)
-            if plan.profile != "none":
+            pool.start([self.launch], plan.rounds.layouts)
+            if plan.probe(OperatorTimes):
                 importlib.import_module("benchmark.dumps.windows")  # while the worker is busy importing torch
             settled = list(dict.fromkeys(pool.settle(self.launch, one).settings for one in asked))
             jobs = self.share_of(self._jobs(pool, settled))
-            if len(jobs) > _LONG and plan.runs is None and not self.budget:  # each costs the seconds of an import
-                plan = replace(plan, layouts=plan.rounds)
-            if plan.runs is None and all(len(job.sides) > 1 for job in jobs):
+            if len(jobs) > _LONG and self.runs is None and not self.budget:  # each costs the seconds of an import
+                plan = plan.with_rounds(layouts=plan.rounds.count)
+            if self.runs is None and all(len(job.sides) > 1 for job in jobs):
                 plan = _for_speedups(plan)
             # What a cluster leaves to each machine does not make a case another one.
             unsettled = {name: None for one in settled for name, value in one.as_dict().items() if value is None}
@@ -125,6 +129,11 @@ class Run(CompileOptions, CountOptions, PassOptions, PreloadOptions, CaseOptions
 
             places = {key(identity(side)): place for place, side in enumerate(s for job in jobs for s in job.sides)}
             done = set(map(key, result.rows)) - {key(row) for row, _ in lacking}
+            # A run that was interrupted before its replay has timed a model's calls only by themselves.
+            alone = {
+                key(row) for row, typed in earlier if typed.status == Status.OK and Flag.IN_STEP not in typed.flags
+            }
+            done -= alone & {key(identity(job.sides[0])) for job in jobs if is_replayed(job)}
             pending = [job for job in jobs if any(key(identity(side)) not in done for side in job.sides)]
             if self.progress and done:
                 tell(f"resuming: {len(jobs) - len(pending):,} of {len(jobs):,} cases are done")
@@ -134,7 +143,9 @@ class Run(CompileOptions, CountOptions, PassOptions, PreloadOptions, CaseOptions
             note_shard(result, self.shard)
             resumed, measured = [(key(row), row) for row in result.rows], dict[tuple[Any, ...], PlainRow]()
             with self.destination.journaling(result):
-                for finished in measure(pool, pending, plan, self.progress_label("measuring"), Limits(plan.deadline)):
+                for finished in measure(
+                    pool, pending, plan, self.progress_label("measuring"), Limits(plan.limits.deadline)
+                ):
                     new = [row for one in finished if _has_begun(one) for row in self._rows(one, plan, result)]
                     measured |= {key(row): row for row in new if key(row) not in done}
                     result.rows = [*(row for name, row in resumed if name not in measured), *measured.values()]
@@ -222,7 +233,7 @@ class Run(CompileOptions, CountOptions, PassOptions, PreloadOptions, CaseOptions
 
 def _for_speedups(plan: Plan) -> Plan:
     """A round gives one ratio, the median over its pairs, so a round of one pair is at the mercy of a single stall."""
-    return replace(plan, rounds=5, slow_rounds=5, least_slices=8)
+    return plan.with_rounds(count=5, slow_count=None).with_slices(least=8)
 
 
 def _has_begun(measurement: Measurement) -> bool:

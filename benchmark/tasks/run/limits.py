@@ -9,15 +9,15 @@ import contextlib
 from dataclasses import dataclass, replace
 from typing import Any
 
-from benchmark.core.best import Best
 from benchmark.core.errors import UsageError
-from benchmark.core.limits import TINY_BYTES, Limit, Peak, Peaks, Reach, Work, judge, size_class
+from benchmark.core.limits import TINY_BYTES, Limit, Peak, Peaks, Work, size_class
 from benchmark.core.requests import MeasurePeak
 from benchmark.core.results import environment_id
 from benchmark.core.switches import switches_in
 from benchmark.execute.jobs import Measurement, SideRecord
 from benchmark.execute.pool import Pool
 from benchmark.execute.processes import Refused
+from benchmark.tasks.common.passes import four_digits
 
 _SECONDS = 30
 _FIRST_TRIES, _SECONDS_BETWEEN_TRIES = 5, 20
@@ -82,7 +82,7 @@ class Limits:
                 known.value = (min if peak.limit == Limit.OVERHEAD else max)(value, known.value or value)
             known.tries, known.tried_at = known.tries + 1, pool.clock()
         if known.value:
-            measured = dict(zip(_NAMES[peak.limit], (peak.detail, _short(known.value)), strict=True))
+            measured = dict(zip(_NAMES[peak.limit], (peak.detail, four_digits(known.value)), strict=True))
             where = {"machine": measurement.job.machine} if measurement.job.machine else {}
             measurement.peaks.append({**conditions, "limit": peak.limit.value, **measured, **where})
         return known.value
@@ -106,15 +106,3 @@ def _wanted(record: SideRecord, direction: str, work: Work) -> dict[str, Peak]:
         if work.crossing_bytes > TINY_BYTES and device != "cpu":
             wanted["transfer_gb_per_s"] = Peak(Limit.TRANSFER, size_class(0, device, None))
     return wanted
-
-
-def reach_of(work: Work, peaks: Peaks | None, best: Best, device_us: float | None) -> Reach:
-    """Peaks are not scaled to the clock's ceiling, so the share is that of a time which is not either."""
-    bound, share = judge(work, peaks, max(best.us, best.seen_us), device_us) if peaks else (None, None)
-    nanoseconds = (device_us or best.us) * 1000
-    gb_per_s, gflop_per_s = (_short(count / nanoseconds) if count else None for count in (work.bytes_moved, work.flops))
-    return Reach(gb_per_s, gflop_per_s, bound, share and _short(share))
-
-
-def _short(value: float) -> float:
-    return float(f"{value:.4g}")

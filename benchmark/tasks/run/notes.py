@@ -18,7 +18,9 @@ def bought(rows: Sequence[RunRow], budget: float, unreached: int) -> str:
         return f"Nothing was timed within the budget of {budget:g} s.{rest}"
     visits = statistics.median_low(one.visits or 0 for one in passes)
     processes = statistics.median_low(len({piece.process for piece in one.slices}) for one in passes)
-    spreads = [spread_of(one.best_us, one.best_interval_us) for one in passes if one.best_interval_us]
+    spreads = [
+        spread_of(one.best_us, one.reused_interval_us or one.best_interval_us) for one in passes if one.best_interval_us
+    ]
     precision = f"±{statistics.median(spreads):.0%}" if 2 * len(spreads) > len(passes) else "no interval"
     usual = f"{plural(visits, 'visit')} in {plural(processes, 'process')}"
     return f"The budget of {budget:g} s bought the usual pass {usual}, which gives {precision}.{rest}"

@@ -2,49 +2,33 @@
 
 from __future__ import annotations
 
-import statistics
 from collections.abc import Iterator
 from typing import Any
 
+from benchmark.comparison.judging import Criteria, compare_passes
 from benchmark.core import commands
-from benchmark.core.best import Best
-from benchmark.core.pairs import round_medians, round_ratios
-from benchmark.core.rows.run import Pass, RunRow, SavedSlice
-from benchmark.core.stats import estimate, paired, percentile, tidy, tidy_interval
-from benchmark.core.vocabulary import Flag, Status
-from benchmark.execute import guards
-from benchmark.execute.jobs import Check, Job, Measurement, PassRecord, Plan, Side, SideRecord
-from benchmark.execute.rounds import FAULT_US
-from benchmark.tasks.run.limits import reach_of
+from benchmark.core.rows.run import Pass, RunRow
+from benchmark.core.stats import tidy, tidy_interval
+from benchmark.core.vocabulary import Flag, Status, Verdict
+from benchmark.execute.jobs import Check, Job, Measurement, SideRecord
+from benchmark.execute.plan import Plan
+from benchmark.execute.profiles import OperatorTimes
+from benchmark.tasks.common.passes import identity, pass_of
 
 # glibc takes a block of this size from the kernel, and gives it back, on every call.
 _MAPPED_BYTES = 32 * 2**20
 _NOISY = 1.6  # the best time's interval, its upper end over its lower
-_LEAST_CALLS = {50: 1, 90: 10, 99: 100}  # with fewer, a percentile would be the largest value under another name
-
-
-def identity(side: Side) -> dict[str, Any]:
-    """The part of a row that makes its key."""
-    row = {"case": side.subject.text, **side.settings.as_dict()}
-    if not side.subject.repeat:
-        row["no_repeat"] = True
-    if side.launch.preload:
-        row["preload"] = commands.public_path(side.launch.preload)
-    return row
-
-
-def is_busy(record: PassRecord) -> bool:
-    """Its threads had to wait for a core in half of the rounds."""
-    return bool(record.slices) and 2 * len(record.contended) >= len(round_medians(record.slices))
+_NOTABLE_FAULTS = 0.05  # of a call's time
+_FALSE_SPEEDS = (Flag.KEEPS_ANSWERS, Flag.BEYOND_LIMIT)
 
 
 def rows_of(measurement: Measurement, plan: Plan) -> list[RunRow]:
     rows = [_row(record, plan) for record in measurement.sides]
-    for row, record in zip(rows, measurement.sides, strict=True):
+    for place, (row, record) in enumerate(zip(rows, measurement.sides, strict=True)):
         if measurement.job.check == Check.FLOAT64:
             _add_backend(row, record)
         if len(rows) > 1:
-            _add_speedups(row, record, measurement.sides[0], rows[0].status != Status.MISMATCH)
+            _add_speedups(row, measurement, place, plan, rows[0].status != Status.MISMATCH)
     return rows
 
 
@@ -62,11 +46,11 @@ def _row(record: SideRecord, plan: Plan) -> RunRow:
         category=case.category,
         count=case.count,
         seed=plan.seed,
-        profiler="python" if plan.profile == "none" else "native",
+        profiler="native" if plan.probe(OperatorTimes) else "python",
         resolved=record.facts.resolved if record.facts else None,
     )
-    for name, one in record.passes.items():
-        setattr(row, name, pass_of(one, plan))
+    for name in record.passes:
+        setattr(row, name, pass_of(record, name, has_fixed_runs=plan.slices.runs is not None))
     if (backward := record.passes.get("backward")) and backward.closed and not backward.slices:
         row.no_gradient = True
     row.flags = list(dict.fromkeys(_flags(record, row.passes)))
@@ -86,7 +70,7 @@ def _gpu_state(record: SideRecord) -> dict[str, Any]:
         **{name: span(name) for name in ("sm_mhz", "memory_mhz", "temperature_c")},
         "most_sm_mhz": states[0].most_sm_mhz,
         "reasons": sorted({reason for state in states for reason in state.reasons}),
-        "throttled_rounds": len({number for one in record.passes.values() for number in one.throttled}),
+        "throttled_rounds": len({number for one in record.passes.values() for number in one.disturbances.throttled}),
         "other_processes": max(state.other_processes for state in states),
     }
 
@@ -107,78 +91,21 @@ def _fail(row: RunRow, status: Status, reason: str, in_backward: bool) -> None:
     row.failed_pass, row.reason = ("backward", f"backward: {reason}") if in_backward else (None, reason)
 
 
-def pass_of(record: PassRecord, plan: Plan) -> Pass | None:
-    if not (record.first_us or record.slices or record.is_withheld) and record.at_least_us is None:
-        return None
-    singles, details = record.singles_us, record.details._asdict()
-    work = details.pop("work")
-    one = Pass(
-        **details,
-        visits=0 if record.is_withheld else None,
-        single_calls=len(singles),
-        first_us=tidy(record.first_us[min(record.first_us)]) if record.first_us else None,
-        at_least_us=record.at_least_us and tidy(record.at_least_us),
-        bytes_moved=work and work.bytes_moved,
-        flops=work and work.flops,
-        page_faults=tidy(statistics.median(record.faults)) if record.faults else None,
-        ops_us={name: tidy(time) for name, time in record.ops.items()} or None,
-        dispatched=dict(record.dispatched) or None,
-        kernels_us={name: tidy(time) for name, time in record.kernels.items()} or None,
-        slices=SavedSlice.all_of(record.slices),
-    )
-    if record.counted:
-        one.instructions, one.counter, functions = record.counted
-        one.instructions_by_function = {**functions} or None
-    one.why_uncounted = record.why_uncounted and commands.public_text(record.why_uncounted)
-    if record.slices:
-        wall = estimate(round_medians(record.slices))
-        one.wall_us, one.wall_interval_us = tidy(wall.value), tidy_interval(wall.interval)
-        one.interval_covers = wall.interval and f"{len({piece.process for piece in record.slices})} processes"
-    if record.op_us:
-        op = estimate(list(record.op_us.values()))
-        one.op_us, one.op_interval_us = tidy(op.value), tidy_interval(op.interval)
-    if record.best:
-        _add_best(one, record, record.best)
-    for percent, least in _LEAST_CALLS.items():
-        if len(singles) >= (1 if plan.runs else least):
-            setattr(one, f"p{percent}_us", tidy(percentile(singles, percent)))
-    return one
-
-
-def _add_best(one: Pass, record: PassRecord, best: Best) -> None:
-    """The operator's own time, the rates and the bound all rest on it."""
-    one.best_us, one.best_interval_us = tidy(best.us), tidy_interval(best.interval)
-    one.best_reference_us, one.visits = tidy(best.reference_us), len(record.visits) + len(record.slices)
-    one.best_cycles_us = tidy(best.cycles_us) or None
-    device_us = one.op_us if record.has_device_time else None
-    if record.op_us and record.op_shares:  # the profiler slows a call, and sees it at whichever speed the machine has
-        share = statistics.median(record.op_shares)
-        one.op_us = tidy(best.us * share)
-        one.op_interval_us = tidy_interval(best.interval and (best.interval[0] * share, best.interval[1] * share))
-    if record.cores:
-        cores = statistics.median(record.cores)
-        one.cpu_us = tidy(best.us * cores)
-        one.cpu_interval_us = tidy_interval(best.interval and (best.interval[0] * cores, best.interval[1] * cores))
-    if record.details.work and best.us:
-        reach = reach_of(record.details.work, record.peaks, best, device_us)
-        one.gb_per_s, one.gflop_per_s, one.bound, one.limit_share = reach
-
-
 def _flags(record: SideRecord, passes: list[Pass]) -> Iterator[Flag]:
     yield from record.facts.flags if record.facts else ()
     yield from record.flags
     if record.side.subject.is_from_python:
         yield Flag.FROM_PYTHON
-    if any(one.best and one.best.is_uneven for one in record.passes.values()):
-        yield Flag.UNEVEN
     for one in passes:
         if not one.wall_us:
             continue
-        if (one.page_faults or 0) * FAULT_US > one.wall_us / 20:
+        if (one.page_fault_us or 0) > _NOTABLE_FAULTS * (one.best_us or 0):
             yield Flag.PAGE_FAULTS
         elif record.side.settings.allocator == "warm" and (one.largest_allocation_bytes or 0) >= _MAPPED_BYTES:
             yield Flag.ALLOCATOR
-        if one.best_interval_us and one.best_interval_us[1] > one.best_interval_us[0] * _NOISY:
+        if one.returned_us:
+            yield Flag.HEAP_STATES
+        if (interval := one.reused_interval_us or one.best_interval_us) and interval[1] > interval[0] * _NOISY:
             yield Flag.NOISY
 
 
@@ -187,7 +114,7 @@ def _add_backend(row: RunRow, record: SideRecord) -> None:
     for name, measured in record.passes.items():
         if (one := getattr(row, name)) is None:
             continue
-        error, problem = measured.difference or (None, None)
+        error, problem = measured.checks.difference or (None, None)
         one.max_error = error and tidy(error)
         if compiled := measured.compiled:
             one.compile_us, one.compile_cached = tidy(compiled.compile_us), compiled.cached
@@ -201,17 +128,20 @@ def _add_backend(row: RunRow, record: SideRecord) -> None:
     row.compile_cached = all(cached) if cached else None
 
 
-def _add_speedups(row: RunRow, record: SideRecord, first: SideRecord, is_first_right: bool) -> None:
-    """A backend against the first of its job, from their paired slices. A wrong answer has no speed-up."""
-    names = first.side.settings.backend, record.side.settings.backend
-    row.baseline = names[0]
-    for name, measured in record.passes.items():
-        if row.status == Status.OK and measured.slices and (fault := guards.fault_of(first, record, name, names)):
-            _fail(row, Status.MISMATCH, fault, name == "backward")
-    for name, measured in record.passes.items() if is_first_right and row.status != Status.MISMATCH else ():
-        if doubt := guards.doubt_of(first.passes[name], measured, names) if record is not first else None:
-            row.flags += [] if doubt.flag in row.flags else [doubt.flag]
-        elif ratios := round_ratios(measured.slices, first.passes[name].slices):
-            one, speedup = row.of(name), paired(ratios)
-            one.speedup, one.speedup_interval = tidy(speedup.ratio), tidy_interval(speedup.interval())
+def _add_speedups(row: RunRow, measurement: Measurement, place: int, plan: Plan, is_first_right: bool) -> None:
+    """Compare a backend with the first of its job. A wrong answer has no speed-up."""
+    first, own = (measurement.sides[number].side.settings.backend for number in (0, place))
+    row.baseline = first
+    comparisons = compare_passes(measurement, plan, Criteria(names=(first, own)), place) if is_first_right else []
+    for comparison in comparisons:
+        if comparison.verdict == Verdict.MISMATCH and row.status == Status.OK:
+            _fail(row, Status.MISMATCH, str(comparison.reason), comparison.direction == "backward")
+    for comparison in comparisons if row.status != Status.MISMATCH else ():
+        row.flags += [flag for flag in _FALSE_SPEEDS if flag in comparison.flags and flag not in row.flags]
+        if comparison.ratio:
+            saved, returned = row.of(comparison.direction), comparison.returned_estimate
+            ends = [*(comparison.interval or ()), *((returned and returned.interval()) or ())]
+            saved.speedup = tidy(1 / comparison.ratio)
+            saved.speedup_interval = tidy_interval((1 / max(ends), 1 / min(ends))) if ends else None
+            saved.returned_speedup = tidy(1 / returned.ratio) if returned else None
     row.speedup = next((one.speedup for one in row.passes), None)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
+from benchmark.comparison.stages import SCREENING, Stages
 from benchmark.core.call_parser import Lets
 from benchmark.core.cases import Case, Variables, cases_of
 from benchmark.core.commands import reaching_path
@@ -23,8 +24,8 @@ from benchmark.execute.jobs import Check, Job, Side
 from benchmark.execute.pool import Pool
 from benchmark.execute.progress import progress
 from benchmark.rules.user_rules import USER_RULES
-from benchmark.tasks.ab.stages import SCREENING, Stages
 from benchmark.tasks.common.command import now
+from benchmark.tasks.common.comparison_rows import row_of
 from benchmark.tasks.common.options import CompileOptions, LoadOptions, PassOptions, SweepOptions
 from benchmark.tasks.common.selecting import CaseOptions, CatalogueOptions
 from benchmark.tasks.verify import files
@@ -67,7 +68,7 @@ class Verify(CompileOptions, PassOptions, CatalogueOptions):
     """
 
     heading = "what to measure"
-    without = ("cache", "allocator", "grad_mode")
+    without = ("cache", "allocator", "inputs", "grad_mode")
     setting_help: ClassVar[Mapping[str, str]] = {
         "dtype": "of tensors that name none; any after the first are tried by the check dtypes",
         "backend": "runs the candidates, or the one call or selection, against eager",
@@ -213,7 +214,7 @@ class Verify(CompileOptions, PassOptions, CatalogueOptions):
         is_comparable = given.judged.is_close and not (exam.copies_weights or exam.is_eval or exam.only_forms)
         stages = Stages(contest.pool, replace(contest.plan, passes=passes))
         stages.run([Job(sides, Check.FIRST_SIDE if is_comparable else None, apart=True)])
-        for timed in stages.found[0]:
+        for timed in map(row_of, stages.found[0]):
             is_false = timed.verdict in (Verdict.MISMATCH, Verdict.FAILED) or not _FALSE_SPEEDS.isdisjoint(timed.flags)
             outcome = Outcome.FAIL if is_false else Outcome.PASS if timed.ratio else Outcome.SKIPPED
             row = self._row(contest, CheckName.SPEED, Finding(outcome, timed.reason))

@@ -16,7 +16,7 @@ from benchmark.core.requests import Reply, Request
 from benchmark.core.settings import Launch, Settings
 from benchmark.core.trials import Brief, Exam, Habit, Judged, Posed
 from benchmark.core.vocabulary import Status
-from benchmark.execute.jobs import Plan
+from benchmark.execute.plan import Plan
 from benchmark.execute.pool import Pool
 from benchmark.execute.processes import Refused
 from benchmark.tasks.verify.matches import GIVEN, Match, Sizes, Trial
@@ -60,7 +60,9 @@ class Contest:
 
     def ask_reference(self, request: Request[Reply]) -> Reply:
         try:
-            return self.pool.ask(self.pool.worker(self.launch, self.settings, "reference"), request, self.plan.timeout)
+            return self.pool.ask(
+                self.pool.worker(self.launch, self.settings, "reference"), request, self.plan.limits.timeout
+            )
         except Refused as refusal:
             raise Invalid(public_text(refusal.failure.reason)) from None
 
@@ -68,7 +70,9 @@ class Contest:
         """Raises Refused."""
         compiles = self.match.backend != "eager" or (isinstance(request, requests.Pose) and not self._has_built)
         seconds, flag = (
-            (self.plan.compile_timeout, "--compile-timeout") if compiles else (self.plan.timeout, "--timeout")
+            (self.plan.limits.compile_timeout, "--compile-timeout")
+            if compiles
+            else (self.plan.limits.timeout, "--timeout")
         )
         self._has_built = True
         try:

@@ -25,6 +25,7 @@ from benchmark.rules.spellings import Spelling
 from benchmark.rules.user_rules import USER_RULES, register
 from benchmark.worker.advise import expressions, laws, patterns
 from benchmark.worker.advise.cones import is_view
+from benchmark.worker.advise.reusing import Reuser
 from benchmark.worker.advise.surveying import settings_for
 from benchmark.worker.advise.tracing import Trace, arguments_of, is_operator
 from benchmark.worker.advise.trying import Original
@@ -32,6 +33,7 @@ from benchmark.worker.calls import outputs, selection
 from benchmark.worker.graph.rewrite.editor import Editor
 
 _NOTING = "opperf_noting"
+_LARGE_BYTES = 2**17
 _MOST_PARTS = 3  # that the laws are tried on, beside the whole
 _SECONDS = 5.0  # for the rewrites, and again for the laws
 _UNNOTED = (Form.STATEMENTS, Form.ASSIGNMENT, Form.UPDATE)
@@ -56,6 +58,7 @@ def propose(case: Case, settings: Settings, seed: int, spellings: Sequence[Spell
         return replace(found, obstacle="it has no inputs that could be changed")
     proposer = _Proposer(original)
     found.settings = settings_for(proposer.trace, settings)
+    found.allocates_much = proposer.allocates_much
     if proposer.writes_to_inputs:
         return replace(found, obstacle="it writes to an input")
     if not original.is_steady:
@@ -68,6 +71,8 @@ def propose(case: Case, settings: Settings, seed: int, spellings: Sequence[Spell
             known.add(guess)
             if time.monotonic() > end:
                 break
+    if found.allocates_much:
+        found.reusing = [*_reusing(original, case, proposer)]
     return found
 
 
@@ -107,6 +112,15 @@ def _proposals(original: Original, case: Case, call: Call, idea: Idea) -> Iterat
             yield from _proposals(
                 original, case, replace(parse_value("x.contiguous()", {"x": timed}), lets=call.lets), idea
             )
+
+
+def _reusing(original: Original, case: Case, proposer: _Proposer) -> Iterator[Proposal]:
+    for call, idea, setup in proposer.reuser().forms():
+        if original.agrees_on_copies(call := original.on_its_values(call)):
+            with contextlib.suppress(UsageError):  # too deep for a command
+                other = selection.identify(replace(case, calls=(parse_call(str(call)),), label=None, op=""))
+                python = "\n".join(filter(None, [setup, expressions.python_of(other.calls[0])]))
+                yield Proposal(other, idea, python, setup=setup)
 
 
 class _Proposer:
@@ -172,6 +186,20 @@ class _Proposer:
                 ):
                     done |= {rule} - {None}
                     yield call, idea
+
+    @property
+    def allocates_much(self) -> bool:
+        """Whether an operator of the call makes a tensor that is large enough to take page faults."""
+        made = (node.meta.get("val") for node in self.trace.nodes if is_operator(node) and not is_view(node))
+        dense = (tensor for tensor in outputs.tensors_in([*made]) if tensor.layout == torch.strided)
+        return self._original.device.type == "cpu" and any(tensor.nbytes >= _LARGE_BYTES for tensor in dense)
+
+    def reuser(self) -> Reuser:
+        def is_a_view(written: Any) -> bool:
+            node = self._noted[id(written)].node if id(written) in self._noted else None
+            return node is None or not is_operator(node) or is_view(node)
+
+        return Reuser(self._call, self._timed, {key: noted.value for key, noted in self._noted.items()}, is_a_view)
 
     def by_laws(self) -> Iterator[tuple[Call, Idea]]:
         calls = [one for one in self._noted.values() if isinstance(one.written, Call) and one.node]

@@ -75,6 +75,22 @@ class Original:
             self.objection = describe(error)
         return None
 
+    def on_its_values(self, call: Call) -> Call:
+        """Return the call with the original's ranges of values written out, where its own operators have others."""
+        written, own = tensors_of(call), tensors_of(resolve.resolve(call, self.settings))
+        for number, spec in enumerate(self.specs):
+            if own[number].values != spec.values:
+                written[number] = written[number]._with(values=spec.values)
+        return with_tensors(call, written)
+
+    def agrees_on_copies(self, call: Call) -> bool:
+        """Return whether a call that may write to its inputs gives the original's result."""
+        try:
+            with warnings.catch_warnings(action="error"):
+                return self.agrees(self._bound(PreparedCall([call], self.settings, self.seed, Facts()))())
+        except Exception:  # it is only a guess
+            return False
+
     def has_strides_of(self, result: Any) -> bool:
         return [*map(_strides, outputs.tensors_in(result))] == [*map(_strides, outputs.tensors_in(self.result))]
 

@@ -19,6 +19,7 @@ from benchmark.worker.loading import TENSORS
 
 SPARSE_DENSITY = 0.01
 _MASK_STREAM = 53
+_VARIANT_STREAMS = 1009
 
 
 def torch_dtype(name: object) -> torch.dtype:
@@ -29,6 +30,11 @@ def constant(symbol: Symbol) -> Any:
     if "." in symbol.name:
         return operators.resolve(symbol.name)
     return torch_dtype(symbol.name) if find_dtype(symbol.name) else getattr(torch, symbol.name)
+
+
+def stream_of(number: int, variant: int) -> int:
+    """Return the stream of random numbers for an input. Variant 0 has its usual values."""
+    return number + variant * _VARIANT_STREAMS
 
 
 def build(spec: T, device: str, seed: int, stream: int) -> Tensor:

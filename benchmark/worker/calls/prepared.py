@@ -18,7 +18,7 @@ from benchmark.core.settings import Settings
 from benchmark.core.tensor_spec import T, storage_bytes, strides_of
 from benchmark.core.units import format_bytes
 from benchmark.torch_private import is_view
-from benchmark.worker import allocator
+from benchmark.worker import heap
 from benchmark.worker.calls import backward, inputs, operators
 from benchmark.worker.calls.outputs import tensors_in
 from benchmark.worker.calls.program import Frame, Input, Program, define
@@ -33,7 +33,6 @@ _shared: weakref.WeakValueDictionary[tuple[Any, ...], Tensor] = weakref.WeakValu
 # Below this a case is not worth the estimate; one that is wrong about it meets the process's own limit.
 _NOTABLE_BYTES = 2**28
 _USABLE_SHARE = 0.9
-_VARIANT_STREAMS = 1009
 
 
 def stop_sharing() -> None:
@@ -119,7 +118,15 @@ class PreparedCall:
 
     def drawn_again(self, turn: int, number: int, variant: int) -> Tensor:
         """An input with other values from the same domain."""
-        return inputs.build(self.specs[turn][number], self._device.name, self.seed, number + variant * _VARIANT_STREAMS)
+        return inputs.build(self.specs[turn][number], self._device.name, self.seed, inputs.stream_of(number, variant))
+
+    def made_again(self, turn: int, variant: int) -> dict[int, Tensor]:
+        """Return the inputs that the set-up makes or consumes, by number, from another set of values."""
+        made = self._set_ups[turn]
+        if not (made.tensors or made.consumed):
+            return {}
+        again = SetUp(self.calls[turn], self._settings, self.seed, variant)
+        return {number: self.drawn_again(turn, number, variant) for number in made.consumed} | again.tensors
 
     def weights(self, turn: int) -> list[Tensor]:
         """Of its modules, those that get a gradient."""
@@ -165,7 +172,7 @@ def _require_free(needed: int, device: Device, what: str) -> None:
     """Refuses what cannot fit, before it allocates."""
     if needed < _NOTABLE_BYTES:
         return
-    allocator.return_pages()
+    heap.return_pages()
     free = device.free_bytes()
     if free is not None and needed > free * _USABLE_SHARE:
         raise TooLarge(f"{what} needs {format_bytes(needed)} of memory, and {format_bytes(free)} is free")

@@ -46,19 +46,20 @@ def only_set_up(what: str) -> UsageError:
 class SetUp:
     """`timed` is the rest of the call. Its inputs are the call's `T`s, and after them the tensors that were made."""
 
-    def __init__(self, call: Call, settings: Settings, seed: int) -> None:
-        self._settings, self._seed = settings, seed
+    def __init__(self, call: Call, settings: Settings, seed: int, variant: int = 0) -> None:
+        """Another `variant` draws other inputs, and the same weights."""
+        self._settings, self._seed, self._variant = settings, seed, variant
         self.specs = tensors_of(call)
         self.tensors: dict[int, Tensor] = {}  # the inputs that are other than their `T` would make them
         self.origins: dict[int, str] = {}  # of each of those, as text
-        self._built = _Built(self.specs, str(settings.device), seed)
+        self._built = _Built(self.specs, str(settings.device), seed, variant)
         self._named: dict[str, Any] = {}
         self._numbers = iter(range(len(self.specs)))
         self._exposed: dict[int, tuple[Input, Tensor]] = {}  # by id, which holding the tensor keeps its own
         self._made: list[str] = []  # modules
         self._random: dict[bool, Tensor] = {}  # the generator's state, for weights and for the rest
         if any(isinstance(node, Call) and node.op.startswith("np.random.") for node in walk(call)):
-            importlib.import_module("numpy.random").seed(seed % 2**32)
+            importlib.import_module("numpy.random").seed((seed + variant) % 2**32)
         for let in call.lets:
             self._visit(let, untimed=True)
         self.timed = self._visit(replace(call, lets=()), untimed=False)
@@ -135,7 +136,7 @@ class SetUp:
             if has_weights in self._random:
                 torch.set_rng_state(self._random[has_weights])
             else:
-                torch.manual_seed(self._seed + has_weights)
+                torch.manual_seed(self._seed + (1 if has_weights else 2 * self._variant))
             made = program.function(*program.frame(0, self._built))
             self._random[has_weights] = torch.get_rng_state()
         return made
@@ -161,8 +162,10 @@ class SetUp:
 class _Built(Sequence[Tensor]):
     """The call's `T`s, made as the set-up asks for them. They are its own, so it may write to them."""
 
-    def __init__(self, specs: Sequence[T], device: str, seed: int) -> None:
-        self._make: Callable[[int], Tensor] = lambda number: inputs.build(specs[number], device, seed, number)
+    def __init__(self, specs: Sequence[T], device: str, seed: int, variant: int) -> None:
+        self._make: Callable[[int], Tensor] = lambda number: inputs.build(
+            specs[number], device, seed, inputs.stream_of(number, variant)
+        )
         self._count, self._made = len(specs), dict[int, tuple[Tensor, Watch]]()
 
     def __len__(self) -> int:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from benchmark.core.messages import Agreement, Reaction
+from benchmark.worker import host
 from benchmark.worker.calls import outputs
 from benchmark.worker.calls.mutation import Watch
 from benchmark.worker.checks.distance import difference, is_equal
@@ -29,6 +30,9 @@ def change_values(subjects: Sequence[Subject], variant: int, fixed: Sequence[int
     if not every:
         return [None] * len(subjects)
     saved = [change.memory.clone() for change in every]
+    for subject in subjects:
+        if subject.workload.rotates_inputs:  # so that its next call is on values that it has just seen
+            subject.workload.call()
     before = [_call(subject) for subject in subjects]
     _grow_heap([tensor for called in before for tensor in called.results])
     _write(subjects, [(change.memory, change.values) for change in every])
@@ -52,7 +56,10 @@ def _write(subjects: Sequence[Subject], pairs: Sequence[tuple[Tensor, Tensor]]) 
 
 
 def _call(subject: Subject) -> _Called:
+    """Make one call. Its time leaves out waiting for a core, which is no work on new values."""
+    waited_ns = host.waiting_ns()
     result, time_us = subject.workload.timed_call()
+    time_us = max(time_us - (host.waiting_ns() - waited_ns) / 1000, 0)
     return _Called(time_us, [tensor.clone() for tensor in outputs.plain(result)])
 
 

@@ -116,8 +116,7 @@ class _Steps:
 
     def time(self, steps: int) -> float:
         torch.manual_seed(self.seed)
-        with without_collection():
-            return self.workload.time(steps)
+        return self.workload.time(steps)
 
     def trace(self, steps: int, shapes: bool) -> Trace:
         workload, frames = self.workload, self._frames(steps)

@@ -14,7 +14,7 @@ from torch import Tensor
 from benchmark.core.errors import Unsupported
 from benchmark.core.garbage import without_collection
 from benchmark.core.limits import Limit, Peak
-from benchmark.core.messages import CONTENDED
+from benchmark.core.noise import CONTENDED
 from benchmark.core.settings import Settings
 from benchmark.worker import profiling
 from benchmark.worker.calls import backward

@@ -123,6 +123,18 @@ class Subject(ABC, Generic[CaseType]):
         """Of the open pass, in its eager form. None if it cannot be counted."""
         return None
 
+    def adapt(self, maps_blocks: bool, value_sets: int, weight_sets: int) -> None:
+        """Set the open pass up for how it behaves. A subject that cannot change its inputs keeps them."""
+        self.workload.maps_blocks = maps_blocks
+
+    def on_copies_then_new_values(self, variant: int) -> Workload | None:
+        """Return the open pass on three sets of inputs: two of copies, then one of other values, if it can."""
+        return None
+
+    def activations(self) -> list[Tensor]:
+        """Return the inputs of the open pass that, in a model, the call before would just have written."""
+        return []
+
     def changes(self, variant: int, fixed: Sequence[int]) -> list[Change]:
         """Other values for the open pass: for its inputs or, in backward, for the gradients that it is given."""
         return []

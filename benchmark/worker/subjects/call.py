@@ -20,7 +20,8 @@ from benchmark.core.limits import Work
 from benchmark.core.messages import Agreement, Difference, Facts, Opened
 from benchmark.core.settings import Settings
 from benchmark.core.vocabulary import Flag
-from benchmark.worker.calls import backward, operators, outputs, selection
+from benchmark.torch_private import packet_of
+from benchmark.worker.calls import backward, input_sets, operators, outputs, selection
 from benchmark.worker.calls.inputs import gradient_for, memory_of, torch_dtype
 from benchmark.worker.calls.mutation import Copies, Watch
 from benchmark.worker.calls.prepared import PreparedCall
@@ -28,9 +29,13 @@ from benchmark.worker.calls.program import Frame
 from benchmark.worker.checks import accuracy
 from benchmark.worker.failures import is_clash, lacks_derivative
 from benchmark.worker.limits import work
+from benchmark.worker.loading import MODULES
 from benchmark.worker.subjects.base import Change, Lowering, Subject
 from benchmark.worker.timer import Workload
 
+_MOST_DRAWING_SECONDS = 0.3  # for further sets of values, whose set-up may be slow
+_TORCHS_NAMESPACES = ("aten", "prims", "quantized")
+_FIRST_VARIANT = 1000  # of those sets. The guard against kept answers draws the lower ones, which must stay new.
 _CHANGING_COPIES = 3  # the new values, the old ones, and the outputs of both
 
 
@@ -40,6 +45,7 @@ class CallSubject(Subject[Case]):
         self.prepared = PreparedCall(case.calls, settings, seed, self.facts)
         self.turns, self.facts.resolved = len(case.calls), self.prepared.resolved()
         self._backend_has_run = False
+        self._sets = (1, 1)  # of values and of weights, that the open pass rotates through
 
     @classmethod
     def identify(cls, case: Case) -> Case:
@@ -47,7 +53,7 @@ class CallSubject(Subject[Case]):
 
     def open(self, direction: str) -> Opened | None:
         self._begin(direction)
-        self._backend_has_run = False
+        self._backend_has_run, self._sets = False, (1, 1)
         discovery_us = self._discover() if self.facts.mutated is None else None
         first_us = self._open_forward(discovery_us) if direction == "forward" else self._open_backward()
         self.facts.resolved = self.prepared.resolved()
@@ -89,6 +95,7 @@ class CallSubject(Subject[Case]):
             facts.flags.append(Flag.UNCONVERTED)
         del result, frame, watch
         self._note_tf32(lambda: prepared.function(*prepared.bind(0, prepared.expendable(prepared.inputs[0]))))
+        facts.runs_users_code = self._calls_users_code or self._calls_custom_operator or self._has_users_backend
         prepared.share_inputs()
         facts.inputs, facts.fixed = prepared.input_names(), prepared.fixed_inputs()
         return first_us
@@ -96,6 +103,15 @@ class CallSubject(Subject[Case]):
     @property
     def _calls_users_code(self) -> bool:
         return any(map(operators.is_users, self.prepared.names))
+
+    @property
+    def _calls_custom_operator(self) -> bool:
+        packets = filter(None, (packet_of(operators.find(name)) for name in self.prepared.names))
+        return any(str(packet).partition(".")[0] not in _TORCHS_NAMESPACES for packet in packets)
+
+    @property
+    def _has_users_backend(self) -> bool:
+        return self.settings.backend.partition(".")[0] in MODULES
 
     def _meets_settings(self, tensors: Sequence[Tensor]) -> bool:
         """Whether the run's dtype and device, where they are not the usual ones, have reached the call."""
@@ -110,15 +126,9 @@ class CallSubject(Subject[Case]):
             self._find_grads()
         tracks = recording and bool(self.facts.grads)
 
-        def bind(turn: int, tensors: Sequence[Tensor]) -> Frame:
-            with torch.enable_grad():
-                frame = prepared.bind(turn, prepared.tracked(tensors))
-            return self._converted(frame)
-
         def make_frames() -> list[Frame]:
-            mutated, renew = self.facts.mutated or (), self.facts.reshaped or tracks
             self._copies = None
-            self._copies = Copies(prepared.inputs, mutated, bind, single=prepared.has_setup, renew=renew)
+            self._copies = self._forward_copies(prepared.inputs)
             return self._copies.frames
 
         frames, function, loop = make_frames(), prepared.function, prepared.loop
@@ -131,6 +141,17 @@ class CallSubject(Subject[Case]):
         restore = self._copies.restore if self._copies and self.facts.mutated else None
         self.workload = self._workload(function, loop, frames, mode=self.grad_mode, restore=restore)
         return self._run_once(discovery_us)
+
+    def _forward_copies(self, sets: Sequence[Sequence[Tensor]]) -> Copies:
+        prepared = self.prepared
+
+        def bind(place: int, tensors: Sequence[Tensor]) -> Frame:
+            with torch.enable_grad():
+                frame = prepared.bind(place % self.turns, prepared.tracked(tensors))
+            return self._converted(frame)
+
+        renew = self.facts.reshaped or (self.settings.grad_mode == "record" and bool(self.facts.grads))
+        return Copies(sets, self.facts.mutated or (), bind, single=prepared.has_setup, renew=renew)
 
     def _open_backward(self) -> float | None:
         self._copies = None
@@ -166,12 +187,15 @@ class CallSubject(Subject[Case]):
             raise
         return first_us if first_us is not None and self.settings.backend == "eager" else again_us
 
-    def _graph(self, turn: int, grads: Sequence[int]) -> backward.Graph:
-        return backward.Graph(self.prepared.inputs[turn], grads, self.facts.mutated or (), self.prepared.weights(turn))
+    def _graph(self, turn: int, grads: Sequence[int], tensors: Sequence[Tensor] | None = None) -> backward.Graph:
+        tensors = self.prepared.inputs[turn] if tensors is None else tensors
+        return backward.Graph(tensors, grads, self.facts.mutated or (), self.prepared.weights(turn))
 
-    def _record(self, turn: int, grads: Sequence[int], function: Callable[..., Any]) -> Frame | None:
+    def _record(
+        self, turn: int, grads: Sequence[int], function: Callable[..., Any], tensors: Sequence[Tensor] | None = None
+    ) -> Frame | None:
         with self.recording():
-            graph = self._graph(turn, grads)
+            graph = self._graph(turn, grads, tensors)
             return graph.frame(function(*self.prepared.bind(turn, graph.inputs)), self.seed)
 
     def _record_all(self, function: Callable[..., Any]) -> list[Frame | None]:
@@ -227,6 +251,57 @@ class CallSubject(Subject[Case]):
             self.facts.flags.append(Flag.NOT_FINITE)
         return first_us
 
+    # Further sets of inputs
+
+    def adapt(self, maps_blocks: bool, value_sets: int, weight_sets: int) -> None:
+        super().adapt(maps_blocks, value_sets, weight_sets)
+        prepared = self.prepared
+        if (value_sets, weight_sets) == self._sets or not self._can_rotate_inputs:
+            return
+        sets, end = list(prepared.inputs), time.monotonic() + _MOST_DRAWING_SECONDS
+        for number in range(1, max(value_sets, weight_sets)):
+            if number >= weight_sets and time.monotonic() > end:
+                break
+            for turn, tensors in enumerate(prepared.inputs):
+                if value_sets > 1:
+                    tensors = input_sets.with_other_values(prepared, turn, _FIRST_VARIANT + number)
+                if number % weight_sets:
+                    tensors = input_sets.with_own_weights(tensors, self.case.weights, number % weight_sets)
+                sets.append(tensors)
+        self.workload, self._copies = self._on_sets(sets)
+        self._sets = value_sets, weight_sets
+
+    def on_copies_then_new_values(self, variant: int) -> Workload | None:
+        prepared, turns = self.prepared, range(self.turns)
+        if not (self._can_rotate_inputs and input_sets.learnable_inputs(prepared, 0)):
+            return None
+        new = [input_sets.with_other_values(prepared, turn, _FIRST_VARIANT + variant) for turn in turns]
+        return self._on_sets([*(input_sets.with_same_values(prepared, turn) for turn in [*turns, *turns]), *new])[0]
+
+    @property
+    def _can_rotate_inputs(self) -> bool:
+        """An optimizer's step holds its tensors itself, and a device's graph is captured on one set."""
+        return not (self.prepared.has_setup or (self.lowering and self.device.replays_graphs()))
+
+    def _on_sets(self, sets: Sequence[Sequence[Tensor]]) -> tuple[Workload, Copies | None]:
+        """Return the open pass on these inputs, which follow the rotation lap after lap, and its mutated copies."""
+        if self.direction == "forward":
+            copies = self._forward_copies(sets)
+            frames, restore = copies.frames, copies.restore if self.facts.mutated else None
+            return replace(self.workload, frames=frames, restore=restore, position=0, rotates_inputs=True), copies
+        function = self.lowering.lowered.function if self.lowering else self.prepared.function
+        with self._untimed():
+            recorded = [
+                self._record(place % self.turns, self.facts.grads or (), function, tensors)
+                for place, tensors in enumerate(sets)
+            ]
+        return replace(self.workload, frames=[*filter(None, recorded)], position=0, rotates_inputs=True), None
+
+    def activations(self) -> list[Tensor]:
+        if self.direction == "backward":
+            return list(self.workload.frames[0][1])
+        return [tensor for number, tensor in enumerate(self.prepared.inputs[0]) if number not in self.case.weights]
+
     # Reports
 
     def outputs(self) -> list[Tensor]:
@@ -245,7 +320,7 @@ class CallSubject(Subject[Case]):
         if self.direction == "backward":
             return [
                 Change(f"gradient {number}", given, gradient_for(given, self.seed, 7 * variant + number), True)
-                for _, gradients, _ in self.workload.frames
+                for _, gradients, _ in self.workload.frames[: self.turns]
                 for number, given in enumerate(gradients)
                 if given.layout == torch.strided and not given.is_nested
             ]

@@ -13,6 +13,7 @@ from benchmark.core.errors import Unsupported
 from benchmark.core.messages import Agreement, Difference, Facts, Opened
 from benchmark.core.model_cases import ModelCase
 from benchmark.core.settings import Settings
+from benchmark.core.trials import ProblemCase
 from benchmark.core.vocabulary import Flag
 from benchmark.torch_private import pytree
 from benchmark.worker.calls import outputs
@@ -34,6 +35,7 @@ class ModelSubject(Subject[ModelCase]):
         super().__init__(case, settings, seed, facts)
         self.model = self._load()
         self.turns = len(self.model.inputs)
+        self.facts.runs_users_code = type(case) in (ModelCase, ProblemCase) and not case.name.startswith("hf:")
 
     @classmethod
     def identify(cls, case: ModelCase) -> ModelCase:

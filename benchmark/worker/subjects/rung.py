@@ -35,6 +35,7 @@ class RungSubject(CallSubject):
         if self._records and not self.facts.grads:
             raise Unsupported("it has no gradient")
         layer = self._choose_layer()
+        self.facts.runs_users_code |= self.rung in USER_RUNGS
         if layer.tensor is not None:
             self._require_shared_memory(layer.tensor)
             self.prepared.convert = layer.tensor

@@ -11,14 +11,12 @@ from typing import NamedTuple
 from benchmark.core.units import format_bytes, format_time
 from benchmark.core.vocabulary import Flag
 from benchmark.execute.jobs import PassRecord, SideRecord
+from benchmark.execute.round_checks import LEAST_REACTIONS, bytes_to_move
 
-LEAST_REACTIONS = 3  # one call's time is noisy, so the least of several counts
-# How much more than the other side a side must lose on new values, from that many reactions and from fewer. Caches and
+# How much more than the other side a side must lose on new values, from LEAST_REACTIONS and from fewer. Caches and
 # branch predictors that have learnt the old values explain less.
 _SURPRISED, _SURPRISED_ONCE = 2.5, 10
 _LEAST_SURPRISE_US = 20  # waking up after the change takes this long
-_SURELY_POSSIBLE_GB_PER_S = 30  # no peak is measured for a call that is slower
-_MUCH_QUICKER = 2  # than another side. If all seem too quick, the count of their bytes is at fault.
 _IMPOSSIBLE = 4  # times a peak, which may be from a slow spell and leaves out what working in place saves
 
 
@@ -33,8 +31,8 @@ def fault_of(first: SideRecord, other: SideRecord, direction: str, names: Sequen
         shared = set(theirs.facts.inputs if theirs.facts else ()) - _overwritten(theirs)
         if direction == "forward" and (alone := sorted(_overwritten(ours) & shared)):
             return f"{name} overwrites {alone[0]}, and {other_name} does not"
-        for number, one in ours.passes[direction].reactions.items():
-            two = theirs.passes[direction].reactions.get(number)
+        for number, one in ours.passes[direction].checks.reactions.items():
+            two = theirs.passes[direction].checks.reactions.get(number)
             if two and one.is_identical and two.is_different and one.changed == two.changed:
                 return f"{name} keeps its answer when the values of its inputs change, and {other_name} does not"
     return None
@@ -43,7 +41,7 @@ def fault_of(first: SideRecord, other: SideRecord, direction: str, names: Sequen
 def _overwritten(record: SideRecord) -> set[str]:
     facts, forward = record.facts, record.passes.get("forward")
     at_first = {facts.inputs[number] for number in facts.mutated or ()} if facts and facts.inputs else set()
-    return at_first.union(*(one.overwritten for one in (forward.reactions.values() if forward else ())))
+    return at_first.union(*(one.overwritten for one in (forward.checks.reactions.values() if forward else ())))
 
 
 def doubt_of(a: PassRecord, b: PassRecord, names: Sequence[str]) -> Doubt | None:
@@ -52,35 +50,21 @@ def doubt_of(a: PassRecord, b: PassRecord, names: Sequence[str]) -> Doubt | None
         if _is_surprised(ours, theirs):
             seen, new = map(format_time, _seen_and_new(ours))
             return Doubt(Flag.KEEPS_ANSWERS, f"{name} takes {new} on new values, and {seen} on those it has just seen")
-        size, time_us = _bytes_of(ours, [theirs]), ours.call_us
-        if ours.peak_gb_per_s and time_us and size / 1000 / time_us > _IMPOSSIBLE * ours.peak_gb_per_s:
+        size, time_us = bytes_to_move(ours, [theirs]), ours.pace.call_us
+        if ours.checks.peak_gb_per_s and time_us and size / 1000 / time_us > _IMPOSSIBLE * ours.checks.peak_gb_per_s:
             moved = f"{name} would have moved {format_bytes(size)} in {format_time(time_us)}"
-            return Doubt(Flag.BEYOND_LIMIT, f"{moved}, and this machine moves {ours.peak_gb_per_s:.0f} GB/s")
+            return Doubt(Flag.BEYOND_LIMIT, f"{moved}, and this machine moves {ours.checks.peak_gb_per_s:.0f} GB/s")
     return None
 
 
 def _seen_and_new(record: PassRecord) -> tuple[float, float]:
-    reactions = record.reactions.values()
+    reactions = record.checks.reactions.values()
     return max(min(one.seen_us for one in reactions), 1e-3), max(min(one.new_us for one in reactions), 1e-3)
 
 
 def _is_surprised(ours: PassRecord, theirs: PassRecord) -> bool:
-    if not (ours.reactions and theirs.reactions):
+    if not (ours.checks.reactions and theirs.checks.reactions):
         return False
     (seen, new), (their_seen, their_new) = _seen_and_new(ours), _seen_and_new(theirs)
-    factor = _SURPRISED if len(ours.reactions) >= LEAST_REACTIONS else _SURPRISED_ONCE
+    factor = _SURPRISED if len(ours.checks.reactions) >= LEAST_REACTIONS else _SURPRISED_ONCE
     return new - seen > _LEAST_SURPRISE_US and new / seen > factor * max(their_new / their_seen, 1)
-
-
-def _bytes_of(record: PassRecord, others: Sequence[PassRecord]) -> int:
-    """A side whose work torch cannot see has at least the work of the most frugal other."""
-    works = [record.details.work] if record.details.work else [one.details.work for one in others]
-    return min((work.bytes_moved for work in works if work), default=0)
-
-
-def bytes_in_doubt(record: PassRecord, sides: Sequence[PassRecord]) -> int | None:
-    """What it has to move, if it is so quick that the machine's peak should be asked."""
-    size, slowest = _bytes_of(record, sides), max(one.call_us or 0 for one in sides)
-    if not record.call_us or record.call_us * _MUCH_QUICKER > slowest:
-        return None
-    return size if size / 1000 / record.call_us > _SURELY_POSSIBLE_GB_PER_S else None

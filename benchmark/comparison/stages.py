@@ -1,0 +1,231 @@
+"""Compares the two sides of many jobs in two stages: every job is screened, and the suspects are judged on fresh data.
+
+Picking a suspect for its noise would bias its ratio, so only the second stage's samples give its verdict, at a
+confidence that is corrected for the number of suspects. The size of that stage never depends on its own data.
+"""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from benchmark.comparison.judging import Comparison, Criteria, compare_passes, usual_metric
+from benchmark.core.metrics import CPU, INSTRUCTIONS, METRICS, OP, Metric
+from benchmark.core.model_cases import ModelCase
+from benchmark.core.stats import corrected, log
+from benchmark.core.vocabulary import Verdict
+from benchmark.execute.jobs import Job, Measurement
+from benchmark.execute.measuring import measure
+from benchmark.execute.plan import Plan
+from benchmark.execute.pool import Pool
+from benchmark.execute.probes import CpuTime, Instructions, MemoryAndWork
+from benchmark.execute.profiles import OperatorTimes
+from benchmark.execute.sampling import Rounds, Slices
+
+THRESHOLD = 0.03
+SCREENING = Plan(
+    rounds=Rounds(count=5, slow_count=None, per_process=3),
+    # A call of a millisecond needs as many pairs as a short one, hence the long paired rounds.
+    slices=Slices(round_us=5000, least=4, paired_round_us=50_000),
+    guards=True,
+)
+SCREENING_LAYOUTS = 2  # pairs of interpreters, where the sides cannot share one
+LEAST_ROUNDS = 3
+_CONFIRMING_LAYOUTS = 3
+_MOST_LAYOUTS = 6
+_ROUNDS_A_LAYOUT = 2
+_FURTHER_STAGES = 2  # each with new interpreters, whose evidence is added
+_BUDGET_A_LAYOUT = 12  # seconds; the imports take a quarter of that
+_CONFIRMING_ROUNDS = 8  # and two more for each tenfold of suspects, to make up for the correction
+_MOST_ROUNDS = 48
+_AIM = 0.6  # of the threshold, for half of an interval
+_WORTH_SECONDS = 6  # on rounds beyond the usual ones, without a budget
+_FEW = 8  # with no more cases than this, every open question is worth a second look
+_PROFILED_ROUNDS = 5  # of a model, whose operators are compared by their least times
+_ONE_PROFILE = OperatorTimes(rounds=1, rounds_on_accelerator=1)
+
+Suspect = tuple[int, Comparison]  # with its job's number
+
+
+def plan_for_metric(plan: Plan, metric: Metric) -> Plan:
+    """Return the plan with what it takes to measure the metric."""
+    if metric.is_counted:
+        plan = plan.with_rounds(count=1).with_probes(_ONE_PROFILE, MemoryAndWork())
+        plan = replace(plan, conditions=None)
+        return plan.with_probes(Instructions()) if metric is INSTRUCTIONS else plan
+    if metric is OP:
+        return plan.with_probes(OperatorTimes(rounds=math.inf))
+    return plan.with_probes(CpuTime(in_every_round=True)) if metric is CPU else plan
+
+
+@dataclass
+class Stages:
+    pool: Pool
+    plan: Plan = SCREENING
+    threshold: float = THRESHOLD
+    metric: str | None = None  # None: wall, or op if both sides are on accelerators
+    shows_progress: bool = False
+    candidates: int = 1  # that are set against one call; the intervals hold for all of them at once
+    spends_budget: bool = False  # a deadline buys narrower intervals, and is not only a limit
+    explains: bool = True  # changes and models also get their operators and memory
+    found: dict[int, list[Comparison]] = field(default_factory=dict)  # by the job's number, as they come
+    jobs: list[Job] = field(default_factory=list)  # as they have turned out: apart, or on some machine
+
+    def run(self, jobs: Sequence[Job]) -> None:
+        self.screen(jobs, is_last_stage=False)
+        self.confirm(lambda comparison: comparison.confirmed is False)
+
+    def screen(self, jobs: Sequence[Job], is_last_stage: bool = True) -> None:
+        """Measure every job briefly. Unless this `is_last_stage`, no suspected change counts until it is confirmed."""
+        self.jobs = [replace(job, apart=True) if self._metric_of(job).apart else job for job in jobs]
+        self.found, start, plan = {}, self.pool.clock(), self._base_plan()
+        if self._is_few and self.spends_budget and not self._is_counted:  # it is the second stage that judges
+            plan = plan.with_rounds(count=LEAST_ROUNDS)
+        if self._is_by_layout and self._is_few:
+            plan = _with_layouts(plan.with_rounds(count=LEAST_ROUNDS), SCREENING_LAYOUTS)
+        elif self._is_by_layout:  # many cases share the imports
+            plan = _with_layouts(plan, _CONFIRMING_LAYOUTS)
+        plan = _closer(plan) if self._is_few else plan
+        for finished in measure(self.pool, [*self.jobs], plan, "screening" if self.shows_progress else None):
+            for measurement in (one for one in finished if one.rounds):
+                self.jobs[measurement.number] = measurement.job
+                self.found[measurement.number] = [
+                    _unconfirmed(comparison) if not is_last_stage and self._is_suspect(comparison) else comparison
+                    for comparison in self._compare(measurement, plan, corrected(self.candidates))
+                ]
+        rounds = sum(len(one.evidence.round_ratios) for found in self.found.values() for one in found if one.evidence)
+        self._round_seconds = max((self.pool.clock() - start) / max(rounds, 1), 1e-3)  # of one pass
+
+    def confirm(self, is_wanted: Callable[[Comparison], bool]) -> None:
+        """Judge the wanted ones among the screened comparisons again, on fresh data alone."""
+        if not (suspects := self._where(is_wanted)):
+            return
+        layouts = _CONFIRMING_LAYOUTS if self._is_few else _MOST_LAYOUTS
+        if self.spends_budget:
+            layouts = max(int(min(self._seconds_left / _BUDGET_A_LAYOUT, _MOST_LAYOUTS)), SCREENING_LAYOUTS)
+        confidence = corrected(max(len(suspects), self.candidates))
+        self._confirm(suspects, layouts if self._is_by_layout else 1, confidence, stage=1)
+        if self._is_by_layout and not self.spends_budget:
+            for stage in range(2, 2 + _FURTHER_STAGES):
+                if doubts := self._where(self._may_be_luck):
+                    self.pool.retire_interpreters()
+                    self._confirm(doubts, layouts, confidence, stage)
+
+    @property
+    def _is_few(self) -> bool:
+        return len(self.jobs) <= _FEW * self.candidates
+
+    @property
+    def _is_counted(self) -> bool:
+        return self.metric is not None and METRICS[self.metric].is_counted
+
+    @property
+    def _is_by_layout(self) -> bool:
+        return any(job.has_two_interpreters for job in self.jobs) and not self._is_counted
+
+    @property
+    def _seconds_left(self) -> float:
+        return self.plan.limits.deadline - self.pool.clock()
+
+    def _metric_of(self, job: Job) -> Metric:
+        return METRICS[self.metric] if self.metric else usual_metric(job)
+
+    def _base_plan(self) -> Plan:
+        plan = self.plan
+        if self.explains and any(isinstance(job.sides[0].subject, ModelCase) for job in self.jobs):
+            plan = plan.with_probes(OperatorTimes(_PROFILED_ROUNDS, _PROFILED_ROUNDS), MemoryAndWork())
+        for metric in dict.fromkeys(map(self._metric_of, self.jobs)):
+            plan = plan_for_metric(plan, metric)
+        return plan
+
+    def _where(self, holds: Callable[[Comparison], bool]) -> list[Suspect]:
+        return [(number, one) for number, found in sorted(self.found.items()) for one in found if holds(one)]
+
+    def _compare(
+        self, measurement: Measurement, plan: Plan, confidence: float, earlier: Sequence[Comparison] = ()
+    ) -> list[Comparison]:
+        criteria = Criteria(self.threshold, self._metric_of(measurement.job), confidence)
+        return compare_passes(measurement, plan, criteria, earlier=earlier)
+
+    def _is_suspect(self, comparison: Comparison) -> bool:
+        if comparison.verdict == Verdict.SAME or not (comparison.interval and comparison.evidence):
+            return False
+        in_layouts = comparison.evidence.group_ratios if comparison.evidence.is_by_layout else ()
+        hides = any(max(ratio, 1 / ratio) > 1 + self.threshold * 2 for ratio in in_layouts)
+        is_off = any(max(ratio, 1 / ratio) > 1 + self.threshold * 2 / 3 for ratio in comparison.ratios)
+        return self._is_few or hides or is_off
+
+    def _may_be_luck(self, comparison: Comparison) -> bool:
+        """Return whether only other interpreters can tell if its ratio really lies beyond the threshold."""
+        if not (comparison.confirmed and comparison.ratio and comparison.interval and comparison.evidence):
+            return False
+        limit, ratio, (low, high) = 1 + self.threshold, comparison.ratio, comparison.interval
+        is_open = comparison.verdict == Verdict.UNSURE or len(comparison.evidence.group_ratios) < _MOST_LAYOUTS
+        return is_open and (low < limit < ratio or ratio < 1 / limit < high)
+
+    def _rounds_for(self, suspects: Sequence[Comparison]) -> int:
+        """Return the rounds of the second stage.
+
+        A few suspects get enough for an interval that is narrow beside the threshold or, unless there is a budget to
+        spend, beside their change.
+        """
+        usual = _CONFIRMING_ROUNDS + 2 * round(math.log10(len(suspects)))
+        seconds = self._seconds_left if self.plan.has_deadline else _WORTH_SECONDS
+        affordable = int(seconds / self._round_seconds / len(suspects))
+        if not self._is_few:
+            return min(usual, max(affordable, LEAST_ROUNDS)) if self.plan.has_deadline else usual
+        needed = usual
+        for suspect in suspects:
+            if suspect.evidence and len(ratios := suspect.evidence.round_ratios) > 1:
+                enough = 0 if self.spends_budget else abs(log(suspect.ratio or 1)) / 2
+                aim = max(math.log1p(self.threshold) * _AIM, enough, 1e-3)
+                needed = max(needed, math.ceil((2 * statistics.stdev(map(log, ratios)) / aim) ** 2))
+        return min(needed, _MOST_ROUNDS, _MOST_ROUNDS if self.spends_budget else max(affordable, usual))
+
+    def _confirming_plan(self, suspects: Sequence[Comparison], layouts: int, stage: int) -> Plan:
+        # Without a budget, further pairs of interpreters are worth more than further rounds in the same ones.
+        is_fixed = layouts > 1 and not self.spends_budget
+        rounds = layouts * _ROUNDS_A_LAYOUT if is_fixed else self._rounds_for(suspects)
+        plan = replace(_closer(self._base_plan()), stage=self.plan.stage + stage).with_rounds(count=rounds)
+        if self.explains and not plan.probe(OperatorTimes):
+            plan = plan.with_probes(_ONE_PROFILE)
+        plan = plan.with_probes(MemoryAndWork())
+        if plan.rounds.keeps_subjects:  # two processes at least, however long it takes to make the subjects
+            plan = plan.with_rounds(per_process=math.ceil(rounds / 2))
+        if self._is_few and self.spends_budget:  # all get their turn before the deadline comes
+            plan = plan.with_rounds(batch_seconds=math.inf)
+        return _with_layouts(plan, layouts) if layouts > 1 else plan
+
+    def _confirm(self, suspects: Sequence[Suspect], layouts: int, confidence: float, stage: int) -> None:
+        plan = self._confirming_plan([comparison for _, comparison in suspects], layouts, stage)
+        passes: dict[int, list[str]] = {}
+        for number, comparison in suspects:
+            passes.setdefault(number, []).append(comparison.direction)
+        numbers, jobs = list(passes), [replace(self.jobs[n], passes=tuple(names)) for n, names in passes.items()]
+        if plan.rounds.keeps_subjects:
+            self.pool.retire_workers()
+        for finished in measure(self.pool, jobs, plan, "confirming" if self.shows_progress else None):
+            for measurement in (one for one in finished if one.is_finished or one.rounds >= LEAST_ROUNDS):
+                found = self.found[numbers[measurement.number]]
+                for again in self._compare(measurement, plan, confidence, found if stage > 1 else ()):
+                    place = [one.direction for one in found].index(again.direction)
+                    max_error = again.max_error if again.verdict == Verdict.MISMATCH else found[place].max_error
+                    found[place] = replace(again, max_error=max_error, confirmed=True)
+
+
+def _unconfirmed(comparison: Comparison) -> Comparison:
+    return replace(
+        comparison, verdict=Verdict.UNSURE, heap_verdicts=None, confirmed=False, reason="screened, but not confirmed"
+    )
+
+
+def _closer(plan: Plan) -> Plan:
+    """Lengthen the rounds of sides in two processes. That halves a round's error, at under twice its cost."""
+    return plan.with_slices(round_us=max(plan.slices.round_us, 16_000), slice_us=max(plan.slices.slice_us, 800))
+
+
+def _with_layouts(plan: Plan, layouts: int) -> Plan:
+    rounds = layouts * max(math.ceil(plan.rounds.count / layouts), _ROUNDS_A_LAYOUT)
+    return plan.with_rounds(layouts=layouts, count=rounds)

@@ -1,0 +1,49 @@
+"""Which inputs of a model's call are its weights. A model has its own for each call, and reads each once in a step."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+
+from benchmark.core.calls import Call, tensors_of
+from benchmark.core.cases import Case
+from benchmark.core.tensor_spec import T, storage_bytes
+
+# The places of the weights among an operator's tensors. The first pattern that matches its name decides.
+_WEIGHTS = {
+    r"embedding|_?embedding_bag": slice(0, 1),
+    r"addmm": slice(0, None, 2),
+    r"convolution_backward": slice(2, 3),
+    r"lstm|gru|rnn_(tanh|relu)": slice(1, None),
+    r"linear|_?(mkldnn_|cudnn_)?conv(olution|(_transpose)?\dd)|\w*(batch|layer|group|instance|rms)_norm|prelu": slice(
+        1, None
+    ),
+    r"mm|matmul|_int_mm|_scaled_mm": slice(1, 2),
+}
+
+
+def weights_of(call: Call) -> list[int]:
+    """Return the numbers of the call's tensors that are weights."""
+    name, specs = call.op.removeprefix("aten.").partition(".")[0], tensors_of(call)
+    if name == "matmul" and len(specs) == 2 and len(specs[1].shape) > 2:  # a product of two activations
+        return []
+    places = next((places for pattern, places in _WEIGHTS.items() if re.fullmatch(pattern, name)), slice(0))
+    return list(range(len(specs)))[places]
+
+
+def bytes_of(specs: Iterable[T]) -> int:
+    """Return the size of these tensors. One that names no dtype counts as float32."""
+    return sum(storage_bytes(spec._with(dtype=spec.dtype or "float32")) for spec in specs)
+
+
+def weight_bytes(case: Case) -> int:
+    specs = tensors_of(case.calls[0])
+    return bytes_of(specs[number] for number in case.weights)
+
+
+def as_one_step(cases: list[Case]) -> list[Case]:
+    """Mark cases with counts as the calls that one model makes in a step."""
+    cases = [replace(case, weights=tuple(weights_of(case.calls[0]))) for case in cases]
+    total = sum(weight_bytes(case) * (case.count or 1) for case in cases)
+    return [replace(case, step_weight_bytes=total) for case in cases]
