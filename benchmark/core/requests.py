@@ -120,7 +120,9 @@ class ReplayStep(Request[list[messages.Replayed]]):
 
 
 class TimePageFault(Request[float]):
-    """The cost of one page fault, in microseconds."""
+    """The cost of one page fault in microseconds, at moments when the reference workload takes at most `limit_us`."""
+
+    limit_us: float
 
 
 class Time(Request[list[messages.Timing]]):
@@ -148,7 +150,7 @@ class Hold(Request[int | None]):
 
 
 class Visit(Request[messages.Timing | None]):
-    """The quicker of two slices, once the reference workload takes at most `limit_us`. None: it did not in time."""
+    """The quickest of a few slices, once the reference workload takes at most `limit_us`. None: it did not in time."""
 
     number: int  # of a slot, or of a held pass
     is_held: bool

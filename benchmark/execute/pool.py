@@ -107,13 +107,13 @@ class Pool:
         """Return whether a worker can keep one case's use of the allocator from changing the next one's time."""
         return (launch, settings.of_process) in self._heap_is_controlled
 
-    def page_fault_us(self, launch: Launch, settings: Settings) -> float | None:
+    def page_fault_us(self, launch: Launch, settings: Settings, limit_us: float) -> float | None:
         """Return what one page fault costs an operator. It is measured once, in a worker of its own."""
         if (key := (launch, settings.of_process)) not in self._page_fault_us:
             self._page_fault_us[key] = None
             with contextlib.suppress(Refused, UsageError):
                 worker = self.worker(launch, settings, apart="page faults")
-                self._page_fault_us[key] = self.ask(worker, TimePageFault())
+                self._page_fault_us[key] = self.ask(worker, TimePageFault(limit_us))
                 worker.close()
         return self._page_fault_us[key]
 

@@ -10,6 +10,7 @@ import random
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
+from benchmark.core.best import quick_limit_us
 from benchmark.core.vocabulary import Flag
 from benchmark.execute import processes, sizing, steps, trust
 from benchmark.execute.counting import count_all
@@ -68,7 +69,7 @@ def _time(
         trust.drop_throttled(sides)
         if plan.best_times:
             trust.conclude(sides, scheduler.speed)
-            _price_page_faults(pool, sides)
+            _price_page_faults(pool, sides, scheduler.speed)
             timed |= {measurement.number: measurement for measurement in finished}
         yield finished
     scheduler.speed.remember()
@@ -77,14 +78,14 @@ def _time(
     if timed and (replays or scheduler.batches > 1):  # early rows learn of the full speed that came later
         sides = [record for measurement in timed.values() for record in measurement.sides]
         trust.find_best_times(sides, scheduler.speed)
-        _price_page_faults(pool, sides)
+        _price_page_faults(pool, sides, scheduler.speed)
         yield [*timed.values()]
 
 
-def _price_page_faults(pool: Pool, sides: Sequence[SideRecord]) -> None:
+def _price_page_faults(pool: Pool, sides: Sequence[SideRecord], speed: Speed) -> None:
     for record in sides:
         if any(one.best and one.best.page_faults for one in record.passes.values()):
-            record.page_fault_us = pool.page_fault_us(record.side.launch, record.side.settings)
+            record.page_fault_us = pool.page_fault_us(record.side.launch, record.side.settings, quick_limit_us(speed.quick_us))
 
 
 class _Scheduler:

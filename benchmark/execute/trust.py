@@ -69,7 +69,7 @@ def find_best_times(sides: Sequence[SideRecord], speed: Speed) -> None:
             streams = bool(work and (work.bytes_moved or 0) > noise.STREAMING_BYTES)
             record.best = best_of(usable_slices(record), quick_us, factor, streams)
         side.flags = [flag for flag in side.flags if flag != Flag.SLOW_SPELL]
-        if was_unlucky(side, speed):
+        if speed.is_in_slow_spell and was_unlucky(side, speed):
             side.note(Flag.SLOW_SPELL)
 
 

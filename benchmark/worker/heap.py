@@ -25,7 +25,7 @@ from functools import cache
 
 import torch
 
-from benchmark.worker import host
+from benchmark.worker import host, reference
 
 MAPPED_BYTES = 32 * 2**20
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -2, -3, -4
@@ -33,7 +33,8 @@ _NEVER = -1
 _IS_MMAPPED = 2  # a bit of the size that glibc keeps in the word before a block
 _WARM_STEP_BYTES = 16 * 2**20
 _TUNING_VARIABLES = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_TOP_PAD_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_MMAP_MAX_")
-_FAULT_TRIES = 3
+_FAULT_TRIES = 8
+_PATIENCE_SECONDS = 0.05  # for a core at full speed
 
 
 @cache
@@ -134,12 +135,13 @@ class _Heap:
 HEAP = _Heap()
 
 
-def page_fault_us() -> float:
+def page_fault_us(limit_us: float) -> float:
     """Measure what one page fault adds to an operator, with the unmapping of its page."""
-    return min(_one_fault_us() for _ in range(_FAULT_TRIES))
+    return min(_one_fault_us(limit_us) for _ in range(_FAULT_TRIES))
 
 
-def _one_fault_us() -> float:
+def _one_fault_us(limit_us: float) -> float:
+    reference.until_quick(limit_us, _PATIENCE_SECONDS)
     memory = mmap.mmap(-1, MAPPED_BYTES, flags=mmap.MAP_PRIVATE)
     if os.environ.get("THP_MEM_ALLOC_ENABLE") == "1" and host.huge_pages():  # as torch's allocator then does
         memory.madvise(mmap.MADV_HUGEPAGE)

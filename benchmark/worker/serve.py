@@ -96,7 +96,7 @@ def answers(slots: Slots) -> dict[type, Callable[[Any], Any]]:
         **requests.Examine.by(lambda ask: behaviour.examine(slots[ask.slot], ask.tries_values)),
         **requests.Adapt.by(lambda ask: slots[ask.slot].adapt(ask.maps_blocks, ask.value_sets, ask.weight_sets)),
         **requests.ReplayStep.by(lambda ask: replay.replay([(slots[slot], n) for slot, n in ask.counts], ask.seconds)),
-        **requests.TimePageFault.by(lambda ask: heap.page_fault_us()),
+        **requests.TimePageFault.by(lambda ask: heap.page_fault_us(ask.limit_us)),
         **requests.Time.by(lambda ask: timer.time_turns([(slots[turn.slot].workload, turn) for turn in ask.turns])),
         **requests.TimeSingly.by(lambda ask: slots[ask.slot].workload.time_singly(ask.calls, ask.untimed)),
         **requests.TimeCpu.by(lambda ask: timer.time_cpu(slots[ask.slot].workload, ask.calls)),

@@ -20,6 +20,8 @@ from benchmark.worker.calls.program import Clock, Frame, Loop
 from benchmark.worker.devices import Device
 from benchmark.worker.reference import cycles_us, reference_us
 
+_MOST_SLICES = 10  # of a visit; a shared cache takes a dozen passes to hold a few megabytes
+_STILL_WARMING = 0.96  # of the slice before
 _REST_SECONDS, _LOOK_NS = 0.25, 10**5  # Intel's OpenMP spins for 0.2 s
 _RECOVERY_NS, _ALIKE, _SELF_INFLICTED = 25 * 10**5, 1.05, 1.4  # a shared core is slower still
 _ALL_CORES = 0.9  # a call that uses this much of the machine has only its own threads to wait for
@@ -185,7 +187,7 @@ def time_cpu(workload: Workload, calls: int) -> tuple[float, float]:
 
 
 def visit(workload: Workload, calls: int, before_us: float, reference: Callable[[], float] = reference_us) -> Timing:
-    """Time two slices and return the quicker, since the first also warms the caches.
+    """Time slices for as long as each is quicker than the last, while the caches warm, and return the quickest.
 
     `before_us` is the reference workload's time just now.
     """
@@ -194,9 +196,12 @@ def visit(workload: Workload, calls: int, before_us: float, reference: Callable[
         faults = host.page_faults()
         return workload.time(calls), host.page_faults() - faults
 
-    cycles, first = cycles_us(), one_slice()
+    cycles, slices = cycles_us(), [one_slice()]
     waiting = waiting_from_now()  # once the threads are awake
-    time_us, faults = min(first, one_slice())
+    slices.append(one_slice())
+    while len(slices) < _MOST_SLICES and slices[-1][0] < _STILL_WARMING * slices[-2][0]:
+        slices.append(one_slice())
+    time_us, faults = min(slices)
     cycles = min(cycles, cycles_us())
     share, after_us, end = waiting(), reference(), workload.clock() + _RECOVERY_NS
     # Wide vector instructions lower some cores' clocks for a moment. That is the call's own doing.
