@@ -107,13 +107,16 @@ def time_case(fixture: Any, case: Case, settings: Settings, direction: str) -> A
             torch=str(torch.__version__),
             **settings.as_dict(),
         )
+        flags = {Flag.FRESH_VALUES: subject.workload.rotates_inputs, Flag.UNEVEN: stretch > 1}
         waiting = waiting_from_now()
         with subject.workload.mode():
             returned = _time(fixture, subject.workload, stretch)
         if waiting() >= CONTENDED:  # the times are pytest-benchmark's by now, and cannot be withheld
-            fixture.extra_info["flags"] = [Flag.BUSY.value]
+            flags[Flag.BUSY] = True
             message = f"Other work kept the threads of {case.text} waiting for a core, so its time may be far too long."
             warnings.warn(message, BusyMachineWarning, stacklevel=1)
+        if any(flags.values()):
+            fixture.extra_info["flags"] = [flag.value for flag, applies in flags.items() if applies]
         return returned
     finally:
         torch.set_num_threads(threads)

@@ -14,8 +14,8 @@ from peers import subject
 
 from benchmark.core.messages import MARKER
 from benchmark.dumps.windows import split_windows
-from benchmark.execute.jobs import Plan
 from benchmark.execute.profiles import PROFILED_CALLS
+from benchmark.execute.sampling import Rounds
 from benchmark.worker import profiling
 
 CASES = [f"{op}(T([{n}]))" for op in ("relu", "tanh") for n in (16, 2**20, 2**26)]
@@ -31,7 +31,7 @@ def compare(text: str, direction: str) -> None:
     profiling.trace(workload, 1)  # the profiler's first start takes seconds, once in a process
 
     start, rounds = time.perf_counter(), []
-    for _ in range(Plan().rounds):
+    for _ in range(Rounds().count):
         windows = split_windows(profiling.trace(workload, PROFILED_CALLS).records, MARKER)
         rounds.append(statistics.median(window.device_us for window in windows[1:]))
     ours, our_seconds = statistics.median(rounds), time.perf_counter() - start

@@ -18,6 +18,7 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,12 @@ MODEL_TOLERANCE = 0.2
 ALLOCATOR_VARIABLES = ("MALLOC_", "GLIBC_TUNABLES", "LD_PRELOAD", "THP_MEM_ALLOC_ENABLE")
 
 Record = dict[str, Any]
+
+
+@cache
+def quiet_us() -> float:
+    """Return the time of the judge's yardstick outside the machine's slow spells."""
+    return json.loads(subprocess.check_output([sys.executable, FILES / "judge.py"]))["quiet_us"]
 
 
 class JudgeError(Exception):
@@ -57,7 +64,7 @@ class Study:
         key = json.dumps([job, variables or {}])
         if key not in answers:
             plain = {name: value for name, value in os.environ.items() if not name.startswith(ALLOCATOR_VARIABLES)}
-            command = [sys.executable, str(FILES / "judge.py"), json.dumps(job)]
+            command = [sys.executable, str(FILES / "judge.py"), json.dumps(job), str(quiet_us())]
             process = subprocess.run(command, env=plain | (variables or {}), capture_output=True, text=True)
             if process.returncode:
                 raise JudgeError(process.stderr.strip() or f"exit status {process.returncode}")

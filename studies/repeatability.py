@@ -21,7 +21,7 @@ from benchmark.core.settings import PASSES
 from benchmark.core.stats import percentile
 
 ROOT = Path(__file__).parent.parent
-RELEASE = "fde8bb7"
+RELEASE = "2540b58"
 
 
 def release_in(folder: Path, commit: str = RELEASE) -> Path:

@@ -8,12 +8,13 @@ Starting a slice costs a long path through Python and torch some microseconds, w
 import statistics
 from dataclasses import replace
 
+from benchmark.comparison import stages as ab
 from benchmark.core.call_parser import parse_call
 from benchmark.core.cases import Case
 from benchmark.core.settings import PASSES, Launch, Settings
-from benchmark.execute.jobs import Job, Plan, Side
+from benchmark.execute.jobs import Job, Side
+from benchmark.execute.plan import Plan
 from benchmark.execute.pool import Pool
-from benchmark.tasks.ab import stages as ab
 
 _A = "neg(T([4]))"
 _B = [
@@ -21,7 +22,7 @@ _B = [
     *("cross_entropy(T([4, 4]), T([4, 4]))", "linalg.solve(T([4, 4]), T([4, 4]))"),
     "conv2d(T([1, 8, 16, 16]), T([8, 8, 3, 3]))",
 ]
-_LONG = replace(ab.SCREENING, slice_us=5000, paired_slice_us=5000)
+_LONG = ab.SCREENING.with_slices(slice_us=5000, paired_slice_us=5000)
 _TURNS = 5
 
 

@@ -24,6 +24,7 @@ from pathlib import Path
 from other_work import BURSTS, beside
 
 import benchmark
+from benchmark.comparison import stages as ab
 from benchmark.core.call_parser import parse_call
 from benchmark.core.cases import Case
 from benchmark.core.rows.records import as_json
@@ -31,7 +32,7 @@ from benchmark.core.settings import Launch, Settings
 from benchmark.core.stats import percentile
 from benchmark.execute.jobs import Check, Job, Side
 from benchmark.execute.pool import Pool
-from benchmark.tasks.ab import stages as ab
+from benchmark.tasks.common.comparison_rows import row_of
 
 PLANTED = str(Path(__file__).with_name("planted.py"))
 TRIALS, PLANTED_TRIALS = 150, 50  # of each part, once idle and once under load
@@ -95,7 +96,7 @@ def in_one_process() -> Iterator[dict]:
             peer = (
                 {"timer": timer_us(b, direction, seconds / 2) / timer_us(a, direction, seconds / 2)} if a == b else {}
             )
-            yield trial("ab", truth, as_json(stages.found[0][0]), seconds=seconds, **peer)
+            yield trial("ab", truth, as_json(row_of(stages.found[0][0])), seconds=seconds, **peer)
 
 
 def across_environments(python: str, scratch: Path) -> Iterator[dict]:

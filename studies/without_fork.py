@@ -1,4 +1,4 @@
-"""The quick preset as it runs on macOS: each worker is a new interpreter, and the allocator is the system's.
+"""The quick preset as it runs on macOS: each worker is a new interpreter.
 
 python studies/without_fork.py FILE
 """
@@ -11,6 +11,6 @@ from benchmark.execute import processes
 
 if __name__ == "__main__":
     processes.CAN_FORK, start = False, time.perf_counter()
-    result = benchmark.run(preset="quick", ctx="cpu", threads=1, allocator="system", output=sys.argv[1], force=True)
+    result = benchmark.run(preset="quick", ctx="cpu", threads=1, output=sys.argv[1], force=True)
     measured = sum(row["status"] == "ok" for row in result.rows)
     print(f"{measured} of {len(result.rows)} cases in {time.perf_counter() - start:.0f} s")

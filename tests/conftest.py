@@ -6,7 +6,8 @@ import pytest
 
 from benchmark.core import git
 from benchmark.core.settings import Launch
-from benchmark.execute import jobs, pool, processes
+from benchmark.execute import jobs, pool, processes, speed
+from benchmark.execute.sampling import BestTimes
 from benchmark.tasks.run import command as run_command
 
 # Spinning OpenMP threads make a busy machine crawl, and no test needs them by default.
@@ -25,6 +26,15 @@ def opperf(capsys, tmp_path, monkeypatch):
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _remember_speeds_apart(tmp_path_factory):
+    """The speeds that tests see beside each other say nothing of the machine, so each test remembers its own."""
+    root = tmp_path_factory.mktemp("speeds")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(speed, "speeds_folder", lambda: root / f"{hash(os.environ.get('PYTEST_CURRENT_TEST')):x}")
+        yield
 
 
 class Repository:
@@ -63,7 +73,7 @@ def _environment():
 def _mind_neither_slow_spells_nor_other_tests():
     """Real workers share the machine with other tests. The made-up machine of tests/execute undoes this."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(run_command, "PLAN", replace(run_command.PLAN, least_round_seconds=0, extra_rounds=0))
+        patch.setattr(run_command, "PLAN", replace(run_command.PLAN, best_times=BestTimes()).with_rounds(extra=0))
         patch.setattr(pool, "free_cores", lambda wanted: wanted)
         patch.setattr(jobs.SideRecord, "is_oversubscribed", True)
         yield

@@ -16,6 +16,7 @@ FLOORS = [
     {"__init__", "opperf", "api", "cli", "utils", "pytest_suite", "_pytest_timing", "_notebook"},
     {"tasks"},
     {"report"},
+    {"comparison"},
     {"execute"},
     {"worker"},
     {"backends", "nd_operations"},
@@ -26,7 +27,7 @@ FLOORS = [
     {"core"},
 ]
 FLOOR_OF = {part: number for number, parts in enumerate(FLOORS) for part in parts}
-PARENTS_SIDE = {"tasks", "report", "execute", "dumps", "rules", "core"}
+PARENTS_SIDE = {"tasks", "report", "comparison", "execute", "dumps", "rules", "core"}
 WORKERS_SIDE = {"worker", "backends", "nd_operations", "kernels", "torch_private"}
 
 # When a category's `run_*` function is called.

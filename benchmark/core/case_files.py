@@ -6,6 +6,8 @@ import ast
 import contextlib
 import re
 import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from benchmark.core.call_parser import Lets, parse_call
@@ -16,6 +18,8 @@ from benchmark.core.errors import UsageError
 from benchmark.core.files import StrPath, read_text
 from benchmark.core.tensor_spec import T
 
+ORDER = "# order: "  # starts a comment that goes on with the numbers of calls, in the order of a step
+_PAGE_FAULTS = re.compile(r"#.*\bpage faults: (\d{1,7})\b")
 _COUNT_FIRST = re.compile(r"(\d{1,18})\s*[x×*,:]?\s+(?=[^\W\d]|[(\[])")
 _COUNT_LAST = re.compile(r"(?<=\))[\s,]*+[x×*]?\s*+(\d{1,18})$")
 _COMMENT = re.compile(r"""('[^']*'|"[^"]*")|#.*""")
@@ -33,6 +37,8 @@ _SAVED_STATISTICS: dict[str, tuple[int, tuple[int, ...]]] = {
 
 class CaseFile(list[tuple[Call, int]]):
     has_counts = False  # it says how often a model makes its calls, and is no mere list of them
+    order: Sequence[Call] = ()  # in which the model makes them, if the file says so
+    page_faults: Mapping[Call, int] = {}  # that each call took in the model, where it says so
 
 
 def read_cases(path: StrPath, device: str = "cpu", lets: Lets = ()) -> CaseFile:
@@ -42,7 +48,12 @@ def read_cases(path: StrPath, device: str = "cpu", lets: Lets = ()) -> CaseFile:
     """
     counts: dict[Call, int] = {}
     operator, has_counts = None, False
+    page_faults: dict[Call, int] = {}
+    by_number: dict[str, Call] = {}
+    numbers_in_order: list[str] = []
     for number, raw in enumerate(read_text(path).split("\n"), 1):
+        if raw.startswith(ORDER):
+            numbers_in_order += raw.removeprefix(ORDER).split()
         line = _COMMENT.sub(lambda match: match[1] or "", raw).strip()
         if not line or line.startswith(("```", "~~~")):
             continue
@@ -57,12 +68,18 @@ def read_cases(path: StrPath, device: str = "cpu", lets: Lets = ()) -> CaseFile:
         except UsageError as error:
             raise UsageError(f"{path}:{number}: {error}") from None
         counts[call], has_counts = counts.get(call, 0) + (count or 1), has_counts or count is not None
+        if match := _PAGE_FAULTS.search(raw):
+            page_faults[call] = int(match[1])
+        by_number[str(len(by_number) + 1)] = call
         if len(counts) > MAX_CASES:
             raise UsageError(f"{path} holds more than the limit of {MAX_CASES:,} cases; split it")
     if not counts:
         raise UsageError(f"{path}: it holds no calls")
     found = CaseFile(counts.items())
-    found.has_counts = has_counts
+    found.has_counts, found.page_faults = has_counts, page_faults
+    order = [by_number[number] for number in numbers_in_order if number in by_number]
+    if Counter(order) == counts:  # else the file has been edited since
+        found.order = order
     return found
 
 

@@ -29,6 +29,8 @@ class Case:
     # Set if the case is one of a model's: the bytes of the weights that all of the model's calls read in a step.
     step_weight_bytes: int | None = field(default=None, compare=False)
     weights: tuple[int, ...] = field(default=(), compare=False)  # of such a case, by their numbers among its tensors
+    places: tuple[int, ...] = field(default=(), compare=False)  # of its calls among the step's, if those are known
+    page_faults: int = field(default=0, compare=False)  # that each of them took in the model
     op: str = ""
     category: str | None = None
     backends: tuple[str, ...] = ()  # to measure beside eager, unless the run names a backend

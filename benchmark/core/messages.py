@@ -232,5 +232,6 @@ class ModelProfile:
     traces: list[Trace] = field(default_factory=list)
     wall_us: list[float] = field(default_factory=list)  # of an unprofiled step, before each trace
     varies: bool = False  # the operators differ from step to step
-    cases: Counter[tuple[str, str]] = field(default_factory=Counter)  # by text, and what was assumed
+    calls: list[tuple[str, str]] = field(default_factory=list)  # in their order: each one's text, and what was assumed
+    page_faults: Counter[tuple[str, str]] = field(default_factory=Counter)  # that those take in a step
     left_out: Counter[tuple[str, str, str]] = field(default_factory=Counter)  # by operator, shapes and reason

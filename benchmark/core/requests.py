@@ -115,8 +115,11 @@ class Adapt(Request[None]):
 class ReplayStep(Request[list[messages.Replayed]]):
     """Takes open passes in turn, as the operators of one model's step."""
 
-    counts: Sequence[tuple[int, int]]  # each slot, and its calls in a step
-    seconds: float  # whole steps are replayed for about this long
+    slots: Sequence[int]
+    order: Sequence[int]  # the calls of a step, each by its place among `slots`
+    seconds: float  # of whole steps beside which the reference workload takes at most `limit_us`
+    limit_us: float
+    patience: float  # seconds, for such steps
 
 
 class TimePageFault(Request[float]):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from benchmark.core.case_files import ORDER
 from benchmark.core.errors import UsageError, one_line
 from benchmark.dumps.arguments import Undescribed, call_of
 from benchmark.dumps.attribution import Attribution, attribute
@@ -23,15 +25,27 @@ class SavedCases:
 
     cases: Counter[tuple[str, str]] = field(default_factory=Counter)  # by text, and what was assumed
     left_out: Counter[tuple[str, str, str]] = field(default_factory=Counter)  # by operator, shapes and reason
+    order: list[tuple[str, str]] = field(default_factory=list)  # of the calls, if it is known
+    page_faults: Counter[tuple[str, str]] = field(default_factory=Counter)  # of all calls of each case in a step
 
     def text(self) -> str:
         lines = ["# The calls of a profile, each after its count. Time them with: opperf run --cases FILE"]
         for (call, assumed), count in _most_first(self.cases):
-            lines.append(f"{count} {call}" + (f"  # assumed: {assumed}" if assumed else ""))
+            faults = round(self.page_faults.get((call, assumed), 0) / count)
+            remarks = filter(
+                None, [f"assumed: {assumed}" if assumed else "", f"page faults: {faults}" if faults else ""]
+            )
+            lines.append("  # ".join(filter(None, [f"{count} {call}", "; ".join(remarks)])))
         if self.left_out:
             lines += ["", "# Calls that the profile does not describe fully:"]
         for (op, shapes, reason), count in _most_first(self.left_out):
             lines.append(f"# {count} {one_line(op)} on {one_line(shapes)}: {reason}")
+        if self.order:
+            numbers = {case: str(number) for number, (case, _) in enumerate(_most_first(self.cases), 1)}
+            lines += ["", "# The order in which the step makes these calls, by their numbers from 1:"]
+            lines += textwrap.wrap(
+                " ".join(map(numbers.__getitem__, self.order)), 120, initial_indent=ORDER, subsequent_indent=ORDER
+            )
         return "\n".join(lines) + "\n"
 
 

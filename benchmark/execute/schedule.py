@@ -74,7 +74,7 @@ def _time(
         yield finished
     scheduler.speed.remember()
     if replays:
-        steps.replay_steps(pool, [*timed.values()], plan)
+        steps.replay_steps(pool, [*timed.values()], plan, quick_limit_us(scheduler.speed.quick_us))
     if timed and (replays or scheduler.batches > 1):  # early rows learn of the full speed that came later
         sides = [record for measurement in timed.values() for record in measurement.sides]
         trust.find_best_times(sides, scheduler.speed)
@@ -85,7 +85,9 @@ def _time(
 def _price_page_faults(pool: Pool, sides: Sequence[SideRecord], speed: Speed) -> None:
     for record in sides:
         if any(one.best and one.best.page_faults for one in record.passes.values()):
-            record.page_fault_us = pool.page_fault_us(record.side.launch, record.side.settings, quick_limit_us(speed.quick_us))
+            record.page_fault_us = pool.page_fault_us(
+                record.side.launch, record.side.settings, quick_limit_us(speed.quick_us)
+            )
 
 
 class _Scheduler:

@@ -30,12 +30,16 @@ _REMEMBERED_SECONDS = 14 * 24 * 3600  # a machine that has become slower for goo
 _LEAST_REMEMBERED_READINGS = 10
 
 
+def speeds_folder() -> Path:
+    return files.cache_folder() / "speeds"
+
+
 class Memory:
     """The full speeds of one machine's latest runs. Nothing depends on the file: a run without it knows less."""
 
     def __init__(self, environment: Mapping[str, Any]) -> None:
         machine = {key: environment.get(key) for key in LIKENESS} | {"reference": REFERENCE_VERSION}
-        self._path = Path(files.cache_folder(), "speeds", f"{environment_id(machine)}.json")
+        self._path = speeds_folder() / f"{environment_id(machine)}.json"
 
     def _runs(self) -> list[tuple[float, float]]:
         """Return when each run ended, and its reference time at full speed."""

@@ -1,7 +1,7 @@
 """Times the cases of a model as the model meets them, by replaying them together as one step.
 
 Each case has been measured by itself first, which shows that it runs and gives its profile. Its slices are then
-replaced by one from each replay. A replay has a fresh worker, whose heap is left to glibc as in the model's program.
+replaced by one from each replay. Each replay has a fresh worker.
 """
 
 from __future__ import annotations
@@ -9,10 +9,10 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from benchmark.core import requests
 from benchmark.core.calls import tensors_of
+from benchmark.core.cases import Case
 from benchmark.core.noise import CONTENDED
 from benchmark.core.slices import Slice
 from benchmark.core.vocabulary import Flag
@@ -25,11 +25,13 @@ from benchmark.execute.processes import Refused
 from benchmark.rules.weights import bytes_of, weight_bytes
 
 _REPLAYS = 4
-_REPLAY_SECONDS = 0.5
+_REPLAY_SECONDS = 0.2
+_PATIENCE_SECONDS = 1.5  # of each, for a core at full speed
 _MOST_STEP_US = 2e6  # a longer step is replayed with fewer calls of each case
 _MOST_STEP_CALLS = 5000
 _MEMORY_SHARE = 0.2  # of the machine's, for the cases of one replay
 _USUAL_MEMORY_GB = 8
+_GOLDEN_RATIO = 0.618034  # its multiples spread cases of one count evenly over a step
 _MOST_SINGLES = 100  # that are kept of one replay
 
 
@@ -44,8 +46,11 @@ def is_replayed(job: Job) -> bool:
     return len(job.sides) == 1 and is_plain and side.subject.step_weight_bytes is not None
 
 
-def replay_steps(pool: Pool, measurements: Sequence[Measurement], plan: Plan) -> None:
-    """Give each pass the slices of its replays. One that cannot be replayed keeps those that it has."""
+def replay_steps(pool: Pool, measurements: Sequence[Measurement], plan: Plan, limit_us: float) -> None:
+    """Give each pass the slices of its replays. One that cannot be replayed keeps those that it has.
+
+    A core is at its full speed while the reference workload takes at most `limit_us`.
+    """
     steps: dict[object, list[Measurement]] = {}
     for measurement in (one for one in measurements if is_replayed(one.job)):
         side = measurement.job.sides[0]
@@ -55,7 +60,7 @@ def replay_steps(pool: Pool, measurements: Sequence[Measurement], plan: Plan) ->
             for direction in step[0].sides[0].passes:
                 timed = [one for one in step if _pass(one, direction).slices and _pass(one, direction).is_open]
                 for part in _parts_that_fit(timed, direction):
-                    _replay_part(pool, part, direction, plan)
+                    _replay_part(pool, part, direction, plan, limit_us)
     pool.retire_workers()
 
 
@@ -73,25 +78,27 @@ def _parts_that_fit(step: Sequence[Measurement], direction: str) -> Iterator[lis
         yield from (list(step[first::count]) for first in range(count))
 
 
-def _replay_part(pool: Pool, part: Sequence[Measurement], direction: str, plan: Plan) -> None:
+def _replay_part(pool: Pool, part: Sequence[Measurement], direction: str, plan: Plan, limit_us: float) -> None:
     replays: list[list[tuple[Slice, list[float]]]] = []
     try:
         for number in range(_REPLAYS):
             pool.retire_workers()
             pool.layout = number % plan.rounds.layouts
             with contextlib.suppress(Refused, SideFailed):
-                replays += filter(None, [_replay(pool, part, direction, plan, number)])
+                replays += filter(None, [_replay(pool, part, direction, plan, number, limit_us)])
     finally:
         for measurement, found in zip(part, zip(*replays, strict=True), strict=False):
             record = _pass(measurement, direction)
-            record.slices, record.visits, record.returned = [piece for piece, _ in found], [], []
+            record.slices, record.visits = [piece for piece, _ in found], []
+            if measurement.job.sides[0].subject.places and direction == "forward":  # the model's own are in the time
+                record.returned = []
             record.singles_us = [time_us for _, times_us in found for time_us in times_us]
             record.disturbances.contended.clear()
             measurement.sides[0].note(Flag.IN_STEP)
 
 
 def _replay(
-    pool: Pool, part: Sequence[Measurement], direction: str, plan: Plan, number: int
+    pool: Pool, part: Sequence[Measurement], direction: str, plan: Plan, number: int, limit_us: float
 ) -> list[tuple[Slice, list[float]]]:
     """Return each case's slice and single times from one replay, or nothing if other work has spoilt it."""
     records = [measurement.sides[0] for measurement in part]
@@ -108,19 +115,42 @@ def _replay(
         link.open(0)
         weight_sets = math.ceil(count * copies_a_call) if weight_bytes(record.side.subject) else 1
         conditions.adapt(link, [0], min(max(weight_sets, 1), conditions.MOST_WEIGHT_SETS))
-        slots.append((link.slot(0), math.ceil(count * share)))
+        slots.append(link.slot(0))
     if (seconds_left := plan.limits.deadline - pool.clock()) <= _REPLAY_SECONDS:
         raise OutOfTime
     replayed = pool.ask(
-        link.workers[0], requests.ReplayStep(slots, _REPLAY_SECONDS), min(seconds_left, plan.limits.timeout)
+        link.workers[0],
+        requests.ReplayStep(
+            slots,
+            _order([record.side.subject for record in records], share),
+            _REPLAY_SECONDS,
+            limit_us,
+            min(_PATIENCE_SECONDS, seconds_left / _REPLAYS / 2),
+        ),
+        min(seconds_left, plan.limits.timeout),
     )
     if replayed[0].timing.waiting >= CONTENDED and not records[0].is_oversubscribed:
         return []
     return [(timing.as_slice(number, number, len(times_us)), times_us[:_MOST_SINGLES]) for times_us, timing in replayed]
 
 
+def _order(cases: Sequence[Case], share: float) -> list[int]:
+    """Return the calls of a step by their cases' numbers, with this share of each case's.
+
+    Where the model's own order is not known, each case's calls are spread evenly.
+    """
+    is_known = all(len(case.places) == case.count for case in cases)
+    calls: list[tuple[float, int]] = []
+    for number, case in enumerate(cases):
+        kept = math.ceil((case.count or 1) * share)
+        places = (
+            case.places[:kept] if is_known else [(call + number * _GOLDEN_RATIO % 1) / kept for call in range(kept)]
+        )
+        calls += [(place, number) for place in places]
+    return [number for _, number in sorted(calls)]
+
+
 def _stand_in(record: SideRecord, direction: str) -> Measurement:
     """Return a measurement to prepare the case with. A failure in a replay is no fault of the case's own row."""
-    side = replace(record.side, launch=replace(record.side.launch, leaves_heap_alone=True))
     passes = {direction: PassRecord(behaviour=record.passes[direction].behaviour)}
-    return Measurement(Job((side,)), 0, [SideRecord(side, passes, record.facts)])
+    return Measurement(Job((record.side,)), 0, [SideRecord(record.side, passes, record.facts)])

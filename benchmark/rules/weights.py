@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from benchmark.core.calls import Call, tensors_of
@@ -42,8 +43,13 @@ def weight_bytes(case: Case) -> int:
     return bytes_of(specs[number] for number in case.weights)
 
 
-def as_one_step(cases: list[Case]) -> list[Case]:
-    """Mark cases with counts as the calls that one model makes in a step."""
-    cases = [replace(case, weights=tuple(weights_of(case.calls[0]))) for case in cases]
+def as_one_step(cases: list[Case], order: Sequence[Call] = ()) -> list[Case]:
+    """Mark cases with counts as the calls that one model makes in a step, in this `order` if it is known."""
+    places = defaultdict(list)
+    for place, call in enumerate(order):
+        places[call].append(place)
+    cases = [
+        replace(case, weights=tuple(weights_of(case.calls[0])), places=tuple(places[case.calls[0]])) for case in cases
+    ]
     total = sum(weight_bytes(case) * (case.count or 1) for case in cases)
     return [replace(case, step_weight_bytes=total) for case in cases]

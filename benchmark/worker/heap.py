@@ -73,6 +73,16 @@ def return_pages() -> None:
         _libc().malloc_trim(0)
 
 
+def take_page_faults(count: int) -> float:
+    """Fault so many pages in and give them back, and return the microseconds that this takes."""
+    start = time.perf_counter_ns()
+    with mmap.mmap(-1, count * mmap.PAGESIZE, flags=mmap.MAP_PRIVATE) as memory:
+        with contextlib.suppress(OSError):  # the kernel has no huge pages
+            memory.madvise(mmap.MADV_NOHUGEPAGE)
+        torch.frombuffer(memory, dtype=torch.uint8)[:: mmap.PAGESIZE].fill_(1)
+    return (time.perf_counter_ns() - start) / 1000
+
+
 def timed_return_ns() -> int:
     """Return the heap's free pages, and give the time that this takes beyond finding none."""
     start = time.perf_counter_ns()

@@ -2,18 +2,23 @@
 
 There a call reads weights of its own, which the rest of the step has pushed out of the caches, and an activation that
 the call before has just written. Other operators have run since its last call, and its result outlives the next call.
+
+Which calls take page faults depends on every small allocation of the model's process, so a replay cannot lead the heap
+the same way. It keeps the heap's pages, and has each call take as many page faults as it took in the model.
 """
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
 from benchmark.core.messages import Replayed, Timing
-from benchmark.worker import host
+from benchmark.worker import heap, host
 from benchmark.worker.calls.inputs import memory_of
 from benchmark.worker.reference import cycles_us, reference_us
 from benchmark.worker.subjects.base import Subject
@@ -21,64 +26,85 @@ from benchmark.worker.timer import waiting_from_now
 
 _WARMING_STEPS = 2
 _LEAST_STEPS = 3
-_GOLDEN_RATIO = 0.618034  # its multiples spread the cases that have one count evenly over the step
 _LEAST_READ_BYTES = 2**14  # reading a smaller activation would disturb the caches more than it warms them
+_LEAST_CHARGED_FAULTS = 16  # fewer cost less than mapping them would
 _LEAST_FAULTING_US = 50  # page faults are not counted for a quicker call, which the system call would slow
+
+
+class _Call(NamedTuple):
+    time_us: float
+    page_faults: int
+
+
+class _Step(NamedTuple):
+    calls: list[_Call]
+    reference_us: float  # the slower of those before and after it
 
 
 class _Case:
     def __init__(self, subject: Subject) -> None:
         self.workload = subject.workload
-        dense = [tensor for tensor in subject.activations() if tensor.layout == torch.strided]
-        self.activations = [
-            memory_of(tensor).view(torch.uint8) for tensor in dense if tensor.nbytes >= _LEAST_READ_BYTES
+        large = [
+            tensor
+            for tensor in subject.activations()
+            if tensor.layout == torch.strided and tensor.nbytes >= _LEAST_READ_BYTES
         ]
-        self.times_us: list[float] = []
-        self.page_faults = 0
-        self.may_fault = True
+        self._activations = [memory_of(tensor).view(torch.uint8) for tensor in large]
+        self._page_faults = subject.case.page_faults if heap.HEAP.is_steered and subject.direction == "forward" else 0
+        self._may_fault = True
 
-    def call(self) -> object:
-        """Time one call, and return its result."""
-        for memory in self.activations:
+    def call(self) -> tuple[object, _Call]:
+        """Time one call, and return its result too."""
+        for memory in self._activations:
             memory.amax()
-        faults = host.page_faults() if self.may_fault else 0
+        faults = host.page_faults() if self._may_fault else 0
         result, time_us = self.workload.next_call()
-        self.page_faults += host.page_faults() - faults if self.may_fault else 0
-        self.times_us.append(time_us)
-        return result
-
-    def forget_warming(self) -> None:
-        self.may_fault = max(self.times_us) >= _LEAST_FAULTING_US
-        self.times_us, self.page_faults = [], 0
+        faults = host.page_faults() - faults if self._may_fault else 0
+        if (missing := self._page_faults - faults) >= _LEAST_CHARGED_FAULTS:
+            time_us, faults = time_us + heap.take_page_faults(missing), self._page_faults
+        self._may_fault = time_us >= _LEAST_FAULTING_US
+        return result, _Call(time_us, faults)
 
 
-def replay(subjects: Sequence[tuple[Subject, int]], seconds: float) -> list[Replayed]:
-    """Replay whole steps for about `seconds`. Each subject comes with its number of calls in a step."""
-    cases = [_Case(subject) for subject, _ in subjects]
-    places = sorted(
-        ((call + number * _GOLDEN_RATIO % 1) / count, number)
-        for number, (_, count) in enumerate(subjects)
-        for call in range(count)
-    )
-    step = [cases[number] for _, number in places]
+def replay(
+    subjects: Sequence[Subject], order: Sequence[int], seconds: float, limit_us: float, patience: float
+) -> list[Replayed]:
+    """Replay whole steps. `order` has the calls of one, each by its subject's number.
+
+    Only steps beside which the reference workload took at most `limit_us` count, once they have lasted `seconds`. After
+    `patience` further seconds, those that came nearest to that count.
+    """
+    cases = [_Case(subject) for subject in subjects]
     with cases[0].workload.mode():
+        start = time.perf_counter()
         for _ in range(_WARMING_STEPS):
-            _run(step)
-        for case in cases:
-            case.forget_warming()
-        references_us, waiting, end = [reference_us()], waiting_from_now(), time.perf_counter() + seconds
-        while len(references_us) <= _LEAST_STEPS or time.perf_counter() < end:
-            _run(step)
-            references_us.append(reference_us())
-    shared = Timing(0, statistics.median(references_us), 0, waiting(), cycles_us())
-    return [
-        Replayed(case.times_us, shared._replace(time_us=sum(case.times_us), page_faults=case.page_faults))
-        for case in cases
-    ]
+            _run(cases, order)
+        wanted = max(math.ceil(seconds * _WARMING_STEPS / (time.perf_counter() - start)), _LEAST_STEPS)
+        steps, waiting, end = list[_Step](), waiting_from_now(), time.perf_counter() + seconds + patience
+        while len(steps) < wanted or (
+            time.perf_counter() < end and sum(s.reference_us <= limit_us for s in steps) < wanted
+        ):
+            steps.append(_run(cases, order))
+    steps = sorted(steps, key=lambda step: step.reference_us)[:wanted]
+    shared = Timing(0, statistics.median(step.reference_us for step in steps), 0, waiting(), cycles_us())
+    calls: list[list[_Call]] = [[] for _ in cases]
+    for step in steps:
+        for number, call in zip(order, step.calls, strict=True):
+            calls[number].append(call)
+    return [_summed(own, shared) for own in calls]
 
 
-def _run(step: Sequence[_Case]) -> None:
-    result = None
-    for case in step:
-        result = case.call()
+def _run(cases: Sequence[_Case], order: Sequence[int]) -> _Step:
+    before_us, calls, result = reference_us(), [], None
+    for number in order:
+        result, call = cases[number].call()
+        calls.append(call)
     del result
+    return _Step(calls, max(before_us, reference_us()))
+
+
+def _summed(calls: Sequence[_Call], shared: Timing) -> Replayed:
+    times_us = [call.time_us for call in calls]
+    return Replayed(
+        times_us, shared._replace(time_us=sum(times_us), page_faults=sum(call.page_faults for call in calls))
+    )

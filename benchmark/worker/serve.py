@@ -16,7 +16,7 @@ from benchmark.core.backend_names import has_own_runtime
 from benchmark.core.cases import Case
 from benchmark.core.channel import Channel
 from benchmark.core.errors import describe
-from benchmark.core.messages import Details, Difference, Failure, Opened, Reaction, Settled, Timing
+from benchmark.core.messages import Details, Difference, Failure, Opened, Reaction, Replayed, Settled, Timing
 from benchmark.core.rungs import USER_RUNGS
 from benchmark.core.vocabulary import Status
 from benchmark.rules.spellings import SPELLINGS, USER_SPELLINGS, Spelling
@@ -95,7 +95,7 @@ def answers(slots: Slots) -> dict[type, Callable[[Any], Any]]:
         **requests.Open.by(slots.open),
         **requests.Examine.by(lambda ask: behaviour.examine(slots[ask.slot], ask.tries_values)),
         **requests.Adapt.by(lambda ask: slots[ask.slot].adapt(ask.maps_blocks, ask.value_sets, ask.weight_sets)),
-        **requests.ReplayStep.by(lambda ask: replay.replay([(slots[slot], n) for slot, n in ask.counts], ask.seconds)),
+        **requests.ReplayStep.by(slots.replay_step),
         **requests.TimePageFault.by(lambda ask: heap.page_fault_us(ask.limit_us)),
         **requests.Time.by(lambda ask: timer.time_turns([(slots[turn.slot].workload, turn) for turn in ask.turns])),
         **requests.TimeSingly.by(lambda ask: slots[ask.slot].workload.time_singly(ask.calls, ask.untimed)),
@@ -177,6 +177,9 @@ class Slots(dict[int, Subject]):
             return None
         workload = self.held.resume(ask.number) if ask.is_held else self[ask.number].workload
         return timer.visit(workload, ask.calls, before_us)
+
+    def replay_step(self, ask: requests.ReplayStep) -> list[Replayed]:
+        return replay.replay([self[slot] for slot in ask.slots], ask.order, ask.seconds, ask.limit_us, ask.patience)
 
     def details(self, ask: requests.CountDetails) -> Details:
         subject = self[ask.slot]

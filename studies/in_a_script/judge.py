@@ -1,9 +1,12 @@
 """Time one call or one model as an ordinary script meets it: plain PyTorch on one thread, and nothing else set.
 
-    python studies/in_a_script/judge.py JOB
+    python studies/in_a_script/judge.py JOB QUIET_US
 
 JOB is JSON: the arguments of `time_model` if it has a `model`, else those of `time_call`. The answer is printed as
 JSON. A process takes one job, so that no call inherits another's heap.
+
+A shared machine has slow spells that outlast a second. QUIET_US is what `yardstick_us` gives outside them, and a job
+goes on until it has met that speed for long enough. Without arguments, this prints that figure.
 """
 
 import itertools
@@ -14,6 +17,7 @@ import statistics
 import sys
 import textwrap
 import time
+import timeit
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -30,6 +34,10 @@ WINDOW_SECONDS = 0.02
 BATCH_SECONDS = 0.002  # between two readings of the clock
 CALL_SECONDS = 0.7
 LEAST_WINDOWS = 3
+QUIET_SECONDS = 0.3  # of windows outside slow spells
+QUIET_FACTOR = 1.12
+MOST_SECONDS = 10
+WATCHING_SECONDS = 15
 MODEL_SECONDS = 3
 LEAST_STEPS = 8
 MOST_PROFILED_STEPS = 40  # reading a longer profile takes seconds
@@ -40,6 +48,15 @@ Timer = Callable[[int], float]  # makes that many calls, and returns their secon
 def page_faults() -> int:
     """Return this process's minor page faults so far."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+
+def yardstick_us() -> float:
+    """Return the time of a little plain Python, which shows whether the machine is in a slow spell."""
+    return min(timeit.repeat("sum(range(1000))", number=5, repeat=3)) * 1e6
+
+
+def is_quiet() -> bool:
+    return yardstick_us() < QUIET_FACTOR * float(sys.argv[2])
 
 
 def make_tensor(shape: list[int], dtype: str, values: list[float] | str) -> Tensor:
@@ -124,15 +141,18 @@ def windows(timer: Timer, least_calls: int) -> Iterator[tuple[float, float]]:
     """Yield the mean microseconds and page faults of a call, for one window after another."""
     timer(2)
     batch = max(least_calls, math.ceil(BATCH_SECONDS / timer(1)))
-    end = time.perf_counter() + CALL_SECONDS
+    start, quiet_windows, quiet_seconds, was_quiet = time.perf_counter(), 0, 0.0, is_quiet()
     for done in itertools.count():
-        if done >= LEAST_WINDOWS and time.perf_counter() > end:
+        has_enough = quiet_windows >= LEAST_WINDOWS and quiet_seconds >= QUIET_SECONDS
+        if done >= LEAST_WINDOWS and time.perf_counter() - start > (CALL_SECONDS if has_enough else MOST_SECONDS):
             return
         calls, seconds, faults_before = 0, 0.0, page_faults()
         while seconds < WINDOW_SECONDS or calls < 2:
             seconds += timer(batch)
             calls += batch
         yield seconds / calls * 1e6, (page_faults() - faults_before) / calls
+        if was_quiet & (was_quiet := is_quiet()):
+            quiet_windows, quiet_seconds = quiet_windows + 1, quiet_seconds + seconds
 
 
 def time_call(python: str, inputs: dict[str, dict], backward: bool, least_calls: int, setup: str) -> dict[str, Any]:
@@ -179,9 +199,12 @@ def time_model(model: str) -> dict[str, float]:
     timer = loop_timer(step, [()])
     timer(3)
     steps_us: list[float] = []
-    faults_before, end = page_faults(), time.perf_counter() + MODEL_SECONDS
-    while len(steps_us) < LEAST_STEPS or time.perf_counter() < end:
+    faults_before, start, quiet_steps = page_faults(), time.perf_counter(), 0
+    while time.perf_counter() - start < (
+        MODEL_SECONDS if quiet_steps >= max(LEAST_STEPS, len(steps_us) / 3) else 3 * MOST_SECONDS
+    ):
         steps_us.append(timer(1) * 1e6)
+        quiet_steps += is_quiet()
     faults = (page_faults() - faults_before) / len(steps_us)
     step_us = statistics.quantiles(steps_us)[0]
     profiled_us = statistics.quantiles(profile_operators(step, min(len(steps_us), MOST_PROFILED_STEPS)))[0]
@@ -194,6 +217,11 @@ def time_model(model: str) -> dict[str, float]:
 
 
 def main() -> None:
+    if len(sys.argv) == 1:
+        end = time.perf_counter() + WATCHING_SECONDS
+        readings_us = list(itertools.takewhile(lambda _: time.perf_counter() < end, iter(yardstick_us, None)))
+        print(json.dumps({"quiet_us": statistics.quantiles(readings_us, n=20)[0]}))
+        return
     job = json.loads(sys.argv[1])
     torch.set_num_threads(1)
     torch.manual_seed(0)

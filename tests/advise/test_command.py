@@ -4,14 +4,14 @@ import csv
 import io
 import json
 import shlex
-from dataclasses import replace
 
 import pytest
 import torch
 
 import benchmark
+from benchmark.comparison import stages
 from benchmark.rules import spellings
-from benchmark.tasks.advise import bench, command
+from benchmark.tasks.advise import command
 
 MINE = """
 import time
@@ -36,8 +36,10 @@ benchmark.spelling("mine.slow(x)", {instead!r}, {caveat!r})
 
 @pytest.fixture(autouse=True)
 def _briefly(monkeypatch):
-    monkeypatch.setattr(bench, "_CONFIRMING_ROUNDS", 5)
-    monkeypatch.setattr(command, "SCREENING", replace(command.SCREENING, paired_round_us=1000, rounds_per_process=5))
+    monkeypatch.setattr(stages, "_CONFIRMING_ROUNDS", 5)
+    monkeypatch.setattr(
+        command, "SCREENING", command.SCREENING.with_slices(paired_round_us=1000).with_rounds(per_process=5)
+    )
 
 
 def advise(opperf, tmp_path, body, instead, *words, caveat=None):

@@ -6,7 +6,6 @@ import ctypes.util
 import io
 import json
 import shlex
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -30,7 +29,7 @@ def climbed(tmp_path_factory):
     loads = ["--load", EXAMPLES / "my_rungs.py", "--load", Path(__file__).with_name("troubled_rungs.py")]
     rungs = ["--rung", "slow,wrong,raises,dies,checked,unit,device", "--table", "checked"]
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(io.StringIO()) as out:
-        patch.setattr(command, "PLAN", replace(command.PLAN, rounds=3, slow_rounds=3, round_us=1000))
+        patch.setattr(command, "PLAN", command.PLAN.with_rounds(count=3).with_slices(round_us=1000))
         status = main([str(word) for word in ["overhead", "relu", *loads, *DEVICE, *rungs, "-o", path]])
     return status, out.getvalue(), path
 

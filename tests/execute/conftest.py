@@ -12,6 +12,7 @@ import pytest
 from benchmark.core.calls import tensors_of
 from benchmark.core.graph_summary import Node
 from benchmark.core.messages import (
+    Behaviour,
     Counts,
     Details,
     Difference,
@@ -19,9 +20,10 @@ from benchmark.core.messages import (
     Failure,
     Opened,
     Profiled,
+    Replayed,
     Settled,
+    SingleTimes,
     Timing,
-    Visited,
 )
 from benchmark.core.vocabulary import Status
 from benchmark.execute import jobs, pool
@@ -43,11 +45,14 @@ class Visit:
     is_awake: bool  # other calls came just before
     text: str  # of the case
     interpreter: int  # the fork server's number
+    returns_memory: bool  # glibc returns the memory of each call
+    value_sets: int  # that it rotates through
     call_us: float = 10
-    best_us: float | None = None  # of a visit's quickest slice, if its slices differ
+    is_in_step: bool = False
     reference_us: float = 20
     cycles_us: float = 4
-    page_faults: int = 0
+    page_faults: int = 0  # of a call
+    is_growing: bool = False  # those are of a heap that grows
     waiting: float = 0
     trouble: str | None = None  # hang, crash or raise
 
@@ -61,6 +66,9 @@ class Machine:
         self.free_cores, self.room = 4, 1000
         self.environment, self.accelerators, self.imports, self.profiled = {}, (), [], Profiled([], [], True)
         self.cores, self.details = 2, Details()  # that a call keeps busy, and its memory and work
+        self.behaviours, self.controls_heap = {}, True  # by operator, what examining it shows
+        self.pauses = {}  # by operator: every so many calls, one takes this much longer
+        self.replays = []  # the counts of each
         self.during_hang = lambda: None
 
     def server(self, launch):
@@ -92,7 +100,7 @@ class FakeWorker:
         self.requests.append(type(request).__name__)
         return getattr(self, type(request).__name__)(**vars(request))
 
-    def _visit(self, held):
+    def _visit(self, held, **known):
         visit = Visit(
             held.process,
             held.requests,
@@ -102,6 +110,9 @@ class FakeWorker:
             self.is_awake,
             held.text,
             self.server,
+            known.pop("returns_memory", False),
+            held.value_sets,
+            **known,
         )
         held.requests += 1
         self.machine.scripts.get(held.op, lambda visit: None)(visit)
@@ -118,10 +129,15 @@ class FakeWorker:
         return visit
 
     def Settle(self, settings):
-        allocator = settings.allocator or "warm"
-        settled = replace(settings, device=settings.device or "cpu", threads=settings.threads or 4, allocator=allocator)
+        settled = replace(settings, device=settings.device or "cpu", threads=settings.threads or 4)
         uuid = None if settled.device == "cpu" else "0123-abcd"
-        return Settled(settled, {"cores": 4, **self.machine.environment}, uuid, self.machine.accelerators)
+        return Settled(
+            settled,
+            {"cores": 4, **self.machine.environment},
+            uuid,
+            self.machine.accelerators,
+            self.machine.controls_heap,
+        )
 
     def IdentifyCases(self, cases, selection=None):
         return [replace(case, op=case.calls[0].op) for case in cases]
@@ -133,7 +149,7 @@ class FakeWorker:
         key = case.text, settings.backend
         process = self.machine.prepared[key]
         self.held[slot] = SimpleNamespace(
-            op=case.op or case.text, text=case.text, backend=settings.backend, process=process
+            op=case.op or case.text, text=case.text, backend=settings.backend, process=process, value_sets=1, calls=0
         )
         self.machine.prepared[key] += 1
         self.machine.now += 0.01
@@ -142,21 +158,44 @@ class FakeWorker:
         self.held[slot].direction, self.held[slot].requests = direction, -1
         first_us = self._visit(self.held[slot]).call_us
         self.machine.now += first_us / 1e6
-        return Opened(first_us, Facts(self.held[slot].text), None, 1)
+        return Opened(
+            first_us, Facts(self.held[slot].text, runs_users_code=self.held[slot].op in self.machine.pauses), None, 1
+        )
+
+    def _timing(self, held, visit, calls):
+        period, pause_us = self.machine.pauses.get(held.op, (1, 0))
+        pauses, held.calls = (held.calls + calls) // period - held.calls // period, held.calls + calls
+        time_us, faults = calls * visit.call_us + pauses * pause_us, calls * visit.page_faults
+        return Timing(time_us, visit.reference_us, faults, visit.waiting, visit.cycles_us, faults * visit.is_growing)
+
+    def Examine(self, slot, tries_values):
+        held, known = self.held[slot], self.machine.behaviours
+        found = known.get((held.op, held.backend)) or known.get(held.op, Behaviour(call_us=10))
+        return found if tries_values else found._replace(value_sets=1)
+
+    def Adapt(self, slot, maps_blocks, value_sets, weight_sets):
+        self.held[slot].value_sets, self.held[slot].weight_sets = value_sets, weight_sets
 
     def Time(self, turns):
         timings = []
         for turn in turns:
             self.is_awake |= turn.untimed > 0 or turn.calls > 10
-            visit = self._visit(self.held[turn.slot])
-            self.machine.timed.append((self, self.held[turn.slot].op, turn))
-            self.machine.now += (turn.calls + turn.untimed) * visit.call_us / 1e6
-            timings.append(
-                Timing(
-                    turn.calls * visit.call_us, visit.reference_us, visit.page_faults, visit.waiting, visit.cycles_us
-                )
-            )
+            visit = self._visit(held := self.held[turn.slot], returns_memory=turn.returns_memory)
+            self.machine.timed.append((self, held.op, turn))
+            held.calls += turn.untimed
+            timings.append(self._timing(held, visit, turn.calls))
+            self.machine.now += (timings[-1].time_us + turn.untimed * visit.call_us) / 1e6
         return timings
+
+    def ReplayStep(self, slots, order, seconds, limit_us, patience):
+        counts = [(slot, order.count(number)) for number, slot in enumerate(slots)]
+        self.machine.order = [self.held[slots[number]].op for number in order]
+        self.machine.replays.append(
+            {self.held[slot].op: (n, getattr(self.held[slot], "weight_sets", 1)) for slot, n in counts}
+        )
+        self.machine.now += seconds
+        visits = [(self.held[slot], self._visit(self.held[slot], is_in_step=True), count) for slot, count in counts]
+        return [Replayed([visit.call_us] * count, self._timing(held, visit, count)) for held, visit, count in visits]
 
     def Hold(self, slot, made_bytes):
         if len(self.kept) >= self.machine.room:
@@ -172,13 +211,12 @@ class FakeWorker:
             return None
         self.machine.visited.append((self.machine.now, held.op))
         self.machine.now += max(2 * calls * visit.call_us / 1e6, 0.001)
-        return Visited(
-            visit.best_us or visit.call_us, visit.call_us, visit.reference_us, visit.waiting, visit.cycles_us
-        )
+        return self._timing(held, visit, calls)
 
     def TimeSingly(self, slot, calls, untimed):
         self.is_awake = untimed > 0
-        return [self._visit(self.held[slot]).call_us] * calls
+        visit = self._visit(held := self.held[slot])
+        return SingleTimes([self._timing(held, visit, 1).time_us for _ in range(calls)], visit.waiting)
 
     def TimeCpu(self, slot, calls):
         return calls * 10.0 * self.machine.cores, calls * 10.0
@@ -193,6 +231,7 @@ class FakeWorker:
     Load = Enter = PackOutputs = lambda self, **request: None
     CompareOutputs = CheckAccuracy = lambda self, **request: Difference(0.0, None)
     ChangeValues = lambda self, slots, **request: [None] * len(slots)  # noqa: E731
+    TimePageFault = lambda self, limit_us: 2.0  # noqa: E731
     ListFlags = lambda self, slot: []  # noqa: E731
     CountInstructions = lambda self, slot: Counts(1, [700], 0)  # noqa: E731
     CountDetails = lambda self, slot: self.machine.details  # noqa: E731

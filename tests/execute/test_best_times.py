@@ -8,7 +8,8 @@ import pytest
 
 import benchmark
 from benchmark.core import best
-from benchmark.core.messages import Details
+from benchmark.core.slices import Slice
+from benchmark.execute import speed
 from benchmark.execute.cores import BusyMachineWarning
 from benchmark.utils.benchmark_utils import run_performance_test
 from benchmark.utils.common_utils import save_to_file
@@ -53,73 +54,31 @@ def test_intervals_narrow_only_where_many_passes_show_that_processes_agree(machi
     assert steady["best_interval_us"][1] == pytest.approx(10 * math.exp(floor), rel=1e-3)
 
 
-def at_clock(visit, speed):
+def at_clock(visit, clock):
     """For one that is bound by the clock."""
-    visit.call_us, visit.reference_us, visit.cycles_us = 10 / speed, 20 / speed, 4 / speed
+    visit.call_us, visit.reference_us, visit.cycles_us = 10 / clock, 20 / clock, 4 / clock
 
 
-def test_a_passing_boost_of_the_clock_is_no_best_time(machine):
-    machine.scripts["a"] = lambda visit: at_clock(visit, 1.1 if visit.process == 1 else 1)
-    one = run("a").rows[0]["forward"]
-    assert (one["best_us"], one["best_reference_us"]) == (10, 20)
-    assert min(piece["time_us"] / piece["calls"] for piece in one["slices"]) == pytest.approx(10 / 1.1, rel=1e-4)
+def wandering(visit):
+    """The clock goes down and back, and touches its ceiling only now and then."""
+    step = visit.request * 7 + visit.process
+    at_clock(visit, 1 if step % 37 == 0 else 0.88 + 0.006 * (step % 10))
 
 
-def wandering(lowest, wait_us=None):
-    """The clock goes down to `lowest` and back, and touches its ceiling only now and then."""
-
-    def script(visit):
-        step = visit.request * 7 + visit.process
-        at_clock(visit, 1 if step % 37 == 0 else lowest + 0.006 * (step % 10))
-        visit.call_us = wait_us or visit.call_us
-
-    return script
-
-
-@pytest.mark.parametrize("lowest", [0.88, 0.93])
-def test_a_clock_that_wanders_below_a_ceiling_gives_the_time_at_the_ceiling(machine, lowest):
-    machine.scripts["a"] = wandering(lowest)
-    machine.scripts["never_there"] = lambda visit: at_clock(visit, lowest + 0.01 * (1 + visit.request % 5))
-    for one in (row["forward"] for row in run("a", "never_there").rows):
-        assert (one["best_us"], one["best_reference_us"], one["best_cycles_us"]) == pytest.approx((10, 20, 4), rel=1e-4)
-        assert one["wall_us"] > 10.2 and one["best_interval_us"][0] < 10 < one["best_interval_us"][1]
+def test_a_best_time_was_observed_and_follows_from_the_saved_slices_whatever_the_clock_does(machine):
+    machine.scripts["boosted"] = lambda visit: at_clock(visit, 1.1 if visit.process == 1 else 1)
+    machine.scripts["wanders"], machine.scripts["low"] = wandering, lambda visit: at_clock(visit, 0.9)
+    passes = [row["forward"] for row in run("boosted", "wanders", "low").rows]
+    assert [one["best_us"] for one in passes] == pytest.approx([10 / 1.1, 10, 10 / 0.9], rel=1e-4)
+    assert [one["best_cycles_us"] for one in passes] == pytest.approx([4 / 1.1, 4, 4 / 0.9], rel=1e-4)
+    for one in passes:
+        assert one["best_us"] == pytest.approx(min(s["time_us"] / s["calls"] for s in one["slices"]), rel=1e-5)
 
 
-def test_all_rows_of_a_run_hold_for_a_ceiling_that_only_its_middle_has_seen(machine):
-    ops = [f"op{number}" for number in range(1600)]
-    machine.scripts |= dict.fromkeys(ops, lambda visit: at_clock(visit, 0.9 + 0.001 * (visit.request % 3)))
-    machine.scripts |= dict.fromkeys(ops[400:800], wandering(0.9))
-    assert {round(row["forward"]["best_us"], 2) for row in run(*ops).rows} == {10}
-
-
-@pytest.mark.parametrize(("slowed_us", "best_us"), [(20, 10), (10 / 0.9, 10 / 0.9)])
-def test_a_call_seen_at_one_clock_is_scaled_to_the_ceiling_if_slow_spells_slow_it(machine, slowed_us, best_us):
-    def seldom_quick(visit):
-        at_clock(visit, 0.9)
-        if visit.process != 1:
-            visit.call_us, visit.reference_us = slowed_us, 40
-
-    machine.scripts |= dict.fromkeys("abc", lambda visit: at_clock(visit, 0.9 + 0.01 * (int(visit.now * 1000) % 11)))
-    machine.scripts["seldom"] = seldom_quick
-    assert run(*"abc", "seldom").rows[-1]["forward"]["best_us"] == pytest.approx(best_us, rel=1e-4)
-
-
-def test_a_far_ceiling_shortens_nothing(machine):
-    machine.scripts["a"] = wandering(0.8)
-    assert run("a").rows[0]["forward"]["best_us"] > 11.5
-
-
-@pytest.mark.parametrize("wait_us", [100, 20_000])
-def test_a_wait_keeps_its_length_below_a_ceiling(machine, wait_us):
-    machine.scripts |= {"a": wandering(0.9), "waits": wandering(0.9, wait_us)}
-    assert [row["forward"]["best_us"] for row in run("a", "waits").rows] == pytest.approx([10, wait_us], rel=1e-4)
-
-
-@pytest.mark.parametrize(("cores", "peak_bytes"), [(0.1, 0), (2, 2**25)])
-def test_a_call_that_sleeps_or_outgrows_the_caches_is_not_scaled_to_the_ceiling(machine, cores, peak_bytes):
-    machine.scripts["a"], machine.environment = wandering(0.9), {"cache_bytes": 2**25}
-    machine.cores, machine.details = cores, Details(peak_bytes=peak_bytes)
-    assert run("a").rows[0]["forward"]["best_us"] > 10.4
+def test_a_passing_boost_of_the_clock_does_not_make_the_usual_one_a_slow_spell(machine):
+    machine.scripts["a"] = lambda visit: at_clock(visit, 1.2 if visit.process == 1 else 1)
+    assert run("a").rows[0]["flags"] == []
+    assert len(machine.workers_of("a")) == 4
 
 
 def test_a_calm_machine_gets_fewer_visits(machine):
@@ -147,10 +106,10 @@ def test_the_best_time_is_never_above_the_typical_one(machine):
     assert one["best_us"] == one["wall_us"] == pytest.approx(10 / 1.1, rel=1e-4)
 
 
-@pytest.mark.parametrize(("speed", "times", "verdict"), [(0.97, 1, "same"), (0.87, 1, "unsure"), (1.1, 1.25, "slower")])
-def test_compare_allows_for_another_clock(machine, speed, times, verdict):
+@pytest.mark.parametrize(("clock", "times", "verdict"), [(0.97, 1, "same"), (0.87, 1, "unsure"), (1.1, 1.25, "slower")])
+def test_compare_allows_for_another_clock(machine, clock, times, verdict):
     def changed(visit):
-        at_clock(visit, speed)
+        at_clock(visit, clock)
         visit.call_us *= times
 
     base = run("a")
@@ -170,7 +129,7 @@ def test_compare_is_surer_at_equal_clocks_on_one_thread(machine, threads, cycles
 
 
 def test_a_call_that_streams_gets_a_wider_interval_for_the_same_spread():
-    visits = [best.Visit(process, 100 * 1.2**process, 200, 20) for process in range(4)]
+    visits = [Slice(process, process, 1, 100 * 1.2**process, 20) for process in range(4)]
     (_, high), (_, streaming_high) = (best.best_of(visits, 20, streams=one).interval for one in (False, True))
     assert 130 < high < 140 < 170 < streaming_high
 
@@ -192,10 +151,40 @@ def test_a_pass_that_never_met_a_quick_core_may_be_far_quicker(machine):
     assert one["best_interval_us"][0] < 10 < one["best_us"] < one["best_interval_us"][1] < 20
 
 
-def test_a_call_that_is_mostly_slow_for_a_reason_of_its_own_is_uneven(machine):
-    machine.scripts["pauses"] = script(call_us=30, best_us=10)
-    (row,) = run("pauses").rows
-    assert (row["forward"]["best_us"], row["forward"]["wall_us"], row["flags"]) == (10, 30, ["uneven"])
+def in_a_slow_spell(until):
+    return script(lambda visit: visit.now < until, call_us=17, reference_us=34)
+
+
+def test_a_short_run_in_a_slow_spell_waits_for_the_speed_that_earlier_runs_saw(machine):
+    run("a")
+    machine.scripts["a"] = in_a_slow_spell(until=machine.now + 4)
+    (row,) = run("a").rows
+    assert (row["forward"]["best_us"], row["flags"]) == (10, [])
+
+
+def test_if_that_speed_does_not_come_the_interval_reaches_down_to_it(machine):
+    run("a")
+    machine.scripts["a"], start = in_a_slow_spell(until=math.inf), machine.now
+    (row,) = run("a").rows
+    assert row["forward"]["best_interval_us"][0] < 10 < row["forward"]["best_us"] == 17
+    assert "slow-spell" in row["flags"] and machine.now - start < 10
+
+
+def test_a_machine_that_has_become_slower_for_good_is_believed_in_the_end(machine):
+    run("a")
+    machine.scripts["a"] = in_a_slow_spell(until=math.inf)
+    flags = [run("a").rows[0]["flags"] for _ in range(6)]
+    assert "slow-spell" in flags[0] and flags[-1] == []
+
+
+def test_the_speed_of_another_machine_and_a_damaged_memory_count_for_nothing(machine):
+    run("a")
+    machine.scripts["a"], machine.environment = in_a_slow_spell(until=math.inf), {"cpu": "another"}
+    assert run("a").rows[0]["flags"] == []
+    machine.environment = {}
+    for file in speed.speeds_folder().iterdir():
+        file.write_text("[[1, ")
+    assert run("a").rows[0]["flags"] == []
 
 
 def test_a_crash_in_a_visit_is_its_own_cases_and_the_others_go_on(machine):
@@ -209,7 +198,7 @@ def test_a_few_fixed_calls_are_not_the_slow_ones_after_a_sleep(machine, warmup, 
     machine.scripts["a"] = script(lambda visit: not visit.is_awake, call_us=60)
     one = run("a", warmup=warmup, runs=runs).rows[0]["forward"]
     assert (one["best_us"], one["wall_us"], one["p50_us"]) == (10, 10, 10)
-    assert sum(piece["calls"] for piece in one["slices"]) == runs
+    assert sum(piece["calls"] for piece in one["slices"] if not piece.get("visit")) == runs
 
 
 def test_slow_calls_are_made_only_as_often_as_was_asked(machine):

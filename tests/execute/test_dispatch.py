@@ -12,8 +12,9 @@ from benchmark.core.version import VERSION
 from benchmark.execute.cluster import dask_workers
 from benchmark.execute.cluster.dask_link import Lost
 from benchmark.execute.cluster.remote_pool import Hardware, Settled
-from benchmark.execute.jobs import Job, Plan, Side
+from benchmark.execute.jobs import Job, Side
 from benchmark.execute.measuring import measure_all, open_pool
+from benchmark.execute.plan import Plan
 
 
 class FakeLink:

@@ -22,6 +22,10 @@ def script(when=lambda visit: True, **changes):
     return lambda visit: vars(visit).update(changes if when(visit) else {})
 
 
+def slices_of(row):
+    return [piece for piece in row["forward"]["slices"] if not piece.get("visit")]
+
+
 def rounds_of(row, direction="forward"):
     return len({piece["round"] for piece in row[direction]["slices"]})
 
@@ -33,7 +37,7 @@ def test_a_quick_case_gets_four_rounds_in_four_fresh_workers(machine):
     (row,) = run("quick")
     assert (row["status"], row["flags"], row["forward"]["wall_us"]) == ("ok", [], 10)
     assert rounds_of(row) == len(machine.workers_of("quick")) == 4
-    assert {piece["calls"] for piece in row["forward"]["slices"]} == {50}
+    assert {piece["calls"] for piece in slices_of(row)} == {50}
     assert not any(worker.alive for worker in machine.workers)
 
 
@@ -61,8 +65,9 @@ def test_a_batch_ends_once_its_first_round_has_lasted_long_enough(machine):
     assert set(machine.workers_of("two")).isdisjoint(machine.workers_of("long"))
 
 
-def test_the_system_allocator_gives_each_case_workers_of_its_own(machine):
-    run("one", "two", allocator="system")
+def test_an_allocator_that_cannot_be_steered_gives_each_case_workers_of_its_own(machine):
+    machine.controls_heap = False
+    run("one", "two")
     assert set(machine.workers_of("one")).isdisjoint(machine.workers_of("two"))
 
 
@@ -76,22 +81,22 @@ def test_rounds_that_fell_in_a_slow_spell_are_made_up_for(machine):
 @pytest.mark.parametrize("runs", [1, 3, 7, 1000])
 def test_runs_is_the_number_of_timed_calls(machine, runs):
     (row,) = run("quick", runs=runs, warmup=4)
-    assert sum(piece["calls"] for piece in row["forward"]["slices"]) == runs
+    assert sum(piece["calls"] for piece in slices_of(row)) == runs
 
 
 # Disturbances
 
 
 def test_a_growing_heap_is_waited_out(machine):
-    machine.scripts["grows"] = script(lambda visit: visit.request < 24, call_us=30, page_faults=900)
+    machine.scripts["grows"] = script(lambda visit: visit.request < 24, call_us=30, page_faults=9, is_growing=True)
     (row,) = run("grows")
     assert (row["forward"]["wall_us"], row["forward"]["page_faults"], row["flags"]) == (10, 0, [])
 
 
 def test_page_faults_that_never_end_are_the_calls_own(machine):
-    machine.scripts["faults"] = script(page_faults=900)
+    machine.scripts["faults"] = script(page_faults=3)
     (row,) = run("faults")
-    assert (row["status"], row["flags"]) == ("ok", ["page-faults"])
+    assert (row["status"], row["flags"], row["forward"]["page_fault_us"]) == ("ok", ["page-faults"], 6)
 
 
 def test_a_round_that_waited_for_a_core_is_taken_again(machine):
@@ -211,12 +216,13 @@ def test_a_budget_ends_a_comparison_with_what_it_has_bought(machine):
     assert f"bought the usual row {len(row['round_ratios'])} rounds" in result.header["notes"][0]
 
 
-def test_without_fork_the_system_allocator_does_not_cost_each_case_an_interpreter(machine, monkeypatch):
+def test_without_fork_such_an_allocator_does_not_cost_each_case_an_interpreter(machine, monkeypatch):
     names = [f"op{number}" for number in range(60)]
-    run(*names, allocator="system")
+    machine.controls_heap = False
+    run(*names)
     with_fork, machine.workers = len(machine.workers), []
     monkeypatch.setattr(processes, "CAN_FORK", False)
-    assert {row["status"] for row in run(*names, allocator="system")} == {"ok"}
+    assert {row["status"] for row in run(*names)} == {"ok"}
     assert len(machine.workers) <= 8 and with_fork > 200
 
 

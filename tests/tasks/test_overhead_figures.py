@@ -6,7 +6,8 @@ from benchmark.core.call_parser import parse_call
 from benchmark.core.errors import UsageError
 from benchmark.core.rungs import RungCase
 from benchmark.core.settings import Settings
-from benchmark.execute.jobs import Job, Measurement, Side, Slice
+from benchmark.core.slices import Slice
+from benchmark.execute.jobs import Job, Measurement, Side
 from benchmark.tasks.overhead.command import PLAN, Overhead
 from benchmark.tasks.overhead.fit import fit
 from benchmark.tasks.overhead.rows import rows_of
@@ -16,11 +17,11 @@ ELEMENTS = [1, 64, 1024, 4096, 16384, 65536]
 
 def test_50_ns_survive_a_machine_that_changes_speed():
     sides = [Side(RungCase((parse_call("relu(T([1]))"),), rung=name), Settings("cpu")) for name in ("plain", "module")]
-    measurement = Measurement.of(Job(tuple(sides)), PLAN)
+    measurement = Measurement.of(Job(tuple(sides)), PLAN.passes)
     for number, speed in enumerate([1, 1.8, 1, 1, 1.8]):
         for record, call_us in zip(measurement.sides, (1, 1.05 + (number - 2) / 1000), strict=True):
             record.passes["forward"].slices += [Slice(number, number, 500, 500 * call_us * speed, 66 * speed)] * 3
-    plain, rung = rows_of(measurement)
+    plain, rung = rows_of(measurement, PLAN)
     assert (plain.wall_us, rung.added_us) == pytest.approx((1, 0.05), rel=1e-3)
     assert 0.047 < rung.added_interval_us[0] < 0.05 < rung.added_interval_us[1] < 0.053
 

@@ -4,7 +4,8 @@ import pytest
 
 from benchmark.core.messages import Turn
 from benchmark.execute import sizing
-from benchmark.execute.jobs import PassRecord, Plan
+from benchmark.execute.jobs import Pace
+from benchmark.execute.sampling import Rounds, Slices
 from benchmark.worker.calls.program import calling
 from benchmark.worker.timer import Workload, time_turns
 
@@ -46,7 +47,7 @@ def test_a_call_of_10_us_takes_10_us(calls, kind):
     machine = Machine()
     workload = machine.workload(cold=kind == "cold", restore=machine.chore if kind == "restored" else None)
     assert workload.time(calls) == pytest.approx(10 * calls)
-    assert workload.time_singly(calls) == pytest.approx([10] * calls)
+    assert workload.time_singly(calls).times_us == pytest.approx([10] * calls)
     assert machine.log.count("chore") == (0 if kind == "plain" else 2 * calls)
 
 
@@ -77,20 +78,18 @@ def test_each_slice_has_the_reference_time_around_it_and_not_its_untimed_calls()
 
 
 def test_calibration_ends_on_a_clock_that_never_moves():
-    record = PassRecord()
-    record.call_us = sizing.calibrate(lambda calls: 0.0, record, Plan())
-    assert sizing.slice_sizes([record], Plan(), 0)[0][0] == sizing.MOST_CALLS
+    pace = Pace(sizing.calibrate(lambda calls: 0.0, Pace(), Slices()))
+    assert sizing.slice_sizes([pace], Slices(), Rounds(), 0)[0][0] == sizing.MOST_CALLS
 
 
-def test_a_slow_first_call_does_not_size_the_loop():
-    record = PassRecord(first_us={0: 200_000})
-    record.call_us = sizing.calibrate(lambda calls: 10.0 * calls, record, Plan())
-    assert sizing.slice_sizes([record], Plan(), 0) == [[50] * 6]
+def test_calibration_sizes_the_loop():
+    pace = Pace(sizing.calibrate(lambda calls: 10.0 * calls, Pace(), Slices()))
+    assert sizing.slice_sizes([pace], Slices(), Rounds(), 0) == [[50] * 6]
 
 
 @pytest.mark.parametrize("runs", [1, 2, 7, 100, 10_001])
 @pytest.mark.parametrize("call_us", [1, 200, 50_000])
 def test_fixed_runs_are_made_exactly(runs, call_us):
-    plan, record = Plan(runs=runs), PassRecord(call_us=call_us)
-    rounds = range(sizing.rounds_for([record], plan))
-    assert sum(sum(sizing.slice_sizes([record], plan, number)[0]) for number in rounds) == runs
+    slices, paces = Slices(runs=runs), [Pace(call_us)]
+    rounds = range(sizing.rounds_for(paces, slices, Rounds()))
+    assert sum(sum(sizing.slice_sizes(paces, slices, Rounds(), number)[0]) for number in rounds) == runs

@@ -119,8 +119,14 @@ class PlanOptions(Command):
     seed: int = option(0, "of random values and the order of turns", "N", _from_zero, reproduces=True)
 
     def plan(self, base: Plan) -> Plan:
-        """Each option that is named like a field of a plan's slices or time limits sets it."""
-        return replace(base, slices=self._applied_to(base.slices), limits=self._applied_to(base.limits), seed=self.seed)
+        """Each option that is named like a field of a plan's slices or time limits sets it, as does `passes`."""
+        return replace(
+            base,
+            passes=getattr(self, "passes", base.passes),
+            slices=self._applied_to(base.slices),
+            limits=self._applied_to(base.limits),
+            seed=self.seed,
+        )
 
     def _applied_to(self, part: Any) -> Any:
         given = {one.name: getattr(self, one.name) for one in fields(part) if one.name in self.options}

@@ -125,7 +125,8 @@ def _add_returned(saved: Pass, record: PassRecord, best: Best) -> None:
     saved.returned_us, saved.returned_slices = tidy(returned_us), SavedSlice.all_of(record.returned)
     if best.interval:
         saved.reused_interval_us = saved.best_interval_us
-        saved.best_interval_us = tidy_interval((best.interval[0], returned_us * math.exp(noise.PAGE_FAULT_SPREAD)))
+        typical_us = statistics.median(piece.call_us for piece in record.returned)
+        saved.best_interval_us = tidy_interval((best.interval[0], typical_us * math.exp(noise.PAGE_FAULT_SPREAD)))
 
 
 def reach_of(work: Work, peaks: Peaks | None, time_us: float, device_us: float | None) -> Reach:

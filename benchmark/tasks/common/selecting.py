@@ -106,8 +106,9 @@ class CaseOptions(SweepOptions, CatalogueOptions):
         if device not in self._read:
             self._read[device] = []
             for file in (read_cases(path, device, self.let) for path in self.cases):
-                cases = [self.objects.marked(Case((call,), count=count), USER_RULES) for call, count in file]
-                self._read[device] += as_one_step(cases) if file.has_counts else cases
+                cases = [Case((call,), count=count, page_faults=file.page_faults.get(call, 0)) for call, count in file]
+                cases = [self.objects.marked(case, USER_RULES) for case in cases]
+                self._read[device] += as_one_step(cases, file.order) if file.has_counts else cases
         return self._read[device]
 
     @property

@@ -30,7 +30,7 @@ def is_its_row(row: RunRow) -> bool:
 
 
 def has_measured(result: RunResult) -> bool:
-    return result.kind == "run" and result.timer == "opperf" and any(map(is_its_row, result.rows))
+    return result.kind == "run" and any(map(is_its_row, result.rows))
 
 
 def lies_between(a: RunResult, b: RunResult) -> bool:

@@ -184,11 +184,9 @@ class SavedRuns:
 
 def _timer_of(result: RunResult, row: RunRow) -> str:
     """Name the timer. Release 0.1's held for other conditions, so its times make series of their own."""
-    return (
-        "opperf 0.1"
-        if result.timer == "opperf" and result.kind == "run" and first_method.is_its_row(row)
-        else result.timer
-    )
+    if result.kind == "run" and first_method.is_its_row(row):
+        return "opperf 0.1" if result.timer == "opperf" else f"{result.timer} with opperf 0.1"
+    return result.timer
 
 
 def _reference(one: Pass) -> float | None:

@@ -102,7 +102,9 @@ class Model(CountOptions, SaveCasesOptions, ModelOptions):
                 found = self._take(pool, side, sampling)
                 environment = result.add_environment(pool.environment(side.launch, side.settings))
                 add_profile(result, found, side, self.train, environment, self._line(side))
-                saved.cases += found.cases
+                saved.cases.update(found.calls)
+                saved.page_faults += found.page_faults
+                saved.order += found.calls
                 saved.left_out += found.left_out
                 advance(1)
         if self.save_cases is not None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,36 +15,48 @@ from benchmark.core.call_parser import parse_call
 from benchmark.core.calls import Call, Named, symbol
 from benchmark.core.errors import UsageError
 from benchmark.core.tensor_spec import CACHE_LINE, T, strides_of
+from benchmark.worker import host
 from benchmark.worker.calls import operators
 
-Cases = Counter[tuple[str, str]]
+Cases = list[tuple[str, str]]
 LeftOut = Counter[tuple[str, str, str]]
 
 _UNTRACKED = ("detach", "detach_", "lift_fresh", "new_empty", "new_zeros", "new_ones", "new_full")
 IGNORED_NAMESPACES = ("profiler", "prim")
 
 
-def record_calls(module: nn.Module, arguments: Sequence[Any], train: bool) -> tuple[Cases, LeftOut]:
+class Recorded(NamedTuple):
+    calls: Cases  # in their order: each one's text, and what was assumed
+    left_out: LeftOut
+    page_faults: Counter[tuple[str, str]]  # that the calls of each case took
+
+
+def record_calls(module: nn.Module, arguments: Sequence[Any], train: bool) -> Recorded:
     # Autograd's dispatch keys are where composites fall apart; without them `linear` arrives as itself.
     with torch.set_grad_enabled(train), torch_private.below_autograd(), _Recorder(train) as recorder:
         module(*arguments)
-    return recorder.cases, recorder.left_out
+    return Recorded(recorder.cases, recorder.left_out, recorder.page_faults)
 
 
 class _Recorder(torch_private.TorchDispatchMode):
     def __init__(self, train: bool) -> None:
         super().__init__()
-        self.cases: Cases = Counter()
+        self.cases: Cases = []
         self.left_out: LeftOut = Counter()
+        self.page_faults: Counter[tuple[str, str]] = Counter()
         self._train = train
         self._tracked = WeakIdKeyDictionary()  # the tensors that would require a gradient under autograd
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         tensors = torch_private.tree_tensors((args, kwargs))
+        recorded = len(self.cases)
         if func.namespace not in IGNORED_NAMESPACES:
             self._record(func, args, kwargs, tensors)
+        faults = host.page_faults()
         result = func(*args, **kwargs)
+        if len(self.cases) > recorded:
+            self.page_faults[self.cases[-1]] += host.page_faults() - faults
         name = func.overloadpacket.__name__
         if name not in _UNTRACKED and not name.endswith("_like") and any(map(self._needs_grad, tensors)):
             for output in torch_private.tree_tensors(result):
@@ -66,7 +78,7 @@ class _Recorder(torch_private.TorchDispatchMode):
                 tuple(writer.value(*pair) for pair in zip(args, names, strict=False)),
                 {name: writer.value(value, name) for name, value in kwargs.items()},
             )
-            self.cases[str(parse_call(str(call))), ", ".join(writer.assumed)] += 1
+            self.cases.append((str(parse_call(str(call))), ", ".join(writer.assumed)))
         except UsageError as reason:
             shapes = ", ".join("nested" if tensor.is_nested else str(list(tensor.shape)) for tensor in tensors)
             self.left_out[str(func), shapes or "[]", str(reason)] += 1

@@ -5,6 +5,8 @@ from __future__ import annotations
 import bisect
 import contextlib
 import math
+import statistics
+from collections import Counter
 from collections.abc import Callable
 from operator import itemgetter
 from typing import Any
@@ -18,7 +20,7 @@ from benchmark.core.messages import ModelProfile, OperatorCall, Place, Sampling,
 from benchmark.core.model_cases import ModelCase
 from benchmark.core.settings import Settings
 from benchmark.dumps.records import ANNOTATION, CPP_DTYPES, OPERATOR, input_shapes, raw_events
-from benchmark.worker import process_state, profiling
+from benchmark.worker import heap, host, process_state, profiling
 from benchmark.worker.calls import outputs
 from benchmark.worker.calls.backward import roots_of
 from benchmark.worker.calls.mutation import Watch
@@ -31,6 +33,7 @@ from benchmark.worker.timer import Workload
 
 _TRACE_US = 10_000  # a quick model makes several steps under one start of the profiler, which leaves the caches cold
 _MOST_STEPS_A_TRACE = 50
+_STEPS_FOR_FAULTS = 5
 _SAMPLING_US = 2e6
 _LEAST_TRACES, _MOST_TRACES = 5, 20
 
@@ -50,6 +53,8 @@ def _profile(steps: _Steps, sampling: Sampling) -> ModelProfile:
     step_us = min(steps.workload.time(1) for _ in range(max(sampling.warmup, 1)))
     each = 1 if sampling.runs else min(math.ceil(_TRACE_US / max(step_us, 1)), _MOST_STEPS_A_TRACE)
     count = sampling.runs or min(max(int(_SAMPLING_US / max(step_us * each, 1)), _LEAST_TRACES), _MOST_TRACES)
+    counts_faults = sampling.save_cases and not sampling.train and steps.device.type == "cpu"
+    page_faults = _page_faults_of_a_step(steps) if counts_faults else 0  # before the profiler changes the heap
     # The profiler stays attached to a GPU, and slows its launches.
     untraced = [steps.time(each) / each for _ in range(count if steps.device.wait else 0)]
     # Recording shapes slows small operators, so they come from a trace of their own wherever the operators repeat.
@@ -62,8 +67,23 @@ def _profile(steps: _Steps, sampling: Sampling) -> ModelProfile:
             found.varies, trace = True, steps.trace(each, shapes=True)
         found.traces.append(trace if found.varies else trace._replace(calls=described.calls))
     if sampling.save_cases:
-        found.cases, found.left_out = record_calls(steps.model.module, steps.model.fresh_frame(), sampling.train)
+        # After this, the calls take page faults where the heap grows, as they do whenever glibc has trimmed it.
+        heap.return_pages()
+        found.calls, found.left_out, growing = record_calls(
+            steps.model.module, steps.model.fresh_frame(), sampling.train
+        )
+        share = page_faults / max(growing.total(), 1)
+        found.page_faults = Counter({case: round(count * share) for case, count in growing.items()})
     return found
+
+
+def _page_faults_of_a_step(steps: _Steps) -> float:
+    counts = []
+    for _ in range(_STEPS_FOR_FAULTS):
+        before = host.page_faults()
+        steps.time(1)
+        counts.append(host.page_faults() - before)
+    return statistics.median(counts)
 
 
 def _operators(trace: Trace) -> list[str]:

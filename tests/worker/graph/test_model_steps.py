@@ -1,5 +1,6 @@
 """Profiles, saved cases and subjects of whole models, in this process."""
 
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -85,7 +86,9 @@ def test_on_an_accelerator_the_totals_are_of_kernels():
 
 
 def test_saved_cases_have_real_strides_and_index_ranges_and_all_run():
-    cases = {text: count for (text, _), count in profile("nets.text", train=True, save_cases=True).cases.items()}
+    cases = {
+        text: count for (text, _), count in Counter(profile("nets.text", train=True, save_cases=True).calls).items()
+    }
     assert "aten.embedding.default(T([50, 8], f32), T([4, 6], i64, values=(7, 27)))" in cases
     assert "aten.contiguous.default(T([4, 16, 6], f32, stride=(96, 1, 16)))" in cases
     assert sum(cases.values()) == 8

@@ -4,11 +4,12 @@ import random
 from collections import Counter
 from types import SimpleNamespace
 
+from benchmark.comparison import stages as ab
 from benchmark.core.call_parser import parse_call
 from benchmark.core.cases import Case
 from benchmark.core.settings import Settings
-from benchmark.execute.jobs import Job, Measurement, Side, Slice
-from benchmark.tasks.ab import stages as ab
+from benchmark.core.slices import Slice
+from benchmark.execute.jobs import Job, Measurement, Side
 
 
 def judged(monkeypatch, truths, noise):
@@ -18,11 +19,11 @@ def judged(monkeypatch, truths, noise):
     def measure(pool, jobs, plan, label):
         stages.append(len(jobs))
         for number, job in enumerate(jobs):
-            measurement, truth = Measurement.of(job, plan, number), truths[job.sides[0].subject.calls[0].args[0]]
-            for turn in range(plan.rounds):
+            measurement, truth = Measurement.of(job, plan.passes, number), truths[job.sides[0].subject.calls[0].args[0]]
+            for turn in range(plan.rounds.count):
                 for side, time in zip(measurement.sides, (1, truth * draw.lognormvariate(0, noise)), strict=True):
                     side.passes["forward"].slices.append(Slice(turn, turn, 1, time, 20))
-            measurement.rounds, measurement.is_finished = plan.rounds, True
+            measurement.rounds, measurement.is_finished = plan.rounds.count, True
             yield [measurement]
 
     monkeypatch.setattr(ab, "measure", measure)

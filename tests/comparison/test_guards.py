@@ -1,14 +1,15 @@
 import pytest
 
+from benchmark.comparison import guards
 from benchmark.core.limits import Work
 from benchmark.core.messages import Details, Reaction
-from benchmark.execute import guards
-from benchmark.execute.jobs import PassRecord
+from benchmark.execute import round_checks
+from benchmark.execute.jobs import Checks, Pace, PassRecord
 
 
 def reacting(*times):
     reactions = [Reaction(("input 0",), seen, new, False, True, ()) for seen, new in times]
-    return PassRecord(reactions=dict(enumerate(reactions)))
+    return PassRecord(checks=Checks(reactions=dict(enumerate(reactions))))
 
 
 @pytest.mark.parametrize(
@@ -30,12 +31,12 @@ def test_a_side_that_is_quick_only_on_old_values_is_doubted(a, b, blamed):
 
 def moving(size, call_us, peak=None):
     work = None if size is None else Work(size, None, 0, None, None, size, 1, ())
-    return PassRecord(call_us=call_us, details=Details(work=work), peak_gb_per_s=peak)
+    return PassRecord(pace=Pace(call_us), details=Details(work=work), checks=Checks(peak_gb_per_s=peak))
 
 
 def test_a_side_that_torch_cannot_see_must_still_move_the_others_bytes():
     plain, hidden = moving(2_000_000, 400), moving(None, 0.6, peak=50)
-    assert guards.bytes_in_doubt(hidden, [plain, hidden]) == 2_000_000
+    assert round_checks.bytes_in_doubt(hidden, [plain, hidden]) == 2_000_000
     reason = "B would have moved 2.00 MB in 600 ns, and this machine moves 50 GB/s"
     assert guards.doubt_of(plain, hidden, "AB") == ("beyond-limit", reason)
     assert guards.doubt_of(plain, moving(None, 20, peak=50), "AB") is None
@@ -43,6 +44,6 @@ def test_a_side_that_torch_cannot_see_must_still_move_the_others_bytes():
 
 def test_a_view_or_a_count_that_is_off_for_both_sides_is_no_cause_for_doubt():
     plain, view = moving(2_000_000, 400), moving(0, 0.6)
-    assert guards.bytes_in_doubt(view, [plain, view]) is None
+    assert round_checks.bytes_in_doubt(view, [plain, view]) is None
     both = [moving(2_000_000, 1), moving(2_000_000, 0.8)]
-    assert guards.bytes_in_doubt(both[1], both) is None
+    assert round_checks.bytes_in_doubt(both[1], both) is None
