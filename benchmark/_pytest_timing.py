@@ -147,7 +147,7 @@ def _suit_conditions(subject: CallSubject) -> int:
     return stretches.scan(subject.workload.time_singly, found.call_us).stretch
 
 
-def _time(fixture: Any, workload: Workload, stretch: int) -> Any:
+def _time(fixture: Any, workload: Workload, stretch: int = 1) -> Any:
     wait, function = workload.device.wait, workload.function
 
     def synchronised(*frame: Any) -> Any:

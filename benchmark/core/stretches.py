@@ -30,9 +30,9 @@ _FIRST_SCANNED_CALLS = 16  # each further request doubles the series
 _LEAST_LAPS = 3
 _LEAST_REGULAR_SHARE = 0.03  # of the usual call's time; a smaller cost is within any interval
 _SHORT_PERIODS = range(2, 9)
-_SLOW_IN_MANY_LAPS, _MANY_LAPS = 1.25, 8  # a place that is this much slower in so many laps is the call's own doing
+_SLOW_IN_MANY_LAPS, _MANY_LAPS = 1.25, 12  # a place that is this much slower in so many laps is the call's own doing
 _SLOW_IN_FEW_LAPS = 2.2  # more than a slow spell, which could meet the same place a few times
-_SLOWEST_CALLS = 6  # the distances between them are the candidates for a long period
+_SLOWEST_CALLS = 6  # the distances between them, and their divisors, are the candidates for a long period
 _SPIKE = 4  # times the median
 _LEAST_RANDOM_SHARE = 0.1  # of the total; interrupts take less
 _SPIKES_IN_A_SLICE = 100  # their number then varies by a tenth
@@ -84,7 +84,8 @@ def _has_heavy_call(times_us: Sequence[float]) -> bool:
 def _regular_cost(times_us: Sequence[float]) -> tuple[int, float]:
     """Return the shortest period that explains the most, and what its slow places add to the mean call."""
     slowest = heapq.nlargest(_SLOWEST_CALLS, range(len(times_us)), key=times_us.__getitem__)
-    periods = {*_SHORT_PERIODS, *(abs(first - second) for first, second in itertools.combinations(slowest, 2))}
+    distances = {abs(first - second) for first, second in itertools.combinations(slowest, 2)}
+    periods = {*_SHORT_PERIODS, *distances, *itertools.starmap(math.gcd, itertools.combinations(distances, 2))}
     costs = {period: _folded_cost_us(times_us, period) for period in periods if period * _LEAST_LAPS <= len(times_us)}
     most_us = max(costs.values(), default=0)
     if most_us <= _LEAST_REGULAR_SHARE * statistics.median_low(times_us):

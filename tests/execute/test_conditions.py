@@ -135,13 +135,13 @@ def test_and_so_it_is_in_a_verdict(machine):
 
 def test_opperfs_average_is_the_mean_of_its_timed_calls(machine):
     machine.scripts["relu"] = lambda visit: setattr(visit, "call_us", (10, 20, 30)[visit.process % 3])
-    (found,) = run_performance_test("relu", [{"input": (4,)}], profiler="python", runs=30)
+    (found,) = run_performance_test("relu", [{"input": (4,)}], run_backward=False, profiler="python", runs=30)
     assert found["relu"][0]["avg_time_relu"] == found["relu"][0]["p50_time_relu"] == 0.02
 
 
 def test_opperfs_average_holds_a_cost_that_its_few_runs_would_miss(machine):
     machine.pauses["relu"] = 500, 20_000
-    (found,) = run_performance_test("relu", [{"input": (4,)}], profiler="python", runs=25)
+    (found,) = run_performance_test("relu", [{"input": (4,)}], run_backward=False, profiler="python", runs=25)
     assert found["relu"][0]["avg_time_relu"] == 0.05
 
 

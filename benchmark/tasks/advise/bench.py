@@ -135,14 +135,16 @@ class Bench:
         if not proposals or self.is_over:
             return []
         idea, is_model = proposals[0].idea, isinstance(case, ModelCase)
-        is_allocator = Kind.ALLOCATOR in idea.kinds
-        passes = ("forward",) if is_model or is_allocator or idea.overwrites else PASSES
+        passes = ("forward",) if is_model or idea.overwrites else PASSES
         plan = replace(self.plan, passes=passes, guards=not idea.overwrites).with_rounds(count=LEAST_ROUNDS)
-        if is_model and not is_allocator:
-            plan = plan.with_rounds(keeps_subjects=True)
-        stages = self._stages(case, plan, candidates)
         self.pool.retire_workers()
-        stages.run(self._jobs(case, proposals, checks=True))
+        if Kind.ALLOCATOR in idea.kinds:  # they run the same code and were not picked by a screening, so one stage does
+            plan = replace(plan, passes=("forward",), guards=False).with_rounds(batch_seconds=math.inf)
+            stages = self._stages(case, plan, candidates)
+            stages.screen(self._jobs(case, proposals, checks=False))
+        else:
+            stages = self._stages(case, plan.with_rounds(keeps_subjects=is_model), candidates)
+            stages.run(self._jobs(case, proposals, checks=True))
         self.pool.retire_workers()
         gains = [
             Gain(proposals[n], found[0], next(iter(found[1:]), None))
