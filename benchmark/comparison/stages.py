@@ -71,7 +71,7 @@ class Stages:
     spends_budget: bool = False  # a deadline buys narrower intervals, and is not only a limit
     explains: bool = True  # changes and models also get their operators and memory
     found: dict[int, list[Comparison]] = field(default_factory=dict)  # by the job's number, as they come
-    jobs: list[Job] = field(default_factory=list)  # as they have turned out: apart, or on some machine
+    jobs: list[Job] = field(default_factory=list)  # as they have turned out: apart, on some machine, and examined
 
     def run(self, jobs: Sequence[Job]) -> None:
         self.screen(jobs, is_last_stage=False)
@@ -90,7 +90,7 @@ class Stages:
         plan = _closer(plan) if self._is_few else plan
         for finished in measure(self.pool, [*self.jobs], plan, "screening" if self.shows_progress else None):
             for measurement in (one for one in finished if one.rounds):
-                self.jobs[measurement.number] = measurement.job
+                self.jobs[measurement.number] = measurement.job_again()
                 self.found[measurement.number] = [
                     _unconfirmed(comparison) if not is_last_stage and self._is_suspect(comparison) else comparison
                     for comparison in self._compare(measurement, plan, corrected(self.candidates))

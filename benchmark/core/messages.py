@@ -139,7 +139,8 @@ class Behaviour(NamedTuple):
 
     heap: HeapUse = HeapUse()
     value_sets: int = 1  # that it should rotate through; more than one if it is quicker on values that it has seen
-    call_us: float = 0.0  # a rough time
+    call_us: float = 0.0  # a rough time; the mean, if it has a stretch
+    stretch: int = 1  # the rotations that a slice needs, to hold a cost that only some calls pay
 
 
 class Replayed(NamedTuple):
@@ -190,7 +191,7 @@ class Reaction(NamedTuple):
 
     changed: tuple[str, ...]  # the inputs that got them
     seen_us: float  # of one call before that, on caches at least as cold
-    new_us: float  # of the first call after
+    new_us: float  # of the first call after, without any wait for a core
     is_identical: bool  # its outputs are what they were, bit for bit
     is_different: bool  # they moved by more than rounding
     overwritten: tuple[str, ...]  # inputs that it wrote to, though its very first call did not

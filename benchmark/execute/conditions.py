@@ -43,6 +43,11 @@ def examine(link: JobWorkers, sides: Sequence[int], conditions: Conditions, slic
     adapt(link, sides)
     for side in new if conditions.rare_costs else ():
         _find_rare_costs(link, side, slices)
+    for side in sides:
+        behaviour, pace = link.pass_of(side).behaviour, link.pass_of(side).pace
+        if behaviour and behaviour.stretch > pace.stretch:
+            pace.stretch, pace.call_us = behaviour.stretch, behaviour.call_us
+            link.records[side].note(Flag.UNEVEN)
 
 
 def adapt(link: JobWorkers, sides: Sequence[int], weight_sets: int | None = None) -> None:
@@ -90,8 +95,7 @@ def _find_rare_costs(link: JobWorkers, side: int, slices: Slices) -> None:
 
     found = stretches.scan(time_rotations, call_us * pace.step, link.spare_seconds(side) / 2)
     if found.stretch > 1:
-        pace.stretch, pace.call_us = found.stretch, found.mean_us / pace.step
-        link.records[side].note(Flag.UNEVEN)
+        record.behaviour = record.behaviour._replace(stretch=found.stretch, call_us=found.mean_us / pace.step)
 
 
 def allocate_alike(records: Sequence[PassRecord]) -> bool:

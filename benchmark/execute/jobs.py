@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -52,6 +53,8 @@ class Job:
     excuses_rounding: bool = False  # any finite error in the outputs is for the user to judge
     apart: bool = False  # each side gets its own process in any case
     machine: str | None = None  # on a cluster, where it was measured; measuring it again takes a like machine
+    # By side and pass, what an earlier measurement has found, so that this one need not examine it again.
+    behaviours: Mapping[tuple[int, str], Behaviour] = field(default_factory=dict, compare=False)
 
     @property
     def has_two_interpreters(self) -> bool:
@@ -207,7 +210,21 @@ class Measurement:
     @classmethod
     def of(cls, job: Job, passes: tuple[str, ...], number: int = 0) -> Measurement:
         passes = job.passes or passes
-        return cls(job, number, [SideRecord(side, {name: PassRecord() for name in passes}) for side in job.sides])
+        sides = [
+            SideRecord(side, {name: PassRecord(behaviour=job.behaviours.get((place, name))) for name in passes})
+            for place, side in enumerate(job.sides)
+        ]
+        return cls(job, number, sides)
+
+    def job_again(self) -> Job:
+        """Return the job as it has turned out, for measuring it once more."""
+        known = {
+            (place, name): record.behaviour
+            for place, side in enumerate(self.sides)
+            for name, record in side.passes.items()
+            if record.behaviour
+        }
+        return replace(self.job, behaviours=known)
 
     def separate(self) -> None:
         self.job = replace(self.job, apart=True)

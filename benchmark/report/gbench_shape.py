@@ -46,7 +46,7 @@ def _times(one: Pass, time_us: float) -> dict[str, Any]:
     """Processor time is not measured apart, and dashboards need `cpu_time`, so both are the wall time."""
     rates = {"bytes_per_second": one.gb_per_s, "flops_per_second": one.gflop_per_s}
     return {
-        "iterations": sum(piece.calls for piece in one.round_slices) or 1,
+        "iterations": sum(piece.calls for piece in one.slices) or 1,
         "real_time": nanoseconds(time_us),
         "cpu_time": nanoseconds(time_us),
         "time_unit": "ns",

@@ -72,7 +72,9 @@ def test_a_best_time_was_observed_and_follows_from_the_saved_slices_whatever_the
     assert [one["best_us"] for one in passes] == pytest.approx([10 / 1.1, 10, 10 / 0.9], rel=1e-4)
     assert [one["best_cycles_us"] for one in passes] == pytest.approx([4 / 1.1, 4, 4 / 0.9], rel=1e-4)
     for one in passes:
-        assert one["best_us"] == pytest.approx(min(s["time_us"] / s["calls"] for s in one["slices"]), rel=1e-5)
+        assert one["best_us"] == pytest.approx(
+            min(s["time_us"] / s["calls"] for s in one["slices"] + one["visit_slices"]), rel=1e-5
+        )
 
 
 def test_a_passing_boost_of_the_clock_does_not_make_the_usual_one_a_slow_spell(machine):
@@ -198,7 +200,7 @@ def test_a_few_fixed_calls_are_not_the_slow_ones_after_a_sleep(machine, warmup, 
     machine.scripts["a"] = script(lambda visit: not visit.is_awake, call_us=60)
     one = run("a", warmup=warmup, runs=runs).rows[0]["forward"]
     assert (one["best_us"], one["wall_us"], one["p50_us"]) == (10, 10, 10)
-    assert sum(piece["calls"] for piece in one["slices"] if not piece.get("visit")) == runs
+    assert sum(piece["calls"] for piece in one["slices"]) == runs
 
 
 def test_slow_calls_are_made_only_as_often_as_was_asked(machine):

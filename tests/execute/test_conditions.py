@@ -213,3 +213,11 @@ def test_history_starts_new_series_at_the_upgrade(machine):
     ]
     (row,) = benchmark.history(runs).rows
     assert row["verdict"] == "machine" and "timer opperf 0.1 → opperf" in row["reason"]
+
+
+def test_history_goes_on_with_its_counts_across_the_upgrade(machine):
+    runs = [as_released(run("a", allocator="warm")) for _ in range(4)] + [run("a")]
+    for result, count in zip(runs, [700] * 4 + [770], strict=True):
+        result.rows[0]["forward"] |= {"instructions": count, "counter": "callgrind"}
+    steps = [row for row in benchmark.history(runs, metric="instructions").rows if row["verdict"] == "slower"]
+    assert [row["ratio"] for row in steps] == [1.1]

@@ -22,10 +22,6 @@ def script(when=lambda visit: True, **changes):
     return lambda visit: vars(visit).update(changes if when(visit) else {})
 
 
-def slices_of(row):
-    return [piece for piece in row["forward"]["slices"] if not piece.get("visit")]
-
-
 def rounds_of(row, direction="forward"):
     return len({piece["round"] for piece in row[direction]["slices"]})
 
@@ -37,7 +33,7 @@ def test_a_quick_case_gets_four_rounds_in_four_fresh_workers(machine):
     (row,) = run("quick")
     assert (row["status"], row["flags"], row["forward"]["wall_us"]) == ("ok", [], 10)
     assert rounds_of(row) == len(machine.workers_of("quick")) == 4
-    assert {piece["calls"] for piece in slices_of(row)} == {50}
+    assert {piece["calls"] for piece in row["forward"]["slices"]} == {50}
     assert not any(worker.alive for worker in machine.workers)
 
 
@@ -81,7 +77,7 @@ def test_rounds_that_fell_in_a_slow_spell_are_made_up_for(machine):
 @pytest.mark.parametrize("runs", [1, 3, 7, 1000])
 def test_runs_is_the_number_of_timed_calls(machine, runs):
     (row,) = run("quick", runs=runs, warmup=4)
-    assert sum(piece["calls"] for piece in slices_of(row)) == runs
+    assert sum(piece["calls"] for piece in row["forward"]["slices"]) == runs
 
 
 # Disturbances

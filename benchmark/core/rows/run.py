@@ -18,10 +18,9 @@ class SavedSlice(Record, gc=False):  # a large run has a million
     time_us: Amount  # of all its calls
     reference_us: Amount
     page_faults: Sparse[Count] = None
-    visit: Sparse[bool] = None  # it was timed at a moment of full speed, so it says nothing of the typical time
 
     @classmethod
-    def all_of(cls, slices: Iterable[Slice], visit: bool | None = None) -> list[Self]:
+    def all_of(cls, slices: Iterable[Slice]) -> list[Self]:
         return [
             cls(
                 piece.process,
@@ -30,7 +29,6 @@ class SavedSlice(Record, gc=False):  # a large run has a million
                 tidy(piece.time_us),
                 tidy(piece.reference_us),
                 piece.page_faults or None,
-                visit,
             )
             for piece in slices
         ]
@@ -95,12 +93,8 @@ class Pass(PassColumns, kw_only=True):
     why_uncounted: Sparse[str] = None
     samples_us: Sparse[list[Amount]] = None  # another tool's repetitions
     slices: list[SavedSlice] = []
+    visit_slices: Sparse[list[SavedSlice]] = None  # timed at moments of full speed: the quickest of each process
     returned_slices: Sparse[list[SavedSlice]] = None
-
-    @property
-    def round_slices(self) -> list[SavedSlice]:
-        """The slices that were timed whatever the machine's speed."""
-        return [piece for piece in self.slices if not piece.visit]
 
     @property
     def time_us(self) -> float | None:

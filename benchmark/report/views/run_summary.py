@@ -50,7 +50,7 @@ def _cut(text: str, width: int) -> str:
 
 
 def _steadiness(passes: list[Pass], confidence: float) -> Iterator[str]:
-    if references := [piece.reference_us for one in passes for piece in one.round_slices]:
+    if references := [piece.reference_us for one in passes for piece in one.slices]:
         quick_us = full_speed_us(references)
         share = statistics.fmean(is_quick(reference, quick_us) for reference in references)
         yield f"The machine ran at its full speed {share:.0%} of the time."

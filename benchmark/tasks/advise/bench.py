@@ -95,7 +95,8 @@ class Bench:
         """Return those that ran, each with the worst of its ratios in the states of the heap."""
         if not proposals:
             return []
-        plan = replace(self.plan, passes=("forward",), guards=False).with_rounds(count=rounds, per_process=per_process)
+        plan = replace(self.plan, passes=("forward",), guards=False, conditions=Conditions(rare_costs=False))
+        plan = plan.with_rounds(count=rounds, per_process=per_process)
         stages = self._stages(case, plan.with_slices(paired_round_us=10_000, least=3), len(proposals))
         stages.screen(self._jobs(case, proposals, checks=False))
         return [

@@ -69,7 +69,8 @@ def pass_of(side: SideRecord, direction: str, has_fixed_runs: bool = False) -> P
 
 def _add_slices(saved: Pass, record: PassRecord) -> None:
     slices, wall = record.slices, estimate(round_medians(record.slices))
-    saved.slices = SavedSlice.all_of(slices) + SavedSlice.all_of(_quickest_visits(record), visit=True)
+    saved.slices = SavedSlice.all_of(slices)
+    saved.visit_slices = SavedSlice.all_of(_quickest_visits(record)) or None
     saved.wall_us, saved.wall_interval_us = tidy(wall.value), tidy_interval(wall.interval)
     saved.mean_us = tidy(sum(piece.time_us for piece in slices) / sum(piece.calls for piece in slices))
     saved.interval_covers = wall.interval and f"{len({piece.process for piece in slices})} processes"

@@ -139,7 +139,7 @@ class Comparer:
             return LogRatio(raw)
         if metrics[0] is WALL and ours.slices and theirs.slices:
             streams = (ours.bytes_moved or 0) > noise.STREAMING_BYTES
-            estimate, flag = matching.from_slices(ours.round_slices, theirs.round_slices, self._are_alike(row), streams)
+            estimate, flag = matching.from_slices(ours.slices, theirs.slices, self._are_alike(row), streams)
             row.flags += [flag] if flag else []
             return estimate
         return matching.unpaired(raw, _spread(ours, metrics[0]), _spread(theirs, metrics[0]))

@@ -112,7 +112,7 @@ class SavedRuns:
             shared = [one for one in KEY_SETTINGS if one not in varying]
             run.about = rows[0].values(*shared) | {"timer": _timer_of(result, rows[0])}
             for row in rows:
-                self.rows[row.key] = replace(row, forward=None, backward=None)
+                self.rows[self._key_of(row)] = replace(row, forward=None, backward=None)
                 run.points |= dict(self._points(result, row))
             self.runs.append(run)
 
@@ -128,7 +128,7 @@ class SavedRuns:
             is_portable = metric.is_counted and (metric is not INSTRUCTIONS or one.counter == "callgrind")
             machine = None if is_portable else result.environment_of(row).hardware
             track = Track(
-                row.key,
+                self._key_of(row),
                 direction,
                 metric.name,
                 (machine, result.timer, one.counter if metric is INSTRUCTIONS else None),
@@ -147,6 +147,11 @@ class SavedRuns:
                     None if metric.is_counted or row.value("device") not in (None, "cpu") else _reference(one)
                 )
                 yield track, Point(value, typical, reference_us, row.environment, underneath)
+
+    def _key_of(self, row: RunRow) -> tuple[Any, ...]:
+        """Instructions are counted on one set of inputs and outside the allocator, so neither setting matters."""
+        ignored: dict[str, Any] = {"allocator": None, "inputs": None}
+        return replace(row, **ignored).key if self.metric == INSTRUCTIONS.name else row.key
 
     def _metric_of(self, row: RunRow, one: Pass) -> Metric:
         if self.metric:

@@ -20,6 +20,7 @@ _MOST_GROWN_BYTES = 2**27
 
 class _Called(NamedTuple):
     time_us: float
+    waited_us: float  # for a core, during the call or just around it
     results: list[Tensor]
 
 
@@ -56,11 +57,10 @@ def _write(subjects: Sequence[Subject], pairs: Sequence[tuple[Tensor, Tensor]]) 
 
 
 def _call(subject: Subject) -> _Called:
-    """Make one call. Its time leaves out waiting for a core, which is no work on new values."""
     waited_ns = host.waiting_ns()
     result, time_us = subject.workload.timed_call()
-    time_us = max(time_us - (host.waiting_ns() - waited_ns) / 1000, 0)
-    return _Called(time_us, [tensor.clone() for tensor in outputs.plain(result)])
+    waited_us = (host.waiting_ns() - waited_ns) / 1000
+    return _Called(time_us, waited_us, [tensor.clone() for tensor in outputs.plain(result)])
 
 
 def _reaction(subject: Subject, changes: Sequence[Change], before: _Called) -> Reaction | None:
@@ -77,7 +77,8 @@ def _reaction(subject: Subject, changes: Sequence[Change], before: _Called) -> R
     is_different = is_comparable and not is_identical and _differs(after.results, before.results)
     names = tuple(dict.fromkeys(change.name for change in changes))
     overwritten = tuple(dict.fromkeys(changes[number].name for number in watch.mutated()))
-    return Reaction(names, before.time_us, after.time_us, is_identical, is_different, overwritten)
+    new_us = after.time_us - after.waited_us if after.waited_us < after.time_us else after.time_us
+    return Reaction(names, before.time_us, new_us, is_identical, is_different, overwritten)
 
 
 def _differs(new: list[Tensor], old: list[Tensor]) -> bool:

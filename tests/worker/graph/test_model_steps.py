@@ -103,7 +103,7 @@ def test_saved_cases_keep_aliases_masks_offsets_and_what_needs_no_gradient(nets)
 
     module = nets.Net(forward, bags=nn.EmbeddingBag(9, 2))
     inputs = torch.ones(4), torch.tensor([True, False, False, False]), torch.full([7], 3), torch.tensor([0, 1, 5])
-    cases, left_out = record_calls(module, inputs, train=True)
+    cases, left_out, _ = record_calls(module, inputs, train=True)
     texts = {text.partition("(")[0]: (text, assumed) for text, assumed in cases}
     assert texts["aten.mul.Tensor"][0] == "aten.mul.Tensor(x := T([4], f32, grad=False), x)"
     assert "T([4], b8, density=0.25)" in texts["aten.masked_fill.Scalar"][0]
