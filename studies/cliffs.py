@@ -25,6 +25,7 @@ from benchmark.core.requests import Propose
 from benchmark.core.settings import Launch, Settings
 from benchmark.core.tensor_spec import SPARSE_LAYOUTS, T, strides_of
 from benchmark.core.units import format_time
+from benchmark.core.vocabulary import Kind
 from benchmark.execute.pool import Pool
 from benchmark.execute.processes import Refused
 from benchmark.report import views
@@ -92,6 +93,7 @@ def chosen(ratios: dict[str, tuple[str, float]]) -> list[str]:
 def page(result: benchmark.Results, screened: dict) -> str:
     typed = views.typed(result)
     exact = [row for row in typed.rows if not (row.lowers_precision or row.changes) and row.ratio < 1 / _LEAST_GAIN]
+    exact = [row for row in exact if row.kind not in (Kind.ALLOCATOR, Kind.IN_PLACE, Kind.OUT)]
     rows = sorted({row.case: row for row in sorted(exact, key=lambda row: -row.ratio)}.values(), key=lambda r: r.ratio)
     (environment,) = typed.environments.values()
     lines = [
@@ -100,7 +102,7 @@ def page(result: benchmark.Results, screened: dict) -> str:
         f"Of {screened['cases']:,} default cases of middling size, {len(screened['ratios']):,} could be screened, and"
         f" the worst of {len(typed.searched)} operators were searched by `advise`. These have an equivalent that it"
         " confirmed to be over twice as fast, at the same precision. Each script prints the seconds of both, and the"
-        " last column is their ratio, with the system's allocator.\n",
+        " last column is their ratio, on one set of inputs, which a branch predictor may learn.\n",
         "| # | case | time | kind | gain | gain in plain PyTorch |\n|--:|---|--:|---|--:|--:|",
     ]
     scripts = []

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import mmap
-import statistics
 
 from benchmark.core.messages import Behaviour, HeapUse
 from benchmark.worker import host
@@ -18,11 +17,13 @@ _LEAST_MAPPING_FAULTS = 16  # those of such a block in huge pages
 _DOMINANT_SHARE = 0.75  # a call whose largest block is this much of its memory stays clear of glibc's trimming
 
 _LONGEST_LEARNT_US = 2000  # a longer call takes more branches than a predictor can learn
-_PAIRS = 5  # of a call on known values and one on new ones
-_HOPELESS_AFTER = 2  # pairs, if new values were not slower in any
 _LEARNING_CALLS = 3
-_SLOWER_ON_NEW = 1.1
+_SLOWER_ON_NEW = 1.12
 _LEAST_LOSS_US = 0.5  # single calls vary by this much
+# Pairs of a call on known values and one on new ones are timed until new values have won or lost by this many.
+_WINNING_LEAD = 6
+_LOSING_LEAD = 2
+_MOST_PAIRS = 16
 _MOST_SETS, _LEAST_SETS = 64, 8
 _LAP_US = 20_000  # calls that last this long have pushed the first set out of any predictor
 
@@ -66,17 +67,17 @@ def _has_dominant_block(workload: Workload, heap_bytes: int) -> bool:
 
 def _is_slower_on_new_values(subject: Subject) -> bool:
     """Time calls on new values against calls on copies of the known ones, which the caches know no better."""
-    known, ratios = subject.workload, []
+    known, lead = subject.workload, 0
     try:
-        for pair in range(1, _PAIRS + 1):
-            if (trial := subject.on_copies_then_new_values(pair)) is None:
+        for pair in range(_MOST_PAIRS):
+            if (trial := subject.on_copies_then_new_values(pair + 1)) is None:
                 return False
             known.time(_LEARNING_CALLS * known.turns)
             trial.time(known.turns)  # this only warms what the two workloads do not share
             on_copies, on_new = trial.time(known.turns), trial.time(known.turns)
-            ratios.append(on_new / max(on_copies, 1e-3) if on_new - on_copies > _LEAST_LOSS_US else 1)
-            if len(ratios) == _HOPELESS_AFTER and max(ratios) < _SLOWER_ON_NEW:
-                return False
+            lead += 1 if on_new > max(_SLOWER_ON_NEW * on_copies, on_copies + _LEAST_LOSS_US) else -1
+            if lead in (_WINNING_LEAD, -_LOSING_LEAD):
+                break
     except Exception:  # the call takes only the values that it was given
         return False
-    return statistics.median(ratios) >= _SLOWER_ON_NEW
+    return lead >= _WINNING_LEAD / 2

@@ -45,10 +45,10 @@ def with_other_values(prepared: PreparedCall, turn: int, variant: int) -> list[T
     return tensors
 
 
-def with_same_values(prepared: PreparedCall, turn: int) -> list[Tensor]:
-    """Return the inputs with copies in the place of the small ones. Those are as new to the caches as other values."""
+def copied(prepared: PreparedCall, turn: int, tensors: list[Tensor]) -> list[Tensor]:
+    """Return a set of inputs with copies in the place of the small ones, which no cache has seen in use."""
     small = learnable_inputs(prepared, turn)
-    return [inputs.duplicate(tensor) if n in small else tensor for n, tensor in enumerate(prepared.inputs[turn])]
+    return [inputs.duplicate(tensor) if n in small else tensor for n, tensor in enumerate(tensors)]
 
 
 def with_own_weights(tensors: list[Tensor], weights: tuple[int, ...], copy: int) -> list[Tensor]:

@@ -276,7 +276,10 @@ class CallSubject(Subject[Case]):
         if not (self._can_rotate_inputs and input_sets.learnable_inputs(prepared, 0)):
             return None
         new = [input_sets.with_other_values(prepared, turn, _FIRST_VARIANT + variant) for turn in turns]
-        return self._on_sets([*(input_sets.with_same_values(prepared, turn) for turn in [*turns, *turns]), *new])[0]
+        sets = [*prepared.inputs, *prepared.inputs, *new]
+        return self._on_sets([input_sets.copied(prepared, n % self.turns, tensors) for n, tensors in enumerate(sets)])[
+            0
+        ]
 
     @property
     def _can_rotate_inputs(self) -> bool:
