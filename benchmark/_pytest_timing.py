@@ -98,7 +98,7 @@ def time_case(fixture: Any, case: Case, settings: Settings, direction: str) -> A
     torch.set_num_threads(settings.threads)
     try:
         subject = _opened(case, settings, direction)
-        stretch = _suit_conditions(subject)
+        stretch = 1 if getattr(fixture, "disabled", False) else _suit_conditions(subject)
         fixture.group = fixture.group or case.op
         fixture.extra_info.update(
             {"opperf": VERSION, "case": case.text, "op": case.op, "category": case.category, "pass": direction},
@@ -170,9 +170,21 @@ def _time(fixture: Any, workload: Workload, stretch: int = 1) -> Any:
             return fixture(timed, *arguments)
         rounds = _rounds_for(fixture, lambda: [timed(*arguments) is None for _ in range(stretch)])
         return fixture.pedantic(timed, arguments, rounds=rounds, iterations=stretch)
-    # Each call needs untimed work before it, so a round is one call.
-    rounds = _rounds_for(fixture, lambda: target(*prepare()[0]))
-    return fixture.pedantic(target, setup=prepare, rounds=max(rounds // stretch, 1) * stretch, warmup_rounds=1)
+    if stretch == 1:  # each call needs untimed work before it, so a round is one call
+        rounds = _rounds_for(fixture, lambda: target(*prepare()[0]))
+        return fixture.pedantic(target, setup=prepare, rounds=rounds, warmup_rounds=1)
+    # pytest-benchmark has no set-up between the calls of a round, so its clock is stopped for that.
+    clock, stopped_seconds = getattr(fixture, "_timer", time.perf_counter), [0.0]
+
+    def prepared_call() -> Any:
+        start = clock()
+        frame = prepare()[0]
+        stopped_seconds[0] += clock() - start
+        return target(*frame)
+
+    rounds = _rounds_for(fixture, lambda: [prepared_call() is None for _ in range(stretch)])
+    with patch.object(fixture, "_timer", lambda: clock() - stopped_seconds[0], create=True):
+        return fixture.pedantic(prepared_call, rounds=rounds, iterations=stretch)
 
 
 def _rounds_for(fixture: Any, one_round: Callable[[], Any]) -> int:

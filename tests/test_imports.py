@@ -38,7 +38,7 @@ OWN_PACKAGES = {"kernels._triton": "triton"}  # loaded only once the package has
 ATEN_OPERATORS = {"_foreach_norm", "_foreach_zero_", "_indices", "_int_mm", "_nnz", "_to_copy", "_values"}
 ATEN_OPERATORS |= {"_make_per_tensor_quantized_tensor"}
 OF_PYTHON = {"_asdict", "_exit", "_fields", "_option_string_actions", "_replace", "_value_"}
-OF_PYTEST_BENCHMARK = {"_max_time", "_min_rounds"}
+OF_PYTEST_BENCHMARK = {"_max_time", "_min_rounds", "_timer"}
 
 
 @cache

@@ -44,10 +44,15 @@ def _overwritten(record: SideRecord) -> set[str]:
     return at_first.union(*(one.overwritten for one in (forward.checks.reactions.values() if forward else ())))
 
 
-def doubt_of(a: PassRecord, b: PassRecord, names: Sequence[str]) -> Doubt | None:
-    """Why the time of a side, though its answers are right, is not what its call costs."""
-    for ours, theirs, name in ((b, a, names[1]), (a, b, names[0])):
-        if _is_surprised(ours, theirs):
+def doubt_of(
+    a: PassRecord, b: PassRecord, names: Sequence[str], may_keep: Sequence[bool] = (True, True)
+) -> Doubt | None:
+    """Return why the time of a side, though its answers are right, is not what its call costs.
+
+    `may_keep` says for each side whether it runs code that could keep answers.
+    """
+    for ours, theirs, name, is_suspect in ((b, a, names[1], may_keep[1]), (a, b, names[0], may_keep[0])):
+        if is_suspect and _is_surprised(ours, theirs):
             seen, new = map(format_time, _seen_and_new(ours))
             return Doubt(Flag.KEEPS_ANSWERS, f"{name} takes {new} on new values, and {seen} on those it has just seen")
         size, time_us = bytes_to_move(ours, [theirs]), ours.pace.call_us
@@ -55,6 +60,15 @@ def doubt_of(a: PassRecord, b: PassRecord, names: Sequence[str]) -> Doubt | None
             moved = f"{name} would have moved {format_bytes(size)} in {format_time(time_us)}"
             return Doubt(Flag.BEYOND_LIMIT, f"{moved}, and this machine moves {ours.checks.peak_gb_per_s:.0f} GB/s")
     return None
+
+
+def may_keep_answers(side: SideRecord) -> bool:
+    """Return whether the side runs anything but torch's own operators, eagerly. Those keep no answers."""
+    return (
+        side.side.settings.backend != "eager"
+        or bool(side.side.launch.load)
+        or bool(side.facts and side.facts.runs_users_code)
+    )
 
 
 def _seen_and_new(record: PassRecord) -> tuple[float, float]:

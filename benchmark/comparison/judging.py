@@ -256,7 +256,8 @@ def _guarded(comparison: Comparison, plan: Plan) -> Comparison:
     if any(map(is_busy, comparison.passes)):
         comparison = _withheld(replace(comparison, flags=(*comparison.flags, Flag.BUSY)))
     is_timed = comparison.estimate is not None and not comparison.criteria.metric.is_counted
-    if is_timed and plan.guards and (doubt := guards.doubt_of(*comparison.passes, comparison.criteria.names)):
+    may_keep = [guards.may_keep_answers(side) for side in (comparison.a, comparison.b)]
+    if is_timed and plan.guards and (doubt := guards.doubt_of(*comparison.passes, comparison.criteria.names, may_keep)):
         return comparison.without_ratio(Verdict.UNSURE, doubt.reason, doubt.flag)
     return comparison
 

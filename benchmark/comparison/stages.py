@@ -147,7 +147,11 @@ class Stages:
         self, measurement: Measurement, plan: Plan, confidence: float, earlier: Sequence[Comparison] = ()
     ) -> list[Comparison]:
         criteria = Criteria(self.threshold, self._metric_of(measurement.job), confidence)
-        return compare_passes(measurement, plan, criteria, earlier=earlier)
+        found = compare_passes(measurement, plan, criteria, earlier=earlier)
+        # A comparison outlives its samples, of which a catalogue has millions. One of each round explains a change.
+        for record in (record for side in measurement.sides for record in side.passes.values()):
+            record.slices = [*{piece.round: piece for piece in record.slices}.values()]
+        return found
 
     def _is_suspect(self, comparison: Comparison) -> bool:
         if comparison.verdict == Verdict.SAME or not (comparison.interval and comparison.evidence):

@@ -182,6 +182,10 @@ class Flag(Term):
     SHRUNK = "shrunk", "the problem did not fit, so it was checked and timed at smaller sizes; --set chooses them"
     WEAK = "too-weak", "an error of 1%, or a constant, could pass on this problem, so a pass says little"
     NO_BACKWARD = "no-backward", "the candidate lacks some gradients, so none were checked; it is for inference only"
+    OTHER_CONDITIONS = (
+        "other-conditions",
+        "the results timed it under other conditions, so its ratio is left out of the means",
+    )
     RAW = (
         "raw",
         "not matched by the reference workload, as the machines or Pythons differ or a file lacks it",

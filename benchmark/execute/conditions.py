@@ -83,9 +83,8 @@ def _find_rare_costs(link: JobWorkers, side: int, slices: Slices) -> None:
     facts, record = link.records[side].facts, link.pass_of(side)
     assert record.behaviour is not None
     pace, call_us = record.pace, record.behaviour.call_us
-    is_kept_short = (
-        slices.runs is not None and call_us * pace.step > slices.slow_us
-    )  # the user wants few of these calls
+    # Whoever fixes the number of slow calls wants no more of them.
+    is_kept_short = slices.runs is not None and call_us * pace.step > slices.slow_us
     if not (facts and facts.runs_users_code) or pace.most_calls == 1 or is_kept_short:
         return
 

@@ -38,12 +38,9 @@ _MOST_SINGLES = 100  # that are kept of one replay
 def is_replayed(job: Job) -> bool:
     """Return whether the job is one call of a model on a CPU, with no other side that it must be paired with."""
     side = job.sides[0]
-    is_plain = side.is_light and (side.settings.device, side.settings.cache, side.settings.inputs) == (
-        "cpu",
-        "warm",
-        "fresh",
-    )
-    return len(job.sides) == 1 and is_plain and side.subject.step_weight_bytes is not None
+    if len(job.sides) > 1 or not side.is_light or side.subject.step_weight_bytes is None:
+        return False
+    return (side.settings.device, side.settings.cache, side.settings.inputs) == ("cpu", "warm", "fresh")
 
 
 def replay_steps(pool: Pool, measurements: Sequence[Measurement], plan: Plan, limit_us: float) -> None:
@@ -90,8 +87,6 @@ def _replay_part(pool: Pool, part: Sequence[Measurement], direction: str, plan: 
         for measurement, found in zip(part, zip(*replays, strict=True), strict=False):
             record = _pass(measurement, direction)
             record.slices, record.visits = [piece for piece, _ in found], []
-            if measurement.job.sides[0].subject.places and direction == "forward":  # the model's own are in the time
-                record.returned = []
             record.singles_us = [time_us for _, times_us in found for time_us in times_us]
             record.disturbances.contended.clear()
             measurement.sides[0].note(Flag.IN_STEP)
@@ -118,17 +113,10 @@ def _replay(
         slots.append(link.slot(0))
     if (seconds_left := plan.limits.deadline - pool.clock()) <= _REPLAY_SECONDS:
         raise OutOfTime
-    replayed = pool.ask(
-        link.workers[0],
-        requests.ReplayStep(
-            slots,
-            _order([record.side.subject for record in records], share),
-            _REPLAY_SECONDS,
-            limit_us,
-            min(_PATIENCE_SECONDS, seconds_left / _REPLAYS / 2),
-        ),
-        min(seconds_left, plan.limits.timeout),
-    )
+    order = _order([record.side.subject for record in records], share)
+    patience = min(_PATIENCE_SECONDS, seconds_left / _REPLAYS / 2)
+    request = requests.ReplayStep(slots, order, _REPLAY_SECONDS, limit_us, patience)
+    replayed = pool.ask(link.workers[0], request, min(seconds_left, plan.limits.timeout))
     if replayed[0].timing.waiting >= CONTENDED and not records[0].is_oversubscribed:
         return []
     return [(timing.as_slice(number, number, len(times_us)), times_us[:_MOST_SINGLES]) for times_us, timing in replayed]

@@ -52,6 +52,8 @@ def opperf_row(row: RunRow, name: str, inputs: Any) -> dict[str, Any]:
 
 def _average_op_us(row: RunRow, one: Pass) -> float | None:
     """Return the operator's own time in the average call. On a CPU, `op_us` is its share of the best one."""
+    if one.op_us and one.stretch_calls:  # a rare cost may lie outside any operator, and must not be left out
+        return one.mean_us
     if one.op_us and one.best_us and one.mean_us and not one.kernels_us and row.value("device") == "cpu":
         return one.op_us * one.mean_us / one.best_us
     return one.op_us

@@ -33,6 +33,7 @@ _NEVER = -1
 _IS_MMAPPED = 2  # a bit of the size that glibc keeps in the word before a block
 _WARM_STEP_BYTES = 16 * 2**20
 _TUNING_VARIABLES = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_TOP_PAD_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_MMAP_MAX_")
+_TOUCHED_BYTES = 256
 _FAULT_TRIES = 8
 _PATIENCE_SECONDS = 0.05  # for a core at full speed
 
@@ -79,7 +80,8 @@ def take_page_faults(count: int) -> float:
     with mmap.mmap(-1, count * mmap.PAGESIZE, flags=mmap.MAP_PRIVATE) as memory:
         with contextlib.suppress(OSError):  # the kernel has no huge pages
             memory.madvise(mmap.MADV_NOHUGEPAGE)
-        torch.frombuffer(memory, dtype=torch.uint8)[:: mmap.PAGESIZE].fill_(1)
+        # Enough of each page that torch shares the work among its threads, as it does an operator's.
+        torch.frombuffer(memory, dtype=torch.uint8).view(count, -1)[:, :_TOUCHED_BYTES].fill_(1)
     return (time.perf_counter_ns() - start) / 1000
 
 

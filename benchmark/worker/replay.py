@@ -81,10 +81,10 @@ def replay(
             _run(cases, order)
         wanted = max(math.ceil(seconds * _WARMING_STEPS / (time.perf_counter() - start)), _LEAST_STEPS)
         steps, waiting, end = list[_Step](), waiting_from_now(), time.perf_counter() + seconds + patience
-        while len(steps) < wanted or (
-            time.perf_counter() < end and sum(s.reference_us <= limit_us for s in steps) < wanted
-        ):
+        quick_steps = 0
+        while len(steps) < wanted or (quick_steps < wanted and time.perf_counter() < end):
             steps.append(_run(cases, order))
+            quick_steps += steps[-1].reference_us <= limit_us
     steps = sorted(steps, key=lambda step: step.reference_us)[:wanted]
     shared = Timing(0, statistics.median(step.reference_us for step in steps), 0, waiting(), cycles_us())
     calls: list[list[_Call]] = [[] for _ in cases]

@@ -7,6 +7,8 @@ import pytest
 
 import benchmark
 from benchmark.core.messages import Behaviour, Details, HeapUse
+from benchmark.core.rows.run import Pass, RunRow
+from benchmark.report.opperf_shape import opperf_row
 from benchmark.utils.benchmark_utils import run_performance_test
 
 
@@ -139,6 +141,11 @@ def test_opperfs_average_is_the_mean_of_its_timed_calls(machine):
     assert found["relu"][0]["avg_time_relu"] == found["relu"][0]["p50_time_relu"] == 0.02
 
 
+def test_opperfs_average_by_the_profiler_holds_a_cost_outside_the_operators():
+    row = RunRow(case="f()", device="cpu", forward=Pass(wall_us=50, best_us=48, mean_us=50, op_us=4, stretch_calls=500))
+    assert opperf_row(row, "f", {})["avg_time_forward_f"] == 0.05
+
+
 def test_opperfs_average_holds_a_cost_that_its_few_runs_would_miss(machine):
     machine.pauses["relu"] = 500, 20_000
     (found,) = run_performance_test("relu", [{"input": (4,)}], run_backward=False, profiler="python", runs=25)
@@ -157,8 +164,10 @@ def in_step(machine, tmp_path, text):
 
 
 def test_a_models_cases_are_replayed_together_each_call_with_its_own_weights(machine, tmp_path):
-    linear, relu = benchmark.run(**in_step(machine, tmp_path, f"12 {LINEAR}\n3 relu(T([512]))")).rows
+    result = benchmark.run(**in_step(machine, tmp_path, f"12 {LINEAR}\n3 relu(T([512]))"))
+    linear, relu = result.rows
     assert (linear["forward"]["best_us"], linear["flags"], relu["flags"]) == (40, ["in-step"], ["in-step"])
+    assert "add up to 510 µs forward" in " ".join(repr(result).split())
     assert machine.replays == [{"linear": (12, 12), "relu": (3, 1)}] * 4
 
 
@@ -179,9 +188,17 @@ def test_a_mere_list_of_calls_is_not_and_neither_are_the_same_inputs(machine, tm
 def test_a_replay_that_fails_leaves_the_times_of_the_calls_alone_and_resuming_tries_it_again(machine, tmp_path):
     options = in_step(machine, tmp_path, f"12 {LINEAR}\n3 relu(T([512]))") | {"output": tmp_path / "a.json"}
     machine.scripts["relu"] = lambda visit: setattr(visit, "trouble", "crash" if visit.is_in_step else None)
-    assert [(row["status"], row["flags"]) for row in benchmark.run(**options).rows] == [("ok", [])] * 2
+    result = benchmark.run(**options)
+    assert [(row["status"], row["flags"]) for row in result.rows] == [("ok", [])] * 2
+    assert "2 cases could not be replayed" in result.header["notes"][0]
     del machine.scripts["relu"]
     assert [row["flags"] for row in benchmark.run(**options, resume=True).rows] == [["in-step"]] * 2
+
+
+def test_two_dtypes_are_not_compared_on_cases_that_name_their_own(machine, opperf, tmp_path):
+    (tmp_path / "cases.txt").write_text("2 relu(T([4], f32))")
+    status, _, err = opperf("ab", "--cases", "cases.txt", "--b", "dtype=bfloat16")
+    assert status == 2 and "would change none of them" in err
 
 
 # Results of release 0.1
@@ -203,6 +220,7 @@ def test_compare_names_the_new_conditions_and_still_finds_a_real_regression(mach
     faults, sort, regressed = result.rows
     assert [row["verdict"] for row in (faults, sort, regressed)] == ["unsure", "unsure", "slower"]
     assert faults["reason"].endswith("without page faults") and sort["reason"].endswith("without new values")
+    assert result.header["geometric_mean"] == 2 and "new over base: 2.000" in repr(result)
     assert "allocator warm → system" in result.header["differences"] and "opperf 0.1" in result.header["notes"][0]
 
 

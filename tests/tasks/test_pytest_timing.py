@@ -105,3 +105,24 @@ def test_the_fixture_works_with_pytest_benchmark_itself(benchmark_op, benchmark,
     benchmark.disabled = True  # keeps a table of times out of the project's own test report
     assert benchmark_op(call, ctx="cpu").tolist() == [-1.0] * 4
     assert benchmark.extra_info["case"] == call
+
+
+def test_every_round_holds_a_rare_cost_and_a_call_that_learns_its_values_gets_new_ones(tmp_path):
+    (tmp_path / "test_it.py").write_text(
+        "import itertools, time, pytest, torch\n"
+        "calls, last = itertools.count(1), []\n"
+        "def pauses(x):\n"
+        "    if next(calls) % 100 == 0: time.sleep(0.01)\n"
+        "    return x + 1\n"
+        "def pauses_in_place(x): return x.copy_(pauses(x))\n"
+        "def learns(x):\n"
+        "    if last != [x[0].item()]: time.sleep(0.0001)\n"
+        "    last[:] = [x[0].item()]\n"
+        "@pytest.mark.parametrize('function', [pauses, pauses_in_place, learns])\n"
+        "def test_it(benchmark_op, function):\n"
+        "    benchmark_op(function, torch.randn(4096), ctx='cpu')\n"
+    )
+    done = run_pytest(tmp_path, "--benchmark-json=a", "--benchmark-max-time=0.02")
+    assert done.returncode == 0, done.stdout
+    entries = json.loads((tmp_path / "a").read_text())["benchmarks"]
+    assert [entry["stats"]["min"] >= 1e-4 for entry in entries] == [True] * 3  # no sleep is shorter than it was asked

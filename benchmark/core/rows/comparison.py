@@ -7,7 +7,7 @@ from msgspec import field
 from benchmark.core.metrics import AMOUNTS, METRICS, WALL
 from benchmark.core.rows.common import Row, TypedResult
 from benchmark.core.rows.records import Amount, Interval, Ratio, Record, Sparse, with_fields
-from benchmark.core.vocabulary import Verdict
+from benchmark.core.vocabulary import Flag, Verdict
 
 
 class ComparedSide(Row, kw_only=True):
@@ -61,6 +61,10 @@ class ComparisonRow(Row, kw_only=True):
     @property
     def sides(self) -> list[ComparedSide]:
         return [side for side in (self.a, self.b) if side]
+
+    @property
+    def counts_in_means(self) -> bool:
+        return Flag.OTHER_CONDITIONS not in self.flags
 
     def shown_amount(self, side: str) -> str:
         """B is A times the ratio: that comes from like moments, which two medians need not."""

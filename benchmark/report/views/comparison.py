@@ -75,7 +75,7 @@ def _means(result: ComparisonResult) -> str:
     groups: dict[str, list[float]] = {}
     numbers = _numbers(result)
     for row in result.rows:
-        if row.ratio:
+        if row.ratio and row.counts_in_means:
             groups.setdefault(numbers.get(row.environment, ""), []).append(row.ratio)
     return ", ".join(f"{statistics.geometric_mean(groups[on]):.3f}{on and f' on {on}'}" for on in sorted(groups))
 

@@ -9,13 +9,14 @@ from typing import Any
 from benchmark.core.rows.run import Pass, PassColumns, RunResult, RunRow
 from benchmark.core.settings import PASSES, SETTINGS
 from benchmark.core.units import format_bytes, format_count, format_time, plural
-from benchmark.core.vocabulary import Status
+from benchmark.core.vocabulary import Flag, Status
 from benchmark.report.document import Column, Document, field_column, table
 from benchmark.report.views import common
 
 _FEW = 12  # rows, which need no headings of categories between them
 _UNLIKE_CPU = 0.25
 _NOTABLE_FAULTS = 0.05
+_MOSTLY_FAULTS = 0.5
 _SHORT = {"forward": "fwd", "backward": "bwd"}
 _ALWAYS = ("op_us", "first_us", "peak_bytes")  # are columns, even where no pass has them
 
@@ -32,10 +33,21 @@ def document(result: RunResult) -> Document:
         shown.parts += [table(columns, [r for r in rows if r.category == name], name) for name in categories]
     else:
         shown.parts.append(table(columns, rows))
-    shown.parts += filter(None, [_summary(result), " ".join(_legend(rows))])
+    shown.parts += filter(None, [_summary(result), step_total(rows), " ".join(_legend(rows))])
     if not compared and any(one.limit_share for row in rows for one in row.passes):
         shown.parts.append("bound: what limits the call, and the share of this machine's measured limit it reaches.")
+    if any(_fault_share(one) > _MOSTLY_FAULTS for row in rows for one in row.passes):
+        shown.parts.append("Where the bound is page faults, the share is their part of the time.")
     return shown
+
+
+def step_total(rows: list[RunRow]) -> str | None:
+    """Add up the cases of a model's step, if the rows are those of one run under one set of settings."""
+    if not any(Flag.IN_STEP in row.flags for row in rows) or len({row.case for row in rows}) < len(rows):
+        return None
+    totals = {name: sum((row.count or 0) * (row.of(name).time_us or 0) for row in rows) for name in PASSES}
+    parts = [f"{format_time(total_us)} {name}" for name, total_us in totals.items() if total_us]
+    return f"With their counts, the calls add up to {' and '.join(parts)}."
 
 
 def _machines(result: RunResult) -> tuple[dict[str | None, str], list[str]]:
@@ -70,7 +82,7 @@ def _pass_columns(name: str, with_op: bool) -> list[Column[RunRow]]:
         Column(name, lambda row: time_text(row.of(name)) or _why_blank(row, name)),
         Column(f"{short} instructions", lambda row: format_count(row.of(name).instructions)),
         Column(f"{short} CPU", lambda row: _cpu(row.of(name)), spare=1),
-        Column(f"{short} page faults", lambda row: _fault_share(row.of(name))),
+        Column(f"{short} page faults", lambda row: _fault_share_text(row.of(name)), spare=1),
         Column(f"{short} op", lambda row: format_time(row.of(name).op_us), spare=3),
         Column(f"{short} bound", lambda row: bound_text(row.of(name)), "text"),
         Column(f"{short} rate", lambda row: _rate(row.of(name)), spare=2),
@@ -85,10 +97,13 @@ def _cpu(one: Pass) -> str:
     return format_time(one.cpu_us) if is_unlike else ""
 
 
-def _fault_share(one: Pass) -> str:
+def _fault_share(one: Pass) -> float:
+    return (one.page_fault_us or 0) / one.best_us if one.best_us else 0
+
+
+def _fault_share_text(one: Pass) -> str:
     """Show the share of the time that page faults take, where it matters."""
-    share = (one.page_fault_us or 0) / one.best_us if one.best_us else 0
-    return f"{share:.0%}" if share >= _NOTABLE_FAULTS else ""
+    return f"{_fault_share(one):.0%}" if _fault_share(one) >= _NOTABLE_FAULTS else ""
 
 
 def _why_blank(row: RunRow, name: str) -> str:
@@ -150,6 +165,8 @@ def _spread(value: float, interval: tuple[float, float] | None) -> str:
 
 
 def bound_text(one: Pass) -> str:
+    if _fault_share(one) > _MOSTLY_FAULTS:
+        return f"page faults {_fault_share(one):.0%}"
     share = one.limit_share
     return " ".join(filter(None, [one.bound, "" if not share else f"{share:.0%}" if share >= 0.01 else "<1%"]))
 

@@ -31,6 +31,7 @@ def document(result: RunResult) -> Document:
     )
     shown = Document("Operator times", ["; ".join(filter(None, [setting, common.shared_settings(rows)]))])
     shown.parts.append(" ".join([ran, *_steadiness([one for _, _, one in timed], result.confidence), *_flags(rows)]))
+    shown.parts += filter(None, [run.step_total(rows)])
     slowest = sorted(timed, key=lambda one: -(one[2].time_us or 0) * (one[0].count or 1))
     working = [one for one in timed if one[2].limit_share and one[2].bound != "overhead"]
     shown.parts.append(_passes(slowest, "Slowest, by count × time" if any(row.count for row in rows) else "Slowest"))

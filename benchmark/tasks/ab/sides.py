@@ -99,6 +99,8 @@ def jobs_of(
             pairs = _pairs_of_calls(pool, wanted, a.launch, b.launch)
         else:
             pairs = [(case, case) for case in wanted.find(pool, a.launch, ours)]
+        if ours != theirs == replace(ours, dtype=theirs.dtype) and a.launch == b.launch and wanted.cases:
+            _require_converted([case for case, _ in pairs])
         is_comparable = len({dtype_of(one.dtype).kind for one in (ours, theirs)}) == 1
         for first, second in pairs:
             is_checked = check and is_comparable and _inputs(first, ours.dtype) == _inputs(second, ours.dtype)
@@ -106,6 +108,16 @@ def jobs_of(
             is_mixed = len({side.subject.repeat for side in sides}) > 1  # one would show the other its shapes
             jobs.append(Job(sides, Check.FIRST_SIDE if is_checked else None, apart=is_mixed))
     return jobs
+
+
+def _require_converted(cases: Sequence[Case]) -> None:
+    """Refuse to compare two dtypes on calls that name their own, as a model's saved cases do."""
+    specs = [spec for case in cases for call in case.calls for spec in tensors_of(call)]
+    if specs and all(spec.dtype for spec in specs):
+        raise UsageError(
+            "every tensor of these cases names its dtype, so dtype= would change none of them;"
+            " compare the model itself, or save its cases once for each --dtype"
+        )
 
 
 def _repeated(case: Case, variant: Variant) -> Case:

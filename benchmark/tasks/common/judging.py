@@ -36,6 +36,7 @@ def set_ratio(row: ComparisonRow, estimate: LogRatio, threshold: float) -> None:
 def summarise(result: Result, threshold: float, differences: list[str]) -> None:
     typed: ComparisonResult = views.typed(result)
     timed = [(row, row.ratio) for row in typed.rows if row.ratio and row.verdict != Verdict.MISMATCH]
+    timed = [(row, ratio) for row, ratio in timed if row.counts_in_means]
     is_mixed = len({typed.environment_of(row).hardware for row, _ in timed}) > 1
     # No one figure stands for unlike machines, or for several candidates.
     ratios = [] if is_mixed or len({row.names for row, _ in timed}) > 1 else [ratio for _, ratio in timed]

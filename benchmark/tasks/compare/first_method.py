@@ -10,7 +10,7 @@ from benchmark.core.noise import QUICKEST_SLICE_BIAS
 from benchmark.core.rows.comparison import ComparisonRow
 from benchmark.core.rows.run import RunResult, RunRow
 from benchmark.core.stats import LogRatio
-from benchmark.core.vocabulary import CHANGES, Flag, Verdict
+from benchmark.core.vocabulary import Flag, Verdict
 
 NOTE = (
     "One result is from opperf 0.1, which left page faults, new values and rare costs out of its times."
@@ -55,6 +55,7 @@ def excuse(row: ComparisonRow, earlier: RunRow, later: RunRow) -> None:
     }
     if Flag.PAGE_FAULTS in earlier.flags:  # both had the system's allocator
         has_condition[Flag.PAGE_FAULTS] = False
-    if row.verdict in CHANGES and (named := [name for flag, name in _CONDITIONS.items() if has_condition[flag]]):
+    if row.verdict != Verdict.SAME and (named := [name for flag, name in _CONDITIONS.items() if has_condition[flag]]):
         row.verdict = Verdict.UNSURE
+        row.flags.append(Flag.OTHER_CONDITIONS)
         row.reason = f"the conditions differ: opperf 0.1 timed it without {' or '.join(named)}"

@@ -52,6 +52,7 @@ class History(VerdictOptions):
         rows = found.rows()
         if not found.series:
             hints = [row.reason.partition(". Each")[0] for row in rows if row.verdict == Verdict.MACHINE and row.reason]
+            hints = [f"between them: {hint}. Add another run under the later conditions" for hint in hints]
             hints += [f"run --metric {self.metric} saves them"] if self.metric == INSTRUCTIONS.name else []
             lack = f"no pass has {self.metric or 'a time'} in two of these runs under equal conditions"
             raise UsageError("; ".join([lack, *hints[:1]]))

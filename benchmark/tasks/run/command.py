@@ -96,7 +96,7 @@ class Run(CompileOptions, CountOptions, PassOptions, PreloadOptions, CaseOptions
 
     def execute(self) -> Result:
         from benchmark.tasks.common.passes import identity  # not for --help
-        from benchmark.tasks.run.notes import bought, busy_warning, gpu_warnings
+        from benchmark.tasks.run.notes import bought, busy_warning, gpu_warnings, unreplayed_note
 
         plan = self.plan(PLAN).until(deadline_for(self.budget))
         if self.profiler == "python":
@@ -133,7 +133,8 @@ class Run(CompileOptions, CountOptions, PassOptions, PreloadOptions, CaseOptions
             alone = {
                 key(row) for row, typed in earlier if typed.status == Status.OK and Flag.IN_STEP not in typed.flags
             }
-            done -= alone & {key(identity(job.sides[0])) for job in jobs if is_replayed(job)}
+            of_steps = {key(identity(job.sides[0])) for job in jobs if is_replayed(job)}
+            done -= alone & of_steps
             pending = [job for job in jobs if any(key(identity(side)) not in done for side in job.sides)]
             if self.progress and done:
                 tell(f"resuming: {len(jobs) - len(pending):,} of {len(jobs):,} cases are done")
@@ -155,6 +156,10 @@ class Run(CompileOptions, CountOptions, PassOptions, PreloadOptions, CaseOptions
         result.header["complete"] = not unreached
         if self.budget:
             result.header["notes"] = [*result.header.get("notes", ()), bought(rows, self.budget, unreached)]
+        if note := unreplayed_note(
+            [row for row, plain in zip(rows, result.rows, strict=True) if key(plain) in of_steps]
+        ):
+            result.header["notes"] = [*result.header.get("notes", ()), note]
         for message in filter(None, [busy_warning(rows), *gpu_warnings([row.flags for row in rows])]):
             self.warn(message)
         # Cases that come with counts are ranked by count times time.

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from benchmark.core.rows.run import RunRow
 from benchmark.core.units import plural
-from benchmark.core.vocabulary import Flag
+from benchmark.core.vocabulary import Flag, Status
 from benchmark.report.views.run import spread_of
 
 
@@ -28,6 +28,16 @@ def bought(rows: Sequence[RunRow], budget: float, unreached: int) -> str:
 
 def ran_out(left: int, noun: str) -> str:
     return f" It ran out with {plural(left, noun)} to go; raise --budget." if left else ""
+
+
+def unreplayed_note(of_steps: Sequence[RunRow]) -> str | None:
+    """Say how many of a model's cases have only the time that they take by themselves."""
+    if not (count := sum(row.status == Status.OK and Flag.IN_STEP not in row.flags for row in of_steps)):
+        return None
+    return (
+        f"Warning: {plural(count, 'case')} could not be replayed with the model's other calls, for lack of time, memory"
+        " or a free core. Their times are of the calls alone, and may be too short; --resume tries again."
+    )
 
 
 def gpu_warnings(flags: Sequence[Sequence[str]]) -> Iterator[str]:

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from benchmark import torch_private
 from benchmark.core.call_parser import parse_call
-from benchmark.core.calls import Call, Named, symbol
+from benchmark.core.calls import Call, Named, symbol, tensors_of, with_tensors
 from benchmark.core.errors import UsageError
 from benchmark.core.tensor_spec import CACHE_LINE, T, strides_of
 from benchmark.worker import host
@@ -78,10 +78,18 @@ class _Recorder(torch_private.TorchDispatchMode):
                 tuple(writer.value(*pair) for pair in zip(args, names, strict=False)),
                 {name: writer.value(value, name) for name, value in kwargs.items()},
             )
+            if tensors and func.overloadpacket.__name__.endswith("_") and self._needs_grad(tensors[0]):
+                call = _with_first_gradient(call)
             self.cases.append((str(parse_call(str(call))), ", ".join(writer.assumed)))
         except UsageError as reason:
             shapes = ", ".join("nested" if tensor.is_nested else str(list(tensor.shape)) for tensor in tensors)
             self.left_out[str(func), shapes or "[]", str(reason)] += 1
+
+
+def _with_first_gradient(call: Call) -> Call:
+    """An input that a call overwrites gets a gradient only if it asks for one."""
+    first, *others = tensors_of(call)
+    return with_tensors(call, [first._with(grad=True), *others])
 
 
 class Writer:

@@ -97,6 +97,12 @@ def test_saved_cases_have_real_strides_and_index_ranges_and_all_run():
         assert subject.open("forward") and subject.open("backward")
 
 
+def test_an_in_place_call_of_a_training_step_keeps_its_backward():
+    module = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU(inplace=True))
+    calls = record_calls(module, [torch.ones(2, 4)], train=True).calls
+    assert calls[-1][0] == "aten.relu_.default(T([2, 4], f32, grad=True))"
+
+
 def test_saved_cases_keep_aliases_masks_offsets_and_what_needs_no_gradient(nets):
     def forward(x, mask, ids, offsets, bags):
         return (x * x).masked_fill(mask, 0), bags(ids, offsets), x.to_sparse().abs()
