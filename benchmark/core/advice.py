@@ -43,7 +43,8 @@ class Proposal:
     python: str
     keeps_strides: bool = True
     rough_ratio: float = 0.0  # from a few calls, as it is proposed
-    ratio: float = 0.0  # once it has been screened in pairs
+    ratio: float = 0.0  # once it has been screened in pairs; the worse one, if the state of the heap matters
+    reused_ratio: float = 0.0  # the same while glibc reuses the memory of each call
     max_error: float | None = None  # once it has been checked against float64
     setup: str | None = None  # Python that runs once, before all calls
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import benchmark
+from benchmark.core.advice import Idea, Proposal
 from benchmark.core.call_parser import parse_call
 from benchmark.core.cases import Case
 from benchmark.core.settings import Settings
@@ -54,3 +55,9 @@ def test_a_call_that_is_mostly_page_faults_gets_the_lines_that_avoid_them(monkey
     (row,) = (row for row in rows if row["kind"] == "allocator")
     assert row["variables"]["MALLOC_MMAP_MAX_"] == "0" and row["python"].startswith("MALLOC_MMAP_MAX_=0 ")
     assert "--b env.MALLOC_MMAP_MAX_=0" in row["command"]
+
+
+def test_a_gain_that_the_heap_can_undo_is_no_suggestion_but_a_note():
+    hidden, plain = (Proposal(None, Idea(), "", ratio=1.1, reused_ratio=reused) for reused in (0.1, 1.1))
+    assert page_faults.notes_on_hidden_gains("x ** 4", [plain]) == []
+    assert "MALLOC_MMAP_MAX_=0" in page_faults.notes_on_hidden_gains("x ** 4", [plain, hidden])[0]

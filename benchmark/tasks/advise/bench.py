@@ -100,7 +100,7 @@ class Bench:
         stages = self._stages(case, plan.with_slices(paired_round_us=10_000, least=3), len(proposals))
         stages.screen(self._jobs(case, proposals, checks=False))
         return [
-            replace(proposals[n], ratio=max(found[0].ratios))
+            replace(proposals[n], ratio=max(found[0].ratios), reused_ratio=found[0].ratio)
             for n, found in stages.found.items()
             if found and found[0].ratio
         ]

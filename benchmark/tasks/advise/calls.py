@@ -70,10 +70,13 @@ def search(bench: Bench, target: Target, compiles: bool) -> Found:
         more += [one for one in proposed.reusing if cost.can_be_large and not one.idea.overwrites]
         found.count(more)
         proposals += more
-    promising = [*filter(bench.is_promising, bench.screen(case, proposals))]
+    screened = bench.screen(case, proposals)
+    promising = [*filter(bench.is_promising, screened)]
     chosen = _chosen(bench, case, bench.play_off(case, promising))
     found.gains = bench.confirm(case, chosen)
     found.explain(bench, len(chosen) - len(found.gains))
+    if not found.gains and not target.is_inner:
+        found.notes += page_faults.notes_on_hidden_gains(found.python, screened)
     if cost.can_be_large:
         _avoid_page_faults(bench, found, proposed, cost)
     return found

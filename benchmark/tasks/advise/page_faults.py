@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes.util
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
@@ -20,6 +20,7 @@ from benchmark.tasks.advise.bench import Bench
 from benchmark.tasks.common.passes import pass_of
 
 _LARGE_SHARE = 0.1  # of a call's time
+_MUCH_FASTER = 0.5  # a ratio
 _KEEP_PAGES = (("MALLOC_MMAP_MAX_", "0"), ("MALLOC_TRIM_THRESHOLD_", str(2**40)))
 _KEEPS_MEMORY = "the process keeps the most memory that it has ever needed"
 # Each library's names, and the variables that make it keep its pages.
@@ -81,6 +82,17 @@ def note_on_heap_states(python: str, cost: FaultCost) -> str:
         f" {format_time(cost.returned_us)} in one where glibc returns that memory after each call. To be sure of the"
         f" first, start Python with: {_shell_line(_KEEP_PAGES)}"
     )
+
+
+def notes_on_hidden_gains(python: str, screened: Sequence[Proposal]) -> list[str]:
+    """Say how to see the rewrites that are much faster only while glibc reuses their memory, if there are any."""
+    if not any(proposal.reused_ratio < min(_MUCH_FASTER, proposal.ratio) for proposal in screened):
+        return []
+    settings = " ".join(f"{name}={value}" for name, value in _KEEP_PAGES)
+    return [
+        f"A rewrite of {one_line(python, 80)} looked much faster, but only while glibc reuses its memory. If your"
+        f" program can start with {settings}, run advise with those variables too."
+    ]
 
 
 @cache
