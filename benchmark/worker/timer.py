@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,8 +21,12 @@ from benchmark.worker.calls.program import Clock, Frame, Loop
 from benchmark.worker.devices import Device
 from benchmark.worker.reference import cycles_us, reference_us
 
-_MOST_SLICES = 10  # of a visit; a shared cache takes a dozen passes to hold a few megabytes
-_STILL_WARMING = 0.96  # of the slice before
+_MOST_SLICES = 12  # of a visit; a shared cache takes a dozen passes to hold a few megabytes
+_STILL_WARMING = 0.96  # of the quickest slice before
+# A cache warms in steps, with level stretches of a few calls between them. A slice of fewer calls than this can lie
+# wholly on one. A slice that is longer than _LONGEST_WARMING_US has more data than any cache holds.
+_LEVEL_CALLS = 3
+_LONGEST_WARMING_US = 2000
 _REST_SECONDS, _LOOK_NS = 0.25, 10**5  # Intel's OpenMP spins for 0.2 s
 _RECOVERY_NS, _ALIKE, _SELF_INFLICTED = 25 * 10**5, 1.05, 1.4  # a shared core is slower still
 _ALL_CORES = 0.9  # a call that uses this much of the machine has only its own threads to wait for
@@ -187,7 +192,7 @@ def time_cpu(workload: Workload, calls: int) -> tuple[float, float]:
 
 
 def visit(workload: Workload, calls: int, before_us: float, reference: Callable[[], float] = reference_us) -> Timing:
-    """Time slices for as long as each is quicker than the last, while the caches warm, and return the quickest.
+    """Time slices for as long as they get quicker, while the caches warm, and return the quickest.
 
     `before_us` is the reference workload's time just now.
     """
@@ -198,8 +203,10 @@ def visit(workload: Workload, calls: int, before_us: float, reference: Callable[
 
     cycles, slices = cycles_us(), [one_slice()]
     waiting = waiting_from_now()  # once the threads are awake
-    slices.append(one_slice())
-    while len(slices) < _MOST_SLICES and slices[-1][0] < _STILL_WARMING * slices[-2][0]:
+    patience = math.ceil(_LEVEL_CALLS / calls) if slices[0][0] < _LONGEST_WARMING_US else 1
+    while len(slices) <= patience or (
+        len(slices) < _MOST_SLICES and min(slices[-patience:])[0] < _STILL_WARMING * min(slices[:-patience])[0]
+    ):
         slices.append(one_slice())
     time_us, faults = min(slices)
     cycles = min(cycles, cycles_us())

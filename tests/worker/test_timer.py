@@ -7,7 +7,7 @@ from benchmark.execute import sizing
 from benchmark.execute.jobs import Pace
 from benchmark.execute.sampling import Rounds, Slices
 from benchmark.worker.calls.program import calling
-from benchmark.worker.timer import Workload, time_turns
+from benchmark.worker.timer import Workload, time_turns, visit
 
 
 class Machine:
@@ -93,3 +93,13 @@ def test_fixed_runs_are_made_exactly(runs, call_us):
     slices, paces = Slices(runs=runs), [Pace(call_us)]
     rounds = range(sizing.rounds_for(paces, slices, Rounds()))
     assert sum(sum(sizing.slice_sizes(paces, slices, Rounds(), number)[0]) for number in rounds) == runs
+
+
+def test_a_visit_outlasts_the_level_stretches_of_a_cache_that_is_warming():
+    machine, times_us = Machine(), iter([600, 410, 430, 420, 260, 261, 260, 200] + [204] * 9)
+
+    def operator(name):
+        machine.now += next(times_us) * 1000
+
+    workload = Workload(operator, calling(operator, 1), [("a",)], machine, clock=machine.clock)
+    assert visit(workload, 1, before_us=20, reference=lambda: 20).time_us == pytest.approx(200)
