@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from benchmark.core.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from benchmark._do_bench import do_bench
     from benchmark.api import ab, advise, bisect, compare, doctor, history, load, model, parse, run, verify
     from benchmark.core.rungs import rung
     from benchmark.core.tensor_spec import T
@@ -23,6 +24,7 @@ __all__ = [
     "advise",
     "bisect",
     "compare",
+    "do_bench",
     "doctor",
     "history",
     "load",
@@ -38,6 +40,7 @@ __all__ = [
 # Imported on first use: workers and `--help` load this package too.
 _HOMES = {
     "T": "core.tensor_spec",
+    "do_bench": "_do_bench",
     "register": "rules.user_rules",
     "rung": "core.rungs",
     "spelling": "rules.spellings",

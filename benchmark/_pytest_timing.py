@@ -26,7 +26,7 @@ from benchmark.core.vocabulary import Flag, Status
 from benchmark.execute.cores import BusyMachineWarning, fewer_threads, free_cores
 from benchmark.rules.user_rules import USER_RULES
 from benchmark.tasks.common.objects import Objects
-from benchmark.worker import behaviour, loading
+from benchmark.worker import behaviour, loading, pytest_session
 from benchmark.worker.calls import selection
 from benchmark.worker.devices import choose_device
 from benchmark.worker.failures import classify
@@ -52,7 +52,7 @@ def settings_of(config: pytest.Config, given: Mapping[str, Any]) -> list[Setting
 
 def _free_threads() -> int:
     usual = torch.get_num_threads()
-    threads = usual if usual == 1 else max(free_cores(usual), 1)
+    threads = usual if usual == 1 or pytest_session.is_running() else max(free_cores(usual), 1)
     if threads < usual:
         warnings.warn(fewer_threads(threads, usual), BusyMachineWarning, stacklevel=1)
     return threads
@@ -98,6 +98,9 @@ def time_case(fixture: Any, case: Case, settings: Settings, direction: str) -> A
     torch.set_num_threads(settings.threads)
     try:
         subject = _opened(case, settings, direction)
+        if pytest_session.is_running():
+            pytest_session.time_operator(subject)
+            return fixture(subject.workload.call)
         stretch = 1 if getattr(fixture, "disabled", False) else _suit_conditions(subject)
         fixture.group = fixture.group or case.op
         fixture.extra_info.update(

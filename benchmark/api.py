@@ -58,9 +58,15 @@ def _new_objects() -> Objects:
 
 
 def _read(
-    kind: type[Command], calls: Sequence[Any], args: Any, kwargs: Any, settings: dict[str, Any], **known: Any
+    kind: type[Command],
+    calls: Sequence[Any],
+    args: Any,
+    kwargs: Any,
+    settings: dict[str, Any],
+    isolate: bool = True,
+    **known: Any,
 ) -> Command:
-    objects, has_arguments = _new_objects(), args is not None or bool(kwargs)
+    objects, has_arguments = _new_objects() if isolate else Objects(are_lent=True), args is not None or bool(kwargs)
     subjects = [one for call in calls for one in (call if type(call) in (list, tuple, set) else [call])]
     if has_arguments and not any(not isinstance(one, str) or is_name(one) for one in subjects):
         raise UsageError("args and kwargs go with a function or module; for a call's text, pass let={'x': x}")
@@ -72,32 +78,50 @@ def _read(
     ]
     if isinstance(lets := settings.get("let"), Mapping):
         settings["let"] = {name: objects.let_text(value) for name, value in lets.items()}
+    if not isolate:
+        from benchmark.worker.in_process import CallersProcess
+
+        known["host"] = CallersProcess(objects.rules, objects.tensors, objects.modules)
     return kind.read(objects.on_their_device(settings), calls=tuple(texts), objects=objects, **known)
 
 
 @_with_options_of(Run)
 def run(
-    *calls: Any, args: Any = None, kwargs: Mapping[str, Any] | None = None, progress: bool = False, **settings: Any
+    *calls: Any,
+    args: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    isolate: bool = True,
+    progress: bool = False,
+    **settings: Any,
 ) -> Results:
     """Times the calls, else the catalogue, as `opperf run` does with the flags of the same names.
 
     A call is its text, or a function or module that gets `args` and `kwargs`: real tensors, `T`s or anything else.
     A setting, such as `ctx`, `dtype`, `threads` or `backend`, takes one value or a list. Wrong usage raises
     ValueError. A case that fails gets a row with the reason.
+
+    With `isolate=False` it runs in this process, on your own objects, in a fraction of a second. The profiler then
+    stays off unless you pass `profiler="native"`.
     """
-    return Results._of(_read(Run, calls, args, kwargs, settings, progress=progress).perform())
+    settings = settings if isolate else {"profiler": "python"} | settings
+    return Results._of(_read(Run, calls, args, kwargs, settings, isolate, progress=progress).perform())
 
 
 @_with_options_of(Ab)
 def ab(
-    *calls: Any, args: Any = None, kwargs: Mapping[str, Any] | None = None, progress: bool = False, **settings: Any
+    *calls: Any,
+    args: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    isolate: bool = True,
+    progress: bool = False,
+    **settings: Any,
 ) -> Results:
     """Compares each call with the first, or a selection under `a` and `b`, as `opperf ab` does.
 
-    Calls are given as to `run`.
+    Calls are given as to `run`. With `isolate=False` the verdict takes a quarter of a second, in this process.
     `a` and `b` are such as `{"dtype": "bfloat16"}`, `{"python": path}` or `{"env.OMP_PROC_BIND": "true"}`.
     """
-    return Results._of(_read(Ab, calls, args, kwargs, settings, progress=progress).perform())
+    return Results._of(_read(Ab, calls, args, kwargs, settings, isolate, progress=progress).perform())
 
 
 class Verdicts(Results):

@@ -1,6 +1,8 @@
 # Fails a pull request that makes the project's operators slower. Copy it to .github/workflows/.
 #
 # It expects the operators in ops.py and one call a line in cases.txt, such as: ops.swish(T([4096]))
+# For pytest-benchmark tests, write --pytest tests/benchmarks in the place of --cases and --load.
+# For compiled code, add a build in place, such as --build 'python setup.py build_ext --inplace'.
 name: Operator performance
 
 env:
@@ -24,13 +26,7 @@ jobs:
       - name: Check out the pull request, merged into its base
         uses: actions/checkout@v5
         with:
-          persist-credentials: false
-
-      - name: Check out the base beside it
-        uses: actions/checkout@v5
-        with:
-          ref: ${{ github.event.pull_request.base.sha }}
-          path: base
+          fetch-depth: 2 # the merge's first parent is the base
           persist-credentials: false
 
       - uses: actions/setup-python@v6
@@ -45,7 +41,7 @@ jobs:
       # Both versions take turns on this runner, so its speed and its noise cancel.
       - name: Compare
         run: |
-          opperf ab --cases cases.txt --a load=base/ops.py --b load=ops.py \
+          opperf ab --cases cases.txt --load ops.py --base HEAD^ \
             --threads 1 --threshold 5% --fail-on-slower \
             -o opperf/ab.md -o opperf/ab.json -o opperf/ab.html
 

@@ -13,7 +13,7 @@ PACKAGE = Path(__file__).parents[1] / "benchmark"
 
 # From the top. A part imports from itself and from lower floors; the ways in may also import each other.
 FLOORS = [
-    {"__init__", "opperf", "api", "cli", "utils", "pytest_suite", "_pytest_timing", "_notebook"},
+    {"__init__", "opperf", "api", "cli", "utils", "pytest_suite", "_pytest_timing", "_notebook", "_do_bench"},
     {"tasks"},
     {"report"},
     {"comparison"},
@@ -32,13 +32,14 @@ WORKERS_SIDE = {"worker", "backends", "nd_operations", "kernels", "torch_private
 
 # When a category's `run_*` function is called.
 UPWARD = {("nd_operations._runner", "utils"), ("nd_operations._runner", "utils._running")}
-OWN_PACKAGES = {"kernels._triton": "triton"}  # loaded only once the package has been found
+# Loaded only once their packages are needed.
+OWN_PACKAGES = {"kernels._triton": ["triton"], "worker.pytest_session": ["pytest", "pytest_benchmark"]}
 
 # With a leading underscore, but no secret of torch's.
 ATEN_OPERATORS = {"_foreach_norm", "_foreach_zero_", "_indices", "_int_mm", "_nnz", "_to_copy", "_values"}
 ATEN_OPERATORS |= {"_make_per_tensor_quantized_tensor"}
 OF_PYTHON = {"_asdict", "_exit", "_fields", "_option_string_actions", "_replace", "_value_"}
-OF_PYTEST_BENCHMARK = {"_max_time", "_min_rounds", "_timer"}
+OF_PYTEST_BENCHMARK = {"_disable_gc", "_max_time", "_min_rounds", "_setupstate", "_timer"}  # and of pytest
 
 
 @cache
@@ -121,7 +122,7 @@ def packages_in_a_worker(modules):
             continue
         seen.add(module)
         pending += own_imports(modules, module, at_import)
-        allowed = {"torch", "benchmark", OWN_PACKAGES.get(module), *sys.stdlib_module_names}
+        allowed = {"torch", "benchmark", *OWN_PACKAGES.get(module, ()), *sys.stdlib_module_names}
         names = imported(modules[module], at_import)
         yield from (f"{module} imports {name}" for name in names if part_of(name) not in allowed)
 

@@ -9,9 +9,11 @@ from collections.abc import Sequence
 
 from benchmark.cli.parser import Parser
 from benchmark.core.errors import UsageError, one_line, unknown
+from benchmark.core.results import Result
 from benchmark.execute.progress import silence, tell
 from benchmark.report.exports import format_of, render
 from benchmark.tasks import COMMANDS
+from benchmark.tasks.common.command import Command, Interrupted
 from benchmark.tasks.common.destination import Unsaved
 
 _INTERRUPTED = 130
@@ -71,9 +73,16 @@ def _perform(parser: Parser, words: list[str]) -> int:
     except Unsaved as unsaved:
         _print(render(unsaved.result, name))
         raise
+    except Interrupted as interrupted:
+        _show(command, interrupted.result, name)
+        raise
+    _show(command, result, name)
+    return command.exit_status(result)
+
+
+def _show(command: Command, result: Result, name: str) -> None:
     _print(command.on_screen(result, name))
     if command.destination.files:
         tell(f"saved {', '.join(map(str, command.destination.files))}")
     for remark in command.remarks(result, name):
         tell(remark)
-    return int(command.has_failed(result))

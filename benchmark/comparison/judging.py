@@ -11,7 +11,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from benchmark.comparison import guards
 from benchmark.comparison.heap_states import verdict_in_both
@@ -145,6 +145,14 @@ def compare_passes(
             judged = judged.without_ratio(Verdict.MISMATCH, "forward differs")
         found.append(judged)
     return found
+
+
+def unreached(job: Job, plan: Plan, criteria: Criteria, environments: Sequence[dict[str, Any]]) -> Comparison:
+    """Return the one comparison that stands for a job which was never measured."""
+    a, b = Measurement.of(job, plan.passes).sides
+    a.environment, b.environment = environments
+    statuses = Status.UNREACHED, Status.UNREACHED
+    return Comparison(a, b, next(iter(a.passes)), criteria, statuses, reason="the run ended before its turn")
 
 
 def is_busy(record: PassRecord) -> bool:

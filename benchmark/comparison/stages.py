@@ -6,6 +6,7 @@ confidence that is corrected for the number of suspects. The size of that stage 
 
 from __future__ import annotations
 
+import contextlib
 import math
 import statistics
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from benchmark.comparison.judging import Comparison, Criteria, compare_passes, u
 from benchmark.core.metrics import CPU, INSTRUCTIONS, METRICS, OP, Metric
 from benchmark.core.model_cases import ModelCase
 from benchmark.core.stats import corrected, log
+from benchmark.core.verdicts import is_plain_noise
 from benchmark.core.vocabulary import Verdict
 from benchmark.execute.jobs import Job, Measurement
 from benchmark.execute.measuring import measure
@@ -42,6 +44,9 @@ _CONFIRMING_ROUNDS = 8  # and two more for each tenfold of suspects, to make up 
 _MOST_ROUNDS = 48
 _AIM = 0.6  # of the threshold, for half of an interval
 _WORTH_SECONDS = 6  # on rounds beyond the usual ones, without a budget
+_BATCH_SHARE = 0.25  # of the budget that is left, for all rounds of one batch
+_CLOSER_COST = 2  # a round of the second stage takes up to this many times as long as one of the first
+_LEAST_ROUND_SECONDS = 1e-3
 _FEW = 8  # with no more cases than this, every open question is worth a second look
 _PROFILED_ROUNDS = 5  # of a model, whose operators are compared by their least times
 _ONE_PROFILE = OperatorTimes(rounds=1, rounds_on_accelerator=1)
@@ -74,38 +79,77 @@ class Stages:
     jobs: list[Job] = field(default_factory=list)  # as they have turned out: apart, on some machine, and examined
 
     def run(self, jobs: Sequence[Job]) -> None:
-        self.screen(jobs, is_last_stage=False)
-        self.confirm(lambda comparison: comparison.confirmed is False)
+        """Screen and confirm. If a deadline is too near for both, the suspects come before the jobs that are left."""
+        self._begin(jobs)
+        waiting = list(range(len(jobs)))
+        while waiting:
+            self._screen(waiting, is_last_stage=False)
+            self.confirm(lambda comparison: comparison.confirmed is False)
+            left = [number for number in waiting if number not in self.found]
+            waiting = left if len(left) < len(waiting) and self._seconds_left > 0 else []
 
     def screen(self, jobs: Sequence[Job], is_last_stage: bool = True) -> None:
         """Measure every job briefly. Unless this `is_last_stage`, no suspected change counts until it is confirmed."""
+        self._begin(jobs)
+        self._screen(range(len(jobs)), is_last_stage, stops_for_suspects=False)
+
+    def _begin(self, jobs: Sequence[Job]) -> None:
         self.jobs = [replace(job, apart=True) if self._metric_of(job).apart else job for job in jobs]
-        self.found, start, plan = {}, self.pool.clock(), self._base_plan()
+        self.found, self._round_seconds = {}, _LEAST_ROUND_SECONDS
+
+    def _screening_plan(self) -> Plan:
+        plan = self._base_plan()
         if self._is_few and self.spends_budget and not self._is_counted:  # it is the second stage that judges
             plan = plan.with_rounds(count=LEAST_ROUNDS)
         if self._is_by_layout and self._is_few:
             plan = _with_layouts(plan.with_rounds(count=LEAST_ROUNDS), SCREENING_LAYOUTS)
         elif self._is_by_layout:  # many cases share the imports
             plan = _with_layouts(plan, _CONFIRMING_LAYOUTS)
-        plan = _closer(plan) if self._is_few else plan
-        for finished in measure(self.pool, [*self.jobs], plan, "screening" if self.shows_progress else None):
-            for measurement in (one for one in finished if one.rounds):
-                self.jobs[measurement.number] = measurement.job_again()
-                self.found[measurement.number] = [
-                    _unconfirmed(comparison) if not is_last_stage and self._is_suspect(comparison) else comparison
-                    for comparison in self._compare(measurement, plan, corrected(self.candidates))
-                ]
-        rounds = sum(len(one.evidence.round_ratios) for found in self.found.values() for one in found if one.evidence)
-        self._round_seconds = max((self.pool.clock() - start) / max(rounds, 1), 1e-3)  # of one pass
+        return _closer(plan) if self._is_few else self._in_small_batches(plan)
+
+    def _in_small_batches(self, plan: Plan) -> Plan:
+        """Under a budget, a batch must end early enough for its suspects to be confirmed."""
+        if not self.spends_budget:
+            return plan
+        return plan.with_rounds(most_batch_seconds=self._seconds_left * _BATCH_SHARE / plan.rounds.count)
+
+    def _screen(self, numbers: Sequence[int], is_last_stage: bool, stops_for_suspects: bool = True) -> None:
+        plan, rounds, label = self._screening_plan(), 0, "screening" if self.shows_progress else None
+        start = batch_start = self.pool.clock()
+        with contextlib.closing(measure(self.pool, [self.jobs[n] for n in numbers], plan, label)) as batches:
+            for finished in batches:
+                for measurement in (one for one in finished if one.rounds):
+                    number = numbers[measurement.number]
+                    self.jobs[number], self.found[number] = measurement.job_again(), []
+                    for comparison in self._compare(measurement, plan, corrected(self.candidates)):
+                        is_open = self._is_suspect(comparison) or _is_cut_short(measurement, comparison)
+                        self.found[number].append(
+                            _unconfirmed(comparison) if is_open and not is_last_stage else comparison
+                        )
+                        rounds += len(comparison.evidence.round_ratios) if comparison.evidence else 0
+                now = self.pool.clock()
+                self._round_seconds = max((now - start) / max(rounds, 1), _LEAST_ROUND_SECONDS)  # of one pass
+                if stops_for_suspects and self._must_confirm_within(now - batch_start):
+                    return
+                batch_start = now
+
+    def _must_confirm_within(self, seconds: float) -> bool:
+        """Return whether screening for so much longer would leave too little time for the suspects of a slowdown."""
+        if not self.spends_budget or self._is_counted:
+            return False
+        suspects = self._where(lambda one: one.confirmed is False and max(one.ratios, default=0) > 1 + self.threshold)
+        needed = len(suspects) * _CONFIRMING_ROUNDS * self._round_seconds * _CLOSER_COST
+        return bool(suspects) and self._seconds_left < 2 * seconds + needed
 
     def confirm(self, is_wanted: Callable[[Comparison], bool]) -> None:
-        """Judge the wanted ones among the screened comparisons again, on fresh data alone."""
-        if not (suspects := self._where(is_wanted)):
+        """Judge the wanted ones among the screened comparisons again, on fresh data alone. The slowest go first."""
+        if not (suspects := sorted(self._where(is_wanted), key=lambda suspect: -max(suspect[1].ratios, default=0))):
             return
         layouts = _CONFIRMING_LAYOUTS if self._is_few else _MOST_LAYOUTS
         if self.spends_budget:
             layouts = max(int(min(self._seconds_left / _BUDGET_A_LAYOUT, _MOST_LAYOUTS)), SCREENING_LAYOUTS)
-        confidence = corrected(max(len(suspects), self.candidates))
+        earlier = len(self._where(lambda comparison: bool(comparison.confirmed) and not is_wanted(comparison)))
+        confidence = corrected(max(len(suspects) + earlier, self.candidates))
         self._confirm(suspects, layouts if self._is_by_layout else 1, confidence, stage=1)
         if self._is_by_layout and not self.spends_budget:
             for stage in range(2, 2 + _FURTHER_STAGES):
@@ -159,7 +203,8 @@ class Stages:
         in_layouts = comparison.evidence.group_ratios if comparison.evidence.is_by_layout else ()
         hides = any(max(ratio, 1 / ratio) > 1 + self.threshold * 2 for ratio in in_layouts)
         is_off = any(max(ratio, 1 / ratio) > 1 + self.threshold * 2 / 3 for ratio in comparison.ratios)
-        return self._is_few or hides or is_off
+        is_vague = not is_plain_noise(max(comparison.ratios), comparison.interval, self.threshold)
+        return self._is_few or hides or is_off or is_vague
 
     def _may_be_luck(self, comparison: Comparison) -> bool:
         """Return whether only other interpreters can tell if its ratio really lies beyond the threshold."""
@@ -200,6 +245,8 @@ class Stages:
             plan = plan.with_rounds(per_process=math.ceil(rounds / 2))
         if self._is_few and self.spends_budget:  # all get their turn before the deadline comes
             plan = plan.with_rounds(batch_seconds=math.inf)
+        else:
+            plan = self._in_small_batches(plan)
         return _with_layouts(plan, layouts) if layouts > 1 else plan
 
     def _confirm(self, suspects: Sequence[Suspect], layouts: int, confidence: float, stage: int) -> None:
@@ -217,6 +264,10 @@ class Stages:
                     place = [one.direction for one in found].index(again.direction)
                     max_error = again.max_error if again.verdict == Verdict.MISMATCH else found[place].max_error
                     found[place] = replace(again, max_error=max_error, confirmed=True)
+
+
+def _is_cut_short(measurement: Measurement, comparison: Comparison) -> bool:
+    return comparison.evidence is not None and not measurement.is_finished and measurement.rounds < LEAST_ROUNDS
 
 
 def _unconfirmed(comparison: Comparison) -> Comparison:

@@ -29,8 +29,6 @@ def parse_call(text: str, variables: Mapping[str, Any] | None = None, lets: Lets
     with _reading(text):
         statements, own = _parts(text)
         reader, needed = Reader(variables or {}), _needed(statements, [*_trees(lets), *own])
-        for name in {name for name, _ in own} - needed:
-            raise UsageError(f"nothing uses {name}")
         untimed, statements = _with_forward([one for one in [*_trees(lets), *own] if one[0] in needed], statements)
         for name, tree in untimed:
             reader.let(name, tree)

@@ -21,6 +21,7 @@ from benchmark.core.tensor_spec import T
 MAX_LENGTH = 1_000_000
 MAX_DEPTH = 60
 _MAX_ITEMS = 10_000  # of a range
+_MAX_NESTED_ITEMS = 100_000  # of a named list; lists of named lists grow exponentially
 _SHORT = 200  # characters of a literal that is written in the place of its name
 _T_KEYWORDS = [field.name for field in fields(T)]
 _SIZE_NAME = re.compile(r"[b-df-pA-Z]\d?|.*(size|dim|len|batch|heads|channels|rows|cols).*")
@@ -54,6 +55,7 @@ class Reader:
     def __init__(self, variables: Mapping[str, Any]) -> None:
         self._variables, self._names = variables, dict(variables)
         self._depths: dict[str, int] = {}  # of what lets and statements have named, by the name in the canonical text
+        self._item_counts: dict[str, int] = {}  # of the same, with all lists in them written out
         self._lets: list[Let] = []
         self._depth = self._deepest = self._size = 0
         self._in_let = False
@@ -132,7 +134,15 @@ class Reader:
         while own in self._depths or getattr(self._names.get(own), "name", None) == own:  # x = x.t()
             own += "_"
         self._names[name], self._depths[own] = kind(own, value), self._deepest
+        self._item_counts[own] = self._items_in(value)
+        if self._item_counts[own] > _MAX_NESTED_ITEMS:
+            raise UsageError(f"{name} holds over {_MAX_NESTED_ITEMS:,} items, counting those of the lists in it")
         return self._names[name]
+
+    def _items_in(self, value: Any) -> int:
+        if isinstance(value, Named):
+            return self._item_counts.get(value.name, 1)
+        return sum(map(self._items_in, value)) or 1 if isinstance(value, list | tuple) else 1
 
     # Expressions
 

@@ -43,6 +43,11 @@ class Case:
         return self.label or rotation_text(self.calls)
 
     @property
+    def short_name(self) -> str:
+        """Its text without the values of any variables."""
+        return self.text
+
+    @property
     def word(self) -> str:
         """With `flags`, what names it on the command line."""
         return self.text
@@ -50,6 +55,23 @@ class Case:
     @property
     def flags(self) -> list[str]:
         return []
+
+
+@dataclass(frozen=True)
+class TestCase(Case):
+    """A test that uses pytest-benchmark's fixture, or a file of tests that cannot be collected."""
+
+    calls: tuple[Call, ...] = ()
+    category: str | None = "pytest"
+    test_id: str = ""  # as pytest prints it
+
+    @property
+    def text(self) -> str:
+        return self.test_id
+
+    @property
+    def word(self) -> str:
+        return f"--pytest={self.test_id}"
 
 
 def read_variables(given: Variables | Iterable[str] | None) -> dict[str, list[Any]]:

@@ -58,6 +58,11 @@ def is_code_file(source: str) -> bool:
     return Path(source).suffix in (".py", ".so", ".dylib") or os.sep in source
 
 
+def is_installed(path: Path) -> bool:
+    """Return whether a file belongs to an environment's packages, and not to a source tree."""
+    return not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+
+
 def cache_folder() -> Path:
     if chosen := os.environ.get("OPPERF_CACHE_DIR"):
         return Path(os.path.expanduser(chosen)).absolute()

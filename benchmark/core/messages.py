@@ -44,6 +44,16 @@ class UserObjects:
     tensors: Mapping[str, bytes] = field(default_factory=dict)  # by the name that `T(values=...)` gives
 
 
+class Sources(NamedTuple):
+    """The files of imported modules, apart from those of Python, torch and opperf."""
+
+    files: frozenset[str] = frozenset()
+    unbuilt: frozenset[str] = frozenset()  # compiled modules that the source tree lacks, and that exist elsewhere
+
+    def joined(self, other: Sources) -> Sources:
+        return Sources(self.files | other.files, self.unbuilt | other.unbuilt)
+
+
 class Settled(NamedTuple):
     settings: Settings  # with the machine's defaults filled in
     environment: dict[str, Any]

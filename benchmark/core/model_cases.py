@@ -30,16 +30,22 @@ class ModelCase(Case):
         return [dict(self.fixed) | turn for turn in combinations(dict(self.rotated))]
 
     @property
-    def word(self) -> str:
+    def short_name(self) -> str:
         if not self.name.startswith("hf:"):
             return commands.public_path(self.name)
         return f"hf:{commands.public_path(self.name[3:])}" if self.name[3:4] in "/~" else self.name
 
     @property
+    def word(self) -> str:
+        if not self.name.startswith("hf:"):
+            return commands.runnable_path(self.name)
+        return commands.runnable_path(self.name[3:], "hf:") if self.name[3:4] in "/~" else self.name
+
+    @property
     def text(self) -> str:
         settings = [f"{name}={value!r}" for name, value in self.fixed]
         settings += [f"{name}={'|'.join(map(repr, values))}" for name, values in self.rotated]
-        return self.word + (f" [{', '.join(settings)}]" if settings else "")
+        return self.short_name + (f" [{', '.join(settings)}]" if settings else "")
 
     @property
     def flags(self) -> list[str]:
@@ -91,7 +97,7 @@ def model_cases(names: Sequence[str], sweep: Variables, rotate: Variables, repea
     return [
         ModelCase(
             repeat=repeat,
-            op=ModelCase(name=name).word,
+            op=ModelCase(name=name).short_name,
             swept=tuple(fixed.items()),
             name=name,
             fixed=tuple(sorted(fixed.items())),

@@ -13,7 +13,7 @@ from benchmark.core.limits import Peak
 from benchmark.core.model_cases import ModelCase, RewriteCase
 from benchmark.core.range_cases import Origin
 from benchmark.core.rungs import RungCase
-from benchmark.core.settings import Settings
+from benchmark.core.settings import Settings, SourceTree
 from benchmark.core.tensor_spec import Values
 from benchmark.core.vocabulary import Flag
 
@@ -40,7 +40,22 @@ class Load(Request[None]):
     objects: messages.UserObjects
     preloaded: Sequence[str]  # libraries that must be in the process
     folder: str  # to work in; the parent's may have changed since the fork server started
-    first_on_path: Sequence[str] = ()
+    tree: SourceTree | None = None
+
+
+class ListSources(Request[messages.Sources]):
+    """The files that the user's code has imported since this worker was last asked."""
+
+
+class StartTests(Request[None]):
+    """Starts a session of pytest, which lasts until `EndTests`."""
+
+    paths: Sequence[str]
+    checkout: str | None = None  # the root of the one that the worker is in
+
+
+class EndTests(Request[None]):
+    """Lets the session's fixtures clean up."""
 
 
 class Settle(Request[messages.Settled]):
@@ -63,6 +78,16 @@ class SelectCases(Request[list[Case]]):
 class IdentifyCases(Request[list[Case]]):
     cases: Sequence[Case]
     selection: messages.Selection = messages.Selection()
+
+
+class FindUnknown(Request[list[str | None]]):
+    """For each case, why it cannot be identified here, or None if it can."""
+
+    cases: Sequence[Case]
+
+
+class ListTests(Request[list[Case]]):
+    pass
 
 
 class FindDomains(Request[list[list[list[Values | None]]]]):

@@ -122,6 +122,16 @@ SETTING_KEYS = {key: name for name, one in SETTINGS.items() for key in (one.word
 
 
 @dataclass(frozen=True)
+class SourceTree:
+    """One version of a project, whose modules a worker imports in the place of any that are installed."""
+
+    root: str
+    import_folders: tuple[str, ...]  # that hold its top-level modules
+    other_root: str | None = None  # another version, at which an editable install or PYTHONPATH may point
+    is_checkout: bool = False  # opperf has made it, and may write to it
+
+
+@dataclass(frozen=True)
 class Launch:
     """How a worker starts. Without `python` it is this interpreter."""
 
@@ -132,14 +142,14 @@ class Launch:
     unset: tuple[str, ...] = ()  # variables that are not inherited
     in_callgrind: bool = False
     leaves_heap_alone: bool = False  # glibc's heap takes whichever state the calls lead it to; see `worker.heap`
-    # For code in another checkout: the folder to work in, and those that imports try before any other.
-    folder: str | None = None
-    first_on_path: tuple[str, ...] = ()
+    folder: str | None = None  # to work in, if that is not the parent's
+    tree: SourceTree | None = None
+    tests: tuple[str, ...] = ()  # pytest collects these, and its session lasts as long as the worker
 
     @property
     def interpreter(self) -> Launch:
         """The part that a fork server starts with. The rest comes after the fork."""
-        return replace(self, load=(), folder=None, first_on_path=(), leaves_heap_alone=False)
+        return replace(self, load=(), folder=None, tree=None, tests=(), leaves_heap_alone=False)
 
 
 def setting_name(key: str) -> str:

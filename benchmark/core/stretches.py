@@ -22,7 +22,7 @@ from benchmark.core.messages import SingleTimes
 from benchmark.core.noise import CONTENDED
 
 _SCANNED_CALLS = 4000  # four periods of a cost that recurs every thousand calls
-_SCANNING_SECONDS = 2.0
+SCANNING_SECONDS = 2.0
 _LONGER_SCAN = 4  # times as long, once a heavy call has been seen, until it is seen to recur
 _LEAST_SCANNED_CALLS = 12
 _FIRST_SCANNED_CALLS = 16  # each further request doubles the series
@@ -44,9 +44,9 @@ class Scan(NamedTuple):
     mean_us: float = 0.0
 
 
-def scan(time_singly: Callable[[int], SingleTimes], call_us: float, most_seconds: float = math.inf) -> Scan:
+def scan(time_singly: Callable[[int], SingleTimes], call_us: float, seconds: float = SCANNING_SECONDS) -> Scan:
     """Time a long series of single calls of about `call_us` each, and find its stretch."""
-    most_us = min(_SCANNING_SECONDS, most_seconds) * 1e6
+    most_us = seconds * 1e6
     if call_us * _LEAST_SCANNED_CALLS > most_us:
         return Scan()
     times_us: list[float] = []

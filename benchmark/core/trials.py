@@ -44,8 +44,12 @@ class ProblemCase(ModelCase):
     variation: Variation = Variation()
 
     @property
-    def word(self) -> str:
+    def short_name(self) -> str:
         return commands.public_path(self.solution or self.name)
+
+    @property
+    def word(self) -> str:
+        return commands.runnable_path(self.solution or self.name)
 
     @property
     def flags(self) -> list[str]:

@@ -9,6 +9,20 @@ from benchmark.core.vocabulary import Verdict
 
 NO_INTERVAL = "no samples, or a single process, so no interval"
 
+# An unsure ratio counts as noise around the threshold up to twice the threshold, and in any case up to this change.
+_LEAST_NOISE = 0.1
+_HIGHEST_NOISE = 2  # for the upper end of its interval, unless the threshold itself comes near
+
+
+def noise_limit(threshold: float) -> float:
+    """Return the highest ratio that is still noise around the threshold, and no suspect of a regression."""
+    return 1 + max(2 * threshold, _LEAST_NOISE)
+
+
+def is_plain_noise(ratio: float, interval: tuple[float, float], threshold: float) -> bool:
+    """Return whether an unsure ratio is evidence enough against a serious regression."""
+    return ratio <= noise_limit(threshold) and interval[1] <= max(_HIGHEST_NOISE, noise_limit(threshold) ** 2)
+
 
 def verdict(ratio: float, interval: tuple[float, float] | None, threshold: float) -> Verdict:
     """The threshold is a factor both ways: at 10%, faster means below 1 / 1.1."""

@@ -27,6 +27,8 @@ class Status(Term):
     CRASHED = "crashed", "it ended its process"
     MISMATCH = "mismatch", "its answer is wrong"
     ABSENT = "absent", "one side of a comparison has no such case or pass"
+    UNREACHED = "unreached", "the budget ran out, or the run was interrupted, before its turn"
+    WITHHELD = "withheld", "in a comparison of saved runs: other work had spoilt its time"
 
 
 class Verdict(Term):
@@ -164,6 +166,7 @@ class Flag(Term):
     NO_FLOAT64 = "no-float64", "the call cannot be repeated in float64, so its error is against eager"
     UNCHECKED = "unchecked", "the pass gives nothing to compare with float64, or there was too little memory for that"
     FROM_PYTHON = "from-python", "it was given as Python objects, so no command reproduces it"
+    IN_PROCESS = "in-process", "it was timed briefly in the caller's own process, in whichever state that was"
     OTHER_INPUTS = "other-inputs", "the sides have unlike inputs, so their outputs were not compared"
     SHAPES_ONLY = "shapes-only", "a side is random or uninitialised, so only shapes and dtypes were compared"
     MAKES_INPUTS = (

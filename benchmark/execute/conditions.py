@@ -41,8 +41,8 @@ def examine(link: JobWorkers, sides: Sequence[int], conditions: Conditions, slic
         else:  # glibc's own limits suit any call
             record.behaviour = Behaviour(HeapUse(maps_blocks=True), call_us=math.inf)
     adapt(link, sides)
-    for side in new if conditions.rare_costs else ():
-        _find_rare_costs(link, side, slices)
+    for side in new if conditions.scanning_seconds else ():
+        _find_rare_costs(link, side, slices, conditions.scanning_seconds)
     for side in sides:
         behaviour, pace = link.pass_of(side).behaviour, link.pass_of(side).pace
         if behaviour and behaviour.stretch > pace.stretch:
@@ -78,7 +78,7 @@ def _weight_sets(record: SideRecord) -> int:
     return needed if needed <= MOST_WEIGHT_SETS else min(record.side.subject.count or 1, MOST_WEIGHT_SETS)
 
 
-def _find_rare_costs(link: JobWorkers, side: int, slices: Slices) -> None:
+def _find_rare_costs(link: JobWorkers, side: int, slices: Slices, seconds: float) -> None:
     """Time a long series of single calls, and lengthen the pass's slices if some calls cost much more than others."""
     facts, record = link.records[side].facts, link.pass_of(side)
     assert record.behaviour is not None
@@ -92,7 +92,7 @@ def _find_rare_costs(link: JobWorkers, side: int, slices: Slices) -> None:
         times_us, waiting = link.ask(side, requests.TimeSingly(link.slot(side), count * pace.step))
         return SingleTimes([sum(times_us[n * pace.step : (n + 1) * pace.step]) for n in range(count)], waiting)
 
-    found = stretches.scan(time_rotations, call_us * pace.step, link.spare_seconds(side) / 2)
+    found = stretches.scan(time_rotations, call_us * pace.step, min(seconds, link.spare_seconds(side) / 2))
     if found.stretch > 1:
         record.behaviour = record.behaviour._replace(stretch=found.stretch, call_us=found.mean_us / pace.step)
 

@@ -124,6 +124,7 @@ class JobWorkers:
             with contextlib.suppress(Refused):
                 modules = self._pool.ask(worker, Release(self._keeps_subjects), self._limits.timeout)
                 self._pool.note_imports(self.records[side].side.launch, modules)
+            self._pool.note_sources(self.records[side].side.launch, worker)
             if not self._keeps_subjects:
                 worker.slots.clear()
 

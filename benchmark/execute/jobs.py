@@ -36,6 +36,7 @@ class Side:
     settings: Settings  # as a worker has settled them
     launch: Launch = field(default_factory=Launch)
     is_checked: bool = True  # false: its outputs are not meant to be the first side's
+    is_absent: bool = False  # its version of the code has no such case
 
     @property
     def is_light(self) -> bool:
@@ -211,7 +212,13 @@ class Measurement:
     def of(cls, job: Job, passes: tuple[str, ...], number: int = 0) -> Measurement:
         passes = job.passes or passes
         sides = [
-            SideRecord(side, {name: PassRecord(behaviour=job.behaviours.get((place, name))) for name in passes})
+            SideRecord(
+                side,
+                {
+                    name: PassRecord(closed=side.is_absent, behaviour=job.behaviours.get((place, name)))
+                    for name in passes
+                },
+            )
             for place, side in enumerate(job.sides)
         ]
         return cls(job, number, sides)

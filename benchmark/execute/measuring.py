@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 from benchmark.core.cases import Case
@@ -32,7 +32,7 @@ def measure(
     plan: Plan,
     label: str | None = None,
     after_round: schedule.AfterRound | None = None,
-) -> Iterator[list[Measurement]]:
+) -> Generator[list[Measurement], None, None]:
     """Yields finished measurements as they come. With a `label`, progress is shown under it."""
     with progress(label, len(jobs)) as advance:
         if isinstance(pool, Cluster):

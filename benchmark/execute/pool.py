@@ -9,22 +9,43 @@ import signal
 import time
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 from benchmark.core.errors import UsageError
-from benchmark.core.messages import Settled, UserObjects
-from benchmark.core.requests import Enter, Load, Reply, Request, Settle, TimePageFault
+from benchmark.core.messages import Settled, Sources, UserObjects
+from benchmark.core.requests import (
+    EndTests,
+    Enter,
+    ListSources,
+    Load,
+    Reply,
+    Request,
+    Settle,
+    StartTests,
+    TimePageFault,
+)
+from benchmark.core.secrets import secrets_among, without_secrets
 from benchmark.core.settings import Launch, Settings
 from benchmark.execute import kept_servers, nvml
 from benchmark.execute.cores import fewer_threads, free_cores
 from benchmark.execute.processes import START_SECONDS, ForkServer, Refused, Worker, libraries
 
 _PLANNER = "planner"
+_CLEANING_SECONDS = 60  # for the fixtures of a session of pytest
+
+
+def fit_to_publish(launch: Launch, reason: str) -> str:
+    """Return a worker's message without secrets, and without the passing place of its checkout."""
+    if launch.tree and launch.tree.is_checkout:
+        reason = reason.replace(launch.tree.root + os.sep, "")
+    return without_secrets(reason, secrets_among(os.environ, dict(launch.env)))
 
 
 class Pool:
     clock = staticmethod(time.monotonic)  # all of the scheduler's time
     rest = staticmethod(time.sleep)
+    is_in_callers_process = False
 
     def __init__(self, objects: UserObjects | None = None, warn: Callable[[str], None] = lambda message: None) -> None:
         self._objects, self._warn = objects or UserObjects(), warn
@@ -41,6 +62,9 @@ class Pool:
         self._page_fault_us: dict[tuple[Launch, Hashable], float | None] = {}
         self._gpus: dict[tuple[Launch, str | None], str | None] = {}
         self._has_accelerator = False
+        self._running_tests: list[Worker] = []
+        self.sources: dict[Launch, Sources] = {}  # of each launch that has a source tree
+        self.loading_seconds = 0.0  # that the latest worker took to load the user's code
 
     def __enter__(self) -> Self:
         return self
@@ -142,14 +166,22 @@ class Pool:
         if settings is not None:
             self._wait_for_servers()
         self._workers[key] = worker = servers[self.layout % len(servers)].worker(modules)
+        worker.censor = partial(fit_to_publish, launch)
         objects = self._objects if launch.python is None else replace(self._objects, path=())
         folder = launch.folder or os.getcwd()
+        start = self.clock()
         try:
-            self.ask(worker, Load(launch.load, objects, libraries(launch.preload), folder, launch.first_on_path))
+            self.ask(worker, Load(launch.load, objects, libraries(launch.preload), folder, launch.tree))
             if settings is not None:
                 self.ask(worker, Enter(settings, launch.leaves_heap_alone))
+            if launch.tests:
+                self.ask(worker, StartTests(launch.tests, launch.tree.root if launch.tree and launch.folder else None))
+                self._running_tests.append(worker)
         except Refused as refusal:
             raise UsageError(refusal.failure.reason) from None
+        finally:
+            self.note_sources(launch, worker)
+        self.loading_seconds = self.clock() - start
         return worker
 
     def ask(self, worker: Worker, request: Request[Reply], seconds: float = START_SECONDS) -> Reply:
@@ -161,12 +193,23 @@ class Pool:
             self._running = worker
         return worker.ask(request, seconds, self.on_one_core)
 
+    def note_sources(self, launch: Launch, worker: Worker) -> None:
+        if launch.tree and worker.alive and not worker.is_answering:
+            with contextlib.suppress(Refused):
+                self.sources[launch] = self.sources.get(launch, Sources()).joined(self.ask(worker, ListSources()))
+
     def note_imports(self, launch: Launch, modules: Iterable[str]) -> None:
         self._imports.setdefault(launch.interpreter, {}).update(dict.fromkeys(modules))
 
     def retire_workers(self) -> None:
-        while self._workers:
-            self._workers.popitem()[1].close()
+        try:
+            while self._running_tests:
+                if (worker := self._running_tests.pop()).alive and not worker.is_answering:
+                    with contextlib.suppress(Refused):
+                        self.ask(worker, EndTests(), _CLEANING_SECONDS)
+        finally:
+            while self._workers:
+                self._workers.popitem()[1].close()
 
     def retire_interpreters(self) -> None:
         """Forks share their server's memory layout; the next workers will not."""

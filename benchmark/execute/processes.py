@@ -55,6 +55,8 @@ class Worker:
         self.pid, self._channel, self._log, self._reap = pid, channel, log, reap
         self._core: int | None = None  # where it sleeps
         self.alive = True
+        self.is_answering = False  # it stays true if Ctrl-C has cut a request short
+        self.censor: Callable[[str], str] = str  # every reason for a failure goes through it
         self.slots: dict[Hashable, Slot] = {}
         self.jobs: set[int] = set()  # the numbers of those that it has served
         self._printed = 0  # bytes, before the case under way
@@ -64,19 +66,21 @@ class Worker:
             self._printed = os.fstat(self._log.fileno()).st_size
         try:
             self._channel.socket.settimeout(max(seconds, 0.001))
+            self.is_answering = True
             with pinned(self._core):
                 self._channel.send((request, on_one_core))
                 reply, self._core = self._channel.receive()
+            self.is_answering = False
         except TimeoutError:
             self.close()
             raise Refused(Failure(Status.TIMEOUT, "no answer in time", fatal=True)) from None
         except (EOFError, ConnectionError):
-            words = _last_words(self._log, self._printed)
+            words = self.censor(_last_words(self._log, self._printed))
             raise Refused(Failure(Status.CRASHED, _cause_of_death(self.close(), words), fatal=True)) from None
         if isinstance(reply, Failure):
             if reply.fatal:
                 self.close()
-            raise Refused(reply)
+            raise Refused(reply._replace(reason=self.censor(reply.reason)))
         return reply
 
     def signal(self, number: int) -> None:

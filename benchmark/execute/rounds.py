@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import random
 from collections.abc import Sequence
 from dataclasses import replace
@@ -56,6 +57,7 @@ class _Round:
                 for side in self._run_pass([side for side in self.sides if self._is_due(self._pass(side))]):
                     if self.records[side].side.subject.repeat:
                         visits.add(self.link, side, self.records[side])
+            self.link.direction = None  # a failure from here on is one of every pass
             for side in self.sides:
                 round_checks.note_flags(self.link, side)
         except (SideFailed, OutOfTime):
@@ -146,7 +148,7 @@ class _Round:
     def _changes_values(self, sides: list[int]) -> bool:
         """That takes two more calls of each side, and sides apart send their outputs through a pipe."""
         is_cheap = self.measurement.shares_process and all(self._pace(n).cost_us < self.slices.slow_us for n in sides)
-        return is_cheap or self.number < round_checks.LEAST_REACTIONS
+        return (is_cheap and self.plan.rounds.enough_seconds == math.inf) or self.number < round_checks.LEAST_REACTIONS
 
     def _time_across_change(self, turns: list[Turn], sides: list[int]) -> list[Timing]:
         if not self._changes_values(sides):

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
+from benchmark.core.stretches import SCANNING_SECONDS
+
 
 @dataclass(frozen=True)
 class Rounds:
@@ -21,6 +23,8 @@ class Rounds:
     # job, for `per_process` rounds of each, and the time-out is for each request.
     keeps_subjects: bool = False
     batch_seconds: float = 1.5  # a batch takes jobs until its first round has lasted this long
+    enough_seconds: float = math.inf  # for a quick answer: rounds end after this long, though `count` is not reached
+    most_batch_seconds: float = math.inf  # even where workers are slow to load, which lengthens batches
 
     @property
     def of_slow_calls(self) -> int:
@@ -62,7 +66,7 @@ class Conditions:
     """Which of an ordinary program's conditions a pass is examined for, and then timed under."""
 
     fresh_values: bool = True
-    rare_costs: bool = True
+    scanning_seconds: float = SCANNING_SECONDS  # for a cost that only some calls pay; 0: none is looked for
     returned_memory: bool = True  # the second state of glibc's heap
 
 

@@ -25,6 +25,8 @@ from benchmark.execute.visits import Visits
 
 _MOST_JOBS = 400
 _NEW_INTERPRETER_FACTOR = 20  # starting one takes that much longer than a fork, so batches are that much longer
+_LOADS_IN_A_BATCH = 20  # a round lasts this many times as long as a worker takes to load the user's code
+_LEAST_BRIEF_ROUNDS = 6  # however soon a plan has had enough
 _QUIET_PROCESSES = 2  # in which a pass should meet an undisturbed core
 _WAITING = 0.8  # for quick moments at the end of a round, at most, as a share of the round so far
 _WAITING_FOR_MACHINE = 2  # times the least length of a round, while the run is far below the speed of earlier ones
@@ -72,7 +74,7 @@ def _time(
             _price_page_faults(pool, sides, scheduler.speed)
             timed |= {measurement.number: measurement for measurement in finished}
         yield finished
-    scheduler.speed.remember()
+    scheduler.speed.remember(is_brief=pool.is_in_callers_process)
     if replays:
         steps.replay_steps(pool, [*timed.values()], plan, quick_limit_us(scheduler.speed.quick_us))
     if timed and (replays or scheduler.batches > 1):  # early rows learn of the full speed that came later
@@ -98,6 +100,8 @@ class _Scheduler:
         self.waiting = deque(Measurement.of(job, plan.passes, number) for number, job in enumerate(jobs))
         for record in (record for measurement in self.waiting for record in measurement.sides):
             record.environment = pool.environment(record.side.launch, record.side.settings)
+            if pool.is_in_callers_process:
+                record.note(Flag.IN_PROCESS)
             if pool.has_fewer_threads(record.side.settings):
                 record.note(Flag.FEWER_THREADS)
         self.speed = Speed(Memory(self.waiting[0].sides[0].environment) if plan.best_times and jobs else None)
@@ -114,7 +118,7 @@ class _Scheduler:
         self.pool.layout = 0
         self.pool.on_one_core = self.plan.best_times is not None  # sides in pairs suffer alike
         self.pool.start((side.launch for one in self.waiting for side in one.job.sides), self.plan.rounds.layouts)
-        start = self.pool.clock()
+        start = self.start = self.pool.clock()
         try:
             while self.waiting:
                 self._start_batch()
@@ -151,7 +155,8 @@ class _Scheduler:
             self.batch.append(self.waiting.popleft())
             self._round(self.batch[-1])
             is_last = len(self.waiting) < len(self.batch) / 3  # so few would be over too soon, as a batch of their own
-            if self.pool.clock() - start >= self.batch_seconds * (2 if is_last else 1):
+            seconds = max(self.batch_seconds, _LOADS_IN_A_BATCH * self.pool.loading_seconds) * (2 if is_last else 1)
+            if self.pool.clock() - start >= min(seconds, self.plan.rounds.most_batch_seconds):
                 break
         if self.has_budget:
             share = len(self.batch) / (len(self.batch) + len(self.waiting))
@@ -228,6 +233,8 @@ class _Scheduler:
             if is_cheap and any(trust.quiet_processes(record, self.speed) < _QUIET_PROCESSES for record in records):
                 wanted += plan.rounds.extra
         if not going or measurement.rounds >= max(wanted, measurement.least_rounds):
+            return False
+        if measurement.rounds >= _LEAST_BRIEF_ROUNDS and self.pool.clock() - self.start > plan.rounds.enough_seconds:
             return False
         return all(side.seconds * (1 + _SAFETY / measurement.rounds) < plan.limits.timeout for side in going)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import statistics
 import time
 from collections.abc import Iterable, Mapping
@@ -93,9 +94,10 @@ class Speed:
         self._visits.append(visit)
         self._update()
 
-    def remember(self) -> None:
-        """Leave this run's full speed for later runs."""
-        if self._memory and self._counted >= _LEAST_REMEMBERED_READINGS:
+    def remember(self, is_brief: bool = False) -> None:
+        """Leave this run's full speed for later runs. Many brief ones in one slow spell must not displace the rest."""
+        is_news = not is_brief or self._seen_us < (self._recalled_us or math.inf)
+        if self._memory and is_news and self._counted >= _LEAST_REMEMBERED_READINGS:
             self._memory.keep(self._seen_us)
 
     def _reference_at_usual_clock(self, sample: Slice) -> float:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmark.core import files, results
+from benchmark.core.commands import public_text
 from benchmark.core.errors import UsageError, unknown
 from benchmark.core.files import StrPath
 from benchmark.core.garbage import without_collection
@@ -106,7 +107,13 @@ def format_of(kind: str, path: StrPath | None, named: str | None) -> str:
 
 @without_collection()
 def render(result: Result, name: str) -> str:
-    return FORMATS[name](result)
+    """Return the result in a format. Users' calls, labels and messages may name their home, which no file does."""
+    saved = results.dumps(result)
+    public = public_text(saved)
+    if public != saved:  # before any table has cut or wrapped the path
+        document = json.loads(public)
+        result = Result(document.pop("kind"), document.pop("environments"), document.pop("rows"), document)
+    return public if name == "json" else FORMATS[name](result)
 
 
 def write(result: Result, path: StrPath, name: str) -> None:

@@ -14,6 +14,7 @@ from benchmark.worker.devices import Accelerator
 from benchmark.worker.timer import Workload
 
 _SAMPLES = 5
+_LEAST_KERNEL_US = 0.25  # half of what events resolve
 _MARGIN, _LEAST_HELD_US = 2, 200
 
 
@@ -54,3 +55,26 @@ def _between_events(device: Accelerator, launch: Callable[[], None], launch_us: 
     end.record()
     end.synchronize()
     return start.elapsed_time(end) * 1000
+
+
+def launches_work(workload: Workload) -> bool:
+    """Return whether a call gives its accelerator anything to do."""
+    device = workload.device
+    assert isinstance(device, Accelerator)
+    launch_us = workload.time(1)
+    singles = (partial(_launch, workload, burst) for burst in workload.bursts(_SAMPLES, singly=True))
+    return _median_us(device, singles, launch_us) > _LEAST_KERNEL_US
+
+
+def cold_times_us(workload: Workload, calls: int) -> list[float]:
+    """Return the time of each call between two events. The flush before it also lets the host run ahead."""
+    device = workload.device
+    assert isinstance(device, Accelerator)
+    events = [(device.event(), device.event()) for _ in range(calls)]
+    for (start, end), burst in zip(events, workload.bursts(calls, singly=True), strict=True):
+        device.flush_cache()
+        start.record()
+        _launch(workload, burst)
+        end.record()
+    events[-1][1].synchronize()
+    return [start.elapsed_time(end) * 1000 for start, end in events]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -30,6 +30,11 @@ class Device:
 
     def make_current(self) -> None:
         pass
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Put back which device is current, and the state of its random numbers."""
+        yield
 
     def cache_bytes(self) -> int | None:
         return host.last_level_cache_bytes()
@@ -89,6 +94,20 @@ class Accelerator(Device):
 
     def make_current(self) -> None:
         self._ask("set_device", self.index)
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[None]:
+        current = self._ask("current_device")
+        self.make_current()
+        random_state = self._ask("get_rng_state")
+        try:
+            yield
+        finally:
+            self.make_current()
+            if random_state is not None:
+                self._ask("set_rng_state", random_state)
+            if current is not None:
+                self._ask("set_device", current)
 
     def cache_bytes(self) -> int | None:
         return getattr(self._ask("get_device_properties", self.index), "L2_cache_size", None)

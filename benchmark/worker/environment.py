@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from benchmark.core import cgroups
+from benchmark.core.secrets import may_be_secret
 from benchmark.core.settings import Settings
 from benchmark.worker import host
 from benchmark.worker.devices import device_for
@@ -19,7 +20,7 @@ _VARIABLES = re.compile(
     r"|PYTORCH_\w*ALLOC_CONF|CUDA_(LAUNCH_BLOCKING|MODULE_LOADING)|NVIDIA_TF32_OVERRIDE|THP_MEM_ALLOC_ENABLE"
     r"|GLIBC_TUNABLES|LD_PRELOAD"
 )
-_PRIVATE = re.compile(r"DIR|PATH|ROOT|HOST|URL|KEY|TOKEN|SECRET")
+_OF_A_PLACE = re.compile(r"DIR|PATH|ROOT")
 
 
 def describe(settings: Settings) -> dict[str, Any]:
@@ -43,9 +44,12 @@ def describe(settings: Settings) -> dict[str, Any]:
         "gpu": device_for(settings.device).describe(),
         "threads": settings.threads,
         "allocator": settings.allocator,
-        "variables": {
-            name: re.sub(r"[^\s:;,=]*/", "", value)
-            for name, value in sorted(os.environ.items())
-            if _VARIABLES.fullmatch(name) and not _PRIVATE.search(name)
-        },
+        "variables": _variables(),
     }
+
+
+def _variables() -> dict[str, str]:
+    """Return the variables that can change a time, with only the last part of any path."""
+    names = [name for name in sorted(os.environ) if _VARIABLES.fullmatch(name) and not _OF_A_PLACE.search(name)]
+    values = {name: re.sub(r"[^\s:;,=]*/", "", os.environ[name]) for name in names}
+    return {name: value for name, value in values.items() if not may_be_secret(name, value)}

@@ -17,9 +17,10 @@ from benchmark.core.files import is_code_file
 from benchmark.core.messages import UserObjects
 from benchmark.rules.user_rules import USER_RULES
 from benchmark.worker import tampering
+from benchmark.worker.calls.lent import Lent
 
 MODULES: dict[str, ModuleType] = {}  # by the prefix that calls use
-TENSORS: dict[str, bytes] = {}
+TENSORS: dict[str, bytes | Lent] = {}  # pickled, or the caller's own
 
 
 def receive(user_objects: UserObjects) -> None:
@@ -41,7 +42,7 @@ def load(source: str) -> None:
     tampering.remember()
     try:
         if not is_file:
-            sys.path.append(os.getcwd())
+            sys.path += [] if os.getcwd() in sys.path else [os.getcwd()]
             MODULES[source] = MODULES[source.rpartition(".")[2]] = importlib.import_module(source)
         elif path.suffix == ".py" or f"PyInit_{_stem(path)}".encode() in path.read_bytes():
             MODULES[_stem(path)] = import_file(path)

@@ -26,6 +26,7 @@ _GRAD_MODES: dict[str, Callable[[], Any]] = {
 _MOST_THREADS = 4096
 _PARALLEL_ELEMENTS = 2**15  # torch's grain: the work that it gives each thread at least
 _DEFAULT_THREADS: list[int] = []
+_is_users = False
 
 
 def forward_mode(settings: Settings, grad_mode: str) -> Callable[[], Any]:
@@ -84,8 +85,22 @@ def enter(settings: Settings, leaves_heap_alone: bool = False) -> None:
         torch.ones(1).to(settings.device)
 
 
+@contextlib.contextmanager
+def left_to_users_code() -> Iterator[None]:
+    """Within this, torch's state stays as the user's code sets it: under pytest, and in the caller's own process."""
+    global _is_users
+    switches.forget()
+    _is_users = True
+    try:
+        yield
+    finally:
+        _is_users = False
+
+
 def apply(settings: Settings, seed: int) -> None:
     """Before each case, since the one before may have changed these."""
+    if _is_users:
+        return
     assert settings.device is not None and settings.threads is not None
     if torch.get_num_threads() != settings.threads:
         torch.set_num_threads(settings.threads)

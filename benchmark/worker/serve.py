@@ -8,14 +8,15 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 from benchmark import backends, nd_operations, torch_private
-from benchmark.core import affinity, requests
+from benchmark.core import requests
 from benchmark.core.backend_names import has_own_runtime
 from benchmark.core.cases import Case
 from benchmark.core.channel import Channel
-from benchmark.core.errors import describe
+from benchmark.core.errors import UsageError, describe
 from benchmark.core.messages import Details, Difference, Failure, Opened, Reaction, Replayed, Settled, Timing
 from benchmark.core.rungs import USER_RUNGS
 from benchmark.core.vocabulary import Status
@@ -31,6 +32,7 @@ from benchmark.worker import (
     profiling,
     reference,
     replay,
+    source_tree,
     switches,
     timer,
 )
@@ -38,6 +40,7 @@ from benchmark.worker.advise.proposing import audit, propose
 from benchmark.worker.advise.surveying import survey
 from benchmark.worker.calls import coverage, outputs, prepared, resolve, selection, values
 from benchmark.worker.checks import distance, new_values
+from benchmark.worker.conversation import Conversation
 from benchmark.worker.devices import accelerators, unit_of
 from benchmark.worker.failures import classify
 from benchmark.worker.graph import capture, steps
@@ -47,7 +50,10 @@ from benchmark.worker.overhead import planning
 from benchmark.worker.subjects import SUBJECTS, Subject
 from benchmark.worker.subjects.range import save_range
 from benchmark.worker.subjects.rewrite import count_rewrites
+from benchmark.worker.subjects.test import TestSubject
 from benchmark.worker.verify.serving import Verifier
+
+Answers = dict[type, Callable[[Any], Any]]
 
 _INHERITED = ("torch.", "benchmark.backends.", "transformers.")
 
@@ -62,29 +68,19 @@ def serve(channel: Channel) -> None:
     slots = Slots()
     table = answers(slots)
     with contextlib.suppress(EOFError, ConnectionError):
-        request, stays = channel.receive()
-        while True:
-            slots.opening = None
-            try:
-                reply = table[type(request)](request)
-            except BaseException as error:  # a user's function may call sys.exit
-                reply = slots.failure(error)
-            switches.restore()
-            core = affinity.current_core() if stays else None
-            with affinity.pinned(core):
-                channel.send((reply, core))
-                request, stays = channel.receive()
+        slots.conversation = Conversation(channel, lambda request: slots.answer(table, request, (BaseException,)))
+        slots.conversation.serve()
 
 
-# CPython keeps frames in chunks of 16 kB, and maps and unmaps a chunk for each call that crosses the end of one. That
-# adds over 10 µs to every call made from an unlucky depth. A frame this large starts a chunk with 1 MB to spare.
-serve.__code__ = serve.__code__.replace(co_stacksize=2**17)
-
-
-def answers(slots: Slots) -> dict[type, Callable[[Any], Any]]:
+def answers(slots: Slots) -> Answers:
     return {
         **requests.Load.by(_load),
-        **requests.Settle.by(_settle),
+        **requests.ListSources.by(lambda ask: source_tree.new_sources()),
+        **requests.StartTests.by(lambda ask: _pytest_session().start(ask.paths, ask.checkout, slots.conversation)),
+        **requests.EndTests.by(lambda ask: None),
+        **requests.ListTests.by(lambda ask: _pytest_session().list_tests()),
+        **requests.FindUnknown.by(lambda ask: [*map(_why_unknown, ask.cases)]),
+        **requests.Settle.by(settle),
         **requests.Enter.by(lambda ask: process_state.enter(ask.settings, ask.leaves_heap_alone)),
         **requests.SelectCases.by(lambda ask: selection.select(ask.selection, ask.dtype)),
         **requests.IdentifyCases.by(_identify),
@@ -131,15 +127,15 @@ def _load(ask: requests.Load) -> None:
     torch_private.require_version()
     warnings.simplefilter("ignore")
     os.chdir(ask.folder)
-    sys.path[:0] = ask.first_on_path
-    sys.dont_write_bytecode |= bool(ask.first_on_path)  # the user's own checkout stays as it is
+    if ask.tree:
+        source_tree.enter(ask.tree)
     allocator.require_preloaded(ask.preloaded)
     loading.receive(ask.objects)
     for source in ask.sources:
         loading.load(source)
 
 
-def _settle(ask: requests.Settle) -> Settled:
+def settle(ask: requests.Settle) -> Settled:
     settled = process_state.settle(ask.settings)
     controls_heap = settled.allocator == "warm" or heap.can_be_steered()
     return Settled(settled, environment.describe(settled), unit_of(str(settled.device)), accelerators(), controls_heap)
@@ -153,19 +149,50 @@ def _identify(ask: requests.IdentifyCases) -> list[Case]:
     return selection.narrow([SUBJECTS[type(case)].identify(case) for case in ask.cases], ask.selection)
 
 
+def _why_unknown(case: Case) -> str | None:
+    try:
+        SUBJECTS[type(case)].identify(case)
+    except UsageError as error:
+        return str(error)
+    return None
+
+
+def _pytest_session() -> ModuleType:
+    """Return the module that runs pytest, which other work neither needs nor has to have installed."""
+    try:
+        from benchmark.worker import pytest_session
+    except ModuleNotFoundError as error:
+        raise UsageError(f"--pytest needs {error.name} in this side's Python; pip install pytest-benchmark") from None
+    return pytest_session
+
+
 class Slots(dict[int, Subject]):
     """The subjects that this worker holds."""
+
+    conversation: Conversation
 
     def __init__(self) -> None:
         self.opening: Subject | None = None
         self.held = HeldPasses()
         self._known_modules = set(sys.modules)
 
+    def answer(self, table: Answers, request: requests.Request[Any], caught: tuple[type[BaseException], ...]) -> Any:
+        """Return the reply, or the failure. A user's function may raise anything, or call sys.exit."""
+        self.opening = None
+        try:
+            return table[type(request)](request)
+        except caught as error:
+            return self.failure(error)
+        finally:
+            switches.restore()
+
     def prepare(self, ask: requests.Prepare) -> None:
         process_state.apply(ask.settings, ask.seed)
         if ask.is_private and not self:
             prepared.stop_sharing()
         self[ask.slot] = SUBJECTS[type(ask.case)](ask.case, ask.settings, ask.seed, ask.facts)
+        if isinstance(subject := self[ask.slot], TestSubject):
+            _pytest_session().run_test(subject)
 
     def open(self, ask: requests.Open) -> Opened | None:
         self.opening = self[ask.slot]
@@ -206,6 +233,12 @@ class Slots(dict[int, Subject]):
         new = [name for name in sys.modules if name not in self._known_modules]
         self._known_modules = set(sys.modules)
         return [name for name in new if name.startswith(_INHERITED) and "runtime.compile_tasks" not in name]
+
+    def release_gently(self, keep_slots: bool) -> list[str]:
+        """Drop the subjects, and nothing else that the process holds."""
+        if not keep_slots:
+            self.clear()
+        return []
 
     def failure(self, error: BaseException) -> Failure:
         if not all(subject.device.is_usable() for subject in self.values()):

@@ -55,6 +55,13 @@ def _matmul_precision() -> str:
         return "highest"
 
 
+def _cudnn_allows_tf32() -> bool | None:
+    try:
+        return backends.cudnn.allow_tf32
+    except RuntimeError:  # it has been set through fp32_precision, too
+        return None
+
+
 # Each as its getter and its setter.
 _GLOBAL: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
@@ -64,6 +71,7 @@ _GLOBAL: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     ),
     (torch.get_default_dtype, torch.set_default_dtype),
     (_matmul_precision, torch.set_float32_matmul_precision),
+    (_cudnn_allows_tf32, partial(setattr, backends.cudnn, "allow_tf32")),
     *(_attribute(one, "fp32_precision") for one in (backends, backends.cuda.matmul, _MKLDNN.matmul)),
     *(_attribute(one, "enabled") for one in (backends.mkldnn, backends.cudnn, backends.opt_einsum)),
     *(_attribute(backends.cudnn, name) for name in ("benchmark", "deterministic")),
@@ -76,15 +84,27 @@ _GLOBAL: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
 _usual: list[Any] = []
 
 
+def snapshot() -> list[Any]:
+    return [get() for get, _ in _GLOBAL]
+
+
+def put_back(values: list[Any]) -> None:
+    for (get, put), value in zip(_GLOBAL, values, strict=False):
+        if value is not None and get() != value:
+            put(value)
+
+
 def remember() -> None:
     """Once the settings and the loaded files have had their say."""
-    _usual[:] = [get() for get, _ in _GLOBAL]
+    _usual[:] = snapshot()
+
+
+def forget() -> None:
+    _usual.clear()
 
 
 def restore() -> None:
-    for (get, put), usual in zip(_GLOBAL, _usual, strict=False):
-        if get() != usual:
-            put(usual)
+    put_back(_usual)
 
 
 def check(text: str | None) -> None:

@@ -150,3 +150,10 @@ def test_in_a_file_a_star_is_a_count_only_beside_nested_functions(tmp_path):
         ("5 + x", 1),
         ("x.t()", 6),
     ]
+
+
+def test_lists_of_named_lists_are_refused_before_they_explode():
+    lets = [("x0", "T([4])"), *((f"x{n + 1}", f"[x{n}, x{n}, x{n}, x{n}]") for n in range(15))]
+    assert parse_call("cat(x1)", lets=lets).op == "cat"
+    with pytest.raises(UsageError, match="x9 holds over 100,000 items"):
+        parse_call("cat(x15)", lets=lets)

@@ -23,6 +23,7 @@ from benchmark.core.messages import (
     Replayed,
     Settled,
     SingleTimes,
+    Sources,
     Timing,
 )
 from benchmark.core.vocabulary import Status
@@ -228,6 +229,13 @@ class FakeWorker:
     def ListNodes(self, origin):
         return [Node("op", "", "", "", str(n), ((n - 1, 0),), (n + 1,)) for n in range(16)]
 
+    def FindUnknown(self, cases):
+        return [None] * len(cases)
+
+    def ListSources(self):
+        return Sources()
+
+    is_answering = False
     Load = Enter = PackOutputs = lambda self, **request: None
     CompareOutputs = CheckAccuracy = lambda self, **request: Difference(0.0, None)
     ChangeValues = lambda self, slots, **request: [None] * len(slots)  # noqa: E731

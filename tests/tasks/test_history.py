@@ -163,10 +163,12 @@ def test_other_tools_files_are_named_and_ordered_as_given(tmp_path, name, old, n
 
 def test_what_is_no_history_gets_one_line(opperf):
     run, ab = FIXTURES / "format1/run.json", FIXTURES / "format1/ab.json"
+    Path("later.json").write_text(json.dumps(json.loads(run.read_text()) | {"created": "2027-01-01T00:00:00+00:00"}))
     for words, said in (
         ([run], "two runs"),
+        ([run, shutil.copy(run, "again.json")], "two runs"),
         ([run, ab], "a result of ab"),
-        ([run, shutil.copy(run, "again.json"), "--metric", "instructions"], "saves them"),
+        ([run, "later.json", "--metric", "instructions"], "saves them"),
     ):
         status, _, err = opperf("history", *words)
         assert (status, err.count("\n")) == (2, 1) and said in err

@@ -60,6 +60,11 @@ class Row(Record, kw_only=True):
         return self.case, *[value or None for value in settings_of(self)]
 
 
+class GateOutcome(Record):
+    passed: bool
+    summary: str
+
+
 R = TypeVar("R", bound=Row)
 
 
@@ -77,6 +82,7 @@ class TypedResult(Record, Generic[R], kw_only=True):
     shards: list[tuple[Positive, Positive]] = []
     notes: list[str] = []
     warnings: list[str] = []
+    gate: GateOutcome | None = None  # with --fail-on
     superseded: int = 0  # rows of earlier runs that `history.latest` has left out
     plain: Any = None  # the `Result` itself, which has the unknown keys too
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from benchmark.core.errors import UsageError, one_line
 from benchmark.core.results import Result, row_key
-from benchmark.core.vocabulary import Status
+from benchmark.core.vocabulary import FAILURES, Status
 
 UNITS_US = {"ns": 1e-3, "us": 1.0, "µs": 1.0, "ms": 1e3, "s": 1e6}
 # What a CI log, torchrun, ctest or a quotation puts before each line.
@@ -72,16 +72,21 @@ def with_passes_joined(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Where a file has a row for each pass, a case's nth backward goes into the row of its nth forward."""
     forwards = defaultdict(list)
     for row in rows:
-        if row["forward"]:
+        if not _is_backward(row):
             forwards[row_key(row)].append(row)
     kept = []
     for row in rows:
-        if (row["backward"] or row.get("failed_pass") == "backward") and (waiting := forwards[row_key(row)]):
+        if _is_backward(row) and (waiting := forwards[row_key(row)]):
             first = waiting.pop(0)
-            first |= row | {"forward": first["forward"]}
+            has_forward_failed = first["status"] in FAILURES
+            first |= {"backward": row["backward"]} if has_forward_failed else row | {"forward": first["forward"]}
         else:
             kept.append(row)
     return kept
+
+
+def _is_backward(row: Mapping[str, Any]) -> bool:
+    return bool(row["backward"]) or row.get("failed_pass") == "backward"
 
 
 def result_of(

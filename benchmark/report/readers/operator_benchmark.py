@@ -118,6 +118,8 @@ def _row(timing: Timing) -> dict[str, Any]:
     if one and (peak := quantity(timing.peak_kb, timing.name, KB)):  # on a CPU it measures none, and writes 0
         one["peak_bytes"] = round(peak)
     fields: dict[str, Any] = {timing.direction: one}
+    if one is None and timing.direction == "backward":
+        fields["failed_pass"] = "backward"
     if (runtime := str(timing.runtime).lower()) in _RUNTIMES:
         fields["backend"] = runtime
     # With a gradient for every input, it is the plain backward of the test. `_bwd1` and the like are other cases.

@@ -11,6 +11,8 @@ from benchmark.core.settings import PASSES
 from benchmark.core.vocabulary import Status
 from benchmark.report.readers.common import has_entries, quantity, result_of, row_of, timed
 
+_LEAST_ROUNDS = 4  # that quartiles can rest on
+
 
 class _Entry(Record):
     name: str = ""
@@ -33,8 +35,7 @@ def read(document: Any) -> Result | None:
     ours: dict[tuple[Any, ...], dict[str, Any]] = {}
     for entry in file.benchmarks:
         name, extra = entry.fullname or entry.name, entry.extra_info
-        # Its rounds share one process, so their spread says too little about another run: no samples are kept.
-        one = timed(wall_us=quantity(entry.stats.get("median", entry.stats.get("mean")), name, 1e6))
+        one = _pass_of(entry.stats, name)
         if "opperf" not in extra or extra.get("pass") not in PASSES:
             path, mark, test = name.partition("::")
             op = (entry.name or name).partition("[")[0]
@@ -49,6 +50,19 @@ def read(document: Any) -> Result | None:
             rows.append(row_of(given.case, given.op, **fields, environment={"torch": extra.get("torch")}))
             ours[given.key] = rows[-1]
     return result_of("pytest-benchmark JSON", "pytest-benchmark", rows, _environment(file))
+
+
+def _pass_of(stats: dict[str, Any], name: str) -> dict[str, Any] | None:
+    """Return the median with its quartiles. All rounds share one process, so more of them narrow nothing."""
+    median_us, low_us, high_us = (
+        quantity(value, name, 1e6)
+        for value in (stats.get("median", stats.get("mean")), stats.get("q1"), stats.get("q3"))
+    )
+    rounds = quantity(stats.get("rounds"), name) or 0
+    if not (median_us and low_us and high_us and low_us <= median_us <= high_us and rounds >= _LEAST_ROUNDS):
+        return timed(wall_us=median_us)
+    covers = f"the middle half of {rounds:,.0f} rounds in one process"
+    return timed(wall_us=median_us, wall_interval_us=(low_us, high_us), interval_covers=covers)
 
 
 def _environment(file: _File) -> dict[str, Any]:

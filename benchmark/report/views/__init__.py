@@ -54,6 +54,8 @@ def _view(kind: str) -> Any:
 def document(result: TypedResult[Any], with_notes: bool = True) -> Document:
     """The view's document, what the rows' flags mean, and the result's `notes`."""
     shown: Document = _view(result.kind).document(result)
+    if result.gate:
+        shown.parts.insert(0, result.gate.summary)
     flags = dict.fromkeys(flag for row in result.rows for flag in getattr(row, "flags", ()))
     shown.parts += [f"{flag}: {Flag(flag).meaning}." for flag in flags if flag in list(Flag)]
     if with_notes:

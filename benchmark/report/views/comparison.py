@@ -90,7 +90,7 @@ def _summary(result: ComparisonResult) -> str:
     weighted = [(row.count * row.a_us, row.ratio) for row in result.rows if row.count and row.a_us and row.ratio]
     if (before := sum(time for time, _ in weighted)) and not _numbers(result):
         text += f" Weighted by counts: {sum(time * ratio for time, ratio in weighted) / before:.3f}."
-    return text if result.complete else f"{text} The run was interrupted."
+    return text if result.complete else f"{text} The run is unfinished."
 
 
 def _setting(result: ComparisonResult) -> Iterator[str]:

@@ -19,7 +19,7 @@ from benchmark.execute.jobs import Check, Job, Side
 from benchmark.execute.plan import Plan
 from benchmark.execute.pool import Pool
 from benchmark.execute.sampling import Conditions
-from benchmark.tasks.ab.sides import on_equal_values
+from benchmark.tasks.ab.jobs import on_equal_values
 
 _SCREENING_ROUNDS, _PLAY_OFF_ROUNDS = 2, 4
 # The interval of a gain must lie below this. A percent of a whole model is worth having, and of one call hardly.
@@ -85,7 +85,7 @@ class Bench:
             case, ModelCase
         ):  # one batch, in whose workers the model stays; its edits have its own rare costs
             plan = (
-                replace(plan, conditions=Conditions(rare_costs=False))
+                replace(plan, conditions=Conditions(scanning_seconds=0))
                 .with_rounds(batch_seconds=math.inf)
                 .with_slices(least=2)
             )
@@ -95,7 +95,7 @@ class Bench:
         """Return those that ran, each with the worst of its ratios in the states of the heap."""
         if not proposals:
             return []
-        plan = replace(self.plan, passes=("forward",), guards=False, conditions=Conditions(rare_costs=False))
+        plan = replace(self.plan, passes=("forward",), guards=False, conditions=Conditions(scanning_seconds=0))
         plan = plan.with_rounds(count=rounds, per_process=per_process)
         stages = self._stages(case, plan.with_slices(paired_round_us=10_000, least=3), len(proposals))
         stages.screen(self._jobs(case, proposals, checks=False))

@@ -110,6 +110,7 @@ class Advise(CompileOptions, CaseOptions):
             except KeyboardInterrupt:
                 if not result.header["searched"]:
                     raise
+                self.was_interrupted = True
         if not self.compile and any(one["is_measured"] for one in result.header["searched"]):
             result.header["notes"].append("--compile also tries torch.compile.")
         result.rows.sort(key=lambda row: (row["lowers_precision"], -(row["saved_us"] or 0)))
@@ -214,8 +215,6 @@ class Advise(CompileOptions, CaseOptions):
         return self.command_for([case], self.line(words, shown, "ab", compile=False))
 
     def has_failed(self, result: Result) -> bool:
-        if not result.header["complete"]:
-            raise KeyboardInterrupt
         return not any(one["is_measured"] for one in result.header["searched"])
 
 

@@ -49,7 +49,7 @@ def fault_cost(bench: Bench, case: Case) -> FaultCost:
     if bench.settings.device != "cpu" or bench.is_over:
         return FaultCost()
     plan = replace(
-        bench.plan, passes=("forward",), best_times=BestTimes(visits=0), conditions=Conditions(rare_costs=False)
+        bench.plan, passes=("forward",), best_times=BestTimes(visits=0), conditions=Conditions(scanning_seconds=0)
     )
     job = Job((Side(replace(case, step_weight_bytes=None), bench.settings, bench.launch),))
     (measurement,) = measure_all(

@@ -12,6 +12,7 @@ from benchmark.comparison.stages import Stages
 from benchmark.core import files
 from benchmark.core.cases import Case
 from benchmark.core.errors import UsageError
+from benchmark.core.messages import Sources
 from benchmark.core.results import environment_id
 from benchmark.core.rows.comparison import ComparisonRow
 from benchmark.core.rows.records import as_json, from_json
@@ -19,8 +20,9 @@ from benchmark.core.settings import Launch, Settings
 from benchmark.core.vocabulary import Verdict
 from benchmark.execute.jobs import Check, Job, Side
 from benchmark.report.views.comparison import importance
-from benchmark.tasks.bisect.revisions import Revisions, Unbuilt
+from benchmark.tasks.bisect.revisions import Revisions
 from benchmark.tasks.bisect.search import GOALS, Trial
+from benchmark.tasks.common.checkouts import Unbuilt
 from benchmark.tasks.common.comparison_rows import row_of
 
 
@@ -70,7 +72,7 @@ class Bench:
         sides = [(Side(case, self.settings, a), Side(case, self.settings, b)) for case in cases]
         plan = replace(self.stages.plan, guards=False, stage=self.done * 2)
         plan = plan if chosen is None else replace(plan, passes=(chosen.direction,))
-        stages, jobs = replace(self.stages, plan=plan), [Job(both, check) for both in sides]
+        stages, jobs = replace(self.stages, plan=plan), [Job(both, check, apart=bool(a.tests)) for both in sides]
         if trial.rounds is None:
             stages.run(jobs)
         else:
@@ -103,5 +105,7 @@ class Bench:
             self.settings = pool.settle(launch, self.settings).settings
         except UsageError as error:
             raise Unbuilt(str(error).replace(f"{self.workspace / side}/", "")) from None
+        if unbuilt := pool.sources.pop(launch, Sources()).unbuilt:
+            raise Unbuilt(f"it lacks the compiled module {min(unbuilt)}; pass a --build that makes it in place")
         self._launches[side] = revision, launch
         return launch

@@ -30,18 +30,19 @@ from benchmark.tasks.bisect.search import GOALS, Search, verdict_on
 from benchmark.tasks.common import differences
 from benchmark.tasks.common.command import now
 from benchmark.tasks.common.destination import Destination, claim
-from benchmark.tasks.common.options import CompileOptions, MetricOptions, metric_threshold_option, settings_for_counting
-from benchmark.tasks.common.selecting import CaseOptions
+from benchmark.tasks.common.options import CompileOptions, metric_threshold_option, settings_for_counting
+from benchmark.tasks.common.test_options import TestOptions
 
 _MOST_OF_IT = 0.75  # of the change between the ends; a commit with less has company
 _NOT_OF_THE_SEARCH = ("output", "output_format", "force", "resume", "timeout", "compile_timeout", "good", "bad")
 
 
-class Bisect(CompileOptions, MetricOptions, CaseOptions):
+class Bisect(CompileOptions, TestOptions):
     """Finds the commit, or the environment, that made a call slower, wrong or fail. Your checkout is not touched.
 
     opperf bisect 'ops.swish(T([4096]))' --load ops.py --good v1.2 --bad HEAD
     opperf bisect 'ext.swish(T([4096]))' --load build/ext.so --good v1.2 --bad HEAD --build make
+    opperf bisect --pytest tests/benchmarks --good v1.2
     opperf bisect 'sinh(T([65536]))' --python torch-2.12 --python torch-2.13 --python torch-2.14
     """
 
@@ -67,7 +68,7 @@ class Bisect(CompileOptions, MetricOptions, CaseOptions):
             self.settings = settings_for_counting(self.settings)
         super().__post_init__()
         if self.is_catalogue and not (self.op or self.category):
-            raise UsageError("give the call that changed, or --cases, --op or --category")
+            raise UsageError("give the call that changed, or --cases, --pytest, --op or --category")
         if len(self.asked) > 1 or self.scheduler or self.shard:
             raise UsageError("bisect takes one value for each setting, and neither --scheduler nor --shard")
         self._revisions = self._read_revisions()
@@ -84,7 +85,7 @@ class Bisect(CompileOptions, MetricOptions, CaseOptions):
 
     @cached_property
     def destination(self) -> Destination:
-        return Destination("bisect", self.output, self.output_format, force=self.force or self.resume)
+        return Destination("bisect", self.output, self.output_format, force=self.force or self.resume, resume=False)
 
     @contextlib.contextmanager
     def _workspace(self) -> Iterator[Path]:
@@ -118,9 +119,11 @@ class Bisect(CompileOptions, MetricOptions, CaseOptions):
         result = Result("bisect", header=header | {"threshold": self.least_change, "commit": None})
         try:
             with self._workspace() as workspace, Pool(self.user_objects(), self.warn) as pool:
-                stages = Stages(pool, self.plan(SCREENING), self.least_change, self.metric)
+                stages = Stages(pool, self.plan(self.plan_for_cases(SCREENING)), self.least_change, self.judged_metric)
                 find = partial(self.find, pool)
-                bench = Bench(stages, revisions, workspace, self.asked[0], find, self.check, self._tell)
+                bench = Bench(
+                    stages, revisions, workspace, self.asked[0], find, self.check and not self.pytest, self._tell
+                )
                 if bench.done and self.progress:
                     tell(f"resuming after {plural(bench.done, 'measurement')}; --force starts again")
                 result.header |= self._outcome(bench)
@@ -128,6 +131,7 @@ class Bisect(CompileOptions, MetricOptions, CaseOptions):
         except KeyboardInterrupt:
             if self._search is None:
                 raise
+            self.was_interrupted = True
             result.header["reason"] = (
                 f"the search was interrupted; repeat the command{' with --resume' if self.output else ''}"
             )
@@ -178,13 +182,10 @@ class Bisect(CompileOptions, MetricOptions, CaseOptions):
         if ends.verdict == Verdict.UNSURE:
             return "the ends differ too little for this machine's noise; try --metric instructions"
         is_git = ends.verdict == Verdict.SAME and not self._revisions.has_own_pythons
-        places = "the loaded file's folder, the working folder, the root or src"
-        hint = f". Only committed code changes with the revision, and only if it is imported from {places}"
+        hint = ". Only committed code changes with the revision, and no copy of it that is installed without -e"
         return f"the bad end is not slower{hint if is_git else ''}"
 
     def has_failed(self, result: Result) -> bool:
-        if not result.header["complete"]:
-            raise KeyboardInterrupt
         return result.header["commit"] is None
 
 

@@ -100,7 +100,7 @@ class Search:
         by_layout: list[float] = []  # between environments, the rounds of one pair of interpreters err alike
         cut = math.sqrt(self.ends.ratio or 1)
         for number, rounds in enumerate(_ROUNDS, attempt * len(_ROUNDS)):
-            found = self.measure(Trial(self.revisions.good, revision, number, rounds))
+            found = self.measure(Trial(self.revisions.baseline_of(revision), revision, number, rounds))
             if isinstance(found, str):
                 return RevisionRow(commit=revision, verdict=Status.SKIPPED, counts_as=Standing.SKIPPED, reason=found)
             if not (found.round_ratios and self.ends.ratio):

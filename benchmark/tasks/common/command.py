@@ -33,6 +33,14 @@ def _callers_level() -> int:
     return next((level for level, name in enumerate(modules) if not name.startswith("benchmark.")), 1)
 
 
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C has ended a command. `result` holds what it had found, which is also in its files."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__()
+        self.result = result
+
+
 @dataclass_transform(kw_only_default=True)
 class _Declared:
     options: ClassVar[dict[str, Option]]
@@ -61,6 +69,7 @@ class Command(_Declared):
     settings: Mapping[str, Any] = field(default_factory=dict)  # each one value or several
     progress: Any = False
     in_shell: bool = False
+    was_interrupted: bool = False  # `execute` has caught Ctrl-C, to return what it had
     _warnings: list[str] = field(default_factory=list)
 
     @classmethod
@@ -100,6 +109,8 @@ class Command(_Declared):
             if self._warnings:
                 result.header["notes"] = list(dict.fromkeys([*result.header.get("notes", ()), *self._warnings]))
             self.destination.finish(result)
+        if self.was_interrupted:
+            raise Interrupted(result)
         for message in () if self.in_shell else self._warnings:
             warnings.warn(message, BusyMachineWarning, stacklevel=_callers_level())
         return result
@@ -137,3 +148,6 @@ class Command(_Declared):
     def has_failed(self, result: Result) -> bool:
         """Whether the exit status is 1."""
         return False
+
+    def exit_status(self, result: Result) -> int:
+        return int(self.has_failed(result))

@@ -38,10 +38,13 @@ class Destination:
         output_format: str | None = None,
         *,
         force: bool = False,
-        resume: bool = False,
+        resume: bool | None = None,
         fallback: StrPath | None = None,
     ) -> None:
-        """Without `paths`, the JSON goes to a new file in the folder `fallback`, if that is given."""
+        """Without `paths`, the JSON goes to a new file in the folder `fallback`, if that is given.
+
+        `resume` is None for a command that has no such option.
+        """
         self.kind, self.resume = kind, resume
         self.files = {Path(path): format_of(kind, path, output_format) for path in paths}
         if resume and not paths:
@@ -54,9 +57,10 @@ class Destination:
         self.journal = next(iter(saved + beside), None)
         has_journal = self.journal is not None and self.journal.exists()
         if has_journal and not (force or resume) and (not saved or _is_unfinished(saved[0])):
-            raise UsageError(f"{self.journal} holds an unfinished run; pass --resume to continue or --force to restart")
+            cure = "--force to replace it" if resume is None else "--resume to continue or --force to restart"
+            raise UsageError(f"{self.journal} holds an unfinished run; pass {cure}")
         for path in self.files:
-            files.check_writable(path, overwrite=force or (resume and has_journal))
+            files.check_writable(path, overwrite=force or bool(resume and has_journal))
         self._next_write = 0.0
 
     def earlier(self) -> Result:

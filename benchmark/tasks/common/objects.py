@@ -75,8 +75,10 @@ class Objects:
     # its contents.
     as_opperf: bool = False
     reduce: Callable[[Any], Any] = lambda value: None  # as `__reduce__`, for what cloudpickle cannot take
+    are_lent: bool = False  # they stay in this process, and nothing is pickled
     rules: dict[str, Rule] = field(default_factory=dict)
-    tensors: dict[str, bytes] = field(default_factory=dict)
+    tensors: dict[str, Any] = field(default_factory=dict)  # pickled, unless they are lent
+    modules: list[Any] = field(default_factory=list)  # that are lent
     labels: dict[str, Label] = field(default_factory=dict)  # by the name of the function that stands for it
     devices: list[str] = field(default_factory=list)  # of the tensors
     _seen: dict[int, tuple[Any, Any]] = field(default_factory=dict)  # by id, which holding the object keeps its own
@@ -160,10 +162,11 @@ class Objects:
         return self._seen[id(value)][1]
 
     def _opaque(self, value: Any) -> Let:
-        """Each use gets a copy of its own, made outside the timing."""
+        """Unless it is lent, each use gets a copy of its own, made outside the timing."""
         if is_of_torch(value, "nn.Module"):
             self.devices += [str(weight.device) for weight in value.parameters()][:1]
-        loader = partial(pickle.loads, self.pickled(value, type(value).__name__))
+            self.modules += [value] if self.are_lent else []
+        loader = (lambda: value) if self.are_lent else partial(pickle.loads, self.pickled(value, type(value).__name__))
         name = self._register(value, partial(Rule, function=loader, backward=False))
         return Let(f"the_{name.removeprefix('user.')}", Call(name))
 
@@ -191,7 +194,7 @@ class Objects:
         if id(tensor) not in self._seen or self.as_opperf:
             if tensor.is_meta:
                 raise UsageError(f"a meta tensor has no values; write T({list(tensor.shape)})")
-            data = pickle.dumps(tensor.detach().cpu().clone())
+            data = tensor if self.are_lent else pickle.dumps(tensor.detach().cpu().clone())
             name = f"given_{hashlib.sha256(data).hexdigest()[:8]}" if self.as_opperf else f"given{len(self.tensors)}"
             is_plain = str(tensor.layout) != "torch.strided" or tensor.is_contiguous()
             spec = T(list(tensor.shape), tensor.dtype, None if is_plain else tensor.stride(), values=name)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from benchmark.core.cases import Case, Variables, read_variables
-from benchmark.core.commands import public_path
+from benchmark.core.commands import runnable_path
 from benchmark.core.errors import UsageError
 from benchmark.core.files import check_writable, write_text
 from benchmark.core.messages import UserObjects
@@ -46,7 +46,7 @@ class LoadOptions(Command):
         "a .py, .so or module; mine.py gives mine.NAME",
         "FILE",
         texts,
-        show=lambda sources: [*map(public_path, sources)],
+        show=lambda sources: [*map(runnable_path, sources)],
         reproduces=True,
         repeatable=True,
     )
@@ -71,7 +71,7 @@ class PreloadOptions(LoadOptions):
         "start the workers with another allocator, such as libjemalloc.so.2",
         "LIB",
         lambda _, path: str(path),
-        show=public_path,
+        show=runnable_path,
         reproduces=True,
     )
 
@@ -213,7 +213,7 @@ class VerdictOptions(MetricOptions):
 
     fail_on: tuple[Verdict, ...] = option(
         (),
-        "exit with status 1 on these verdicts",
+        "exit with status 1 on these verdicts, and on any case that breaks or is not compared",
         "VERDICT,...",
         lambda what, given: tuple(Verdict(choice("verdict", name, [*Verdict])) for name in names(what, given)),
         repeatable=True,
@@ -222,15 +222,21 @@ class VerdictOptions(MetricOptions):
     fail_on_slower: bool = option(False, f"the same as --fail-on {','.join(REGRESSIONS)}", is_keyword=False)
 
     @property
-    def gate(self) -> set[Verdict]:
+    def gated(self) -> set[Verdict]:
+        """The verdicts that the user wants to fail on. Without any, there is no gate."""
         return {*self.fail_on, *(REGRESSIONS if self.fail_on_slower else ())}
 
-    def trips(self, result: Result) -> bool:
-        """A slowdown in one state of the heap trips the gate too, since some programs will have it."""
-        is_slower_in_one = any(Verdict.SLOWER in row.get("heap_verdicts", ()) for row in result.rows)
-        return any(row["verdict"] in self.gate for row in result.rows) or (
-            is_slower_in_one and Verdict.SLOWER in self.gate
-        )
+    def on_screen(self, result: Result, output_format: str) -> str:
+        """The gate's line is left to `remarks`, which makes it the last one whatever the format."""
+        if output_format == "text":
+            result = replace(result, header={key: value for key, value in result.header.items() if key != "gate"})
+        return super().on_screen(result, output_format)
+
+    def remarks(self, result: Result, output_format: str) -> Iterable[str]:
+        return [result.header["gate"]["summary"]] if self.gated else []
+
+    def exit_status(self, result: Result) -> int:
+        return int(not result.header["gate"]["passed"]) if self.gated else super().exit_status(result)
 
 
 class SaveCasesOptions(Command):

@@ -13,6 +13,7 @@ from benchmark.core.limits import Peaks, Reach, Work, judge
 from benchmark.core.rows.run import Pass, SavedSlice
 from benchmark.core.slices import Slice, round_medians
 from benchmark.core.stats import estimate, percentile, tidy, tidy_interval
+from benchmark.core.vocabulary import Flag
 from benchmark.execute.jobs import Counted, PassRecord, Side, SideRecord
 
 _LEAST_CALLS = {50: 1, 90: 10, 99: 100}  # with fewer, a percentile would be the largest value under another name
@@ -56,6 +57,8 @@ def pass_of(side: SideRecord, direction: str, has_fixed_runs: bool = False) -> P
         saved.why_uncounted = commands.public_text(record.counted)
     if record.slices:
         _add_slices(saved, record)
+        if saved.interval_covers and Flag.IN_PROCESS in side.flags:
+            saved.interval_covers = f"{len(round_medians(record.slices))} rounds in one process"
     if profile.op_us:
         op = estimate(list(profile.op_us.values()))
         saved.op_us, saved.op_interval_us = tidy(op.value), tidy_interval(op.interval)

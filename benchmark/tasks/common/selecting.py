@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from benchmark.core.call_parser import Lets, names_in
+from benchmark.core.call_parser import Lets
 from benchmark.core.case_files import read_cases
 from benchmark.core.cases import Case, Variables, cases_of, check_count, read_lets
 from benchmark.core.errors import UsageError
@@ -18,6 +18,7 @@ from benchmark.core.options import names, option, switch, texts
 from benchmark.core.requests import IdentifyCases, SelectCases
 from benchmark.core.settings import PRESETS, Launch, Settings
 from benchmark.execute.jobs import Job
+from benchmark.execute.local_pool import Host, LocalPool
 from benchmark.execute.measuring import open_pool
 from benchmark.execute.pool import Pool
 from benchmark.execute.progress import tell
@@ -63,6 +64,7 @@ class CaseOptions(SweepOptions, CatalogueOptions):
     repeat: bool = option(True, "use each rotated value once in a process", reproduces=True)
     shard: tuple[int, int] | None = option(None, "only part I of N, counted from 1", "I/N", _read_shard)
     scheduler: Any = option(None, "measure on a Dask cluster: tcp://HOST:PORT or a scheduler file", "ADDRESS")
+    host: Host | None = None  # with isolate=False, the caller's own process
 
     def __post_init__(self) -> None:
         """Reads all that can be read without torch."""
@@ -70,21 +72,26 @@ class CaseOptions(SweepOptions, CatalogueOptions):
         for text in self.calls:
             if not text.endswith(".pt2") and is_file(text):
                 raise UsageError(f"{text} is a file; pass calls with --cases {text}, or code with --load")
+        self.require_isolation(scheduler=self.scheduler, no_repeat=not self.repeat)
         if not self.repeat and not self.calls:
             raise UsageError("--no-repeat needs a call and --rotate")
         if len(set(map(self._is_model, self.calls))) > 1:
             raise UsageError("give models or calls, not both; a call has its arguments, as in mine.swish(T([64]))")
         self._named = self.named_cases()
-        if self.let and not self.cases:
-            used = {name for text in self.calls if not self._is_model(text) for name in names_in(text, self.let)}
-            for name in dict(self.let).keys() - used:
-                raise UsageError(f"no call uses {name}, which --let names; write one, as in '{name}.sum()'")
+        if self.let and not self.cases and all(map(self._is_model, self.calls)):
+            name = self.let[0][0]
+            raise UsageError(f"no call uses {name}, which --let names; write one, as in '{name}.sum()'")
         self._read: dict[str, list[Case]] = {}
         check_count((len(self._named) + len(self._from_files("cpu"))) * len(self.asked), "the settings")
         if self.calls and (self.category or self.op):
             raise UsageError("give calls, or narrow the catalogue with --category and --op, not both")
         if self.int64_tensor and not self.is_catalogue:
             raise UsageError("--int64-tensor chooses the catalogue's shapes; a call has the shapes that it names")
+
+    def require_isolation(self, **wanted: Any) -> None:
+        """Refuse, in the caller's own process, any of these options that is set."""
+        for name in (name for name, value in wanted.items() if value and self.host is not None):
+            raise UsageError(f"{name.replace('_', ' ')} needs processes of its own; leave out isolate=False")
 
     def check_budget(self, budget: float | None) -> None:
         if budget and self.scheduler is not None:
@@ -122,14 +129,23 @@ class CaseOptions(SweepOptions, CatalogueOptions):
         )
 
     def open_pool(self, *launches: Launch) -> Pool:
+        if self.host is not None:
+            return LocalPool(self.host, self.warn)
         return open_pool(self.scheduler, self.user_objects(), launches, self._named, self.warn)
 
     def find(self, pool: Pool, launch: Launch, settings: Settings) -> list[Case]:
         if self.is_catalogue:
             found = pool.plan(launch, SelectCases(self.selection, settings.dtype))
             return [self.objects.marked(case, USER_RULES) for case in found] if USER_RULES else found
+        return self.identify(pool, launch, self.given_cases(settings))
+
+    def given_cases(self, settings: Settings) -> list[Case]:
+        """Return the calls and those of the files, as they are written."""
+        return self._named + self._from_files(settings.device or "cpu")
+
+    def identify(self, pool: Pool, launch: Launch, given: Sequence[Case]) -> list[Case]:
+        """Return the cases under their canonical names, each once."""
         merged: dict[str, Case] = {}
-        given = self._named + self._from_files(settings.device or "cpu")
         for case in pool.plan(launch, IdentifyCases(given, self.selection)):
             earlier = merged.get(case.text)
             merged[case.text] = (

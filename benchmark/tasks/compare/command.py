@@ -3,7 +3,9 @@ from __future__ import annotations
 from benchmark.core.files import StrPath
 from benchmark.core.options import names, option
 from benchmark.core.results import Result
+from benchmark.core.verdicts import NO_INTERVAL
 from benchmark.core.vocabulary import Verdict
+from benchmark.tasks.common.gate import Gate
 from benchmark.tasks.common.options import VerdictOptions, metric_threshold_option
 from benchmark.tasks.compare.comparing import compare
 
@@ -24,7 +26,14 @@ class Compare(VerdictOptions):
     ignore: tuple[str, ...] = option((), "match rows that differ in this setting", "SETTING", names, repeatable=True)
 
     def execute(self) -> Result:
-        return compare(self.base, self.new, self.least_change, self.metric, self.ignore, self.passes)
+        gate = Gate(self.gated, self.least_change) if self.gated else None
+        return compare(self.base, self.new, self.least_change, self.metric, self.ignore, self.passes, gate)
 
     def has_failed(self, result: Result) -> bool:
-        return not any(row["ratio"] or row["verdict"] == Verdict.SAME for row in result.rows) or self.trips(result)
+        return not any(row["ratio"] or row["verdict"] == Verdict.SAME for row in result.rows)
+
+    def exit_status(self, result: Result) -> int:
+        """A gate over files that have ratios, but no spread to judge any of them by, is refused as wrong usage."""
+        if self.gated and all(row["reason"] == NO_INTERVAL for row in result.rows) and result.rows:
+            return 2
+        return super().exit_status(result)

@@ -16,6 +16,7 @@ from benchmark.core.settings import PASSES, setting_name
 from benchmark.core.units import plural
 from benchmark.report.views.common import varying_settings
 from benchmark.tasks.common import differences, judging
+from benchmark.tasks.common.gate import Gate
 from benchmark.tasks.compare import first_method
 from benchmark.tasks.compare.inputs import matched_rows, read_runs
 from benchmark.tasks.compare.rows import NAMES, Comparer
@@ -29,6 +30,7 @@ def compare(
     metric: str | None = None,
     ignore: Sequence[str] = (),
     directions: Sequence[str] = PASSES,
+    gate: Gate | None = None,
 ) -> Result:
     ignored = [name if name in KEY_SETTINGS else setting_name(name) for name in ignore]
     labels = [
@@ -54,6 +56,14 @@ def compare(
     machines = differences.between_machines(list(ours.values()), list(theirs.values()))
     judging.summarise(result, threshold, settings + machines)
     result.header["notes"] = list(dict.fromkeys([*_notes(a, b, labels, rows), *of_methods, *comparer.notes]))
+    if gate:
+        problems = [
+            f"{label} is an unfinished run" for one, label in zip((a, b), labels, strict=True) if not one.complete
+        ]
+        problems += [
+            f"{label} was read only in part" for one, label in zip((a, b), labels, strict=True) if one.warnings
+        ]
+        result.header["gate"] = gate.judge(rows, problems, needs_comparison=True)
     return result
 
 

@@ -15,7 +15,7 @@ from benchmark.core.rows.comparison import ComparedSide, ComparisonRow
 from benchmark.core.rows.run import Pass, RunResult, RunRow
 from benchmark.core.stats import CONFIDENCE, LogRatio, corrected, discoveries, log, percentile, tidy, tidy_interval
 from benchmark.core.verdicts import verdict_on_counts
-from benchmark.core.vocabulary import CHANGES, Flag, Status, Verdict
+from benchmark.core.vocabulary import CHANGES, FAILURES, Flag, Status, Verdict
 from benchmark.execute.speed import LIKENESS
 from benchmark.tasks.common import differences, judging
 from benchmark.tasks.compare import first_method
@@ -39,13 +39,12 @@ class Comparer:
     def rows(self, x: RunRow | None, y: RunRow | None, directions: Sequence[str]) -> Iterator[ComparisonRow]:
         either = y or x
         assert either is not None
-        first = {_outcome(one, directions[0]).status for one in (x, y)}
+        first = [one.status for one in self._outcomes(x, y, directions[0])]
         for direction in directions:
-            outcomes = _outcome(x, direction), _outcome(y, direction)
-            is_counted = self.metric == INSTRUCTIONS.name and all(_is_counted(one, direction) for one in (x, y))
-            outcomes = (Outcome(Status.OK),) * 2 if is_counted else outcomes
+            outcomes = self._outcomes(x, y, direction)
             statuses = {one.status for one in outcomes}
-            is_repeat = direction != directions[0] and first not in ({Status.OK}, {Status.ABSENT})
+            is_repeat = direction != directions[0] and set(first) not in ({Status.OK}, {Status.ABSENT})
+            is_repeat &= outcomes[1].status not in FAILURES or outcomes[1].status == first[1]
             if (is_repeat and statuses != {Status.OK}) or statuses <= {Status.ABSENT, Status.SKIPPED}:
                 continue
             ours, theirs = (one.of(direction) if one else Pass() for one in (x, y))
@@ -61,9 +60,9 @@ class Comparer:
                 flags=[Flag.BUSY] if any(one and Flag.BUSY in one.flags for one in (x, y)) else [],
                 a=_side(x),
                 b=_side(y),
+                statuses=[one.status for one in outcomes],
             )
-            is_withheld = any(one and one.is_withheld and one.of(direction).visits == 0 for one in (x, y))
-            if is_withheld and not is_counted:
+            if Status.WITHHELD in statuses:
                 row.reason = "a time was withheld, since other work held the cores"
             elif problem := unmeasured(*outcomes, NAMES):
                 row.verdict, row.reason = problem
@@ -74,6 +73,23 @@ class Comparer:
             if row.verdict in CHANGES or row.heap_verdicts:
                 row.explanation = differences.underneath(ours, theirs)
             yield row
+
+    def _outcomes(self, x: RunRow | None, y: RunRow | None, direction: str) -> tuple[Outcome, Outcome]:
+        """Return how each side fared. One that alone lacks the metric that was asked for has nothing to show."""
+        if self.metric is None:
+            return _outcome(x, direction), _outcome(y, direction)
+        metric = METRICS[self.metric]
+        is_known_to_either = any(row and _has(row.of(direction), metric) for row in (x, y))
+
+        def outcome_of(row: RunRow | None) -> Outcome:
+            if metric is INSTRUCTIONS and _is_counted(row, direction):
+                return Outcome(Status.OK)
+            outcome = _outcome(row, direction)
+            if row and outcome.status == Status.OK and is_known_to_either and not _has(row.of(direction), metric):
+                return Outcome(Status.SKIPPED, row.of(direction).why_uncounted or f"it has no {metric.field}")
+            return outcome
+
+        return outcome_of(x), outcome_of(y)
 
     def _metrics(self, row: RunRow, ours: Pass, theirs: Pass) -> Metrics:
         """They differ only if the files have no kind of time in common."""
@@ -201,6 +217,10 @@ def _best(one: Pass) -> best.Best | None:
 def _outcome(row: RunRow | None, direction: str) -> Outcome:
     if row is None:
         return Outcome(Status.ABSENT)
+    if row.is_withheld and row.of(direction).visits == 0:
+        return Outcome(Status.WITHHELD)
+    if row.is_withheld and row.of(direction).time_us:
+        return Outcome(Status.OK)
     if row.status != Status.OK and row.failed_pass in (None, direction):
         return Outcome(row.status, row.reason)
     if any(_has(row.of(direction), metric) for metric in METRICS.values()):

@@ -30,7 +30,7 @@ _PLAN = Plan(
     rounds=Rounds(3, batch_seconds=60),
     slices=Slices(least=6),
     best_times=BestTimes(least_round_seconds=0.5),
-    conditions=Conditions(rare_costs=False, returned_memory=False),
+    conditions=Conditions(scanning_seconds=0, returned_memory=False),
     probes=(OperatorTimes(), MemoryAndWork()),
 )
 _WAIT_US, _WAIT_ERROR = 1000, 0.1

@@ -7,7 +7,8 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from benchmark.core.rows.steps import StepRow
 from benchmark.core.stats import log
-from benchmark.core.vocabulary import Verdict
+from benchmark.core.units import plural
+from benchmark.core.vocabulary import Status, Verdict
 from benchmark.tasks.common import differences
 from benchmark.tasks.history.rows import row_of_all, step_row, what_differs
 from benchmark.tasks.history.saved_runs import Point, SavedRun, SavedRuns, Track
@@ -54,6 +55,7 @@ def missing(saved: SavedRuns, all_series: Sequence[Series]) -> list[StepRow]:
                 Verdict.MISSING,
                 f"no run since has its {series.track.metric}".replace("wall", "time"),
             )
+            row.statuses = [Status.OK, Status.SKIPPED if case in saved.runs[-1].cases else Status.ABSENT]
     if (
         len(rows) > 1
         and len(rows) == len({case for case, _ in latest})
@@ -61,7 +63,7 @@ def missing(saved: SavedRuns, all_series: Sequence[Series]) -> list[StepRow]:
     ):
         last, series = max(latest.values(), key=lambda one: one[0])
         row = row_of_all(saved, series.track, last, (first := next(iter(rows.values()))).run, None)
-        row.verdict, row.reason = Verdict.MISSING, first.reason
+        row.verdict, row.reason, row.statuses = Verdict.MISSING, first.reason, [Status.OK, Status.SKIPPED]
         return [row]
     return [*rows.values()]
 
@@ -84,3 +86,25 @@ def failures(saved: SavedRuns, all_series: Sequence[Series]) -> tuple[list[StepR
         elif bad:
             mended[f"{points[bad[-1]][0].key[0]} at {saved.runs[bad[-1]].label}"] = None
     return [*failing.values()], [*mended]
+
+
+def unjudged_in_latest(saved: SavedRuns, all_series: Sequence[Series]) -> Iterator[str]:
+    """Yield the kinds of pass in the latest run that can be set against no earlier run, and are not simply new."""
+    latest = len(saved.runs) - 1
+    known = {(one.track.key[0], one.track.direction) for one in all_series if one.runs and one.runs[0] < latest}
+    known_cases = {case for case, _ in known}
+    kinds: dict[str, dict[str, None]] = {}
+    for series in (one for one in all_series if latest in one.points):
+        point, name = series.points[latest], (series.track.key[0], series.track.direction)
+        if point.failure and name[0] not in known_cases:
+            kind = "has never run without failing"
+        elif not (point.failure or point.value):
+            kind = "has no time that can be trusted in the latest run"
+        elif point.value and len(series.runs) == 1 and name in known:
+            kind = "has no earlier run on a like machine and under equal settings"
+        else:
+            continue
+        kinds.setdefault(kind, {})[name[0]] = None
+    for kind, cases in kinds.items():
+        first, *others = cases
+        yield f"{first} {kind}" + (f", like {plural(len(others), 'other case')}" if others else "")

@@ -14,6 +14,7 @@ from benchmark.core.results import Result
 from benchmark.core.units import plural
 from benchmark.core.vocabulary import Verdict
 from benchmark.tasks.common.command import now
+from benchmark.tasks.common.gate import Gate
 from benchmark.tasks.common.options import VerdictOptions, metric_threshold_option
 
 
@@ -58,17 +59,19 @@ class History(VerdictOptions):
             raise UsageError("; ".join([lack, *hints[:1]]))
         notes = saved.notes + found.notes
         if self.recent:
-            mark_new(rows, Findings(replace(saved, runs=saved.runs[: -self.recent]), self.least_change).rows())
+            earlier = Findings(replace(saved, runs=saved.runs[: -self.recent]), self.least_change)
+            mark_new(rows, earlier.rows(), self.least_change)
             if known := sum(not row.is_new for row in rows):
                 notes.append(
                     f"Known before the latest {plural(self.recent, 'run')}, and so tripping no gate: {known:,}."
                 )
         runs = [ListedRun(run.label, run.created, run.file) for run in saved.runs]
         header = {"created": now(), "threshold": self.least_change, "runs": as_json(runs), "series": len(found.series)}
+        if self.gated:
+            new = [row for row in rows if row.is_new is not False]
+            problems = [*saved.troubles_of_latest(), *found.gaps()]
+            header["gate"] = Gate(self.gated, self.least_change).judge(new, problems, needs_comparison=False)
         return Result("history", saved.environments, as_json(rows), header | {"notes": notes})
-
-    def has_failed(self, result: Result) -> bool:
-        return any(row["verdict"] in self.gate and row.get("is_new", True) for row in result.rows)
 
 
 def _is_folder(source: StrPath | Result) -> TypeGuard[StrPath]:

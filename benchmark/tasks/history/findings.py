@@ -8,9 +8,10 @@ import statistics
 from collections.abc import Hashable, Iterator, Sequence
 
 from benchmark.core.metrics import METRICS, Metric
-from benchmark.core.noise import LEAST_NOISE_OF_COUNTS, LEAST_NOISE_OF_TIMES
+from benchmark.core.noise import LEAST_NOISE_OF_COUNTS, LEAST_NOISE_OF_TIMES, MOST_SLOWDOWN_FELT
 from benchmark.core.rows.steps import StepRow
 from benchmark.core.stats import tidy
+from benchmark.core.verdicts import noise_limit
 from benchmark.report.views.common import some
 from benchmark.report.views.comparison import importance
 from benchmark.tasks.common import differences, judging
@@ -31,6 +32,8 @@ class Findings:
         self._all = [Series.of(*item) for item in saved.points_by_track().items()]
         self.series = [one for one in self._all if len(one.points) > 1 and one.runs]
         self.notes: list[str] = []
+        self.suspects: list[str] = []  # passes that are far slower in the latest run alone
+        self._noise_limit = math.log(noise_limit(threshold))
 
     def rows(self) -> list[StepRow]:
         groups: dict[Hashable, list[Series]] = {}
@@ -40,10 +43,23 @@ class Findings:
         failing, mended = breaks.failures(self._saved, self._all)
         if mended:
             self.notes.append(f"Failed for a while, and no longer: {some(mended)}.")
-        if len(self._saved.runs) < _LEAST_RUNS and not all(METRICS[one.track.metric].is_counted for one in self.series):
+        if self._has_too_few_runs:
             self.notes.append(f"A step in times needs {_LEAST_RUNS} runs at least. opperf compare judges two.")
         rows += [*breaks.other_machines(self._saved), *failing, *breaks.missing(self._saved, self._all)]
         return sorted(rows, key=lambda row: (importance(row)[0], -row.run, importance(row)[1]))
+
+    @property
+    def _has_too_few_runs(self) -> bool:
+        has_times = not all(METRICS[one.track.metric].is_counted for one in self.series)
+        return has_times and len(self._saved.runs) < _LEAST_RUNS
+
+    def gaps(self) -> Iterator[str]:
+        """Yield what keeps a gate from judging the latest run. `rows` must have been called."""
+        if self._has_too_few_runs:
+            yield f"a step in times needs {_LEAST_RUNS} runs at least"
+        if self.suspects:
+            yield f"suspected, but not confirmed by a second run: {some(self.suspects)}"
+        yield from breaks.unjudged_in_latest(self._saved, self._all)
 
     def _of_group(self, group: list[Series]) -> Iterator[StepRow]:
         """Of series under equal conditions. None counts as steadier than the usual one."""
@@ -55,8 +71,12 @@ class Findings:
             self.notes.append(f"Nearly all cases were off in {some(nights)}, and only there, so that is no step.")
         noise = max(statistics.median(noise_of(one.values) for one in group), least)
         rules, latest = Rules(self._least_change, noise, is_exact), []
-        for series in (kept for one in group if (kept := one.without({*shifts.bad_nights, *one.slow_spells()})).runs):
+        for whole in group:
+            if not (series := whole.without({*shifts.bad_nights, *whole.slow_spells()})).runs:
+                continue
             levels = levels_of(series.values, rules)
+            if whole.runs[-1] == len(runs) - 1:
+                self._suspect_latest(whole, series, levels[-1], noise)
             steps = (self._step(series, levels, *pair, rules) for pair in itertools.pairwise(levels))
             yield from (row for row in steps if not shifts.explain(row))
             is_off = series.values[-1] - levels[-1].value > max(self._least_change, SURE * noise)
@@ -64,6 +84,17 @@ class Findings:
                 latest.append(f"{series.track.key[0]} {series.track.direction}")
         if latest:
             self.notes.append(f"Slower in the latest run alone, which may be a bad night: {some(latest)}.")
+
+    def _suspect_latest(self, whole: Series, kept: Series, level: Level, least_noise: float) -> None:
+        """Note a latest value that lies far above its level, by more than a slower machine explains."""
+        earlier = [value for run, value in zip(kept.runs, kept.values, strict=True) if run != whole.runs[-1]]
+        if not (earlier := earlier[level.start :]):  # it is a step of its own
+            return
+        change = whole.values[-1] - statistics.median(earlier)
+        drift = whole.reference_change(Window(kept.runs[level.start], whole.runs[-1], whole.runs[-1])) or 0
+        noise = min(max(noise_of(whole.values), least_noise), self._noise_limit)
+        if change - MOST_SLOWDOWN_FELT * max(drift, 0) > max(self._noise_limit, SURE * noise):
+            self.suspects.append(f"{whole.track.key[0]} {whole.track.direction}, at a ratio of {math.exp(change):.3g}")
 
     def _step(self, series: Series, levels: list[Level], before: Level, after: Level, rules: Rules) -> StepRow:
         runs, metric = series.runs, METRICS[series.track.metric]
@@ -81,16 +112,20 @@ class Findings:
         return row
 
 
-def mark_new(rows: Sequence[StepRow], earlier: Sequence[StepRow]) -> None:
-    """`earlier` is what the history showed without its latest runs. More runs can move a step a little."""
-    known: dict[Hashable, list[int]] = {}
+def mark_new(rows: Sequence[StepRow], earlier: Sequence[StepRow], threshold: float) -> None:
+    """Mark the rows that the history did not show without its latest runs, or whose step has grown since.
+
+    More runs can move a step a little.
+    """
+    known: dict[Hashable, list[StepRow]] = {}
     for row in earlier:
-        known.setdefault(_kind_of(row), []).append(row.run)
+        known.setdefault(_kind_of(row), []).append(row)
     for row in sorted(rows, key=lambda row: row.run):
-        near = [run for run in known.get(_kind_of(row), ()) if abs(run - row.run) <= _MOVES]
-        row.is_new = not near
-        if near:
-            known[_kind_of(row)].remove(min(near))
+        near = [old for old in known.get(_kind_of(row), ()) if abs(old.run - row.run) <= _MOVES]
+        same = min(near, key=lambda old: old.run, default=None)
+        row.is_new = same is None or (row.ratio or 1) > (same.ratio or 1) * noise_limit(threshold)
+        if same:
+            known[_kind_of(row)].remove(same)
 
 
 def _kind_of(row: StepRow) -> Hashable:

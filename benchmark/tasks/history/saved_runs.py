@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import statistics
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterator, Sequence
@@ -24,6 +23,7 @@ from benchmark.core.vocabulary import FAILURES, Flag, Status
 from benchmark.report.views.common import varying_settings
 from benchmark.tasks.compare import first_method
 from benchmark.tasks.compare.inputs import read_runs
+from benchmark.tasks.history.files import BrokenFile, in_natural_order, name_pattern
 
 _UNDERNEATH = ("dispatched", "allocations", "peak_bytes", "instructions", "instructions_by_function")
 _UNTRUSTED = {Flag.THROTTLED, Flag.SHARED_GPU}
@@ -57,6 +57,8 @@ class SavedRun:
     about: dict[str, Any] = field(default_factory=dict)  # its timer, and the settings that all of its rows have
     shards: Sequence[tuple[int, int]] = ()
     is_whole: bool = True  # neither unfinished, nor a part of its shards
+    has_lost_events: bool = False  # it is a profiler's dump that was read only in part
+    cases: set[str] = field(default_factory=set)  # of all its rows, also of those without a point
     points: dict[Track, Point] = field(default_factory=dict)
 
 
@@ -68,6 +70,7 @@ class SavedRuns:
     rows: dict[tuple[Any, ...], RunRow] = field(default_factory=dict)  # one of each key, without its passes
     environments: dict[str, dict[str, Any]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    broken: list[BrokenFile] = field(default_factory=list)
     _known: dict[Track, tuple[Track, Pass]] = field(default_factory=dict)  # equal ones are kept once
 
     def read(self, sources: Sequence[StrPath | Result], optional: Collection[StrPath] = ()) -> None:
@@ -76,18 +79,23 @@ class SavedRuns:
             name = f"run {place}" if isinstance(source, Result) else public_path(str(source))
             try:
                 with without_collection():
-                    self._add(read_runs([source], [name], only_latest=False)[0], name)
+                    result = read_runs([source], [name], only_latest=False)[0]
+                    self._add(result, name)
+                if not result.rows:
+                    self.broken.append(BrokenFile(name, seconds_of(result.created)))
             except UsageError as error:
                 if isinstance(source, Result) or source not in optional:
                     raise
                 self.notes.append(f"Warning: left out, since {public_text(str(error))}.")
+                self.broken += filter(None, [BrokenFile.of(Path(source), name)])
+        self._drop_copies()
         self._join_shards()
         if len(self.runs) < 2:
             raise UsageError("a history takes at least two runs, and about ten to find a step in times")
         if all(moments := [seconds_of(run.created) for run in self.runs]):
             self.runs = [self.runs[place] for _, place in sorted((one, n) for n, one in enumerate(moments))]
         elif (files := [run.file for run in self.runs]) == sorted(files):  # as a shell lists them, with 10 before 2
-            self.runs.sort(key=lambda run: re.sub(r"\d+", lambda number: number[0].zfill(20), run.file))
+            self.runs.sort(key=lambda run: in_natural_order(run.file))
             self.notes.append(
                 "Some files do not say when they were measured, so the runs are in the order of their names."
             )
@@ -97,6 +105,34 @@ class SavedRuns:
         for run in (run for run in self.runs if counts[run.label] > 1):
             seen[run.label] += 1
             run.label += f" ({seen[run.label]})" if seen[run.label] > 1 else ""
+
+    def troubles_of_latest(self) -> Iterator[str]:
+        """Yield what is wrong with the latest run, or with a file that may hold a later one."""
+        latest = self.runs[-1]
+        if not latest.is_whole:
+            yield f"the latest run, {latest.file}, is unfinished or lacks some of its shards"
+        if latest.has_lost_events:
+            yield f"the latest run, {latest.file}, was read only in part"
+        for file in self.broken:
+            if not file.is_older_than(latest.file, seconds_of(latest.created), [run.file for run in self.runs]):
+                yield f"{file.name} is broken or empty, and may be the latest run"
+
+    def _drop_copies(self) -> None:
+        """Count a run once, though it is also in a file such as latest.json.
+
+        Runs without a date can be equal by chance, so one of those is a copy only if it is not named like the others.
+        """
+        names = Counter(name_pattern(run.file) for run in self.runs)
+        originals: dict[Hashable, list[SavedRun]] = {}
+        for run in sorted(self.runs, key=lambda run: -names[name_pattern(run.file)]):
+            values = frozenset((track, point.value, point.failure) for track, point in run.points.items())
+            equals = originals.setdefault((run.created, run.created and run.label, values), [])
+            is_named_apart = bool(equals) and names[name_pattern(equals[0].file)] > names[name_pattern(run.file)]
+            if equals and (run.created or is_named_apart):
+                self.runs.remove(run)
+                self.notes.append(f"{run.file} repeats a run of {equals[0].file}, which counts once.")
+            else:
+                equals.append(run)
 
     def _add(self, result: RunResult, name: str) -> None:
         self.environments |= {key: result.plain.environments[key] for key in result.environments}
@@ -108,6 +144,7 @@ class SavedRuns:
             is_foreign = result.source is not None and len(parts) == 1
             run = SavedRun(label or (None if is_foreign else created) or Path(name).name, created, name)
             run.is_whole, run.shards, varying = result.complete, result.shards, varying_settings(rows)
+            run.has_lost_events, run.cases = bool(result.warnings), {row.case for row in rows}
             self.notes += [] if result.complete else [f"Warning: {name} is an unfinished run."]
             shared = [one for one in KEY_SETTINGS if one not in varying]
             run.about = rows[0].values(*shared) | {"timer": _timer_of(result, rows[0])}
@@ -168,6 +205,8 @@ class SavedRuns:
                 whole[run] = run
             elif first is not run:
                 first.points |= run.points
+                first.cases |= run.cases
+                first.is_whole &= run.is_whole
             parts.setdefault(whole.get(run, first), set()).update(run.shards)
         self.runs = list(whole.values())
         for run, shards in parts.items():

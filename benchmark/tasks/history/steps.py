@@ -45,25 +45,38 @@ def running_median(values: Sequence[float], reach: int) -> list[float]:
 
 
 def levels_of(values: Sequence[float], rules: Rules) -> list[Level]:
+    """Return the stretches in which the values stay level. An exact value that has just risen always starts one."""
     noise = max(noise_of(values), rules.least_noise)
+    if rules.is_exact and len(values) > 2:
+        earlier = _fitted_levels(values[:-1], noise, rules)
+        latest = Level(len(values) - 1, len(values), values[-1])
+        if latest.value > earlier[-1].value and _strength(values, earlier[-1], latest, noise, rules, earlier) >= 1:
+            return [*earlier, latest]
+    return _fitted_levels(values, noise, rules)
+
+
+def _fitted_levels(values: Sequence[float], noise: float, rules: Rules) -> list[Level]:
     cuts = _proposed(values, noise) if max(values) - min(values) > rules.least_change else []
     while True:
         ends = [0, *cuts, len(values)]
         levels = [Level(start, stop, statistics.median(values[start:stop])) for start, stop in itertools.pairwise(ends)]
-        if (place := next(_on_the_way(levels, noise, rules), None)) is not None:
-            del cuts[place]
+        on_the_way = list(_on_the_way(levels, noise, rules))
+        if on_the_way and not rules.is_exact:  # too few times for a level of their own, so the step starts with them
+            del cuts[on_the_way[0]]
             continue
-        strengths = [_strength(values, *pair, noise, rules) for pair in itertools.pairwise(levels)]
+        kept = [levels[place] for place in on_the_way]
+        strengths = [_strength(values, *pair, noise, rules, kept) for pair in itertools.pairwise(levels)]
         if min(strengths, default=1) >= 1:
             return levels
         del cuts[strengths.index(min(strengths))]
 
 
 def _on_the_way(levels: Sequence[Level], noise: float, rules: Rules) -> Iterator[int]:
-    """The places of short levels that have clearly begun the step to the next one. That step starts with them."""
+    """Yield the places of short levels that have clearly begun the step to the next one."""
     for place, (before, level, after) in enumerate(zip(levels, levels[1:], levels[2:], strict=False), 1):
         begun, is_short = level.value - before.value, level.stop - level.start < _LEAST_BETWEEN - rules.is_exact
-        is_clear = abs(begun) > max(rules.least_change, SURE * noise) and before.stop - before.start > 1
+        is_clear = abs(begun) > max(rules.least_change, SURE * noise)
+        is_clear &= rules.is_exact or before.stop - before.start > 1
         if is_short and is_clear and begun * (after.value - level.value) > 0:
             yield place
 
@@ -93,8 +106,10 @@ def _change(before: Level, after: Level, noise: float) -> LogRatio:
     return LogRatio(after.value - before.value, error, max(sum(counts) - 2, 8))
 
 
-def _strength(values: Sequence[float], before: Level, after: Level, noise: float, rules: Rules) -> float:
-    """From 1, it is a step."""
+def _strength(
+    values: Sequence[float], before: Level, after: Level, noise: float, rules: Rules, kept: Sequence[Level] = ()
+) -> float:
+    """Return how clear a step is; from 1 it counts. The `kept` levels count however short they are."""
     change = _change(before, after, noise)
     low, high = (sorted(values[one.start : one.stop]) for one in sorted((before, after), key=lambda one: one.value))
     gap = high[len(high) // 4] - low[-1 - len(low) // 4]  # nearly all of one level lies clear of the other
@@ -104,6 +119,6 @@ def _strength(values: Sequence[float], before: Level, after: Level, noise: float
     for level in (before, after):
         is_at_an_end = level.start == 0 or level.stop == len(values)
         least = (_LEAST_AT_AN_END if is_at_an_end else _LEAST_BETWEEN) - rules.is_exact
-        if level.stop - level.start < least:
+        if level.stop - level.start < least and level not in kept:
             return min(strength, 1) * (1 - 1 / (2 + abs(change.centre) / noise))  # it joins the nearer neighbour
     return strength if rules.is_exact or _chance_of(values, before, after) < _RARE else min(strength, 0.99)

@@ -32,12 +32,12 @@ class Minimize(RangeOptions):
     def execute(self) -> Result:
         start = Pool.clock()
         with self.capture(self.threshold) as model:
-            return Minimizer(model, self.threshold, start, self.budget, self.progress).run(self.on)
+            result = Minimizer(model, self.threshold, start, self.budget, self.progress).run(self.on)
+        self.was_interrupted = result.header["stopped"] == Stop.INTERRUPT
+        return result
 
     def has_failed(self, result: Result) -> bool:
         header = result.header
-        if header["stopped"] == Stop.INTERRUPT:
-            raise KeyboardInterrupt
         has_mismatch = header.get("mismatched") or (self.on == "mismatch" and result.rows)
         has_failure = any(row["status"] in FAILURES for row in header["failed"])
         return not header["measured"] or has_failure or bool(has_mismatch)

@@ -84,7 +84,7 @@ class CapturedModel:
             reason = refusal.failure.reason
             raise UsageError(reason if refusal.failure.is_usage else f"cannot run {command.model}: {reason}") from None
         self._settings = {key: value for key, value in trials.sides[0].as_dict().items() if key != "backend"}
-        header = {"model": self.case.word, "variables": dict(self.case.fixed), "nodes": len(self.graph.nodes)}
+        header = {"model": self.case.short_name, "variables": dict(self.case.fixed), "nodes": len(self.graph.nodes)}
         self.result = Result(command.name, header=header | {"settings": self._settings, "notes": []})
         self.environment = self.result.add_environment(trials.pool.environment(trials.launch, trials.sides[0]))
 
@@ -97,7 +97,7 @@ class CapturedModel:
         span = span or trial.span
         words = [self.case.word, *self.case.flags, "--range", str(span)]
         row = RangeRow(
-            case=self.case.word,
+            case=self.case.short_name,
             range=span,
             ops=[node.op for node in self.graph.within(span)],
             module=self.graph.module(span),

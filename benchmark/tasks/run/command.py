@@ -22,7 +22,7 @@ from benchmark.execute.pool import Pool
 from benchmark.execute.probes import CpuTime, Instructions, MemoryAndWork, SingleCalls
 from benchmark.execute.profiles import OperatorTimes
 from benchmark.execute.progress import tell
-from benchmark.execute.sampling import BestTimes, Rounds, Slices
+from benchmark.execute.sampling import BestTimes, Conditions, Rounds, Slices
 from benchmark.execute.steps import is_replayed
 from benchmark.report import text, views
 from benchmark.tasks.common.command import now
@@ -47,6 +47,15 @@ PLAN = Plan(
     slices=Slices(round_us=1500),
     best_times=BestTimes(least_round_seconds=0.6),
     probes=(SingleCalls(), CpuTime(), OperatorTimes(), MemoryAndWork()),
+    guards=True,
+)
+# In the caller's own process, where someone waits for each answer.
+_QUICK_PLAN = Plan(
+    rounds=Rounds(count=4, extra=0),
+    slices=Slices(round_us=1500),
+    best_times=BestTimes(least_round_seconds=0.035),
+    conditions=Conditions(scanning_seconds=0.05),
+    probes=(SingleCalls(),),
     guards=True,
 )
 _HASTY_ROUND_SECONDS = 0.2
@@ -89,6 +98,7 @@ class Run(CompileOptions, CountOptions, PassOptions, PreloadOptions, CaseOptions
         if self.retry and not self.resume:
             raise UsageError("--retry goes with --resume")
         self.check_budget(self.budget)
+        self.require_isolation(counting_instructions=self.metric == INSTRUCTIONS.name)
 
     @cached_property
     def destination(self) -> Destination:
@@ -98,7 +108,9 @@ class Run(CompileOptions, CountOptions, PassOptions, PreloadOptions, CaseOptions
         from benchmark.tasks.common.passes import identity  # not for --help
         from benchmark.tasks.run.notes import bought, busy_warning, gpu_warnings, unreplayed_note
 
-        plan = self.plan(PLAN).until(deadline_for(self.budget))
+        plan = self.plan(PLAN if self.host is None else _QUICK_PLAN).until(deadline_for(self.budget))
+        if self.host is not None and self.profiler == "native":
+            plan = plan.with_probes(*PLAN.probes)
         if self.profiler == "python":
             plan = plan.without_probe(OperatorTimes)
         if self.metric == INSTRUCTIONS.name:

@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 from benchmark.comparison.stages import SCREENING, Stages
 from benchmark.core.call_parser import Lets
 from benchmark.core.cases import Case, Variables, cases_of
-from benchmark.core.commands import reaching_path
 from benchmark.core.errors import UsageError, one_line
 from benchmark.core.options import changed, choice, listed, names, option, texts
 from benchmark.core.requests import IdentifyCases, SelectCases
@@ -26,7 +25,7 @@ from benchmark.execute.progress import progress
 from benchmark.rules.user_rules import USER_RULES
 from benchmark.tasks.common.command import now
 from benchmark.tasks.common.comparison_rows import row_of
-from benchmark.tasks.common.options import CompileOptions, LoadOptions, PassOptions, SweepOptions
+from benchmark.tasks.common.options import CompileOptions, PassOptions, SweepOptions
 from benchmark.tasks.common.selecting import CaseOptions, CatalogueOptions
 from benchmark.tasks.verify import files
 from benchmark.tasks.verify.checks import Checks
@@ -77,7 +76,6 @@ class Verify(CompileOptions, PassOptions, CatalogueOptions):
     calls: tuple[str, ...] = option(
         (), "the reference and then candidates: calls, or KernelBench's files or folders", "CALL", texts, positional="*"
     )
-    load: tuple[str, ...] = changed(LoadOptions, "load", show=lambda sources: [*map(reaching_path, sources)])
     let: Lets = changed(CaseOptions, "let")
     sweep: Variables | None = changed(SweepOptions, "sweep")
     set: Mapping[str, Any] | None = option(
@@ -133,6 +131,7 @@ class Verify(CompileOptions, PassOptions, CatalogueOptions):
             except KeyboardInterrupt:
                 if not result.rows:
                     raise
+                self.was_interrupted = True
         return result
 
     def _matches(self, pool: Pool, settings: Settings) -> Iterator[Match]:
@@ -167,8 +166,8 @@ class Verify(CompileOptions, PassOptions, CatalogueOptions):
         match, error = contest.match, finding.max_error
         row = CheckRow(
             **replace(contest.settings, backend=match.backend).as_dict(),
-            case=match.reference.word,
-            candidate=match.candidate.word,
+            case=match.reference.short_name,
+            candidate=match.candidate.short_name,
             check=name.value,
             verdict=finding.outcome,
             reason=finding.reason,
@@ -225,8 +224,6 @@ class Verify(CompileOptions, PassOptions, CatalogueOptions):
             yield row
 
     def has_failed(self, result: Result) -> bool:
-        if not result.header["complete"]:
-            raise KeyboardInterrupt
         return not has_passed(result)
 
 

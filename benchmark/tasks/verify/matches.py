@@ -11,7 +11,7 @@ from typing import Any
 
 from benchmark.core.calls import Call, rebuild, tensors_of, with_tensors
 from benchmark.core.cases import Case
-from benchmark.core.commands import public_path, reaching_path
+from benchmark.core.commands import public_path, runnable_path
 from benchmark.core.dtypes import dtype_of
 from benchmark.core.errors import UsageError, one_line
 from benchmark.core.requests import FitProblem
@@ -220,7 +220,7 @@ class ProblemMatch(Match):
         return [self._case(self.candidate, trial)]
 
     def words(self, reference: Case, candidate: Case) -> list[str]:
-        return [*map(reaching_path, (self.reference.name, str(self.candidate.solution))), *reference.flags]
+        return [*map(runnable_path, (self.reference.name, str(self.candidate.solution))), *reference.flags]
 
     def describe(self, sizes: Sizes) -> str:
         return ", ".join(f"{name}={sizes[name]}" for name in self._of_inputs)

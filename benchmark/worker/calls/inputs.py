@@ -11,10 +11,12 @@ from torch import Tensor
 
 from benchmark.core.calls import Symbol
 from benchmark.core.dtypes import dtype_of, find_dtype
+from benchmark.core.settings import device_name
 from benchmark.core.tensor_spec import SPARSE_LAYOUTS, T, storage_elements, strides_of
 from benchmark.rules.domains import GENERATORS
 from benchmark.torch_private import map_tensors_of_module
 from benchmark.worker.calls import operators, values
+from benchmark.worker.calls.lent import Lent
 from benchmark.worker.loading import TENSORS
 
 SPARSE_DENSITY = 0.01
@@ -41,7 +43,11 @@ def build(spec: T, device: str, seed: int, stream: int) -> Tensor:
     """Equal arguments give equal values. Strides change where the values lie, not what they are."""
     device = spec.device or device
     if spec.values in TENSORS:
-        given = pickle.loads(TENSORS[spec.values]).to(device, torch_dtype(spec.dtype))
+        source = TENSORS[spec.values]
+        if isinstance(source, Lent) and (own := source.itself()) is not None and _is_placed(own, device, spec.dtype):
+            return own
+        given = source.original.clone() if isinstance(source, Lent) else pickle.loads(source)
+        given = given.to(device, torch_dtype(spec.dtype))
         return given if given.layout != torch.strided else strided(spec, device, given)
     if spec.layout in SPARSE_LAYOUTS:
         dense = _values(
@@ -53,6 +59,10 @@ def build(spec: T, device: str, seed: int, stream: int) -> Tensor:
         return _values(spec, device, seed, stream).to_mkldnn()
     distinct = [min(size, 1) if step == 0 else size for size, step in zip(spec.shape, strides_of(spec), strict=True)]
     return strided(spec, device, _values(spec._with(shape=distinct, layout=None), device, seed, stream))
+
+
+def _is_placed(tensor: Tensor, device: str | None, dtype: object) -> bool:
+    return (dtype is None or tensor.dtype == torch_dtype(dtype)) and device in (None, device_name(tensor.device))
 
 
 def strided(spec: T, device: str, content: Tensor) -> Tensor:
@@ -96,9 +106,20 @@ def placed(tensor: Tensor, device: str | None, dtype: str) -> Tensor:
 
 
 def place(module: torch.nn.Module, device: str | None, dtype: str) -> None:
+    map_tensors_of_module(module, lambda tensor: placed(tensor, device, _of_weights(dtype)))
+
+
+def is_in_place(module: torch.nn.Module, device: str | None, dtype: str) -> bool:
+    """Return whether `place` would change nothing."""
+    return all(
+        _is_placed(tensor, device, _of_weights(dtype) if tensor.dtype == torch.float32 else None)
+        for tensor in (*module.parameters(), *module.buffers())
+    )
+
+
+def _of_weights(dtype: str) -> str:
     """Weights stay floating in a run of integers."""
-    dtype = dtype if dtype_of(dtype).kind in ("float", "complex") else "float32"
-    map_tensors_of_module(module, lambda tensor: placed(tensor, device, dtype))
+    return dtype if dtype_of(dtype).kind in ("float", "complex") else "float32"
 
 
 def memory_of(tensor: Tensor) -> Tensor:

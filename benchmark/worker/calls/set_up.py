@@ -103,9 +103,9 @@ class SetUp:
         made = self._evaluate(call, has_weights=builds_module(node) or _is_users(node))
         if isinstance(made, nn.Module) and node.form is Form.FUNCTION:
             device, dtype = self._settings.device, "float32" if "dtype" in node.kwargs else self._settings.dtype
-            if not builds_module(node) and (device, dtype) != ("cpu", "float32"):
-                made = copy.deepcopy(made)  # a function may return one that it keeps
-            inputs.place(made, device, dtype)
+            if not inputs.is_in_place(made, device, dtype):
+                made = made if builds_module(node) else copy.deepcopy(made)  # a function may return one that it keeps
+                inputs.place(made, device, dtype)
             made = self._shared(made, node)
         return Ready(made)
 
@@ -136,7 +136,8 @@ class SetUp:
             if has_weights in self._random:
                 torch.set_rng_state(self._random[has_weights])
             else:
-                torch.manual_seed(self._seed + (1 if has_weights else 2 * self._variant))
+                seed_all = torch.default_generator.manual_seed if self._settings.device == "cpu" else torch.manual_seed
+                seed_all(self._seed + (1 if has_weights else 2 * self._variant))
             made = program.function(*program.frame(0, self._built))
             self._random[has_weights] = torch.get_rng_state()
         return made

@@ -1,7 +1,7 @@
 """What a worker makes of each kind of case."""
 
 from benchmark.core.advice import EditedCase
-from benchmark.core.cases import Case
+from benchmark.core.cases import Case, TestCase
 from benchmark.core.model_cases import ModelCase, RewriteCase
 from benchmark.core.range_cases import RangeCase
 from benchmark.core.rungs import RungCase
@@ -14,6 +14,7 @@ from benchmark.worker.subjects.problem import ProblemSubject
 from benchmark.worker.subjects.range import RangeSubject
 from benchmark.worker.subjects.rewrite import RewriteSubject
 from benchmark.worker.subjects.rung import RungSubject
+from benchmark.worker.subjects.test import TestSubject
 
 SUBJECTS: dict[type[Case], type[Subject]] = {
     Case: CallSubject,
@@ -23,4 +24,5 @@ SUBJECTS: dict[type[Case], type[Subject]] = {
     EditedCase: EditedSubject,
     ProblemCase: ProblemSubject,
     RangeCase: RangeSubject,
+    TestCase: TestSubject,
 }

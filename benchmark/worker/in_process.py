@@ -1,0 +1,114 @@
+"""Answers a worker's requests in the caller's own process, on its own objects, and leaves it as it was found.
+
+Nothing here touches the allocator, the garbage collector or `torch.compile`'s caches.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+from benchmark.core import requests
+from benchmark.core.errors import UsageError
+from benchmark.core.messages import Settled
+from benchmark.core.settings import Settings
+from benchmark.rules.rule import Rule
+from benchmark.rules.user_rules import USER_RULES
+from benchmark.worker import loading, process_state, serve, switches
+from benchmark.worker.calls import prepared, set_up
+from benchmark.worker.calls.lent import Lent
+from benchmark.worker.conversation import with_room_for_frames
+from benchmark.worker.devices import device_for
+
+
+@cache
+def _settled(settings: Settings) -> Settled:
+    """Describing a machine takes milliseconds, or with a GPU a tenth of a second."""
+    return serve.settle(requests.Settle(settings))
+
+
+class CallersProcess:
+    def __init__(self, rules: Mapping[str, Rule], tensors: Mapping[str, Tensor], modules: Sequence[Any]) -> None:
+        self._rules, self._tensors, self._modules = rules, tensors, modules
+        self._entered: Settings | None = None  # whose threads and switches are in force
+        self._stack = contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[None]:
+        serve.warm_imports()
+        self._threads, self._switches = torch.get_num_threads(), switches.snapshot()
+        with self._stack as stack:
+            stack.callback(self._leave_settings)
+            stack.callback(torch.set_rng_state, torch.get_rng_state())
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.enable_grad())
+            stack.enter_context(warnings.catch_warnings(action="ignore"))
+            stack.enter_context(process_state.left_to_users_code())
+            lent = {name: Lent(tensor) for name, tensor in self._tensors.items()}
+            buffers = [Lent(buffer) for module in self._modules for buffer in module.buffers()]
+            for tensor in (*lent.values(), *buffers):
+                stack.callback(tensor.give_back)
+            stack.enter_context(patch.dict(loading.TENSORS, lent))
+            stack.callback(_forget_rules, self._rules)
+            USER_RULES.update(self._rules)
+            for forget in (prepared.stop_sharing, set_up.forget_modules):  # they know objects by names that recur
+                forget()
+                stack.callback(forget)
+            yield
+
+    def worker(self, load: tuple[str, ...], settings: Settings | None) -> Callable[[requests.Request[Any]], Any]:
+        for source in load:
+            loading.load(source)
+        slots = serve.Slots()
+        table = serve.answers(slots) | {
+            **requests.Settle.by(lambda ask: self._settle(ask.settings)),
+            **requests.Release.by(lambda ask: slots.release_gently(ask.keep_slots)),
+        }
+
+        @with_room_for_frames
+        def answer(request: requests.Request[Any]) -> Any:
+            self._enter(settings)
+            return slots.answer(table, request, (Exception, SystemExit))
+
+        return answer
+
+    def _settle(self, settings: Settings) -> Settled:
+        if settings.allocator != "system" or settings.flush_denormal:
+            name = "flush_denormal" if settings.flush_denormal else "allocator"
+            raise UsageError(f"{name} cannot be taken back in this process; leave it out, or isolate=False")
+        settled = _settled(replace(settings, threads=settings.threads or self._threads))
+        self._leave_settings()
+        self._stack.enter_context(device_for(str(settled.settings.device)).borrowed())
+        return settled
+
+    def _enter(self, settings: Settings | None) -> None:
+        if settings is not None and settings != self._entered:
+            self._leave_settings()
+            self._set_threads(settings.threads or self._threads)
+            switches.apply(settings.switches)
+            switches.remember()
+            device_for(str(settings.device)).make_current()
+            self._entered = settings
+
+    def _leave_settings(self) -> None:
+        self._entered = None
+        self._set_threads(self._threads)
+        switches.forget()
+        switches.put_back(self._switches)
+
+    def _set_threads(self, threads: int) -> None:
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
+
+
+def _forget_rules(rules: Mapping[str, Rule]) -> None:
+    for name in rules:
+        USER_RULES.pop(name, None)
