@@ -23,6 +23,9 @@ def verdict_in_both(reused: LogRatio, returned: LogRatio, threshold: float, conf
     first, second = (verdict(one.ratio, one.interval(confidence), threshold) for one in (reused, returned))
     if first == second or (first not in CHANGES and second not in CHANGES):  # page faults vary too much to show `same`
         return Judged(first)
+    # The second state has few and noisy samples. Its ratio has to show the same change, but need not prove it again.
+    if first in CHANGES and first == verdict(returned.ratio, (returned.ratio, returned.ratio), threshold):
+        return Judged(first)
     reason = (
         f"it depends on the heap: {reused.ratio:.3g} if glibc reuses the memory of each call,"
         f" and {returned.ratio:.3g} if it returns that memory to the kernel"

@@ -84,7 +84,7 @@ def _is_skipped(row: ComparisonRow) -> bool:
 
 def _summed_up(objection: str, rows: Sequence[ComparisonRow]) -> str:
     worst = max(rows, key=lambda row: row.ratio or 0)
-    example = one_line(worst.case, 80)
+    example = one_line(worst.case, 140)
     if worst.ratio and objection != _UNJUDGED:
         example += f", at a ratio of {worst.ratio:.3g}"
     elif worst.reason:
