@@ -101,7 +101,7 @@ def test_environments_are_searched_in_their_order(opperf):
         os.chmod(f"python{age}", 0o755)
     pythons = [word for age in "012" for word in ("--python", f"./python{age}")]
     status, out, _ = opperf("bisect", "ops.f(T([4]))", "--load", "ops.py", *pythons, *MEMORY)
-    assert status == 0 and "first bad revision is python2" in out and "too new" in out
+    assert status == 0 and "first bad revision is ./python2" in out and "too new" in out
 
 
 @pytest.mark.parametrize(

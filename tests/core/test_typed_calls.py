@@ -98,7 +98,6 @@ def test_whatever_is_read_has_a_text_that_reads_back_as_itself(text):
         ("x.backward()", "write the forward call"),
         ("x.sum().backward(); x.sum()", "timed for you"),
         ("T(x.shape).relu()", "rand_like(x)"),
-        ("x.sum() with z=T([2])", "nothing uses z"),
         ("half.sum() with half=T([2])", "half_"),
     ],
 )
@@ -150,6 +149,10 @@ def test_in_a_file_a_star_is_a_count_only_beside_nested_functions(tmp_path):
         ("5 + x", 1),
         ("x.t()", 6),
     ]
+
+
+def test_a_let_that_the_call_does_not_need_is_left_out():
+    assert str(parse_call("x.sum() with x=T([4]), z=T([2])")) == "x.sum() with x=T([4])"
 
 
 def test_lists_of_named_lists_are_refused_before_they_explode():

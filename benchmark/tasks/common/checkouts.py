@@ -124,6 +124,8 @@ class Checkouts:
         commit = self.commit_of("the revision", "HEAD") if revision == WORKING_TREE else revision
         git.output(tree, "checkout", "--quiet", "--force", "--detach", commit)
         git.output(tree, "clean", "-fxq", "--", "*.pyc")  # Python misses an edit of equal size within a second
+        if prefix := os.environ.get("PYTHONPYCACHEPREFIX"):
+            shutil.rmtree(Path(prefix, tree.relative_to(tree.anchor)), ignore_errors=True)
         if revision == WORKING_TREE:
             changed = self._listed("diff", "--name-only", "--no-renames", "--ignore-submodules", "-z", "HEAD", "--")
             for name in [*changed, *self._listed("ls-files", "-z", "--others", "--exclude-standard")]:
