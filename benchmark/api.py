@@ -26,7 +26,7 @@ from benchmark.tasks.model.command import Model
 from benchmark.tasks.parse.command import DumpWarning, Parse
 from benchmark.tasks.report.command import Report
 from benchmark.tasks.run.command import Run
-from benchmark.tasks.verify.command import Verify, has_passed
+from benchmark.tasks.verify.command import Verify
 
 Function = TypeVar("Function", bound=Callable[..., Results])
 
@@ -81,7 +81,7 @@ def _read(
     if not isolate:
         from benchmark.worker.in_process import CallersProcess
 
-        known["host"] = CallersProcess(objects.rules, objects.tensors, objects.modules)
+        known["host"] = CallersProcess(objects.rules, objects.tensors, objects.lent)
     return kind.read(objects.on_their_device(settings), calls=tuple(texts), objects=objects, **known)
 
 
@@ -128,7 +128,7 @@ class Verdicts(Results):
     @property
     def passed(self) -> bool:
         """As when `opperf verify` exits with 0."""
-        return bool(self.header["complete"]) and has_passed(self)
+        return bool(self.header["passed"])
 
 
 @_with_options_of(Verify)

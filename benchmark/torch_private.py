@@ -152,3 +152,30 @@ class EagerDispatchMode(TorchDispatchMode):
 
 def set_version(tensor: torch.Tensor, version: int) -> None:
     torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+READ_SCALAR = torch.ops.aten._local_scalar_dense.default  # behind `item()` and `bool()`
+
+
+def fake_tensors() -> Any:
+    """Return a mode in which new tensors have no memory, and real ones may be mixed in."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    shared = torch.nn.modules.module
+    return any(
+        [
+            module._forward_hooks,
+            module._forward_pre_hooks,
+            shared._global_forward_hooks,
+            shared._global_forward_pre_hooks,
+        ]
+    )
+
+
+def convolve(layer: Any, tensor: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    """Run a convolution module with other weights."""
+    return layer._conv_forward(tensor, weight, bias)

@@ -25,7 +25,7 @@ from benchmark.core.stats import CONFIDENCE, LogRatio, across_layouts, log, pair
 from benchmark.core.verdicts import NO_INTERVAL, verdict, verdict_on_counts
 from benchmark.core.vocabulary import Flag, Status, Verdict
 from benchmark.execute.conditions import allocate_alike
-from benchmark.execute.jobs import Counted, Job, Measurement, PassRecord, SideRecord
+from benchmark.execute.jobs import Check, Counted, Job, Measurement, PassRecord, SideRecord
 from benchmark.execute.plan import Plan
 from benchmark.execute.trust import WITHHELD
 
@@ -178,7 +178,7 @@ def _flags(job: Job, a: SideRecord, b: SideRecord) -> tuple[Flag, ...]:
     if a.side.subject.is_from_python or b.side.subject.is_from_python:
         flags.append(Flag.FROM_PYTHON)
     flags += [flag for flag in _FLAGS_OF_THE_CALL if any(flag in found.flags for found in facts)]
-    if job.check and any(found.agreement == Agreement.SHAPE for found in facts):
+    if job.check == Check.FLOAT64 and any(found.agreement == Agreement.SHAPE for found in facts):
         flags.append(Flag.SHAPES_ONLY)
     return tuple(dict.fromkeys(flags))
 
@@ -196,7 +196,7 @@ def _judged(blank: Comparison, job: Job, plan: Plan, earlier: Comparison | None)
     (ours, theirs), (threshold, metric, confidence, names) = blank.passes, blank.criteria
     x, y = _amount(ours, metric), _amount(theirs, metric)
     blank = replace(blank, amounts=(x, y))
-    if problem := unmeasured(_outcome(ours), _outcome(theirs), names):
+    if problem := unmeasured(_outcome(ours), _outcome(theirs), names, blank.direction):
         is_near_limit = blank.statuses[1] == Status.TIMEOUT and blank.a.seconds > plan.limits.timeout / 2
         return replace(blank, verdict=Verdict.UNSURE if is_near_limit else problem[0], reason=problem[1])
     if x is None or y is None:

@@ -27,10 +27,14 @@ class Outcome(NamedTuple):
         return f"{self.status} on {side}: {self.reason}" if self.reason else f"{self.status} on {side}"
 
 
-def unmeasured(a: Outcome, b: Outcome, names: tuple[str, str] = ("A", "B")) -> tuple[Verdict, str] | None:
+def unmeasured(
+    a: Outcome, b: Outcome, names: tuple[str, str] = ("A", "B"), direction: str = "forward"
+) -> tuple[Verdict, str] | None:
     """The verdict and its reason where a side has no time. None if both have one."""
     if a.status == b.status == Status.OK:
         return None
+    if a.status == Status.OK and b.status == Status.ABSENT and direction == "backward":
+        return Verdict.MISSING, f"{names[1]} has no backward pass"
     if a.status == Status.OK:
         return _WITHOUT_B.get(b.status, Verdict.FAILED), b.on(names[1])
     if b.status == Status.OK:

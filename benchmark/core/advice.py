@@ -19,7 +19,7 @@ class Idea:
     """What a suggestion is, apart from its call."""
 
     kinds: tuple[Kind, ...] = ()
-    caveats: tuple[str, ...] = ()  # with one, it may differ on extreme values
+    caveats: tuple[str, ...] = ()
     lowers_precision: bool = False
     changes: Changes = ()
     is_like_autocast: bool = False  # which does it for all calls of a model
@@ -77,6 +77,7 @@ class Target:
     cost_us: float = 0.0  # roughly, of all its occurrences
     places: list[Place] = field(default_factory=list)
     spots: list[Spot] = field(default_factory=list)
+    obstacles: dict[Spot, str] = field(default_factory=dict)  # why `faster()` cannot replace a spot safely
     is_inner: bool = False  # it is a part of a model or of a function
     is_pattern: bool = False  # of several operators
 
@@ -105,6 +106,7 @@ class Edits(NamedTuple):
     replacements: tuple[Replacement, ...] = ()
     folds: bool = False
     is_channels_last: bool = False
+    folds_once: bool = False  # as the advice to paste does; `faster()` has to follow its weights
 
 
 @dataclass(frozen=True)

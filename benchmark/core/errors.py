@@ -10,6 +10,10 @@ class UsageError(ValueError):
     """Wrong usage or unreadable input. The command line prints the message and exits with status 2."""
 
 
+class WrongAccess(Exception):
+    """A kernel has reached outside its tensors."""
+
+
 class Unsupported(Exception):
     """The case cannot run here, through no fault of its own. Its row is `skipped`, with this message."""
 

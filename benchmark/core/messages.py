@@ -9,6 +9,7 @@ from enum import StrEnum, auto
 from typing import Any, NamedTuple
 
 from benchmark.core.limits import Work
+from benchmark.core.module_state import Assignment
 from benchmark.core.settings import Settings
 from benchmark.core.slices import Slice
 from benchmark.core.vocabulary import Flag, Status
@@ -42,6 +43,7 @@ class UserObjects:
     path: tuple[str, ...] = ()  # the program's sys.path, for functions that were pickled by reference
     rules: Mapping[str, bytes] = field(default_factory=dict)
     tensors: Mapping[str, bytes] = field(default_factory=dict)  # by the name that `T(values=...)` gives
+    state: tuple[Assignment, ...] = ()  # of the modules that the functions use
 
 
 class Sources(NamedTuple):
@@ -86,6 +88,7 @@ class Facts:
     inputs: tuple[str, ...] = ()  # a name for each, which is the same for the same input of another side
     fixed: tuple[int, ...] = ()  # inputs that cannot be drawn again: they were given, or something was made from them
     agreement: Agreement = Agreement.VALUES
+    is_random: bool = False  # it draws from torch's generator, which is why only shapes can agree
     runs_users_code: bool = False  # which, unlike torch's operators, may have costs that only some calls pay
     flags: list[Flag] = field(default_factory=list)
 

@@ -214,11 +214,19 @@ class PackOutputs(Request[bytes]):
 
 
 class CompareOutputs(Request[messages.Difference]):
+    """For the worker of the side that counts as right."""
+
     slot: int
-    expected: int | bytes  # another slot, or the packed outputs of another process
+    actual: int | bytes  # another slot, or the packed outputs of another process
     agreement: messages.Agreement
     any_dtype: bool
     rounding: tuple[str, ...] = ()  # dtypes that a side computes in, whichever its results have
+
+
+class IsRepeatable(Request[bool]):
+    """Whether two calls give the same outputs."""
+
+    slot: int
 
 
 class CheckAccuracy(Request[messages.Difference]):
@@ -287,6 +295,7 @@ class Expect(Request[trials.Brief]):
     """Runs the reference."""
 
     exam: trials.Exam
+    theirs: Settings  # the candidate's
 
 
 class Attempt(Request[trials.Answer]):
@@ -298,7 +307,6 @@ class Attempt(Request[trials.Answer]):
 
 class Judge(Request[trials.Judged]):
     answer: trials.Answer
-    by_backend: bool  # which may answer with arrays of its own
 
 
 class GaugeStrength(Request[trials.Strength]):
@@ -307,6 +315,30 @@ class GaugeStrength(Request[trials.Strength]):
 
 class Observe(Request[str | None]):
     habit: trials.Habit
+
+
+class TryOffsets(Request[str | None]):
+    """Runs the candidate's Triton kernels on tensors that have no memory. The reply says what overflows."""
+
+    case: Case
+    settings: Settings
+    backward: bool
+
+
+class RecordLayers(Request[bytes]):
+    """What goes into and out of each module of the reference, in the last trial."""
+
+
+class ProbeLayers(Request[trials.Probed]):
+    exam: trials.Exam
+    brief: trials.Brief
+    recorded: bytes
+    probe: trials.Probe
+
+
+class JudgeLayers(Request[trials.Located]):
+    probe: trials.Probe
+    probed: trials.Probed
 
 
 class Draw(Request[bytes]):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from benchmark.core import commands
 from benchmark.core.model_cases import ModelCase
+from benchmark.core.rows.checks import Layer
 from benchmark.core.tensor_spec import T, Values
 
 
@@ -18,6 +19,8 @@ class Variation:
     values: Values | None = None  # of each floating input that is free to take any
     scale: float | None = None
     density: float | None = None
+    integers: Values | None = None  # of each input of integers that is free to take any
+    ignores_ranges: bool = False  # an input is free even if a range of values is written for it
     first_only: bool = False  # a NaN in a weight would hide what becomes of one in the data
     layout: str | None = None  # of each input that has enough dimensions for it
     offset: int | None = None
@@ -63,16 +66,38 @@ class Edit(Enum):
     ONE_INPUT = auto()
     ONE_ELEMENT = auto()
     SWAP = auto()  # of two elements, which keeps every sum and extreme
+    WEIGHTS = auto()  # in place, as an optimizer's step
+
+
+class Training(Enum):
+    """How backward is run."""
+
+    ONCE = auto()
+    INTERLEAVED = auto()  # after a second forward call on other values, and before that one's backward
+    TWICE = auto()  # on a graph that is retained
+    SECOND_DERIVATIVE = auto()
+
+
+class Gradients(Enum):
+    """What is asked of them. At a kink more than one is right, and beside a NaN anything goes."""
+
+    RIGHT = auto()
+    FINITE = auto()
+    ANY = auto()
 
 
 @dataclass(frozen=True)
 class Exam:
     """How both sides are called."""
 
-    backward: bool = False
+    backward: bool = False  # gradients are on, and backward follows
+    training: Training = Training.ONCE
+    gradients: Gradients = Gradients.RIGHT
+    only_gradient: int | None = None  # the place of the one input that requires a gradient
     gradient_layout: str | None = None  # of the gradients that backward is given
     shared: frozenset[str] | None = None  # inputs that mean the same to both sides; None: all
     edit: tuple[Edit, int] | None = None  # with a place; the inputs are those of the last trial
+    sentinel: tuple[int, int] | None = None  # the place of an input of integers, and a value for a third of it
     other_weights: bool = False
     copies_weights: bool = False  # the candidate takes the reference's, since one seed does not give both the same
     is_eval: bool = False
@@ -87,6 +112,7 @@ class Sizes(NamedTuple):
     own: dict[str, int]  # its constants
     fitted: dict[str, int]
     of_inputs: list[str]  # those that an input's shape depends on
+    cost: float  # in elements, once it is fitted; infinite if the sizes do not go together
 
 
 class Posed(NamedTuple):
@@ -98,6 +124,9 @@ class Posed(NamedTuple):
     consumed: list[str]  # that something else was made from
     has_modules: bool
     has_weights: bool
+    has_layers: bool  # a module holds others
+    integers: int  # how many inputs hold signed ones
+    has_structure: bool  # an input of a problem is more than drawn: a triangle, say
 
 
 class Brief(NamedTuple):
@@ -122,6 +151,7 @@ class Answer(NamedTuple):
     written: tuple[str, ...]
     aliases: tuple[str, ...]  # as "the output shares memory with input 0"
     unmatched: tuple[str, ...]  # weights of the reference that it has no like of
+    is_interpreted: bool  # it has run a kernel in Triton's interpreter
 
 
 class Judged(NamedTuple):
@@ -134,7 +164,6 @@ class Judged(NamedTuple):
     max_error: float | None = None
     lacks: str | None = None  # a gradient that nobody asked for, or a weight
     has_float64: bool = True
-    is_close: bool = True  # by the fixed tolerance of `ab`
 
     @property
     def wrong(self) -> str | None:
@@ -154,3 +183,36 @@ class Habit(Enum):
     REUSE = auto()
     UNFINISHED = auto()
     PATCHES = auto()
+    SETTINGS = auto()  # of the process, which a call has left changed
+
+
+class Probe(NamedTuple):
+    """How a model is taken apart. Each module is called on the reference's own inputs."""
+
+    backend: str = "eager"  # lowers each child of `scope` by itself
+    scope: str = ""
+    with_weights: bool = False  # their gradients are compared too
+    watched: str | None = None  # the call of a module whose operators are listed
+
+
+class Operator(NamedTuple):
+    name: str
+    line: str | None
+    is_custom: bool  # it runs inside an autograd Function
+
+
+class Probed(NamedTuple):
+    """A candidate's answer to a probe."""
+
+    tensors: bytes  # packed, by their taps
+    owners: dict[str, str]  # for each tap, the call of the module whose own code has made it
+    kinds: dict[str, str]  # of each call, the module's class
+    accumulated: dict[str, float]  # each tap's relative error when the model runs by itself
+    operators: list[Operator]
+
+
+class Located(NamedTuple):
+    call: str | None  # of the first module that is wrong by itself
+    layers: list[Layer]
+    is_backward: bool = False
+    operator: Operator | None = None

@@ -83,15 +83,18 @@ class CheckName(Term):
     STATE = "state", "it follows new values in the same memory"
     REPEATS = "repeats", "it is still right after many calls"
     VALUES = "values", "other distributions and scales, zeros and ties"
-    SPECIAL = "special", "infinities and NaN"
-    SHAPES = "shapes", "odd, larger, single and empty sizes, and broadcasting"
+    SPECIAL = "special", "infinities, NaN, and integers with a special meaning"
+    SHAPES = "shapes", "odd, larger, single and empty sizes, broadcasting, and hard values in those"
     LAYOUTS = "layouts", "strides and offsets"
     DTYPES = "dtypes", "the further dtypes of --dtype"
-    WEIGHTS = "weights", "other weights than the initial ones"
-    GRADIENTS = "gradients", "of every input and weight"
+    WEIGHTS = "weights", "other weights than the initial ones, also between calls"
+    EVAL = "eval", "its modules in eval mode"
+    GRADIENTS = "gradients", "all trials again, with gradients on and through backward"
+    OFFSETS = "offsets", "Triton kernels reach elements beyond 2^31"
     RANDOM = "random", "random outputs have the reference's distribution"
-    PATCHES = "patches", "it has replaced no clock and no function of torch"
+    PATCHES = "patches", "it has replaced no clock or function of torch, and left no setting changed"
     STRENGTH = "strength", "the problem can tell a wrong answer from a right one"
+    COVERAGE = "coverage", "it has answered most trials"
     SPEED = "speed", "its time over the reference's, once all else has passed"
 
 
@@ -168,7 +171,7 @@ class Flag(Term):
     FROM_PYTHON = "from-python", "it was given as Python objects, so no command reproduces it"
     IN_PROCESS = "in-process", "it was timed briefly in the caller's own process, in whichever state that was"
     OTHER_INPUTS = "other-inputs", "the sides have unlike inputs, so their outputs were not compared"
-    SHAPES_ONLY = "shapes-only", "a side is random or uninitialised, so only shapes and dtypes were compared"
+    SHAPES_ONLY = "shapes-only", "the answers are random or uninitialised, so only shapes and dtypes were compared"
     MAKES_INPUTS = (
         "makes-inputs",
         "drawing its random inputs is in the time; write T([64, 64]) in their place, or name them with --let",

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from benchmark.core import requests
 from benchmark.core.limits import Limit, Peak, size_class
-from benchmark.core.messages import Agreement, Difference
+from benchmark.core.messages import Agreement, Difference, Facts
+from benchmark.core.vocabulary import Flag
 from benchmark.execute.job_workers import JobWorkers
 from benchmark.execute.jobs import PassRecord, SideRecord
 
@@ -66,11 +67,23 @@ def _difference(link: JobWorkers, side: int, first: SideRecord, other: SideRecor
         return None  # the gradients are of other tensors
     ours, theirs = first.side.settings, other.side.settings
     both = (first.facts.agreement, other.facts.agreement)
-    agreement = next((kind for kind in (Agreement.SHAPE, Agreement.MAGNITUDES) if kind in both), Agreement.VALUES)
+    agreement = Agreement.MAGNITUDES if Agreement.MAGNITUDES in both else Agreement.VALUES
+    if first.facts.agreement == Agreement.SHAPE and not _lacks_randomness(link, side, first.facts, other.facts):
+        agreement = Agreement.SHAPE
+        other.note(Flag.SHAPES_ONLY)
     any_dtype = (ours.dtype, ours.autocast) != (theirs.dtype, theirs.autocast) or Agreement.ROUNDED in both
     rounding = tuple(filter(None, [ours.rounding, theirs.rounding, first.facts.rounding, other.facts.rounding]))
-    expected: int | bytes = link.slot(0)
-    if link.workers[side] is not link.workers[0]:
-        expected = link.ask(0, requests.PackOutputs(link.slot(0)))
-    request = requests.CompareOutputs(link.slot(side), expected, agreement, any_dtype, rounding)
-    return link.ask(side, request)
+    if link.workers[side] is link.workers[0]:
+        found = link.ask(side, requests.CompareOutputs(link.slot(0), link.slot(side), agreement, any_dtype, rounding))
+    else:
+        actual = link.ask(side, requests.PackOutputs(link.slot(side)))
+        found = link.ask(0, requests.CompareOutputs(link.slot(0), actual, agreement, any_dtype, rounding))
+    if found.problem and agreement != Agreement.SHAPE and first.facts.is_random != other.facts.is_random:
+        return found._replace(problem=f"only one side draws random numbers, and {found.problem}")
+    return found
+
+
+def _lacks_randomness(link: JobWorkers, side: int, first: Facts, other: Facts) -> bool:
+    """Return whether a side always gives one answer where the first is random. It may have a generator of its own."""
+    is_plain = other.agreement != Agreement.SHAPE
+    return first.is_random and is_plain and link.ask(side, requests.IsRepeatable(link.slot(side)))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from benchmark.core.errors import TooLarge, Unsupported, UsageError, describe, one_line
+from benchmark.core.errors import TooLarge, Unsupported, UsageError, WrongAccess, describe, one_line
 from benchmark.core.messages import Failure
 from benchmark.core.units import format_bytes
 from benchmark.core.vocabulary import Status
@@ -43,9 +43,18 @@ def is_clash(error: BaseException) -> bool:
     return bool(_CLASH.search(str(error)))
 
 
+def wrong_access_behind(error: BaseException | None) -> WrongAccess | None:
+    """Triton's interpreter wraps what a kernel raises."""
+    while error is not None and not isinstance(error, WrongAccess):
+        error = error.__cause__
+    return error
+
+
 def classify(error: BaseException, fails_only_by_dtype: Callable[[BaseException], bool] | None = None) -> Failure:
     message = str(error)
     summary = one_line(re.split(r"\. This could be because", message)[0])
+    if access := wrong_access_behind(error):
+        return Failure(Status.MISMATCH, str(access))
     if isinstance(error, UsageError):
         return Failure(Status.ERROR, describe(error), is_usage=True)
     if isinstance(error, Unsupported):

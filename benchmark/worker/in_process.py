@@ -24,7 +24,7 @@ from benchmark.rules.rule import Rule
 from benchmark.rules.user_rules import USER_RULES
 from benchmark.worker import loading, process_state, serve, switches
 from benchmark.worker.calls import prepared, set_up
-from benchmark.worker.calls.lent import Lent
+from benchmark.worker.calls.lent import Lent, state_of
 from benchmark.worker.conversation import with_room_for_frames
 from benchmark.worker.devices import device_for
 
@@ -36,8 +36,8 @@ def _settled(settings: Settings) -> Settled:
 
 
 class CallersProcess:
-    def __init__(self, rules: Mapping[str, Rule], tensors: Mapping[str, Tensor], modules: Sequence[Any]) -> None:
-        self._rules, self._tensors, self._modules = rules, tensors, modules
+    def __init__(self, rules: Mapping[str, Rule], tensors: Mapping[str, Tensor], others: Sequence[Any]) -> None:
+        self._rules, self._tensors, self._others = rules, tensors, others
         self._entered: Settings | None = None  # whose threads and switches are in force
         self._stack = contextlib.ExitStack()
 
@@ -53,8 +53,7 @@ class CallersProcess:
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             stack.enter_context(process_state.left_to_users_code())
             lent = {name: Lent(tensor) for name, tensor in self._tensors.items()}
-            buffers = [Lent(buffer) for module in self._modules for buffer in module.buffers()]
-            for tensor in (*lent.values(), *buffers):
+            for tensor in (*lent.values(), *map(Lent, state_of(self._others))):
                 stack.callback(tensor.give_back)
             stack.enter_context(patch.dict(loading.TENSORS, lent))
             stack.callback(_forget_rules, self._rules)

@@ -7,11 +7,14 @@ import importlib.util
 import os
 import pickle
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
 
+from benchmark.core import module_state
 from benchmark.core.errors import UsageError, describe
 from benchmark.core.files import is_code_file
 from benchmark.core.messages import UserObjects
@@ -32,6 +35,10 @@ def receive(user_objects: UserObjects) -> None:
             USER_RULES[name] = pickle.loads(data)
         except Exception as error:
             raise UsageError(f"a worker cannot load the function {name}: {describe(error)}") from None
+    try:
+        module_state.assign(user_objects.state)
+    except Exception as error:
+        raise UsageError(f"a worker cannot take over the state of your modules: {describe(error)}") from None
 
 
 def load(source: str) -> None:
@@ -56,7 +63,8 @@ def _stem(path: Path) -> str:
     return path.name.partition(".")[0].replace("-", "_")
 
 
-def import_file(path: Path) -> ModuleType:
+def import_file(path: Path, names: Mapping[str, Any] | None = None) -> ModuleType:
+    """`names` are defined before the file runs."""
     name = _stem(path)
     if name in sys.modules:
         if getattr(sys.modules[name], "__file__", None) == str(path.absolute()):
@@ -67,5 +75,6 @@ def import_file(path: Path) -> ModuleType:
         raise ImportError("not a Python module")
     sys.path.append(str(path.absolute().parent))
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    vars(module).update(names or {})
     spec.loader.exec_module(module)
     return module

@@ -39,7 +39,8 @@ from benchmark.worker import (
 from benchmark.worker.advise.proposing import audit, propose
 from benchmark.worker.advise.surveying import survey
 from benchmark.worker.calls import coverage, outputs, prepared, resolve, selection, values
-from benchmark.worker.checks import distance, new_values
+from benchmark.worker.checks import new_values
+from benchmark.worker.checks.expected import Expected
 from benchmark.worker.conversation import Conversation
 from benchmark.worker.devices import accelerators, unit_of
 from benchmark.worker.failures import classify
@@ -51,6 +52,7 @@ from benchmark.worker.subjects import SUBJECTS, Subject
 from benchmark.worker.subjects.range import save_range
 from benchmark.worker.subjects.rewrite import count_rewrites
 from benchmark.worker.subjects.test import TestSubject
+from benchmark.worker.triton import interpreting
 from benchmark.worker.verify.serving import Verifier
 
 Answers = dict[type, Callable[[Any], Any]]
@@ -104,6 +106,7 @@ def answers(slots: Slots) -> Answers:
         **requests.ChangeValues.by(slots.change_values),
         **requests.PackOutputs.by(lambda ask: outputs.pack(slots[ask.slot].outputs())),
         **requests.CompareOutputs.by(slots.difference),
+        **requests.IsRepeatable.by(slots.is_repeatable),
         **requests.CheckAccuracy.by(lambda ask: slots[ask.slot].error()),
         **requests.ListFlags.by(lambda ask: slots[ask.slot].flags()),
         **requests.Release.by(slots.release),
@@ -130,6 +133,7 @@ def _load(ask: requests.Load) -> None:
     if ask.tree:
         source_tree.enter(ask.tree)
     allocator.require_preloaded(ask.preloaded)
+    interpreting.prepare()
     loading.receive(ask.objects)
     for source in ask.sources:
         loading.load(source)
@@ -164,6 +168,11 @@ def _pytest_session() -> ModuleType:
     except ModuleNotFoundError as error:
         raise UsageError(f"--pytest needs {error.name} in this side's Python; pip install pytest-benchmark") from None
     return pytest_session
+
+
+def _copied(tensors: Sequence[Any]) -> list[Any]:
+    """Sides may write their results into one buffer."""
+    return [tensor.clone() for tensor in tensors]
 
 
 class Slots(dict[int, Subject]):
@@ -218,8 +227,15 @@ class Slots(dict[int, Subject]):
         return new_values.change_values([self[slot] for slot in ask.slots], ask.variant, ask.fixed)
 
     def difference(self, ask: requests.CompareOutputs) -> Difference:
-        wanted = self[ask.expected].outputs() if isinstance(ask.expected, int) else outputs.unpack(ask.expected)
-        return distance.difference(self[ask.slot].outputs(), wanted, ask.agreement, ask.any_dtype, ask.rounding)
+        subject = self[ask.slot]
+        wanted = _copied(subject.outputs())
+        actual = _copied(self[ask.actual].outputs()) if isinstance(ask.actual, int) else outputs.unpack(ask.actual)
+        is_backward = subject.direction == "backward"
+        expected = Expected(wanted, subject.eager_outputs, ask.agreement, ask.rounding, ask.any_dtype, is_backward)
+        return expected.difference(actual)
+
+    def is_repeatable(self, ask: requests.IsRepeatable) -> bool:
+        return not Expected(_copied(self[ask.slot].outputs())).difference(self[ask.slot].outputs()).problem
 
     def release(self, ask: requests.Release) -> list[str]:
         if not ask.keep_slots:

@@ -1,19 +1,24 @@
-"""Notices clocks and functions of torch that a user's code has replaced."""
+"""Notices clocks and functions of torch that a user's code has replaced, and settings that it leaves changed."""
 
 from __future__ import annotations
 
+import contextlib
 import os
+import sys
 import time
 import timeit
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
 import torch
 
 from benchmark import torch_private
+from benchmark.worker import switches
 
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _MOST_NAMED = 4
+_left_changed: dict[str, None] = {}
 
 
 def _places() -> dict[str, Any]:
@@ -49,3 +54,23 @@ def found() -> str | None:
     if torch_private.function_modes() or torch_private.dispatch_modes():
         return "its code has left a mode on that intercepts torch's functions"
     return None
+
+
+def _settings() -> dict[str, Any]:
+    return {
+        "the flushing of denormal numbers": sys.float_info.min / 2 == 0,
+        "the number of threads": torch.get_num_threads(),
+        "the default device": torch.get_default_device(),
+        "a global switch of torch, such as the precision of matrix products": switches.snapshot(),
+    }
+
+
+@contextlib.contextmanager
+def watching_settings() -> Iterator[None]:
+    before = _settings()
+    yield
+    _left_changed.update({name: None for name, value in _settings().items() if value != before[name]})
+
+
+def left_changed() -> str | None:
+    return f"a call leaves changed {' and '.join(_left_changed)}" if _left_changed else None

@@ -18,7 +18,7 @@ from benchmark.dumps.windows import split_windows
 from benchmark.rules.rule import RULES
 from benchmark.worker import profiling
 from benchmark.worker.calls import inputs, operators, outputs
-from benchmark.worker.checks.distance import difference
+from benchmark.worker.checks.expected import Expected
 from benchmark.worker.failures import classify, lacks_derivative
 from benchmark.worker.subjects.call import CallSubject
 
@@ -100,12 +100,12 @@ def check_pass(subject, rule):
 
     for number, (spec, tensor) in enumerate(zip(subject.prepared.specs[0], subject.prepared.inputs[0], strict=True)):
         fresh = inputs.build(spec, "cpu", SEED, number)
-        assert difference(outputs.plain(tensor), outputs.plain(fresh)) in ((0, None), (None, None)), (
+        assert Expected(outputs.plain(fresh)).difference(outputs.plain(tensor)) in ((0, None), (None, None)), (
             f"a timing changed input {number}"
         )
     # A mutated input is a copy, so it shows in the result. Only state built by `setup` may move on.
     if not (rule.setup and subject.facts.mutated):
-        problem = difference(after, before, subject.facts.agreement).problem
+        problem = Expected(before, agreement=subject.facts.agreement).difference(after).problem
         assert problem is None, f"{subject.direction} changes from call to call"
 
 

@@ -12,7 +12,7 @@ from benchmark.core.call_parser import parse_call
 from benchmark.core.cases import Case
 from benchmark.core.errors import Unsupported, UsageError
 from benchmark.core.settings import Settings
-from benchmark.worker.checks.distance import difference
+from benchmark.worker.checks.expected import Expected
 from benchmark.worker.overhead import planning
 from benchmark.worker.subjects.rung import RungSubject
 
@@ -58,7 +58,7 @@ def test_every_rung_gives_the_plain_result_or_is_skipped(text, skipped):
             found.add(rung)
             continue
         subject.workload.time(40)
-        assert difference(subject.outputs(), expected, any_dtype=rung == "autocast").problem is None, rung
+        assert Expected(expected, any_dtype=rung == "autocast").difference(subject.outputs()).problem is None, rung
     assert found == skipped
 
 

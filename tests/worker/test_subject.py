@@ -12,7 +12,7 @@ from benchmark.core.settings import Settings
 from benchmark.dumps.windows import split_windows
 from benchmark.worker import profiling
 from benchmark.worker.calls import inputs, operators
-from benchmark.worker.checks.distance import difference
+from benchmark.worker.checks.expected import Expected
 from benchmark.worker.failures import classify
 from benchmark.worker.subjects.call import CallSubject
 
@@ -186,12 +186,12 @@ def test_a_case_too_large_is_refused_with_its_size():
 
 def test_outputs_agree_within_their_dtypes_rounding():
     exact = torch.linspace(-1, 1, 1000)
-    assert difference([exact + 1e-6], [exact]).problem is None
-    assert difference([exact.bfloat16()], [exact], any_dtype=True).problem is None
-    assert difference([exact * 1.01], [exact]).max_error == pytest.approx(0.01, rel=1e-3)
+    assert Expected([exact]).difference([exact + 1e-6]).problem is None
+    assert Expected([exact], any_dtype=True).difference([exact.bfloat16()]).problem is None
+    assert Expected([exact]).difference([exact * 1.01]).max_error == pytest.approx(0.01, rel=1e-3)
     for wrong in (exact * 1.01, exact.index_fill(0, torch.tensor([7]), torch.nan), exact[1:], exact.double()):
-        assert difference([wrong], [exact]).problem
-    assert difference([torch.tensor([2**60 + 1])], [torch.tensor([2**60])]).problem
+        assert Expected([exact]).difference([wrong]).problem
+    assert Expected([torch.tensor([2**60])]).difference([torch.tensor([2**60 + 1])]).problem
 
 
 def test_an_operator_that_torch_has_removed_is_skipped():

@@ -3,8 +3,18 @@
 from msgspec import field
 
 from benchmark.core.rows.common import Row, TypedResult
-from benchmark.core.rows.records import Amount, Count, Interval, Ratio, Sparse
+from benchmark.core.rows.records import Amount, Count, Interval, Ratio, Record, Sparse
 from benchmark.core.vocabulary import Outcome, Verdict
+
+
+class Layer(Record, kw_only=True):
+    """One call of a module. Errors are relative norms: of its outputs, or in backward of its inputs' gradients."""
+
+    module: str
+    kind: str  # its class
+    own_error: float | None = None  # on the reference's own inputs; None: it is NaN or infinite
+    accumulated_error: float | None = None  # when the whole candidate runs
+    is_wrong: bool = False
 
 
 class CheckRow(Row, kw_only=True):
@@ -19,6 +29,8 @@ class CheckRow(Row, kw_only=True):
     trials: Count = 0  # that the candidate answered
     refused: Count = 0  # with an error
     asked: Sparse[bool] = None  # False: it was left out
+    where: Sparse[str] = None  # the first module that is wrong by itself, with its operator and source line
+    layers: Sparse[list[Layer]] = None
     # Of the check `speed`, which has a row for each pass.
     direction: str | None = field(name="pass", default=None)
     speed: Verdict | None = None
@@ -30,4 +42,4 @@ class CheckRow(Row, kw_only=True):
 
 
 class VerifyResult(TypedResult[CheckRow], kw_only=True):
-    pass
+    passed: Sparse[bool] = None

@@ -35,6 +35,7 @@ class ComparisonRow(Row, kw_only=True):
     interval: Interval | None = None
     confidence: float | None = None
     max_error: float | None = None
+    where: Sparse[str] = None  # of models that mismatch: the first module that is wrong by itself
     reason: str | None = None
     command: str | None = None
     flags: list[str] = []

@@ -99,6 +99,8 @@ def _decoded(text: str, start: int | None = None) -> tuple[Any, int]:
     try:
         return (json.loads(text), len(text)) if start is None else json.JSONDecoder().raw_decode(text, start)
     except json.JSONDecodeError as error:
-        raise UsageError(f"not valid JSON ({error.msg} at line {error.lineno})") from None
+        is_cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
+        cause = "it is cut short" if is_cut else f"{error.msg} at line {error.lineno}"
+        raise UsageError(f"not valid JSON ({cause})") from None
     except (RecursionError, ValueError):
         raise UsageError("not valid JSON") from None

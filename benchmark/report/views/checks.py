@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from benchmark.core.rows.checks import CheckRow, VerifyResult
+from benchmark.core.rows.checks import CheckRow, Layer, VerifyResult
 from benchmark.core.settings import SETTINGS
 from benchmark.core.units import format_time, plural
 from benchmark.core.vocabulary import CheckName, Outcome, Verdict
 from benchmark.report.document import Column, Document, Listing, field_column, table
 from benchmark.report.views import common
 
+_MOST_LAYERS = 24
 _MOST_LISTED = 40  # failures with their commands
 
 
@@ -31,6 +32,14 @@ class Candidate:
     def name(self) -> str:
         backend = self.first.value("backend")
         return self.first.candidate + (f" on {backend}" if backend not in (None, "eager") else "")
+
+    @property
+    def remark(self) -> str:
+        """A sentence on where it is wrong, or on what a pass has not tried."""
+        if where := next((row.where for row in self.failures if row.where), None):
+            return f" The first module that is wrong by itself is {where}."
+        untried = next((row.reason for row in self.rows if row.check == CheckName.COVERAGE and self.is_right), None)
+        return f" {untried[0].upper()}{untried[1:]}." if untried else ""
 
     @property
     def notes(self) -> str:
@@ -63,6 +72,7 @@ def document(result: VerifyResult) -> Document:
             Column("notes", _note, "text"),
         ]
         shown.parts.append(table(columns, [row for row in result.rows if row.asked is not False]))
+        shown.parts += [part for row in result.rows if row.layers for part in _by_layer(row.layers)]
     else:
         ranked = sorted(candidates, key=lambda one: [*Outcome].index(one.verdict))
         shown.parts.append(table(_columns(candidates, len(references) > 1), ranked))
@@ -71,12 +81,33 @@ def document(result: VerifyResult) -> Document:
     return shown
 
 
+def _by_layer(layers: Sequence[Layer]) -> list[Any]:
+    """Show the wrong modules, among the outer ones."""
+    depths = [layer.module.count(".") for layer in layers]
+    deepest = max((one for one in depths if sum(other <= one for other in depths) <= _MOST_LAYERS), default=-1)
+    wrong = [layer for layer in layers if layer.is_wrong][:_MOST_LAYERS]
+    shown = [layer for layer, depth in zip(layers, depths, strict=True) if depth <= deepest or layer in wrong]
+    columns: list[Column[Layer]] = [
+        field_column("module", style="code"),
+        field_column("kind", "class"),
+        Column("own error", lambda layer: _error(layer.own_error)),
+        Column("accumulated", lambda layer: _error(layer.accumulated_error)),
+        Column("verdict", lambda layer: "wrong" if layer.is_wrong else None, "text"),
+    ]
+    legend = "Errors are relative. A module's own is on the reference's inputs; the accumulated one is in a whole run."
+    return [table(columns, shown), legend]
+
+
+def _error(error: float | None) -> str | None:
+    return None if error is None else f"{error:.2g}"
+
+
 def _summary(candidates: Sequence[Candidate], is_complete: bool) -> str:
     end = "" if is_complete else " The run was interrupted."
     if len(candidates) == 1:
         one = candidates[0]
         found = "passes" if one.is_right else f"fails {one.notes}" if one.failures else "could not be checked"
-        return f"{one.name} {found}.{end}"
+        return f"{one.name} {found}.{one.remark}{end}"
     checked = [one for one in candidates if one.verdict != Outcome.SKIPPED]
     right, faster = sum(one.is_right for one in checked), sum(one.is_faster for one in checked)
     text = f"{right:,} of {plural(len(checked), 'candidate')} pass"
@@ -115,6 +146,7 @@ def _failures(candidates: Sequence[Candidate]) -> Iterator[str]:
     for one, row in failures[:_MOST_LISTED]:
         yield ""
         yield f"# {row.check}" if len(candidates) == 1 else f"# {one.name}, {row.check}: {row.reason}"
+        yield from [f"# first wrong: {row.where}"] if row.where and len(candidates) > 1 else []
         yield from filter(None, [row.command])
     if len(failures) > _MOST_LISTED:
         yield from ["", f"# The CSV and JSON have {plural(len(failures) - _MOST_LISTED, 'more failure')}."]
@@ -131,7 +163,7 @@ def records(result: VerifyResult) -> list[dict[str, Any]]:
             **row.values("a_us", "b_us", "ratio"),
             **common.ends(row.interval),
             "flags": " ".join(row.flags),
-            **row.values(*SETTINGS, *result.keys_among("created"), "command"),
+            **row.values(*SETTINGS, *result.keys_among("created", "where"), "command"),
         }
         for row in result.rows
     ]

@@ -55,9 +55,11 @@ def _legend(result: ComparisonResult) -> Iterator[str]:
     if any(row.ratio and row.a_us and row.metric == WALL.name for row in result.rows):
         yield _TIMES[result.kind]
     if result.kind == "ab" and result.rewrites is None:
+        places = {(_case_b(row), row.where): None for row in result.rows if row.where}
+        yield from (f"In {case}, the first module that is wrong by itself is {where}." for case, where in places)
         mismatched = (row for row in result.rows if row.verdict == Verdict.MISMATCH)
         if any(_case_b(row) != row.case for row in mismatched):
-            yield "To time calls that are not meant to agree, pass --no-check."
+            yield "To time calls that are not meant to agree, pass --no-check, or check=False in Python."
 
 
 def importance(row: ComparisonRow) -> tuple[int, float]:

@@ -15,6 +15,7 @@ from benchmark.core.commands import public_word
 from benchmark.core.errors import UsageError
 from benchmark.core.messages import Sources
 from benchmark.core.metrics import INSTRUCTIONS, METRICS, WALL
+from benchmark.core.model_cases import ModelCase
 from benchmark.core.options import changed, option
 from benchmark.core.results import Result
 from benchmark.core.rows.comparison import ComparisonRow
@@ -30,7 +31,7 @@ from benchmark.execute.pool import Pool
 from benchmark.execute.progress import tell
 from benchmark.report.views.run import spread_of
 from benchmark.tasks.ab.jobs import jobs_of
-from benchmark.tasks.ab.sides import Changes, Variant
+from benchmark.tasks.ab.sides import Changes, Variant, side_option
 from benchmark.tasks.ab.sources import Versions, with_own_trees
 from benchmark.tasks.common import differences, judging
 from benchmark.tasks.common.checkouts import WORKING_TREE, Checkouts, Unbuilt
@@ -49,8 +50,7 @@ from benchmark.tasks.common.shards import note_shard
 from benchmark.tasks.common.test_options import TestOptions
 from benchmark.tasks.run.command import Run
 from benchmark.tasks.run.notes import gpu_warnings, ran_out
-
-_KEYS = "a setting, a switch of torch, no-repeat, python, load, preload or env.NAME"
+from benchmark.tasks.verify.locating import where_in
 
 
 class Ab(CompileOptions, CountOptions, VerdictOptions, TestOptions):
@@ -66,8 +66,8 @@ class Ab(CompileOptions, CountOptions, VerdictOptions, TestOptions):
     heading = "verdicts"
     usual_threshold = THRESHOLD
 
-    a: Changes = option(None, f"for side A: {_KEYS}", "KEY=VALUE", repeatable=True, reproduces=True)
-    b: Changes = option(None, f"for side B: {_KEYS}", "KEY=VALUE", repeatable=True, reproduces=True)
+    a: Changes = side_option("side A")
+    b: Changes = side_option("side B")
     base: str | None = option(
         None,
         "make side A this revision of your repository, and side B the working tree",
@@ -112,6 +112,10 @@ class Ab(CompileOptions, CountOptions, VerdictOptions, TestOptions):
         if not (self.base or is_remote):
             a.launch, b.launch = with_own_trees(a.launch, b.launch)
 
+    @property
+    def runs_own_modules(self) -> bool:
+        return not self.base and self._variants[0].launch == self._variants[1].launch
+
     def _read_base(self) -> Checkouts | None:
         if self.base is None:
             if self.build:
@@ -137,6 +141,7 @@ class Ab(CompileOptions, CountOptions, VerdictOptions, TestOptions):
             self._own_jobs = self.share_of(self._all_jobs)
             self._check_sources(pool, has_run=False)
             jobs, found = self._compare(pool, self._own_jobs, deadline)
+            self._where = self._locate(pool, jobs, found)
             if versions := self._check_sources(pool, has_run=bool(found) and not self.was_interrupted):
                 result.header["sources"] = dict(zip("ab", versions.digests, strict=True))
                 result.header["notes"] = [versions.note()]
@@ -215,6 +220,16 @@ class Ab(CompileOptions, CountOptions, VerdictOptions, TestOptions):
             self.was_interrupted = True
         return stages.jobs or jobs, stages.found
 
+    def _locate(self, pool: Pool, jobs: Sequence[Job], found: Mapping[int, list[Comparison]]) -> dict[int, str]:
+        """Return, for each job of models that mismatch, the first module that is wrong."""
+        places = {}
+        for number, comparisons in found.items() if self.host is None and self.scheduler is None else ():
+            wrong = next((one for one in comparisons if one.verdict == Verdict.MISMATCH), None)
+            is_wanted = isinstance(jobs[number].sides[0].subject, ModelCase) and not self.was_interrupted
+            if wrong and is_wanted and (where := where_in(pool, jobs[number], self.plan(SCREENING), wrong.direction)):
+                places[number] = where
+        return places
+
     def _unreached(self, pool: Pool, job: Job) -> Comparison:
         environments = [pool.environment(side.launch, side.settings) for side in job.sides]
         criteria = Criteria(self.least_change, METRICS[self.metric or WALL.name])
@@ -229,6 +244,7 @@ class Ab(CompileOptions, CountOptions, VerdictOptions, TestOptions):
         for number, rows in by_job.items():
             for row, comparison in zip(rows, found[number], strict=True):
                 cases = [side.subject for side in jobs[number].sides]
+                row.where = self._where.get(number) if row.verdict == Verdict.MISMATCH else None
                 row.command = self.command_for(cases, self._line(jobs[number], row))
                 result.rows.append(as_json(row, nulls=["resolved"]))
                 for side, environments in zip((comparison.a, comparison.b), described, strict=True):

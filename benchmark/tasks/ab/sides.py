@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from benchmark.core.commands import Expanded, public_text, public_word, runnable_path
 from benchmark.core.errors import UsageError, unknown
-from benchmark.core.options import listed, switch
+from benchmark.core.options import listed, option, switch
 from benchmark.core.secrets import may_be_secret
 from benchmark.core.settings import SETTING_KEYS, Launch, Settings, expand_settings, setting_name
 from benchmark.core.switches import SWITCHES, joined, switch_name
@@ -18,6 +18,11 @@ from benchmark.execute.processes import interpreter
 
 Changes = Mapping[str, Any] | Iterable[str] | None
 _KEYS = (*SETTING_KEYS, *SWITCHES, "no_repeat", "python", "load", "preload", "env.NAME")
+
+
+def side_option(side: str) -> Any:
+    keys = "a setting, a switch of torch, no-repeat, python, load, preload or env.NAME"
+    return option(None, f"for {side}: {keys}", "KEY=VALUE", repeatable=True, reproduces=True)
 
 
 @dataclass

@@ -74,7 +74,7 @@ class Versions:
         changed = [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
         imported = plural(len({**ours, **theirs}), "source file")
         if not changed:
-            return f"The sides imported {imported}, with the same contents."
+            return f"The sides imported {imported}, with the same contents. Files of data may still differ."
         return f"Of the {imported} that the sides imported, these differ: {some(changed)}."
 
     def require_own_code(self, has_run: bool, differ_otherwise: bool) -> None:

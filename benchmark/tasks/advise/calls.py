@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from benchmark.core.advice import Idea, Proposal, Proposed, Target
 from benchmark.core.cases import Case
 from benchmark.core.commands import public_text
+from benchmark.core.errors import one_line
 from benchmark.core.requests import Propose
 from benchmark.core.vocabulary import Kind
 from benchmark.execute.processes import Refused
@@ -72,7 +73,7 @@ def search(bench: Bench, target: Target, compiles: bool) -> Found:
         proposals += more
     screened = bench.screen(case, proposals)
     promising = [*filter(bench.is_promising, screened)]
-    chosen = _chosen(bench, case, bench.play_off(case, promising))
+    chosen = _chosen(bench, found, bench.play_off(case, promising))
     found.gains = bench.confirm(case, chosen)
     found.explain(bench, len(chosen) - len(found.gains))
     if not found.gains and not target.is_inner:
@@ -128,9 +129,9 @@ def _combined(bench: Bench, proposals: Sequence[Proposal], target: Target) -> li
     return found
 
 
-def _chosen(bench: Bench, case: Case, promising: list[Proposal]) -> list[Proposal]:
+def _chosen(bench: Bench, found: Found, promising: list[Proposal]) -> list[Proposal]:
     """Among those that pass the checks: the best, the best with fewer strings attached, and each setting."""
-    chosen: list[Proposal] = []
+    case, chosen = found.target.case, list[Proposal]()
     wishes: list[Callable[[Proposal], bool]] = [
         lambda one: True,
         lambda one: not one.idea.lowers_precision,
@@ -146,6 +147,11 @@ def _chosen(bench: Bench, case: Case, promising: list[Proposal]) -> list[Proposa
             vetted += 1
             match = CallMatch(case, proposal.case, bench.settings_of(proposal).backend)
             if not (checked := vet(Contest(bench.pool, match, bench.launch, bench.settings, bench.plan), idea)):
+                continue
+            if checked.differs_on:
+                found.notes.append(
+                    f"{one_line(proposal.python, 120)} is no suggestion: it differs on {checked.differs_on}."
+                )
                 continue
             proposal = _noting(proposal, checked.caveats)
             if is_setting or any(wish(proposal) for wish in wishes):

@@ -12,14 +12,14 @@ from benchmark.core.advice import EditedCase, Edits, Survey, Target
 from benchmark.core.call_parser import parse_call
 from benchmark.core.cases import Case
 from benchmark.core.commands import public_text
-from benchmark.core.errors import UsageError
+from benchmark.core.errors import UsageError, one_line
 from benchmark.core.files import is_file
 from benchmark.core.model_cases import ModelCase, is_model
 from benchmark.core.options import option, seconds
 from benchmark.core.requests import AuditSpellings, SurveyStep
 from benchmark.core.results import Result
 from benchmark.core.rows.records import as_json
-from benchmark.core.settings import SETTINGS
+from benchmark.core.settings import SETTINGS, Settings
 from benchmark.core.vocabulary import Flag, Kind
 from benchmark.execute.jobs import Job, Side
 from benchmark.execute.measuring import measure_all
@@ -78,11 +78,16 @@ class Advise(CompileOptions, CaseOptions):
         return super().is_catalogue and not self._dumps
 
     def _from_files(self, device: str) -> list[Case]:
-        return [*super()._from_files(device), *self._dumped]
+        return [*super()._from_files(device), *(case for cases, _ in self._dumped.values() for case in cases)]
 
     @cached_property
-    def _dumped(self) -> list[Case]:
-        return [case for path in self._dumps for case in _cases_in(Path(path))]
+    def _dumped(self) -> dict[str, tuple[list[Case], bool]]:
+        return {path: _read_dump(Path(path)) for path in self._dumps}
+
+    def _require_like_device(self, settings: Settings) -> None:
+        for path, (_, has_kernels) in self._dumped.items():
+            if has_kernels and settings.device == "cpu" and self.asked[0].device is None:
+                raise UsageError(f"{path} is from a GPU, and this machine has none; pass --ctx cpu for advice on a CPU")
 
     def execute(self) -> Result:
         self._result = result = Result("advise", header={"created": now(), "complete": False, "searched": []})
@@ -91,6 +96,7 @@ class Advise(CompileOptions, CaseOptions):
         end = Pool.clock() + (self.budget or (math.inf if is_open_ended else _BUDGET))
         with Pool(self.user_objects(), self.warn) as pool:
             settings = pool.settle(self.launch, self.asked[0]).settings
+            self._require_like_device(settings)
             self._environment = result.add_environment(pool.environment(self.launch, settings))
             bench = Bench(pool, self.launch, settings, self.plan(SCREENING).until(end))
             cases = self.find(pool, self.launch, settings)
@@ -178,8 +184,13 @@ class Advise(CompileOptions, CaseOptions):
         finally:
             self._add(bench, model.found, survey)
         for gain in sorted(model.found.gains, key=lambda gain: -(gain.forward.ratio or 0)):
-            if isinstance(edited := gain.proposal.case, EditedCase):
+            if isinstance(edited := gain.proposal.case, EditedCase) and not edited.edits.folds_once:
                 self.edits |= dict.fromkeys({True, gain.proposal.idea.lowers_precision}, edited.edits)
+        self._result.header["notes"] += [
+            f"faster() and the combined change leave out {one_line(part.python, 80)}, as unsafe to replace: {why}."
+            for part in parts
+            for why in dict.fromkeys(part.target.obstacles.values() if part.gains else ())
+        ]
         mended = {place for one in parts if one.gains for place in one.target.places}
         self._result.header["notes"] += [
             f"{where} calls one operator {calls:,} times a step. Nothing was found to replace that loop."
@@ -223,8 +234,9 @@ def _is_dump(text: str) -> bool:
     return not text.endswith(".pt2") and (is_file(text) or ("(" not in text and text.endswith((".json", ".gz"))))
 
 
-def _cases_in(dump: Path) -> list[Case]:
-    from benchmark.dumps import reading, saved_cases  # these import NumPy, which --help need not
+def _read_dump(dump: Path) -> tuple[list[Case], bool]:
+    """Return its calls, and whether it has kernels of a GPU."""
+    from benchmark.dumps import reading, records, saved_cases  # these import NumPy, which --help need not
 
     if dump.suffix in (".py", ".txt"):
         raise UsageError(f"{dump} is no trace; code goes with --load, and a file of calls with --cases")
@@ -234,7 +246,8 @@ def _cases_in(dump: Path) -> list[Case]:
     saved = saved_cases.cases_of(*timeline, timeline[1].ops, {})
     if not saved.cases:
         raise UsageError(f"{dump} describes no call fully enough to run it")
-    return as_one_step([Case((parse_call(text),), count=count) for (text, _), count in saved.cases.items()])
+    cases = as_one_step([Case((parse_call(text),), count=count) for (text, _), count in saved.cases.items()])
+    return cases, bool((timeline[0].source == records.KERNEL).any())
 
 
 def _ranked(bench: Bench, cases: Sequence[Case], label: str | None) -> list[Target]:

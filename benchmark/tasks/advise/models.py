@@ -45,7 +45,8 @@ class ModelSearch:
             idea = Idea((Kind.MEMORY_FORMAT,), ("images that it returns have other strides",))
             proposals.append(self._edited(Edits(is_channels_last=True), idea, _CHANNELS_LAST))
         if self.survey.foldable:
-            proposals.append(self._edited(Edits(folds=True), Idea((Kind.FOLDING,), ("for inference only",)), _FOLD))
+            idea = Idea((Kind.FOLDING,), ("for inference only",))
+            proposals.append(self._edited(Edits(folds=True, folds_once=True), idea, _FOLD))
         self._try(bench, proposals)
 
     def try_allocators(self, bench: Bench) -> None:
@@ -74,11 +75,11 @@ class ModelSearch:
         folds, is_channels_last = any(one.folds for one in edits), any(one.is_channels_last for one in edits)
         replacements, idea = _replacements(parts, self.survey.folded_nodes if folds else frozenset(), may_lower)
         for chosen in dict.fromkeys(
-            Edits(replacements if replaces else (), folds, converts)
+            Edits(() if converts else replacements, also_folds, converts)
             for converts in (is_channels_last, False)
-            for replaces in (True, False)
+            for also_folds in (folds, False)
         ):
-            if chosen.replacements or (chosen.folds and chosen.is_channels_last):
+            if chosen.replacements or chosen.folds:
                 names = [plural(sum(len(one.spots) for one in chosen.replacements), "call") + " replaced"]
                 names = [*names[: bool(chosen.replacements)], *[Kind.FOLDING][: chosen.folds]]
                 names += [Kind.MEMORY_FORMAT.meaning][: chosen.is_channels_last]
@@ -96,7 +97,9 @@ def _replacements(
     ]
     found, idea = [], Idea()
     for part, gain in sorted(offers, key=lambda offer: -offer[1].saved_us):
-        if spots := tuple(spot for spot in part.target.spots if taken.isdisjoint(spot.nodes)):
+        if spots := tuple(
+            spot for spot in part.target.spots if taken.isdisjoint(spot.nodes) and spot not in part.target.obstacles
+        ):
             taken |= {node for spot in spots for node in spot.nodes}
             own = gain.proposal.idea
             found.append(Replacement(spots, gain.proposal.case.calls[0], Kind.NATIVE in own.kinds))

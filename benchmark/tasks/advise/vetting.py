@@ -3,34 +3,65 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from benchmark.core.advice import Idea
+from benchmark.core.dtypes import dtype_of
+from benchmark.core.trials import Variation
 from benchmark.execute.processes import Refused
 from benchmark.tasks.verify import plans
 from benchmark.tasks.verify.contest import Contest, Invalid, Tried
 from benchmark.tasks.verify.matches import Trial
 
+# Near the ends of a dtype's range, and where a square or a cube reaches them.
+_FAR_SCALES = {
+    "float16": (1e-4, 30, 250, 1e4),
+    "float64": (1e-300, 1e-160, 1e100, 1e160, 1e300),
+    "float32": (1e-30, 1e-20, 1e-13, 1e10, 1e13, 1e19, 1e30),
+}
+
 
 class Vetted(NamedTuple):
-    max_error: float | None
-    caveats: list[str]  # those that were found, beyond the idea's own
+    max_error: float | None = None
+    caveats: tuple[str, ...] = ()  # about training, beyond the idea's own
+    differs_on: str | None = None  # values for which it is no equivalent, though it is one for those that were given
 
 
 def vet(contest: Contest, idea: Idea) -> Vetted | None:
-    """None if it is no equivalent. Only an idea with a caveat may differ on extreme values."""
+    """Return None if it is no equivalent on the given inputs."""
     try:
         given = contest.begin()
         if given.failure or given.judged.form or given.judged.mutation or given.judged.aliasing:
             return None
         if given.wrong and not idea.lowers_precision:
             return None
-        return Vetted(given.judged.max_error, []) if idea.lowers_precision else _on_other_values(contest, idea, given)
+        trials = _trials(contest, given)
+        # To lower precision is no licence to wrap.
+        trials = [one for one in trials if one.variation.integers or not idea.lowers_precision]
+        if labels := [one.trial.label for one in itertools.islice(_differing(contest, trials), 3)]:
+            return Vetted(differs_on=_listed(labels))
+        return Vetted(given.judged.max_error, () if idea.lowers_precision else _in_training(contest))
     except (Invalid, Refused):
         return None
     finally:
         contest.close()
+
+
+def _trials(contest: Contest, given: Tried) -> list[Trial]:
+    """Return those over each dtype's whole range, whichever values the call was given with."""
+    small, dtypes = contest.small, [dtype_of(spec.dtype or "f32") for spec in given.posed.specs]
+    floating = next((one.name for one in dtypes if one.kind == "float"), "float32")
+    scales = _FAR_SCALES.get(floating, _FAR_SCALES["float32"])
+    trials = [*plans.values(small, floating), *plans.special(small)]
+    trials += [Trial(f"values around {scale:g}", Variation("normal", scale), small) for scale in scales]
+    trials += [Trial("small negative integers", Variation(integers=(-2, 2)), small)]
+    trials += [Trial("large integers", Variation(integers="any_bits"))] if small else []  # a longer sum wraps sooner
+    trials = [replace(one, variation=replace(one.variation, ignores_ranges=True)) for one in trials]
+    match = contest.match
+    return [one for one in trials if match.references(one) != match.references(replace(one, variation=Variation()))]
 
 
 def _differing(contest: Contest, trials: Iterable[Trial], **changes: Any) -> Iterator[Tried]:
@@ -41,19 +72,14 @@ def _differing(contest: Contest, trials: Iterable[Trial], **changes: Any) -> Ite
                 yield tried
 
 
-def _on_other_values(contest: Contest, idea: Idea, given: Tried) -> Vetted | None:
-    small, labels = contest.small, []
-    for tried in _differing(contest, plans.values(small, contest.settings.dtype)):
-        if not (tried.trial.is_extreme and idea.caveats):
-            return None
-        labels.append(tried.trial.label)
-    labels += [tried.trial.label for tried in _differing(contest, plans.special(small))]
-    caveats = [f"differs on {_listed(labels)}"] if labels else []
-    if any(_differing(contest, [Trial("", plans.NORMAL, small)], backward=True)):
-        caveats.append("its gradient differs")
-    elif any(_differing(contest, [Trial("", plans.TIES, small)], backward=True)):
-        caveats.append("its gradient differs at ties or zeros")
-    return Vetted(given.judged.max_error, caveats)
+def _in_training(contest: Contest) -> tuple[str, ...]:
+    for variation, caveat in (
+        (plans.NORMAL, "its gradient differs"),
+        (plans.TIES, "its gradient differs at ties or zeros"),
+    ):
+        if any(_differing(contest, [Trial("", variation, contest.small)], backward=True)):
+            return (caveat,)
+    return ()
 
 
 def _listed(labels: list[str]) -> str:

@@ -16,7 +16,7 @@ from benchmark.core.errors import one_line
 from benchmark.core.rows.comparison import ComparisonRow
 from benchmark.core.units import plural
 from benchmark.core.verdicts import is_plain_noise
-from benchmark.core.vocabulary import FAILURES, Status, Verdict
+from benchmark.core.vocabulary import FAILURES, Flag, Status, Verdict
 
 _BROKEN = (Verdict.MISMATCH, Verdict.FAILED)
 _NOT_RUN = (Status.SKIPPED, Status.ABSENT)
@@ -99,4 +99,7 @@ def _what_passed(rows: Sequence[ComparisonRow]) -> str:
         "skipped on both sides": sum(map(_is_skipped, rows)),
     }
     others = ", ".join(f"{plural(count, 'row')} {name}" for name, count in counts.items() if count)
-    return f"every case was compared, apart from {others}" if others else "every case was compared"
+    compared = f"every case was compared, apart from {others}" if others else "every case was compared"
+    if random := sum(Flag.SHAPES_ONLY in row.flags for row in rows):
+        return f"{compared}; the values of {plural(random, 'row')} are random, and were not checked"
+    return compared

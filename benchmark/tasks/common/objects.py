@@ -78,7 +78,8 @@ class Objects:
     are_lent: bool = False  # they stay in this process, and nothing is pickled
     rules: dict[str, Rule] = field(default_factory=dict)
     tensors: dict[str, Any] = field(default_factory=dict)  # pickled, unless they are lent
-    modules: list[Any] = field(default_factory=list)  # that are lent
+    lent: list[Any] = field(default_factory=list)  # functions, modules and other objects
+    pickled_code: list[Any] = field(default_factory=list)  # the functions and classes in all that was pickled
     labels: dict[str, Label] = field(default_factory=dict)  # by the name of the function that stands for it
     devices: list[str] = field(default_factory=list)  # of the tensors
     _seen: dict[int, tuple[Any, Any]] = field(default_factory=dict)  # by id, which holding the object keeps its own
@@ -125,15 +126,17 @@ class Objects:
     def pickled(self, value: Any, name: str) -> bytes:
         import cloudpickle
 
-        reduce, file, unreachable = self.reduce, io.BytesIO(), set()
+        reduce, code, file, unreachable = self.reduce, self.pickled_code, io.BytesIO(), set()
 
         class Pickler(cloudpickle.Pickler):
             def reducer_override(self, one: Any) -> Any:
-                home = sys.modules.get(one.__module__) if isinstance(one, type | types.FunctionType) else None
+                is_code = isinstance(one, type | types.FunctionType)
+                code.extend([one] if is_code else [])
+                home = sys.modules.get(one.__module__) if is_code else None
                 if home and home not in unreachable and _is_off_the_path(home):
                     unreachable.add(home)
                     cloudpickle.register_pickle_by_value(home)
-                return reduce(one) or super().reducer_override(one)
+                return reduce(one) or _kernel_as_function(one) or super().reducer_override(one)
 
         try:
             Pickler(file).dump(value)
@@ -153,6 +156,7 @@ class Objects:
 
     def _register(self, value: Any, rule: Callable[[str, str], Rule]) -> str:
         if id(value) not in self._seen:
+            self.lent += [value] if self.are_lent else []
             own = getattr(getattr(value, "func", value), "__name__", type(value).__name__).strip("<>")
             own = f"{own}_" if keyword.iskeyword(own) else own if own.isidentifier() else "function"
             name = next(
@@ -165,7 +169,6 @@ class Objects:
         """Unless it is lent, each use gets a copy of its own, made outside the timing."""
         if is_of_torch(value, "nn.Module"):
             self.devices += [str(weight.device) for weight in value.parameters()][:1]
-            self.modules += [value] if self.are_lent else []
         loader = (lambda: value) if self.are_lent else partial(pickle.loads, self.pickled(value, type(value).__name__))
         name = self._register(value, partial(Rule, function=loader, backward=False))
         return Let(f"the_{name.removeprefix('user.')}", Call(name))
@@ -211,6 +214,12 @@ class Objects:
             )
             self._seen[id(tensor)] = tensor, Named(f"x{len(self.tensors) - 1}", spec)
         return self._seen[id(tensor)][1]
+
+
+def _kernel_as_function(value: Any) -> Any:
+    """Reduce a Triton kernel to its function, which each worker decorates in its own way."""
+    is_kernel = type(value).__module__.startswith("triton.") and type(value).__name__.endswith("Function")
+    return (sys.modules["triton"].jit, (value.fn,)) if is_kernel else None
 
 
 def _require_callable(subject: Any) -> None:

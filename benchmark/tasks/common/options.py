@@ -10,6 +10,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from benchmark.core import module_state
 from benchmark.core.cases import Case, Variables, read_variables
 from benchmark.core.commands import runnable_path
 from benchmark.core.errors import UsageError
@@ -59,7 +60,15 @@ class LoadOptions(Command):
     def user_objects(self) -> UserObjects:
         """What this program has registered, and the objects that it gave."""
         rules = {name: self.objects.pickled(rule, name) for name, rule in (USER_RULES | self.objects.rules).items()}
-        return UserObjects(tuple(entry or "." for entry in sys.path) if rules else (), rules, self.objects.tensors)
+        code = [*self.objects.pickled_code] if self.runs_own_modules else []
+        state = module_state.capture(code, lambda value: self.objects.pickled(value, "a module's value"))
+        path = tuple(entry or "." for entry in sys.path) if rules else ()
+        return UserObjects(path, rules, self.objects.tensors, tuple(state))
+
+    @property
+    def runs_own_modules(self) -> bool:
+        """Whether workers stand for this program. Another version of its code must keep its own state."""
+        return True
 
     def command_for(self, cases: Iterable[Case], line: str) -> str | None:
         return None if any(case.is_from_python for case in cases) else line

@@ -37,6 +37,7 @@ def compare(
         name if isinstance(one, Result) else public_path(str(one)) for name, one in zip(NAMES, (base, new), strict=True)
     ]
     a, b = read_runs((base, new), labels)
+    is_one_run = gate is not None and a.rows == b.rows
     ours, theirs = ({name: one.plain.environments[name] for name in one.environments} for one in (a, b))
     varying = varying_settings(a.rows) + varying_settings(b.rows)
     keys = [name for name in KEY_SETTINGS if name in varying and name not in ignored]
@@ -63,6 +64,7 @@ def compare(
         problems += [
             f"{label} was read only in part" for one, label in zip((a, b), labels, strict=True) if one.warnings
         ]
+        problems += ["both sides hold the same run"] if is_one_run else []
         result.header["gate"] = gate.judge(rows, problems, needs_comparison=True)
     return result
 

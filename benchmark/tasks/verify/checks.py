@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,8 +14,10 @@ from benchmark.core.dtypes import dtype_of
 from benchmark.core.trials import Edit, Habit, Variation
 from benchmark.core.vocabulary import CheckName, Flag, Outcome, Status
 from benchmark.execute.processes import Refused
-from benchmark.tasks.verify import plans
+from benchmark.tasks.verify import plans, training
 from benchmark.tasks.verify.contest import Contest, Invalid, Tried
+from benchmark.tasks.verify.coverage import coverage
+from benchmark.tasks.verify.locating import locate
 from benchmark.tasks.verify.matches import GIVEN, Sizes, Trial
 from benchmark.tasks.verify.series import Finding, Series, skipped
 
@@ -29,7 +33,16 @@ _EDITS = {
 _BASIC = (CheckName.PRECISION, CheckName.FINISHED, CheckName.MEMORY, CheckName.STATE, CheckName.REPEATS)
 _BY_VALUES = (
     *(CheckName.STATE, CheckName.REPEATS, CheckName.VALUES, CheckName.SPECIAL, CheckName.SHAPES, CheckName.LAYOUTS),
-    *(CheckName.DTYPES, CheckName.WEIGHTS, CheckName.GRADIENTS, CheckName.RANDOM, CheckName.STRENGTH),
+    *(CheckName.DTYPES, CheckName.WEIGHTS, CheckName.EVAL, CheckName.GRADIENTS, CheckName.RANDOM),
+    *(CheckName.OFFSETS, CheckName.STRENGTH),
+)
+_OF_A_MODEL = (
+    *(CheckName.PRECISION, CheckName.MUTATION, CheckName.ALIASING, CheckName.MEMORY, CheckName.WEIGHTS),
+    *(CheckName.GRADIENTS, CheckName.RANDOM, CheckName.PATCHES, CheckName.COVERAGE),
+)
+_SENTINELS = (-100, -1)
+_NEEDS_GPU = re.compile(
+    r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|CUDA_HOME|(be|on) a? ?CUDA (tensor|device)"
 )
 
 
@@ -52,9 +65,14 @@ class Checks:
                 self.found[name] = skipped(reason)
             else:
                 self.found[name] = self._guarded(check)
+        failed = (one for one in self.found.values() if one.outcome is Outcome.FAIL)
+        if (
+            first := next((one for one in failed if one.shown_by and one.shown_by.judged.values), None)
+        ) and first.shown_by:
+            first.located = locate(self.contest, first.shown_by)
 
     def _checks(self) -> dict[CheckName, Callable[[], Finding]]:
-        judged, dtype = self.given.judged, self.contest.settings.dtype
+        judged = self.given.judged
         return {
             CheckName.OUTPUTS: self._outputs,
             CheckName.PRECISION: self._precision,
@@ -65,16 +83,19 @@ class Checks:
             CheckName.MEMORY: self._memory,
             CheckName.STATE: self._state,
             CheckName.REPEATS: self._repeats,
-            CheckName.VALUES: lambda: self._series.vary(plans.values(self._small, dtype), gauges=True),
-            CheckName.SPECIAL: lambda: self._series.vary(plans.special(self._small)),
+            CheckName.VALUES: self._values,
+            CheckName.SPECIAL: self._special,
             CheckName.SHAPES: self._shapes,
             CheckName.LAYOUTS: lambda: self._series.vary(plans.layouts(self._small)),
             CheckName.DTYPES: self._dtypes,
             CheckName.WEIGHTS: self._weights,
+            CheckName.EVAL: self._eval,
             CheckName.GRADIENTS: self._gradients,
+            CheckName.OFFSETS: self._offsets,
             CheckName.RANDOM: self._random,
-            CheckName.PATCHES: lambda: self._of_given(self.contest.observe(Habit.PATCHES)),
+            CheckName.PATCHES: self._patches,
             CheckName.STRENGTH: self._strength,
+            CheckName.COVERAGE: self._coverage,
         }
 
     def _guarded(self, check: Callable[[], Finding]) -> Finding:
@@ -98,10 +119,12 @@ class Checks:
             return "it has no outputs to compare"
         if self.contest.has_hung:
             return "it has hung"
+        if not self.contest.match.is_varied and name not in _OF_A_MODEL:
+            return "a model is tried on its own inputs"
         if name in _BY_VALUES and (basic := next(filter(self._has_failed, _BASIC), None)):
             return f"it has failed {basic}"
-        judges_values = (CheckName.PRECISION, CheckName.MEMORY, *_BY_VALUES[:4], CheckName.WEIGHTS, CheckName.GRADIENTS)
-        if self.contest.exam.only_forms and name in (*judges_values, CheckName.STRENGTH):
+        judges_values = (CheckName.PRECISION, CheckName.MEMORY, *_BY_VALUES[:4], CheckName.WEIGHTS, CheckName.EVAL)
+        if self.contest.exam.only_forms and name in (*judges_values, CheckName.GRADIENTS, CheckName.STRENGTH):
             return "the sides draw unlike random numbers"
         return None
 
@@ -114,6 +137,8 @@ class Checks:
         failure = self.given.failure
         if failure and failure.status == Status.SKIPPED:
             return skipped(failure.reason)
+        if failure and self.contest.theirs.device == "cpu" and _NEEDS_GPU.search(failure.reason):
+            return skipped(f"it needs a GPU: {failure.reason}")
         finding = self._of_given(failure.reason if failure else self.given.judged.form)
         shrunk, remark = self.contest.match.shrunk, self.contest.match.remark
         notes = "; ".join(filter(None, [shrunk and f"shrunk to fit: {shrunk}", remark]))
@@ -155,6 +180,8 @@ class Checks:
         last, errors = self.contest.try_(Trial("", sizes=self._small)), list[float]()
         for label, changes in [("", {}), *steps]:
             tried = self.contest.again(last, **changes) if label and last.is_right else last
+            if tried.is_refused and tried.failure and tried.exam.is_eval != last.exam.is_eval:
+                return skipped(f"it refuses eval mode: {tried.failure.reason}", "eval mode, which it refuses")
             if problem := tried.failure.reason if tried.failure else tried.wrong:
                 reason = f"{label or 'in a later call'}, {problem}"
                 return Finding(Outcome.FAIL, reason, tried.judged.max_error, self.given, len(errors) + 1)
@@ -177,12 +204,51 @@ class Checks:
 
     # Other inputs
 
+    def _values(self) -> Finding:
+        contest = self.contest
+        dtype = "float16" if contest.theirs.dtype == "float16" else contest.settings.dtype
+        hard = [*plans.hard_values(self._small, dtype)]
+        trials = [*plans.values(self._small, dtype), *(hard[::2] if contest.is_interpreted else hard)]
+        return self._series.vary(trials, gauges=True)
+
+    def _special(self) -> Finding:
+        posed, small = self.given.posed, self._small
+        if posed.has_structure:
+            return skipped("an input has a structure, which a NaN would break", "NaN and infinities")
+
+        def tries() -> Iterator[Tried]:
+            yield from self._series.each([*plans.special(small), *([*plans.special(None)][-1:] if small else [])])
+            for sentinel in ((place, value) for place in range(posed.integers) for value in _SENTINELS):
+                if self._is_special(*sentinel):
+                    trial = Trial(f"integers with {sentinel[1]}", sizes=small)
+                    yield from self._series.each([trial], sentinel=sentinel)
+
+        return self._series.sum_up(tries())
+
+    def _is_special(self, place: int, value: int) -> bool:
+        """Return whether the reference refuses the next lower integer, as a loss does beside its `ignore_index`."""
+        contest = self.contest
+        if contest.settings.device != "cpu":  # an index out of range would end a GPU's process
+            return False
+        with contextlib.suppress(Invalid):
+            contest.expect(Trial("", sizes=self._small), sentinel=(place, value - 1))
+            return False
+        return True
+
     def _shapes(self) -> Finding:
-        return self._series.vary(plans.shapes(self.contest.match, self._base, self.given.posed.has_weights))
+        match, has_weights = self.contest.match, self.given.posed.has_weights
+        extents = match.real_extents()
+        trials = [*plans.shapes(match, self._base, has_weights)]
+        trials += [] if self._has_failed(CheckName.VALUES) else plans.shapes_with_values(match, self._base, has_weights)
+        if self.contest.is_interpreted:
+            extents = dict.fromkeys(extents)
+        trials += [Trial("", sizes=sizes) for sizes in extents.values() if sizes]
+        unfit = [f"{name} at the file's own size" for name, sizes in extents.items() if not sizes]
+        return replace(self._series.vary(trials), untried=unfit)
 
     def _dtypes(self) -> Finding:
         if not self.dtypes:
-            return skipped(f"name more with --dtype {self.contest.settings.dtype},bfloat16")
+            return skipped(f"name more with --dtype {self.contest.settings.dtype},bfloat16", "other dtypes")
         plain = Trial("", sizes=self._small)
         return self._series.vary(
             replace(one, dtype=dtype) for dtype in self.dtypes for one in (plain, *plans.values(self._small, dtype))
@@ -192,39 +258,63 @@ class Checks:
         if not self.given.posed.has_weights:
             return skipped("the reference has none")
         if self.given.judged.lacks:
-            return skipped(self.given.judged.lacks)
+            return skipped(self.given.judged.lacks, "other weights")
         trials = [Trial("other weights", variation, self._small) for variation in (Variation(), plans.NORMAL)]
-        return self._series.vary(trials, gauges=True, other_weights=True)
+        finding = self._series.vary(trials, gauges=self.contest.match.is_varied, other_weights=True)
+        if finding.outcome is not Outcome.PASS or not self.contest.match.is_varied:
+            return finding
+        later = self._in_turn([("after its weights have changed in place", {"edit": (Edit.WEIGHTS, 0)})])
+        return replace(finding, trials=finding.trials + later.trials) if later.outcome is Outcome.PASS else later
+
+    def _eval(self) -> Finding:
+        if not self.given.posed.has_modules:
+            return skipped("the reference has no module")
+        steps = {"in eval mode": {"is_eval": True, "edit": (Edit.ALL, 0)}}
+        if self._has_passed(CheckName.WEIGHTS) or (
+            CheckName.WEIGHTS not in self.wanted and not self.given.judged.lacks
+        ):
+            steps["in eval mode, after its weights have changed"] = {"is_eval": True, "edit": (Edit.WEIGHTS, 0)}
+        return self._in_turn([*steps.items(), ("after eval mode", {"edit": (Edit.ALL, 0)})])
 
     def _gradients(self) -> Finding:
-        """Not on ties and zeros, where more than one gradient is right."""
-        contest, small = self.contest, self._small
-        other_weights = self._has_passed(CheckName.WEIGHTS)
-        first = contest.try_(GIVEN, backward=True)
-        if not first.brief.gradients:
-            return skipped("the reference has none")
-        if not first.is_right or first.judged.lacks:
-            finding = self._series.sum_up([first])
-            return replace(finding, flag=Flag.NO_BACKWARD) if finding.outcome is Outcome.SKIPPED else finding
-        trials = [
-            Trial("normal values", plans.NORMAL, small),
-            Trial("values around 10", Variation("normal", 10), small),
-            Trial("values around 0.001", Variation("normal", 1e-3), small),
-        ]
-        if self._has_passed(CheckName.SHAPES):
-            trials += [Trial("", sizes=sizes) for sizes in plans.odd(contest.match, self._base)[-2:]]
-        if self._has_passed(CheckName.LAYOUTS):
-            trials.append(Trial("transposed inputs", Variation(layout="transposed"), small))
+        varies = self.contest.match.is_varied and not self._has_failed(CheckName.VALUES)
+        in_eval_mode = self.given.posed.has_modules and not self._has_failed(CheckName.EVAL)
+        return training.gradients(self._series, self._has_passed(CheckName.WEIGHTS), in_eval_mode, varies)
 
-        def tries() -> Iterator[Tried]:
-            yield first
-            yield from self._series.each(trials, backward=True, other_weights=other_weights)
-            for layout in ("transposed", "expanded"):
-                yield from self._series.each(
-                    [Trial(f"{layout} gradients", sizes=small)], backward=True, gradient_layout=layout
-                )
+    def _offsets(self) -> Finding:
+        contest, match = self.contest, self.contest.match
+        if not contest.is_interpreted:
+            return skipped("it has run no kernel in Triton's interpreter")
+        if not (sizes := match.beyond_int32()):
+            return skipped("no input has a batch to enlarge", "offsets beyond 2^31")
+        trial = Trial("", sizes=sizes)
+        case = match.candidates(trial, self.given.posed._replace(specs=match.specs_of(trial)))[-1]
+        has_backward = self.found[CheckName.GRADIENTS].flag is not Flag.NO_BACKWARD
+        for backward in (False, True) if has_backward else (False,):
+            try:
+                problem = contest.ask_candidate(requests.TryOffsets(case, contest.theirs, backward))
+            except Refused as refusal:
+                untried = "offsets beyond 2^31" + (" in backward" if backward else "")
+                return skipped(f"it does not run on {match.describe(sizes)}: {refusal.failure.reason}", untried)
+            if problem:
+                return self._of_given(f"on {match.describe(sizes)}, {problem}")
+        return Finding(Outcome.PASS, trials=1 + has_backward)
 
-        return self._series.sum_up(tries()) if not self._has_failed(CheckName.VALUES) else self._series.sum_up([first])
+    def _patches(self) -> Finding:
+        contest = self.contest
+        is_meant = contest.their_launch.load != contest.launch.load  # to load overrides for one side
+        return self._of_given((None if is_meant else contest.observe(Habit.PATCHES)) or contest.observe(Habit.SETTINGS))
+
+    def _coverage(self) -> Finding:
+        if any(map(self._has_failed, self.found)):
+            return skipped("it has failed a check")
+        untried = {
+            "other inputs, and training mode": not self.contest.match.is_varied,
+            "its values, which are random": self.contest.exam.only_forms,
+            "a GPU, with its races and other autotuned configurations": self.contest.is_interpreted,
+            "gradients of inputs that have a structure": self.given.posed.has_structure,
+        }
+        return coverage(self.found, self.wanted, [*filter(untried.get, untried)])
 
     def _random(self) -> Finding:
         if not self.contest.is_random:

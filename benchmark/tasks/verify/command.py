@@ -10,19 +10,21 @@ from benchmark.comparison.stages import SCREENING, Stages
 from benchmark.core.call_parser import Lets
 from benchmark.core.cases import Case, Variables, cases_of
 from benchmark.core.errors import UsageError, one_line
+from benchmark.core.model_cases import is_model, model_cases
 from benchmark.core.options import changed, choice, listed, names, option, texts
 from benchmark.core.requests import IdentifyCases, SelectCases
 from benchmark.core.results import Result
 from benchmark.core.rows.checks import CheckRow
 from benchmark.core.rows.records import as_json
-from benchmark.core.settings import Settings
+from benchmark.core.settings import Launch, Settings
 from benchmark.core.stats import tidy
 from benchmark.core.trials import Variation
-from benchmark.core.vocabulary import CheckName, Flag, Outcome, Verdict
+from benchmark.core.vocabulary import CheckName, Flag, Outcome, Status, Verdict
 from benchmark.execute.jobs import Check, Job, Side
 from benchmark.execute.pool import Pool
 from benchmark.execute.progress import progress
 from benchmark.rules.user_rules import USER_RULES
+from benchmark.tasks.ab.sides import Changes, Variant, side_option
 from benchmark.tasks.common.command import now
 from benchmark.tasks.common.comparison_rows import row_of
 from benchmark.tasks.common.options import CompileOptions, PassOptions, SweepOptions
@@ -30,9 +32,10 @@ from benchmark.tasks.common.selecting import CaseOptions, CatalogueOptions
 from benchmark.tasks.verify import files
 from benchmark.tasks.verify.checks import Checks
 from benchmark.tasks.verify.contest import Contest, Invalid
-from benchmark.tasks.verify.matches import CallMatch, Match, ProblemMatch
+from benchmark.tasks.verify.matches import CallMatch, Match, ModelMatch, ProblemMatch
 from benchmark.tasks.verify.series import Finding, skipped
 
+_INTERPRET = ("TRITON_INTERPRET", "1")
 _FALSE_SPEEDS = {Flag.KEEPS_ANSWERS, Flag.BEYOND_LIMIT}
 _OF_OTHER_INPUTS = (CheckName.VALUES, CheckName.SPECIAL, CheckName.SHAPES, CheckName.LAYOUTS, CheckName.DTYPES)
 
@@ -63,6 +66,8 @@ class Verify(CompileOptions, PassOptions, CatalogueOptions):
     opperf verify 'mine.plain(x)' 'mine.fused(x)' --let 'x=T([64, 1024])' --load mine.py
     opperf verify 19_ReLU.py solution.py --set batch_size=16
     opperf verify KernelBench/level1 solutions -o verdicts.md
+    opperf verify mine.model mine.patched --load mine.py
+    opperf verify hf:distilbert/distilgpt2 --b backend=inductor
     opperf verify --op 'softmax,layer_norm' --preset quick --backend inductor
     """
 
@@ -74,20 +79,37 @@ class Verify(CompileOptions, PassOptions, CatalogueOptions):
     }
 
     calls: tuple[str, ...] = option(
-        (), "the reference and then candidates: calls, or KernelBench's files or folders", "CALL", texts, positional="*"
+        (),
+        "the reference, then candidates: calls, models, or KernelBench's files or folders",
+        "CALL",
+        texts,
+        positional="*",
     )
     let: Lets = changed(CaseOptions, "let")
     sweep: Variables | None = changed(SweepOptions, "sweep")
     set: Mapping[str, Any] | None = option(
         None, "change a constant of the problem's file", "NAME=VALUE", _read_constants, repeatable=True
     )
+    a: Changes = side_option("the reference")
+    b: Changes = side_option("the candidates")
     skip: tuple[CheckName, ...] = _checks_option(f"leave out some of {', '.join(CheckName)}")
     only: tuple[CheckName, ...] = _checks_option("make just these checks")
     time: bool = option(True, "do not time the candidates that pass")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._variants = a, b = Variant.read(self.a, self.launch), Variant.read(self.b, self.launch)
+        b.tell_secrets_from(a)
         self._has_files = any(map(files.names_code, self.calls))
+        are_models = {
+            not self._has_files and is_model(text) and text.partition(".")[0] not in dict(self.let)
+            for text in self.calls
+        }
+        if len(are_models) > 1:
+            raise UsageError("give models or calls, not both; a call has its arguments, as in mine.swish(T([64]))")
+        self._has_models = True in are_models
+        if False in (a.repeat, b.repeat):
+            raise UsageError("verify takes single calls, so no-repeat means nothing to it")
         self._backends = list(dict.fromkeys(one.backend for one in self.asked))
         self._dtypes = list(dict.fromkeys(one.dtype for one in self.asked))
         if len({replace(one, backend="", dtype="") for one in self.asked}) > 1:
@@ -100,30 +122,48 @@ class Verify(CompileOptions, PassOptions, CatalogueOptions):
             raise UsageError("--set changes a problem's file; for calls, write --sweep n=64,256")
         if self.calls and (self.category or self.op):
             raise UsageError("give calls, or narrow the catalogue with --category and --op, not both")
-        if len(self.calls) < 2 and self._backends == ["eager"]:
-            raise UsageError("give a reference and a candidate, as calls or as files; or name a --backend")
+        if len(self.calls) < 2 and self._backends == ["eager"] and not (a.words or b.words):
+            raise UsageError("give a reference and a candidate; or say how one differs, with --backend or --b")
         self._pairs = files.pairs(self.calls[0], self.calls[1:]) if self._has_files else []
-        self._named = (
-            [] if self._has_files else cases_of(self.calls, self.sweep or {}, {}, together=True, lets=self.let)
-        )
+        self._named = self._named_cases()
         if any(len(case.calls) > 1 for case in self._named):
             raise UsageError("verify takes single calls, and varies their shapes itself")
         left_out = {*self.skip, *([] if self.time else [CheckName.SPEED])}
         left_out |= {*([] if "backward" in self.passes else [CheckName.GRADIENTS])}
-        self._wanted = [name for name in self.only or CheckName if name not in left_out]
+        only = [*self.only, CheckName.COVERAGE] if self.only else CheckName
+        self._wanted = [name for name in only if name not in left_out]
+
+    def _named_cases(self) -> list[Case]:
+        if self._has_models:
+            return [*model_cases(self.calls, self.sweep or {}, {})]
+        return [] if self._has_files else cases_of(self.calls, self.sweep or {}, {}, together=True, lets=self.let)
+
+    @property
+    def runs_own_modules(self) -> bool:
+        return self._variants[0].launch == self._variants[1].launch
+
+    def _settle(self, pool: Pool, variant: Variant, backend: str) -> tuple[Launch, Settings]:
+        """Without a GPU, Triton has to be told to interpret before it is imported."""
+        asked = variant.applied_to(replace(self.asked[0], backend=backend))
+        if asked.device in (None, "cpu"):
+            launch = replace(variant.launch, env=(_INTERPRET, *variant.launch.env))
+            if (settled := pool.settle(launch, asked).settings).device == "cpu":
+                return launch, settled
+        return variant.launch, pool.settle(variant.launch, asked).settings
 
     def execute(self) -> Result:
         result = Result("verify", header={"created": now(), "complete": False})
         with Pool(self.user_objects(), self.warn) as pool:
-            settings = pool.settle(self.launch, replace(self.asked[0], backend="eager")).settings
-            for backend in self._backends:
-                pool.settle(self.launch, replace(settings, backend=backend))
-            environment = result.add_environment(pool.environment(self.launch, settings))
-            matches = list(self._matches(pool, settings))
+            a, b = self._variants
+            self._ours = self._settle(pool, a, "eager")
+            each = [self._settle(pool, b, backend) for backend in self._backends]
+            self._theirs = {settings.backend: (launch, settings) for launch, settings in each}
+            environment = result.add_environment(pool.environment(*each[0]))
+            matches = list(self._matches(pool))
             try:
                 with progress(self.progress_label("verifying"), len(matches)) as advance:
                     for match in matches:
-                        for row in self._rows(pool, match, settings, is_alone=len({m.reference for m in matches}) == 1):
+                        for row in self._rows(pool, match, is_alone=len({m.reference for m in matches}) == 1):
                             row.environment = environment
                             result.rows.append(as_json(row))
                         advance(1)
@@ -132,26 +172,43 @@ class Verify(CompileOptions, PassOptions, CatalogueOptions):
                 if not result.rows:
                     raise
                 self.was_interrupted = True
+        result.header["passed"] = self._has_passed(result)
         return result
 
-    def _matches(self, pool: Pool, settings: Settings) -> Iterator[Match]:
+    def _has_passed(self, result: Result) -> bool:
+        """Each named candidate has to be checked. The catalogue has operators that a backend or a device lacks."""
+        verdicts = {row["verdict"] for row in result.rows}
+        is_unchecked = any(
+            row["check"] == CheckName.OUTPUTS and row["verdict"] == Outcome.SKIPPED for row in result.rows
+        )
+        is_whole = result.header["complete"] and not (is_unchecked and self.calls)
+        return is_whole and Outcome.PASS in verdicts and Outcome.FAIL not in verdicts
+
+    def _matches(self, pool: Pool) -> Iterator[Match]:
+        (launch, settings), (their_launch, _) = self._ours, next(iter(self._theirs.values()))
         if self._has_files:
-            yield from (ProblemMatch(problem, solution, self.set or {}) for problem, solution in self._pairs)
+            for problem, solution in self._pairs:
+                yield ProblemMatch(problem, solution, self.set or {}, next(iter(self._theirs)))
             return
         named = [self.objects.marked(case, USER_RULES) for case in self._named]
-        cases = pool.plan(self.launch, IdentifyCases(named) if named else SelectCases(self.selection, settings.dtype))
-        each = len(cases) // max(len(self.calls), 1)
-        for place, reference in enumerate(cases[:each]):
-            for candidate in cases[place + each :: each] or [reference]:
-                backends = [one for one in self._backends if one != "eager" or len(self.calls) > 1]
-                yield from (CallMatch(reference, candidate, backend) for backend in backends)
+        each = len(named) // max(len(self.calls), 1)
+        references = pool.plan(
+            launch, IdentifyCases(named[:each]) if named else SelectCases(self.selection, settings.dtype)
+        )
+        candidates = pool.plan(their_launch, IdentifyCases(named[each:])) if named[each:] else []
+        backends = [one for one, other in self._theirs.items() if other != self._ours or candidates]
+        for place, reference in enumerate(references):
+            for candidate in candidates[place::each] if candidates else [reference]:
+                kind = ModelMatch if self._has_models else CallMatch
+                yield from (kind(reference, candidate, backend) for backend in backends or self._theirs)
 
-    def _rows(self, pool: Pool, match: Match, settings: Settings, is_alone: bool) -> list[CheckRow]:
+    def _rows(self, pool: Pool, match: Match, is_alone: bool) -> list[CheckRow]:
         """Among several references, one that does not run costs only its own rows."""
-        contest = Contest(pool, match, self.launch, settings, self.plan(SCREENING))
+        launch, settings = self._ours
+        contest = Contest(pool, match, launch, settings, self.plan(SCREENING), self._theirs[match.backend])
         checks = Checks(contest, self._wanted, self._dtypes[1:])
         try:
-            match.start(pool, self.launch, str(settings.device))
+            match.start(pool, launch, str(settings.device))
             checks.run()
         except (Invalid, UsageError) as error:
             reason = f"the reference fails: {error}" if isinstance(error, Invalid) else str(error)
@@ -165,7 +222,7 @@ class Verify(CompileOptions, PassOptions, CatalogueOptions):
     def _row(self, contest: Contest, name: CheckName, finding: Finding) -> CheckRow:
         match, error = contest.match, finding.max_error
         row = CheckRow(
-            **replace(contest.settings, backend=match.backend).as_dict(),
+            **contest.theirs.as_dict(),
             case=match.reference.short_name,
             candidate=match.candidate.short_name,
             check=name.value,
@@ -176,24 +233,37 @@ class Verify(CompileOptions, PassOptions, CatalogueOptions):
             refused=finding.refused,
             asked=None if name in self._wanted or name is CheckName.OUTPUTS else False,
         )
-        row.command = self._command(match, name, finding, row.settings)
+        row.where, row.layers = finding.located or (None, None)
+        row.command = self._command(match, name, finding, self._common_settings(contest))
         row.flags = [*filter(None, [finding.flag, None if row.command else Flag.FROM_PYTHON])]
         return row
+
+    def _common_settings(self, contest: Contest) -> dict[str, Any]:
+        """Return those that a command gives to both sides, before --a and --b change them."""
+        (a, b), ours, theirs = self._variants, contest.settings.as_dict(), contest.theirs.as_dict()
+        common = {name: (theirs if name in a.settings else ours)[name] for name in ours}
+        return common | {
+            "backend": "eager" if "backend" in b.settings else theirs["backend"],
+            "switches": self.asked[0].switches,
+        }
 
     def _command(self, match: Match, name: CheckName, finding: Finding, settings: dict[str, Any]) -> str | None:
         """A failure's inputs become the given ones, as far as a command can spell them."""
         cases: list[Case] = [match.reference, match.candidate]
         if finding.outcome is Outcome.FAIL and (tried := finding.shown_by):
             cases, settings["dtype"] = [tried.reference, tried.candidate], tried.trial.dtype or settings["dtype"]
-            if name in _OF_OTHER_INPUTS and (isinstance(match, CallMatch) or tried.trial.variation == Variation()):
+            if tried.exam.sentinel:
+                cases = [match.reference, match.candidate]
+            elif name in _OF_OTHER_INPUTS and (isinstance(match, CallMatch) or tried.trial.variation == Variation()):
                 name = CheckName.PRECISION if tried.wrong else CheckName.MUTATION
             elif name is CheckName.DTYPES:
                 name = CheckName.VALUES
         elif name is CheckName.DTYPES:
             settings["dtype"] = ",".join(self._dtypes)
-        only = [] if name in (CheckName.STRENGTH, CheckName.SPEED) else ["--only", name]
+        a, b = self._variants
+        only = [] if name in (CheckName.STRENGTH, CheckName.COVERAGE, CheckName.SPEED) else ["--only", name]
         shown = {key: value for key, value in settings.items() if key not in self.without}
-        return self.command_for(cases, self.line([*match.words(*cases), *only], shown))
+        return self.command_for(cases, self.line([*match.words(*cases), *only], shown, a=a.words, b=b.words))
 
     def _speed(self, checks: Checks) -> Iterator[CheckRow]:
         contest, found = checks.contest, checks.found
@@ -204,17 +274,21 @@ class Verify(CompileOptions, PassOptions, CatalogueOptions):
             reason = "it was not asked for" if is_right else "only a candidate that passes is timed"
             yield self._row(contest, CheckName.SPEED, skipped(reason))
             return
+        if contest.is_interpreted:
+            yield self._row(contest, CheckName.SPEED, skipped("the time of Triton's interpreter means nothing"))
+            return
         given, is_problem = checks.given, isinstance(contest.match, ProblemMatch)
         has_backward = found[CheckName.GRADIENTS].outcome is Outcome.PASS and not is_problem
         passes = tuple(name for name in self.passes if name == "forward" or has_backward) or ("forward",)
-        theirs = replace(contest.settings, backend=contest.match.backend)
-        sides = Side(given.reference, contest.settings, self.launch), Side(given.candidate, theirs, self.launch)
+        theirs = Side(given.candidate, contest.theirs, contest.their_launch)
+        sides = Side(given.reference, contest.settings, contest.launch), theirs
         exam = contest.exam
-        is_comparable = given.judged.is_close and not (exam.copies_weights or exam.is_eval or exam.only_forms)
+        is_comparable = not (exam.copies_weights or exam.is_eval or exam.only_forms)
         stages = Stages(contest.pool, replace(contest.plan, passes=passes))
         stages.run([Job(sides, Check.FIRST_SIDE if is_comparable else None, apart=True)])
         for timed in map(row_of, stages.found[0]):
             is_false = timed.verdict in (Verdict.MISMATCH, Verdict.FAILED) or not _FALSE_SPEEDS.isdisjoint(timed.flags)
+            is_false |= (timed.statuses or [])[1:] == [Status.TIMEOUT]
             outcome = Outcome.FAIL if is_false else Outcome.PASS if timed.ratio else Outcome.SKIPPED
             row = self._row(contest, CheckName.SPEED, Finding(outcome, timed.reason))
             row.direction, row.flags = timed.direction, list(dict.fromkeys([*row.flags, *timed.flags]))
@@ -224,9 +298,4 @@ class Verify(CompileOptions, PassOptions, CatalogueOptions):
             yield row
 
     def has_failed(self, result: Result) -> bool:
-        return not has_passed(result)
-
-
-def has_passed(result: Result) -> bool:
-    verdicts = {row["verdict"] for row in result.rows}
-    return Outcome.PASS in verdicts and Outcome.FAIL not in verdicts
+        return not result.header["passed"]

@@ -52,10 +52,20 @@ class Tried:
 
 
 class Contest:
-    def __init__(self, pool: Pool, match: Match, launch: Launch, settings: Settings, plan: Plan) -> None:
+    def __init__(
+        self,
+        pool: Pool,
+        match: Match,
+        launch: Launch,
+        settings: Settings,
+        plan: Plan,
+        other: tuple[Launch, Settings] | None = None,
+    ) -> None:
+        """`other` is how the candidate runs, where more than the match's backend sets it apart."""
         self.pool, self.match, self.launch, self.settings, self.plan = pool, match, launch, settings, plan
+        self.their_launch, self.theirs = other or (launch, replace(settings, backend=match.backend))
         self.exam = Exam()  # what the first trial has shown to suit the sides
-        self.has_hung = self.is_random = False
+        self.has_hung = self.is_random = self.is_interpreted = False
         self._has_built = False
 
     def ask_reference(self, request: Request[Reply]) -> Reply:
@@ -76,7 +86,7 @@ class Contest:
         )
         self._has_built = True
         try:
-            return self.pool.ask(self.pool.worker(self.launch, self.settings, "candidate"), request, seconds)
+            return self.pool.ask(self.pool.worker(self.their_launch, self.theirs, "candidate"), request, seconds)
         except Refused as refusal:
             self.has_hung |= refusal.failure.status == Status.TIMEOUT
             self._has_built &= not refusal.failure.fatal
@@ -87,7 +97,7 @@ class Contest:
         """What the reference and a backend have imported, the next match's workers start with."""
         if self.match.backend != "eager" and not self.has_hung:
             with contextlib.suppress(Refused):
-                self.pool.note_imports(self.launch, self.ask_candidate(requests.Release()))
+                self.pool.note_imports(self.their_launch, self.ask_candidate(requests.Release()))
         with contextlib.suppress(Invalid):
             self.pool.note_imports(self.launch, self.ask_reference(requests.Release()))
         self.pool.retire_workers()
@@ -96,6 +106,8 @@ class Contest:
         """Tries the given inputs. That shows how both sides get equal weights, and what to do about randomness."""
         first = self.try_(GIVEN)
         self.match.learn(first.posed)
+        if self.is_interpreted:
+            self.match.shrink_for_interpreter()
         self.is_random = first.brief.is_random
         ways: list[dict[str, Any]] = [{"copies_weights": True}] if first.posed.has_weights else []
         if self.is_random and first.posed.has_modules and first.judged.values:
@@ -131,13 +143,18 @@ class Contest:
                 return self._on(reference, trial, exam, settings)
         return self._on(last, trial, exam, settings)
 
+    def expect(self, trial: Trial, **changes: Any) -> None:
+        """Run only the reference. Raises Invalid."""
+        self.ask_reference(requests.Pose(self.match.references(trial)[-1], self.settings, self.plan.seed))
+        self.ask_reference(requests.Expect(replace(self.exam, **changes), self.theirs))
+
     def _on(self, reference: Case, trial: Trial, exam: Exam, settings: Settings) -> Tried:
+        theirs = replace(self.theirs, dtype=trial.dtype or self.theirs.dtype)
         posed = self.ask_reference(requests.Pose(reference, settings, self.plan.seed))
-        brief, found = self.ask_reference(requests.Expect(exam)), []
-        for candidate in self.match.candidates(trial, posed):
+        brief, found = self.ask_reference(requests.Expect(exam, theirs)), []
+        for candidate in self.match.candidates(trial, posed, keeps_dtypes=theirs.dtype != settings.dtype):
             tried = Tried(trial, exam, reference, candidate, posed, brief, Judged())
             try:
-                theirs = replace(settings, backend=self.match.backend)
                 self._share(posed, self.ask_candidate(requests.Pose(candidate, theirs, self.plan.seed)))
                 self._answer(tried)
             except Refused as refusal:
@@ -156,12 +173,13 @@ class Contest:
 
     def _answer(self, tried: Tried) -> None:
         answer = self.ask_candidate(requests.Attempt(tried.exam, tried.brief))
-        tried.judged = self.ask_reference(requests.Judge(answer, self.match.backend != "eager"))
+        self.is_interpreted |= answer.is_interpreted
+        tried.judged = self.ask_reference(requests.Judge(answer))
 
     def again(self, last: Tried, **changes: Any) -> Tried:
         """On the sides as the last trial left them."""
         exam = replace(self.exam, **changes)
-        tried = replace(last, exam=exam, brief=self.ask_reference(requests.Expect(exam)), judged=Judged())
+        tried = replace(last, exam=exam, brief=self.ask_reference(requests.Expect(exam, self.theirs)), judged=Judged())
         try:
             self._answer(tried)
         except Refused as refusal:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +19,18 @@ from benchmark.core.requests import FitProblem
 from benchmark.core.settings import Launch
 from benchmark.core.tensor_spec import T, Values
 from benchmark.core.trials import Posed, ProblemCase, Variation
+from benchmark.core.trials import Sizes as FittedSizes
 from benchmark.execute.pool import Pool
+from benchmark.rules.domains import WHOLE
 
 Sizes = Mapping[Any, int]
 
 _SMALL_ELEMENTS = 2**17  # of a call's inputs, in all trials but those of the given sizes
 # Of all that a problem's call holds and makes: on a CPU, on an accelerator, and in those other trials.
 _FITTING, _FITTING_DEVICE, _FITTING_SMALL = 2**23, 2**26, 2**18
+_INTERPRETED_ELEMENTS, _INTERPRETED_ROWS = 2**12, 4  # Triton's interpreter takes milliseconds for each program
+_FITTING_EXTENT, _MOST_FOR_AN_EXTENT = 2**20, 2**26  # where one of a problem's sizes is as its file has it
+_BEYOND_INT32 = 2**31 + 2**28
 _LEAST_LITERAL = 4  # a smaller number in a call is more often a dimension than a size
 
 
@@ -34,7 +40,6 @@ class Trial:
     variation: Variation = field(default_factory=Variation)
     sizes: Sizes | None = None  # None: the given ones
     dtype: str | None = None
-    is_extreme: bool = False  # its values are where two right spellings may differ
 
     @property
     def is_empty(self) -> bool:
@@ -52,9 +57,11 @@ class Match(ABC):
     groups: list[list[Hashable]]  # sizes that may have to change together
     shrunk = ""  # how the given sizes differ from those that were asked for
     remark = ""
+    is_varied = True  # otherwise it is tried only on the given inputs
 
     def __init__(self, reference: Case, candidate: Case, backend: str = "eager") -> None:
         self.reference, self.candidate, self.backend = reference, candidate, backend
+        self.is_one_call = reference is candidate  # it was given once, for two settings
 
     def start(self, pool: Pool, launch: Launch, device: str) -> None:  # noqa: B027
         """Before the first trial."""
@@ -62,11 +69,26 @@ class Match(ABC):
     def learn(self, posed: Posed) -> None:  # noqa: B027
         """From the reference on the given inputs."""
 
+    def shrink_for_interpreter(self) -> None:  # noqa: B027
+        """Make `small` smaller still."""
+
+    def real_extents(self) -> dict[str, Sizes | None]:
+        """For each size that was shrunk to fit, sizes in which it is as it was; None if those would not fit."""
+        return {}
+
+    def beyond_int32(self) -> Sizes | None:
+        """Return sizes with so large a batch that an input has more than 2^31 elements."""
+        return None
+
+    def specs_of(self, trial: Trial) -> list[T]:
+        """Return the inputs of a call, without asking the reference."""
+        return []
+
     @abstractmethod
     def references(self, trial: Trial) -> list[Case]: ...
 
     @abstractmethod
-    def candidates(self, trial: Trial, posed: Posed) -> list[Case]: ...
+    def candidates(self, trial: Trial, posed: Posed, keeps_dtypes: bool = False) -> list[Case]: ...
 
     @abstractmethod
     def words(self, reference: Case, candidate: Case) -> list[str]:
@@ -105,12 +127,32 @@ class CallMatch(Match):
         by_value = _grouped({key: size for key, size in self.sizes.items() if size > 1})
         ends = {key: (size, key[1] - len(specs[key[0]].shape)) for key, size in self.sizes.items() if size > 1}
         self.groups = by_value + [group for group in _grouped(ends) if group not in by_value]
-        self.small = small = dict(self.sizes)
-        while self._elements(small) > _SMALL_ELEMENTS and by_value:
-            group = max(by_value, key=lambda keys: small[keys[0]])
+        self._by_value = by_value
+        self.small = self._shrunk(self.sizes, _SMALL_ELEMENTS)
+
+    def _shrunk(self, sizes: Sizes, elements: int) -> Sizes:
+        small = dict(sizes)
+        while self._elements(small) > elements and self._by_value:
+            group = max(self._by_value, key=lambda keys: small[keys[0]])
             if small[group[0]] < _LEAST_LITERAL:
                 break
             small |= dict.fromkeys(group, small[group[0]] // 2)
+        return small
+
+    def shrink_for_interpreter(self) -> None:
+        batch, row = self.ends
+        fewer = {key: min(self.sizes[key], _INTERPRETED_ROWS) for key in batch if batch != row}
+        self.small = self._shrunk({**self.sizes, **fewer}, _INTERPRETED_ELEMENTS)
+
+    def beyond_int32(self) -> Sizes | None:
+        """Without a batch of several, the first input's first axis grows."""
+        batch, sizes = (
+            self.ends[0] or [key for key, size in self.sizes.items() if key[1] == 0 and size == 1],
+            self.sizes,
+        )
+        while batch and 0 < max(map(math.prod, self._shapes(sizes))) < _BEYOND_INT32:
+            sizes = {**sizes, **dict.fromkeys(batch, sizes[batch[0]] + sizes[batch[0]] // 4 + 1)}
+        return sizes if batch else None
 
     def _shapes(self, sizes: Sizes) -> list[tuple[int, ...]]:
         return [tuple(sizes[n, axis] for axis in range(len(spec.shape))) for n, spec in enumerate(self._specs)]
@@ -124,17 +166,26 @@ class CallMatch(Match):
     def _varied(self, trial: Trial) -> list[T]:
         """Values that the user wrote out are the domain, and those of a generator have a structure. Both stay."""
         found, is_first = [], True
+        has_floats = any(dtype_of(one.dtype or "f32").kind in ("float", "complex") for one in self._resolved)
         for spec, known, span, shape in zip(
             self._specs, self._resolved, self._spans, self._shapes(trial.sizes or self.sizes), strict=True
         ):
             if shape != spec.shape:
                 spec = spec._with(shape=shape, stride=None, values=span or spec.values)
             is_floating = dtype_of(known.dtype or "f32").kind in ("float", "complex")
-            is_free = span or (spec.values is None and not isinstance(known.values, str))
+            is_freed = trial.variation.ignores_ranges and isinstance(known.values, tuple)
+            is_free = span or is_freed or (spec.values is None and not isinstance(known.values, str))
             if is_floating and is_free and (is_first or not trial.variation.first_only):
                 spec, is_first = trial.variation.drawn(spec), False
+            # Real integers beside floats are more often lengths or offsets than data.
+            is_data = is_freed or (span and not has_floats) or (spec.values is None and known.values == WHOLE)
+            if trial.variation.integers and is_data and dtype_of(known.dtype or "f32").kind in ("int", "uint"):
+                spec = spec._with(values=trial.variation.integers)
             found.append(trial.variation.stored(spec))
         return found
+
+    def specs_of(self, trial: Trial) -> list[T]:
+        return self._varied(trial)
 
     def _with_literals(self, call: Call, sizes: Sizes | None) -> Call:
         """As in `layer_norm(x, [768])` and `nn.Linear(768, 64)`."""
@@ -148,11 +199,12 @@ class CallMatch(Match):
         calls = dict.fromkeys([call, self._with_literals(call, trial.sizes)])
         return [replace(self.reference, calls=(one,)) for one in calls]
 
-    def candidates(self, trial: Trial, posed: Posed) -> list[Case]:
+    def candidates(self, trial: Trial, posed: Posed, keeps_dtypes: bool = False) -> list[Case]:
         """Its inputs get the values of the reference's, whatever domain its own operators have."""
         call = self.candidate.calls[0]
         specs = []
         for own, given, wanted in zip(tensors_of(call), self._specs, posed.specs, strict=True):
+            wanted = wanted._with(dtype=own.dtype) if keeps_dtypes else wanted
             keeps = (own.layout, own.stride) != (given.layout, given.stride) and own.shape == wanted.shape
             specs.append(wanted._with(layout=own.layout, stride=own.stride) if keeps else wanted)
         call = with_tensors(call, specs)
@@ -163,7 +215,7 @@ class CallMatch(Match):
         """Values that are a domain's stay unsaid, so that the command varies them again."""
         written = tensors_of(reference.calls[0])
         texts = [str(with_tensors(case.calls[0], written)) for case in (reference, candidate)]
-        return texts[:1] if self.backend != "eager" and texts[0] == texts[1] else texts
+        return texts[:1] if self.is_one_call else texts
 
     def describe(self, sizes: Sizes) -> str:
         return " and ".join(str(list(shape)) for shape in self._shapes(sizes))
@@ -192,22 +244,47 @@ class ProblemMatch(Match):
     reference: ProblemCase
     candidate: ProblemCase
 
-    def __init__(self, problem: str, solution: str, constants: Mapping[str, Any]) -> None:
+    def __init__(self, problem: str, solution: str, constants: Mapping[str, Any], backend: str = "eager") -> None:
         reference = ProblemCase(name=problem, op=public_path(problem), fixed=tuple(constants.items()))
-        super().__init__(reference, replace(reference, solution=solution))
+        super().__init__(reference, replace(reference, solution=solution), backend)
         self._set = dict(constants)
         if not Path(problem).samefile(solution) and b"ModelNew" not in Path(solution).read_bytes():
             self.remark = "the file has no ModelNew, so its Model is the candidate"
 
     def start(self, pool: Pool, launch: Launch, device: str) -> None:
         most = _FITTING if device == "cpu" else _FITTING_DEVICE
-        self._own, self.sizes, self._of_inputs = pool.plan(launch, FitProblem(self.reference, most, [*self._set]))
-        self.small = pool.plan(launch, FitProblem(self._case(self.reference, Trial("")), _FITTING_SMALL, [])).fitted
+        self._plan = partial(pool.plan, launch)
+        self._own, self.sizes, self._of_inputs, _ = self._plan(FitProblem(self.reference, most, [*self._set]))
+        self.small = self._fitted(self.sizes, _FITTING_SMALL).fitted
         singles: list[list[Hashable]] = [[name] for name in self._of_inputs if self.sizes[name] > 1]
         equals = _grouped({name: size for name, size in self.sizes.items() if size >= _LEAST_LITERAL})
         self.groups = singles + [group for group in equals if len(group) > 1 and any([one] in singles for one in group)]
         changed = [name for name, size in self._own.items() if size != self.sizes[name]]
         self.shrunk = ", ".join(f"{name} from {self._own[name]} to {self.sizes[name]}" for name in changed)
+
+    def _fitted(self, sizes: Sizes, elements: int, pinned: Sequence[str] = ()) -> FittedSizes:
+        return self._plan(FitProblem(self._case(self.reference, Trial("", sizes=sizes)), elements, pinned))
+
+    def shrink_for_interpreter(self) -> None:
+        self.small = self._fitted(self.small, _INTERPRETED_ELEMENTS).fitted
+
+    def real_extents(self) -> dict[str, Sizes | None]:
+        """A size goes back by itself or, where it is tied to others, with its equals."""
+        found: dict[str, Sizes | None] = {}
+        for name in (name for name, size in self._own.items() if size != self.sizes[name]):
+            found[name] = None
+            for names in dict.fromkeys([(name,), tuple(one for one in self._own if self._own[one] == self._own[name])]):
+                fit = self._fitted({**self.small, **{one: self._own[one] for one in names}}, _FITTING_EXTENT, names)
+                if fit.cost <= _MOST_FOR_AN_EXTENT:
+                    found[name] = fit.fitted
+                    break
+        return found
+
+    def beyond_int32(self) -> Sizes | None:
+        """The factor comes from the cost, which counts a few tensors like the input."""
+        batch, cost = self.ends[0], self._fitted(self.small, _FITTING_SMALL).cost
+        factor = math.ceil(16 * _BEYOND_INT32 / max(cost, 1))
+        return {**self.small, **{name: self.small[name] * factor for name in batch}} if batch else None
 
     def _case(self, case: ProblemCase, trial: Trial) -> ProblemCase:
         changed = {name: size for name, size in (trial.sizes or self.sizes).items() if size != self._own[name]}
@@ -216,7 +293,7 @@ class ProblemMatch(Match):
     def references(self, trial: Trial) -> list[Case]:
         return [self._case(self.reference, trial)]
 
-    def candidates(self, trial: Trial, posed: Posed) -> list[Case]:
+    def candidates(self, trial: Trial, posed: Posed, keeps_dtypes: bool = False) -> list[Case]:
         return [self._case(self.candidate, trial)]
 
     def words(self, reference: Case, candidate: Case) -> list[str]:
@@ -229,6 +306,27 @@ class ProblemMatch(Match):
     def ends(self) -> tuple[list[Hashable], list[Hashable]]:
         singles = [keys for keys in self.groups if len(keys) == 1] or [[]]
         return singles[0], singles[-1]
+
+
+class ModelMatch(Match):
+    """A model has no size that is known to be free."""
+
+    is_varied = False
+    sizes = small = dict[Any, int]()
+    groups: list[list[Hashable]] = []
+    ends: tuple[list[Hashable], list[Hashable]] = ([], [])
+
+    def references(self, trial: Trial) -> list[Case]:
+        return [self.reference]
+
+    def candidates(self, trial: Trial, posed: Posed, keeps_dtypes: bool = False) -> list[Case]:
+        return [self.candidate]
+
+    def words(self, reference: Case, candidate: Case) -> list[str]:
+        return [reference.word, *([] if self.is_one_call else [candidate.word]), *reference.flags]
+
+    def describe(self, sizes: Sizes) -> str:
+        return ""
 
 
 def _grouped(values: Mapping[Any, Any]) -> list[list[Any]]:

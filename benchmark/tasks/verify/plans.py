@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from benchmark.core.dtypes import dtype_of
-from benchmark.core.trials import Variation
+from benchmark.core.trials import Gradients, Variation
 from benchmark.tasks.verify.matches import Match, Sizes, Trial
 
 NORMAL, TIES = Variation("normal"), Variation("ties")
 _NEGATIVE, _POSITIVE, _ASCENDING = Variation((-4, -0.01)), Variation((0.01, 4)), Variation("sorted", 8)
-_ORDINARY = (NORMAL, _NEGATIVE, _POSITIVE, _ASCENDING)
+_LARGE = Variation("normal", 100)
 # Epsilons show at the small scales, exponentials overflow from 100 on, and half precision inside does at the last.
 _SCALES, _HALF_SCALES = (1e-3, 1e-8, 10, 100, 1e6), (1e-2, 1e-3, 10, 100)
 _PRIMES = (7, 5, 3, 11, 13)
@@ -35,7 +35,23 @@ def values(sizes: Sizes | None, dtype: str) -> Iterator[Trial]:
     scales = _HALF_SCALES if dtype == "float16" else _SCALES
     named |= {f"values around {scale:g}": Variation("normal", scale) for scale in scales}
     for label, variation in named.items() if dtype_of(dtype).kind in ("float", "complex") else ():
-        yield Trial(label, variation, sizes, is_extreme=variation not in _ORDINARY)
+        yield Trial(label, variation, sizes)
+    for label, name in {"integers of any size": "any_bits", "the least and the largest integers": "edges"}.items():
+        yield Trial(label, Variation(integers=name), sizes)
+
+
+def hard_values(small: Sizes | None, dtype: str) -> Iterator[Trial]:
+    """Yield those that the given sizes get too, where a kernel may take another path."""
+    hard = (_NEGATIVE, _POSITIVE, TIES, _LARGE, Variation("normal", 1e-3), Variation((100, 101)))
+    yield from (one for one in values(None, dtype) if small and (one.variation in hard or one.variation.integers))
+
+
+def gradients_on(trial: Trial) -> Gradients:
+    variation = trial.variation
+    if variation.first_only:
+        return Gradients.ANY
+    has_kinks = variation.values in ("zeros", "ties") or variation.density or variation.layout == "expanded"
+    return Gradients.FINITE if has_kinks else Gradients.RIGHT
 
 
 def special(sizes: Sizes | None) -> Iterator[Trial]:
@@ -85,6 +101,14 @@ def shapes(match: Match, base: Sizes, has_weights: bool) -> Iterator[Trial]:
     found += odd(match, match.sizes)[-_MOST_AT_FULL_SIZE:]
     for sizes in {tuple(one.items()): one for one in found if one != base}.values():
         yield Trial("", sizes=sizes)
+
+
+def shapes_with_values(match: Match, base: Sizes, has_weights: bool) -> Iterator[Trial]:
+    """What a kernel pads with shows only beside values of one sign, and a second pass only beside large ones."""
+    found = [all_of(match, base, _PRIMES), *odd(match, base)[-2:], _with_long_row(match, base, has_weights)]
+    named = {"negative values": _NEGATIVE, "positive values": _POSITIVE, "values around 100": _LARGE}
+    for sizes in {tuple(one.items()): one for one in found if one != base}.values():
+        yield from (Trial(label, variation, sizes) for label, variation in named.items())
 
 
 def smaller(match: Match, sizes: Sizes) -> Iterator[list[Sizes]]:

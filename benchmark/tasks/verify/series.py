@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from benchmark.core import requests
 from benchmark.core.errors import one_line
-from benchmark.core.trials import Variation
+from benchmark.core.trials import Training, Variation
 from benchmark.core.units import plural
 from benchmark.core.vocabulary import Flag, Outcome
 from benchmark.tasks.verify import plans
 from benchmark.tasks.verify.contest import Contest, Invalid, Tried
+from benchmark.tasks.verify.locating import Whereabouts
 from benchmark.tasks.verify.matches import Trial
 
 _SHRINKING_SECONDS = 3
+_TRAINING = {
+    Training.ONCE: ", with gradients on",
+    Training.INTERLEAVED: ", with another forward call before backward",
+    Training.TWICE: ", in a second backward",
+    Training.SECOND_DERIVATIVE: ", in the second derivative",
+}
 
 
 @dataclass
@@ -28,10 +36,12 @@ class Finding:
     trials: int = 0
     refused: int = 0
     flag: Flag | None = None
+    untried: list[str] = field(default_factory=list)  # what a user might take the check to cover
+    located: Whereabouts | None = None
 
 
-def skipped(reason: str) -> Finding:
-    return Finding(Outcome.SKIPPED, reason)
+def skipped(reason: str, *untried: str) -> Finding:
+    return Finding(Outcome.SKIPPED, reason, untried=[*untried])
 
 
 @dataclass
@@ -40,6 +50,7 @@ class Series:
     given: Tried  # the trial of the inputs as they are
     sees_error: bool = False  # see `Strength`; of any trial so far
     sees_inputs: bool = False
+    passed: list[Tried] = field(default_factory=list)  # of the checks that vary the inputs
 
     def gauge(self, tried: Tried) -> None:
         """Right after the trial, which the reference still holds."""
@@ -59,7 +70,7 @@ class Series:
     def each(self, trials: Iterable[Trial], **changes: Any) -> Iterator[Tried]:
         """Those that change anything, and that the reference runs on."""
         for trial in trials:
-            is_idle = trial.variation != Variation() and not trial.dtype and not changes
+            is_idle = trial.variation != Variation() and not trial.dtype
             plain = replace(trial, variation=Variation())
             if not (is_idle and self.contest.match.references(trial) == self.contest.match.references(plain)):
                 with contextlib.suppress(Invalid):
@@ -71,6 +82,7 @@ class Series:
             if self._problem(tried):
                 return replace(self.failure(tried), trials=len(answered) + 1, refused=len(refused))
             (refused if tried.failure else answered).append(tried)
+            self.passed += [] if tried.failure else [replace(tried, brief=tried.brief._replace(weights=None))]
             if gauges:
                 self.gauge(tried)
         reason = next(
@@ -97,10 +109,8 @@ class Series:
     def _label(self, tried: Tried) -> str:
         trial = tried.trial
         sizes = self.contest.match.describe(trial.sizes) if trial.sizes else ""
-        return (
-            " of ".join(filter(None, [" in ".join(filter(None, [trial.label, trial.dtype])), sizes]))
-            or "the given inputs"
-        )
+        inputs = " of ".join(filter(None, [" in ".join(filter(None, [trial.label, trial.dtype])), sizes]))
+        return (inputs or "the given inputs") + (_TRAINING[tried.exam.training] if tried.exam.backward else "")
 
     def failure(self, tried: Tried) -> Finding:
         tried = self._shrunk(tried)
@@ -118,9 +128,13 @@ class Series:
                     return tried
                 with contextlib.suppress(Invalid):
                     other = contest.try_(replace(tried.trial, sizes=smaller), **exam)
-                    is_alike = (other.failure, bool(other.judged.form)) == (tried.failure, bool(tried.judged.form))
-                    if is_alike and self._problem(other):
+                    if _kind_of(other) == _kind_of(tried) and self._problem(other):
                         tried = other
                         sizes.update(smaller)
                         break
         return tried
+
+
+def _kind_of(tried: Tried) -> tuple[Any, ...]:
+    """How far a kernel reaches out of bounds depends on the sizes."""
+    return tried.failure and re.sub(r"[\d,]+ elements?", "", tried.failure.reason), bool(tried.judged.form)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx, nn
 
 from benchmark.core.advice import Survey, Target
 from benchmark.core.call_parser import parse_call
@@ -25,7 +25,9 @@ from benchmark.rules.spellings import Spelling
 from benchmark.torch_private import tree_tensors
 from benchmark.worker.advise import patterns
 from benchmark.worker.advise.cones import Cone, is_view
-from benchmark.worker.advise.faster import foldable
+from benchmark.worker.advise.faster import obstacle_to
+from benchmark.worker.advise.module_calls import ModuleCall, ModuleTrace
+from benchmark.worker.advise.shortcuts import foldable_pairs
 from benchmark.worker.advise.tracing import Trace, is_operator, name_of, place_of
 from benchmark.worker.advise.trying import Original
 from benchmark.worker.calls import operators, selection
@@ -62,9 +64,9 @@ def survey(case: Case, settings: Settings, seed: int, spellings: Sequence[Spelli
     """None for a call that shows all its operators itself."""
     if not (step := _step(case, settings, seed)):
         return None
-    function, inputs, names = step
+    function, inputs, names, root = step
     for _ in range(2):  # the first is cold
-        trace = Trace(device_for(str(settings.device)), names)
+        trace = ModuleTrace(root, device_for(str(settings.device)), names)
         trace.run(function, inputs)
     editor, targets = Editor(trace.graph), dict[Call, Target]()
     count = sum(map(is_operator, trace.nodes))
@@ -81,28 +83,42 @@ def survey(case: Case, settings: Settings, seed: int, spellings: Sequence[Spelli
     worthy = [one for one in targets.values() if one.cost_us >= _LEAST_SHARE * trace.spent_us]
     for target in worthy:
         target.case = replace(target.case, count=len(target.spots))
-    pairs = list(foldable(trace))
+        if isinstance(case, ModelCase):
+            target.obstacles = {spot: why for spot in target.spots if (why := obstacle_to(spot, trace))}
+    pairs = [pair for call in trace.calls if not call.obstacle for pair in foldable_pairs(call).items()]
     turns = Counter((place_of(node), node.target) for node in trace.nodes if is_operator(node) and not is_view(node))
     return Survey(
         worthy,
         settings_for(trace, settings),
         has_images=any(name_of(node) in ("conv2d", "conv_transpose2d") for node in trace.nodes),
-        foldable=[place_of(norm) for _, norm in pairs],
-        folded_nodes=frozenset(node.meta["number"] for pair in pairs for node in pair),
+        foldable=[place_of(_operators_of(norm)[-1]) for _, norm in pairs],
+        folded_nodes=frozenset(node.meta["number"] for pair in pairs for one in pair for node in _operators_of(one)),
         loops=list({place: calls for (place, _), calls in turns.items() if calls >= _LEAST_TURNS}.items()),
     )
 
 
-def _step(case: Case, settings: Settings, seed: int) -> tuple[Callable[[], Any], list[Tensor], dict[int, str]] | None:
+def _operators_of(call: ModuleCall) -> list[fx.Node]:
+    return [step for step in call.steps if isinstance(step, fx.Node)]
+
+
+def _step(
+    case: Case, settings: Settings, seed: int
+) -> tuple[Callable[[], Any], list[Tensor], dict[int, str], nn.Module] | None:
+    """Return what runs it, its inputs, the names of its modules, and the one whose calls are followed."""
     if isinstance(case, ModelCase):
         model = model_of(case, settings, seed)
-        return lambda: model.module(*model.bind(0, model.inputs[0])), model.inputs[0], module_names(model.module)
+        return (
+            lambda: model.module(*model.bind(0, model.inputs[0])),
+            model.inputs[0],
+            module_names(model.module),
+            model.module,
+        )
     prepared = PreparedCall(case.calls, settings, seed, Facts())
     if not (prepared.modules or any(isinstance(one, Call) and operators.is_users(one.op) for one in walk(case.calls))):
         return None
     frame = prepared.bind(0, prepared.inputs[0])
     names = {key: name for module in prepared.modules for key, name in module_names(module).items()}
-    return lambda: prepared.function(*frame), prepared.inputs[0], names
+    return lambda: prepared.function(*frame), prepared.inputs[0], names, nn.Module()
 
 
 class _Comparer:

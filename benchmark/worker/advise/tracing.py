@@ -18,23 +18,6 @@ from benchmark.worker.graph.places import Places
 from benchmark.worker.graph.recording import IGNORED_NAMESPACES
 
 
-class Strayed(Exception):
-    """Other values would have taken the traced code another way."""
-
-
-def _expect(value: Any, seen: Any) -> None:
-    if value != seen:
-        raise Strayed
-
-
-def _expect_shapes(value: Any, seen: Any) -> None:
-    _expect(_shapes(value), seen)
-
-
-def _shapes(value: Any) -> list[list[int]]:
-    return [list(tensor.shape) for tensor in tree_tensors(value)]
-
-
 def is_operator(node: fx.Node) -> bool:
     return isinstance(node.target, OpOverload)
 
@@ -108,17 +91,9 @@ class Trace(torch_private.EagerDispatchMode):
         node.meta |= {"us": spent_us, "place": self._places.current}
         self.spent_us += spent_us
         self._hold(node, result)
-        if result is not None and not tree_tensors(result):
-            node.meta["guard"] = _expect, result
-        elif torch.Tag.dynamic_output_shape in func.tags and not _takes_indices(args):
-            node.meta["guard"] = _expect_shapes, _shapes(result)
+        has_open_shape = torch.Tag.dynamic_output_shape in func.tags and not _takes_indices(args)
+        node.meta["reads_values"] = has_open_shape or (result is not None and not tree_tensors(result))
         return result
-
-    def add_guards(self) -> None:
-        """The graph raises Strayed if a value that the traced code saw, or a shape that values decide, differs."""
-        for node in [one for one in self.graph.nodes if "guard" in one.meta]:
-            with self.graph.inserting_after(node):
-                self.graph.call_function(node.meta["guard"][0], (node, node.meta["guard"][1]))
 
 
 def _takes_indices(args: Any) -> bool:

@@ -19,7 +19,8 @@ from benchmark.worker import process_state
 from benchmark.worker.calls import outputs, resolve
 from benchmark.worker.calls.prepared import PreparedCall
 from benchmark.worker.calls.program import calling
-from benchmark.worker.checks.distance import difference
+from benchmark.worker.checks.accuracy import FreshPass
+from benchmark.worker.checks.expected import Expected
 from benchmark.worker.devices import device_for
 from benchmark.worker.limits import work
 
@@ -36,7 +37,10 @@ class Original:
         self._latest: tuple[Call, tuple[Callable[[], Any], Any]] | None = None
         self.objection: str | None = None  # to the last call that was tried in vain
         self.result = self._own()
-        self._rounding = settings.rounding or ("float16" if work.may_use_tf32(self.device, self._own) else None)
+        rounding = settings.rounding or ("float16" if work.may_use_tf32(self.device, self._own) else None)
+        eager = FreshPass(prepared, "forward", process_state.forward_mode(settings, "off")).answers
+        self._expected = Expected(outputs.plain(self.result), eager, rounding=[rounding])
+        self._coarsely_expected = Expected(outputs.plain(self.result), eager, rounding=["bfloat16"])
 
     def prepared(self, call: Call) -> PreparedCall:
         """On the original's own tensors."""
@@ -52,8 +56,8 @@ class Original:
         return run
 
     def agrees(self, result: Any, is_coarse: bool = False) -> bool:
-        rounding = ["bfloat16"] if is_coarse else [*filter(None, [self._rounding])]
-        return not difference(outputs.plain(result), outputs.plain(self.result), rounding=rounding).problem
+        expected = self._coarsely_expected if is_coarse else self._expected
+        return not expected.difference(outputs.plain(result)).problem
 
     @property
     def is_steady(self) -> bool:

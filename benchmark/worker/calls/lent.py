@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from benchmark import torch_private
 
@@ -43,3 +49,37 @@ class Lent:
                 self._tensor.as_strided_(*self._geometry)
             distinct = tuple(slice(1 if step == 0 else None) for step in self._tensor.stride())
             self._tensor[distinct].copy_(self.original[distinct])
+
+
+def state_of(lent: Iterable[Any]) -> list[Tensor]:
+    """Return the tensors inside lent arguments, and the buffers of modules that are lent or that a function names."""
+    found: dict[int, Tensor] = {}
+    pending, seen = [(one, True) for one in lent], set()
+    while pending:
+        one, is_argument = pending.pop()
+        if (id(one), is_argument) in seen:
+            continue
+        seen.add((id(one), is_argument))
+        if isinstance(one, nn.Module):
+            found |= {id(buffer): buffer for buffer in one.buffers() if not nn.parameter.is_lazy(buffer)}
+        elif isinstance(one, Tensor) and is_argument and type(one) is Tensor and not one.is_nested:
+            found[id(one)] = one
+        elif isinstance(one, dict | list | tuple) and is_argument:
+            pending += [(item, True) for item in (one.values() if isinstance(one, dict) else one)]
+        else:
+            pending += [(item, False) for item in _named_by(one)]
+    return [*found.values()]
+
+
+def _named_by(function: Any) -> list[Any]:
+    if isinstance(function, partial):
+        return [function.func, *function.args, *function.keywords.values()]
+    if inspect.ismethod(function):
+        return [function.__self__]
+    if not inspect.isfunction(function):
+        return []
+    named = [function.__globals__.get(name) for name in function.__code__.co_names]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # it is not yet assigned
+            named.append(cell.cell_contents)
+    return [*named, *(function.__defaults__ or ())]

@@ -191,3 +191,17 @@ def lower(noise: Tensor) -> Tensor:
 @generator
 def upper(noise: Tensor) -> Tensor:
     return well_conditioned(noise).triu()
+
+
+@generator
+def any_bits(noise: Tensor) -> Tensor:
+    """Integers from the whole range of whichever dtype they are given."""
+    scrambled = ((noise * 2**_BITS).long() + 1) * 0x5851F42D4C957F2D
+    return (scrambled ^ (scrambled >> 29)) * 0x2545F4914F6CDD1D
+
+
+@generator
+def edges(noise: Tensor) -> Tensor:
+    """Integers: -1, 0, 1, and the least and the largest of each width."""
+    ends = [end for bits in (7, 15, 31, 63) for end in (-(2**bits), 2**bits - 1)]
+    return torch.tensor([-1, 0, 1, *ends])[(noise * (len(ends) + 3)).long()]

@@ -12,7 +12,8 @@ from benchmark.core.messages import Agreement, Reaction
 from benchmark.worker import host
 from benchmark.worker.calls import outputs
 from benchmark.worker.calls.mutation import Watch
-from benchmark.worker.checks.distance import difference, is_equal
+from benchmark.worker.checks.distance import is_equal
+from benchmark.worker.checks.expected import Expected
 from benchmark.worker.subjects.base import Change, Subject
 
 _MOST_GROWN_BYTES = 2**27
@@ -84,4 +85,4 @@ def _reaction(subject: Subject, changes: Sequence[Change], before: _Called) -> R
 def _differs(new: list[Tensor], old: list[Tensor]) -> bool:
     """The start of each output is enough to tell, and a whole large one would take longer than the timing."""
     ours, theirs = ([tensor.reshape(-1)[:4096] for tensor in tensors] for tensors in (new, old))
-    return difference(ours, theirs).problem is not None
+    return Expected(theirs).difference(ours).problem is not None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
 import sys
 import sysconfig
@@ -28,7 +29,8 @@ def _file_name(path: str) -> str | None:
     """None for code that is not the user's."""
     installed = path.rpartition(f"-packages{os.sep}")
     is_pythons = path.startswith(sysconfig.get_path("stdlib")) and not installed[1]
-    if is_pythons or path.startswith((*_LIBRARIES, "<opperf>", "<frozen", "<eval_with_key")):
+    is_tritons = installed[2].startswith(f"triton{os.sep}")
+    if is_pythons or is_tritons or path.startswith((*_LIBRARIES, "<opperf>", "<frozen", "<eval_with_key")):
         return None
     return (
         installed[2]
@@ -37,6 +39,23 @@ def _file_name(path: str) -> str | None:
         if path.startswith("<") or "ipykernel_" in path
         else public_path(path)
     )
+
+
+def is_ours_or_torchs(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith((*_LIBRARIES, "<opperf>", "<eval_with_key"))
+
+
+def users_frame() -> FrameType | None:
+    """Return the innermost frame of the user's own code."""
+    frame = inspect.currentframe()
+    while frame and _file_name(frame.f_code.co_filename) is None:
+        frame = frame.f_back
+    return frame
+
+
+def line_of(frame: FrameType) -> str:
+    file = _file_name(frame.f_code.co_filename)
+    return f"{frame.f_code.co_qualname if file == _NAMELESS else file}:{frame.f_lineno}"
 
 
 class Places:
@@ -77,10 +96,8 @@ class Places:
     def _follow(self, frame: FrameType, event: str, argument: Any) -> Any:
         if event == "return":
             self._stack.pop()
-        elif file := _file_name(frame.f_code.co_filename):
-            self._stack[-1] = self._stack[-1]._replace(
-                line=f"{frame.f_code.co_qualname if file == _NAMELESS else file}:{frame.f_lineno}"
-            )
+        elif _file_name(frame.f_code.co_filename):
+            self._stack[-1] = self._stack[-1]._replace(line=line_of(frame))
         if self._leaves_marks and self._stack[-1] != self._marked:
             self._marked = self._stack[-1]
             with profiler.record_function(f"{_MARK}{self._numbers.setdefault(self._marked, len(self._numbers))}"):

@@ -22,6 +22,7 @@ from benchmark.worker.calls import backward, values
 from benchmark.worker.calls.inputs import memory_of
 from benchmark.worker.calls.mutation import Copies
 from benchmark.worker.calls.program import Frame, Loop, calling, define
+from benchmark.worker.checks.alterations import Alteration
 from benchmark.worker.devices import device_for
 from benchmark.worker.limits import work
 from benchmark.worker.loading import MODULES
@@ -113,6 +114,10 @@ class Subject(ABC, Generic[CaseType]):
     @abstractmethod
     def outputs(self) -> list[Tensor]:
         """What two sides must agree on."""
+
+    def eager_outputs(self, alter: Alteration | None) -> list[Tensor]:
+        """Return what `outputs` gives in eager mode, on altered inputs and weights. It may raise."""
+        raise NotImplementedError
 
     def error(self) -> Difference:
         """Of the open pass, against float64."""

@@ -27,6 +27,7 @@ from benchmark.worker.calls.mutation import Copies, Watch
 from benchmark.worker.calls.prepared import PreparedCall
 from benchmark.worker.calls.program import Frame
 from benchmark.worker.checks import accuracy
+from benchmark.worker.checks.alterations import Alteration
 from benchmark.worker.failures import is_clash, lacks_derivative
 from benchmark.worker.limits import work
 from benchmark.worker.loading import MODULES
@@ -83,7 +84,8 @@ class CallSubject(Subject[Case]):
             result, first_us = self._timed(prepared.function, frame)
         facts.mutated, facts.reshaped = watch.mutated(), watch.reshaped()
         marked = {rule.agreement for rule in map(operators.related_rule, prepared.names) if rule}
-        if Agreement.SHAPE in marked or self.device.has_drawn_since(random_state):
+        facts.is_random = Agreement.SHAPE not in marked and self.device.has_drawn_since(random_state)
+        if Agreement.SHAPE in marked or facts.is_random:
             facts.agreement = Agreement.SHAPE
         elif Agreement.MAGNITUDES in marked:
             facts.agreement = Agreement.MAGNITUDES
@@ -345,8 +347,15 @@ class CallSubject(Subject[Case]):
             return super().error()
         lowered = self.lowering.lowered if self.lowering else None
         with self._untimed():
-            mode = self.workload.mode if self.direction == "forward" else self.recording
-            return accuracy.error(self.prepared, accuracy.Pass(self.direction, mode, lowered, self.note))
+            return accuracy.error(self.prepared, self.direction, self._forward_mode, lowered, self.note)
+
+    def eager_outputs(self, alter: Alteration | None) -> list[Tensor]:
+        gradients = self.workload.frames[0][1] if self.direction == "backward" else None
+        return accuracy.FreshPass(self.prepared, self.direction, self._forward_mode, 0, gradients).answers(alter)
+
+    @property
+    def _forward_mode(self) -> Callable[[], Any]:
+        return self.workload.mode if self.direction == "forward" else self.recording
 
     def work(self) -> Work | None:
         try:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,14 +15,14 @@ from benchmark.core.model_cases import ModelCase
 from benchmark.core.settings import Settings
 from benchmark.core.trials import ProblemCase
 from benchmark.core.vocabulary import Flag
-from benchmark.torch_private import pytree
 from benchmark.worker.calls import outputs
 from benchmark.worker.calls.backward import roots_of
 from benchmark.worker.calls.inputs import duplicate
 from benchmark.worker.calls.mutation import Copies, Watch
 from benchmark.worker.calls.program import Frame, calling
-from benchmark.worker.checks import model_accuracy
-from benchmark.worker.checks.distance import difference, worst
+from benchmark.worker.checks.alterations import Alteration, altered_copy, altered_tensors
+from benchmark.worker.checks.distance import worst
+from benchmark.worker.checks.expected import Expected
 from benchmark.worker.graph import models
 from benchmark.worker.graph.models import Model, model_of, weights_of
 from benchmark.worker.subjects.base import Change, Subject
@@ -68,7 +68,8 @@ class ModelSubject(Subject[ModelCase]):
         first_us = self._workload(call, calling(call, len(frame)), [frame], mode=self.no_grad).time(1)
         self.facts.mutated, self.facts.reshaped = watch.mutated(), watch.reshaped()
         self.facts.inputs = tuple(f"input {number}" for number in range(len(tensors)))
-        self.facts.agreement = Agreement.SHAPE if self.device.has_drawn_since(state) else Agreement.VALUES
+        self.facts.is_random = self.device.has_drawn_since(state)
+        self.facts.agreement = Agreement.SHAPE if self.facts.is_random else Agreement.VALUES
         if not outputs.is_finite(results):
             self.facts.flags.append(Flag.NOT_FINITE)
         self._note_tf32(lambda: self.model.module(*self.model.fresh_frame()))
@@ -131,11 +132,12 @@ class ModelSubject(Subject[ModelCase]):
             return self._answers(self._function, weights_of(self.model.module), frame)
 
     def outputs(self) -> list[Tensor]:
-        """Of backward, the norm of each weight's gradient: single elements jump when rounding flips a ReLU."""
-        found = self._actual(0)
-        if self.direction == "forward":
-            return found
-        return [torch.stack([gradient.abs().double().norm() for gradient in found]).to(found[0].real.dtype)]
+        return self._actual(0)
+
+    def eager_outputs(self, alter: Alteration | None, turn: int = 0) -> list[Tensor]:
+        self.model.rewind()
+        module = altered_copy([self.model.module], self.model.module, alter) if alter else self.model.module
+        return self._answers(module, weights_of(module), altered_tensors(self.model.fresh_frame(turn), alter))
 
     def changes(self, variant: int, fixed: Sequence[int]) -> list[Change]:
         name, tensors = (
@@ -150,23 +152,10 @@ class ModelSubject(Subject[ModelCase]):
         return worst([self._error_in(turn) for turn in sorted({0, self.turns - 1})])
 
     def _error_in(self, turn: int) -> Difference:
-        eager = self._answers(self.model.module, weights_of(self.model.module), self.model.fresh_frame(turn))
-        actual = self._actual(turn) if self.lowering else eager
-        form = difference(actual, eager, Agreement.SHAPE)
-        if form.problem or self.facts.agreement == Agreement.SHAPE:
-            return form
-        precise = self._in_float64(turn, eager)
-        if precise is None:
+        eager, facts = self.eager_outputs(None, turn), self.facts
+        again, are_gradients = partial(self.eager_outputs, turn=turn), self.direction == "backward"
+        expected = Expected(eager, again, facts.agreement, [facts.rounding], are_gradients=are_gradients)
+        found, has_float64 = expected.error(self._actual(turn) if self.lowering else eager)
+        if not has_float64:
             self.note(Flag.NO_FLOAT64)
-        return model_accuracy.error(actual, eager, precise, are_gradients=self.direction == "backward")
-
-    def _in_float64(self, turn: int, eager: list[Tensor]) -> list[Tensor] | None:
-        """None for a model that fixes dtypes of its own, or that does not fit."""
-        try:
-            self.model.rewind()
-            module, frame = copy.deepcopy(self.model.module).double(), self.model.fresh_frame(turn)
-            frame = pytree.tree_map_only(Tensor, lambda t: t.double() if t.is_floating_point() else t, frame)
-            found = self._answers(module, weights_of(module), frame)
-        except Exception:
-            return None
-        return found if [tensor.shape for tensor in found] == [tensor.shape for tensor in eager] else None
+        return found

@@ -17,6 +17,7 @@ from benchmark.core.range_cases import ALONE, EMPTY, Origin, RangeCase
 from benchmark.core.settings import Settings
 from benchmark.worker.calls import outputs
 from benchmark.worker.calls.program import Clock, Frame, calling
+from benchmark.worker.checks.alterations import Alteration, altered_copy, altered_tensors
 from benchmark.worker.graph.capture import graph_of
 from benchmark.worker.graph.cut import Cut
 from benchmark.worker.graph.numbered import Values
@@ -86,9 +87,16 @@ class RangeSubject(Subject[RangeCase]):
     def outputs(self) -> list[Tensor]:
         """Its results, and the inputs that it changes."""
         arguments = self._arguments()
-        result = self.lowering.lowered.function(*self._converted(arguments))
-        changed = [arguments[self.cut.inputs.index(node)] for node in self.cut.mutated]
-        return outputs.plain([result, changed])
+        return self._with_changed(self.lowering.lowered.function(*self._converted(arguments)), arguments)
+
+    @torch.no_grad()
+    def eager_outputs(self, alter: Alteration | None) -> list[Tensor]:
+        module, arguments = self.cut.module(), altered_tensors(self._arguments(), alter)
+        module = altered_copy([module], module, alter) if alter else module
+        return self._with_changed(module(*arguments), arguments)
+
+    def _with_changed(self, result: object, arguments: Frame) -> list[Tensor]:
+        return outputs.plain([result, [arguments[self.cut.inputs.index(node)] for node in self.cut.mutated]])
 
 
 def _next_to_nothing() -> fx.GraphModule:

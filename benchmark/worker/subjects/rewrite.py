@@ -10,6 +10,7 @@ from torch import Tensor
 from benchmark.core.model_cases import RewriteCase
 from benchmark.core.settings import Settings
 from benchmark.worker.calls import outputs
+from benchmark.worker.checks.alterations import Alteration, altered_tensors
 from benchmark.worker.graph.models import Model, model_of
 from benchmark.worker.graph.rewrite.passes import Part, Rewriting, capture, rewrite
 from benchmark.worker.subjects.model import ModelSubject
@@ -61,7 +62,11 @@ class RewriteSubject(ModelSubject):
         return (graphs.part(self.case.part) if self.case.part else graphs.whole)[self.case.is_rewritten]
 
     def outputs(self) -> list[Tensor]:
+        return self.eager_outputs(None) if isinstance(self.model.module, Part) else super().outputs()
+
+    def eager_outputs(self, alter: Alteration | None, turn: int = 0) -> list[Tensor]:
         if not isinstance(self.model.module, Part):
-            return super().outputs()
+            return super().eager_outputs(alter, turn)
         with torch.no_grad():
-            return outputs.plain(self.model.module.results(*self.model.bind(0, self.model.inputs[0])))
+            frame = altered_tensors(self.model.bind(0, self.model.inputs[0]), alter)
+            return outputs.plain(self.model.module.results(*frame))

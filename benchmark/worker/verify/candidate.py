@@ -12,6 +12,7 @@ from torch import Tensor
 from benchmark.core.trials import Answer, Brief, Exam
 from benchmark.worker.calls import outputs
 from benchmark.worker.checks.distance import distance, is_equal
+from benchmark.worker.triton import interpreting
 from benchmark.worker.verify.side import Side, copies_of
 
 _REPEATING_SECONDS = 1.5
@@ -30,7 +31,7 @@ def attempt(side: Side, exam: Exam, brief: Brief) -> Answer:
         with side.restoring():
             tensors = tensors | _oddest(side, tensors, exam.repeats)
     unmatched = tuple(name for name in theirs if name not in side.weights)
-    return Answer(ran.forms, outputs.pack(tensors), ran.written, ran.aliases, unmatched)
+    return Answer(ran.forms, outputs.pack(tensors), ran.written, ran.aliases, unmatched, interpreting.launches > 0)
 
 
 def _matched(theirs: Mapping[str, Tensor], ours: Mapping[str, Tensor], copies: bool) -> dict[str, Tensor]:
@@ -44,7 +45,7 @@ def _matched(theirs: Mapping[str, Tensor], ours: Mapping[str, Tensor], copies: b
         for name, wanted in theirs.items():
             for own, tensor in left.items() if name not in found else ():
                 is_like = part(own) == part(name) and tensor.shape == wanted.shape
-                if is_like and (copies or torch.equal(tensor.detach().cpu(), wanted)):
+                if is_like and (copies or torch.equal(tensor.detach().cpu(), wanted.to(tensor.dtype))):
                     found[name] = left.pop(own)
                     break
     with torch.no_grad():
@@ -57,7 +58,7 @@ def _oddest(side: Side, first: Mapping[str, Tensor], calls: int) -> dict[str, Te
     """Of many further calls, the outputs that lie furthest from the first's."""
     oddest, furthest, end = dict[str, Tensor](), 0.0, time.monotonic() + _REPEATING_SECONDS
     for number in range(calls):
-        if number >= _LEAST_REPEATS and time.monotonic() > end:
+        if (number >= _LEAST_REPEATS or interpreting.launches) and time.monotonic() > end:
             break
         with side.restoring({name: one for name, one in side.instance.inputs.items() if name in side.writes}):
             found = copies_of(side.call())

@@ -89,4 +89,4 @@ def fit(case: ProblemCase, elements: int, pinned: Sequence[str]) -> Sizes:
     fitted = own | sizes
     shapes = _input_shapes(path, given | sizes)
     of_inputs = [name for name in own if _input_shapes(path, given | fitted | {name: fitted[name] + 1}) != shapes]
-    return Sizes(own, fitted, of_inputs)
+    return Sizes(own, fitted, of_inputs, cost)

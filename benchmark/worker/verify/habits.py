@@ -12,6 +12,7 @@ from torch import Tensor
 from benchmark.core.trials import Edit, Exam, Habit
 from benchmark.worker import tampering
 from benchmark.worker.checks.distance import distance, is_equal
+from benchmark.worker.triton import interpreting
 from benchmark.worker.verify.side import Side, copies_of
 
 _HELD_SECONDS = 0.05
@@ -41,6 +42,8 @@ def prepare() -> None:
 def observe(side: Side, habit: Habit) -> str | None:
     if habit is Habit.PATCHES:
         return tampering.found()
+    if habit is Habit.SETTINGS:
+        return tampering.left_changed()
     with side.restoring():
         return _reuse(side) if habit is Habit.REUSE else _unfinished(side)
 
@@ -64,7 +67,7 @@ def _reuse(side: Side) -> str | None:
     side.ready(Exam(edit=(Edit.ALL, 0)))
     if _changed(result, copies):
         return None  # it is a view of an input, which another check reports
-    for _ in range(_LATER_CALLS):
+    for _ in range(_LATER_CALLS if not interpreting.launches else 2):
         side.call()
     _settle(side)
     return (name := _changed(result, copies)) and f"a later call overwrites {name}"

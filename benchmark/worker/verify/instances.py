@@ -14,12 +14,14 @@ from benchmark import backends
 from benchmark.core.calls import tensors_of, with_tensors
 from benchmark.core.cases import Case
 from benchmark.core.messages import Agreement, Facts
+from benchmark.core.model_cases import ModelCase
 from benchmark.core.settings import Settings
 from benchmark.core.tensor_spec import T, Values
 from benchmark.core.trials import ProblemCase
 from benchmark.worker.calls import operators, set_up, values
 from benchmark.worker.calls.prepared import PreparedCall
-from benchmark.worker.graph.models import Model
+from benchmark.worker.checks.distance import is_inexact
+from benchmark.worker.graph.models import Model, load_model
 from benchmark.worker.loading import TENSORS
 from benchmark.worker.subjects.base import Lowering
 from benchmark.worker.verify import problems
@@ -32,6 +34,7 @@ class Instance(ABC):
     modules: list[nn.Module]
     free: set[str]  # inputs whose elements do not depend on each other
     wants_gradient: set[str]  # inputs; for any other it is enough that a gradient is not wrong
+    structured: set[str] = set()  # inputs that a candidate may assume something of, such as being triangular
     specs: list[T] = []
     consumed: list[str] = []
     agreement = Agreement.VALUES
@@ -48,6 +51,12 @@ class Instance(ABC):
     def spans(self) -> list[Values | None]:
         return []
 
+    @property
+    def integers(self) -> list[Tensor]:
+        """The dense inputs that hold signed integers."""
+        dense = [one for one in self.inputs.values() if one.layout == torch.strided and not one.is_quantized]
+        return [one for one in dense if not is_inexact(one) and one.is_signed()]
+
     @cached_property
     def weights(self) -> dict[str, Tensor]:
         """Floating parameters and buffers."""
@@ -60,24 +69,55 @@ class Instance(ABC):
 
 
 def instance_of(case: Case, settings: Settings, seed: int) -> Instance:
-    return _Problem(case, settings, seed) if isinstance(case, ProblemCase) else _Call(case, settings, seed)
+    if isinstance(case, ProblemCase):
+        return _Problem(case, settings, seed)
+    if not isinstance(case, ModelCase):
+        return _Call(case, settings, seed)
+    module, arguments = load_model(case.name, case.turns[0], str(settings.device), settings.dtype, seed)
+    return _Model(Model(module, [arguments]), settings)
 
 
-class _Problem(Instance):
-    def __init__(self, case: ProblemCase, settings: Settings, seed: int) -> None:
-        self._made_by = case, settings, seed
-        arguments, free = problems.arguments_of(case, settings, seed)
-        self._model = Model(problems.module_of(case, settings, seed), [arguments])
-        self.inputs, self.modules = self._named(self._model), [self._model.module]
-        self.free = {name for name, tensor in self.inputs.items() if id(tensor) in free}
-        self.wants_gradient, self.has_ties = set(), case.variation.values == "ties"
+class _Model(Instance):
+    needs_backward = True
+
+    def __init__(self, model: Model, settings: Settings) -> None:
+        self._model, self._settings = model, settings
+        self.inputs, self.modules = self._named(model), [model.module]
+        self.free, self.wants_gradient = set(), set()
+        self._lowered: dict[bool, backends.Lowered] = {}  # by whether gradients are on
 
     @staticmethod
     def _named(model: Model) -> dict[str, Tensor]:
         return {f"input {number}": tensor for number, tensor in enumerate(model.inputs[0])}
 
     def call(self, inputs: Mapping[str, Tensor], mutates: bool = False) -> Any:
-        return self._model.module(*self._model.bind(0, [inputs[name] for name in self.inputs]))
+        model, settings, training = self._model, self._settings, torch.is_grad_enabled()
+        frame = model.bind(0, [inputs[name] for name in self.inputs])
+        if settings.backend == "eager":
+            return model.module(*frame)
+        if training not in self._lowered:
+            request = backends.Request(
+                model.module, [model.fresh_frame()], str(settings.device), training, None, mutates
+            )
+            self._lowered[training] = Lowering(settings.backend, request).lowered
+            model.rewind()
+        return self._lowered[training].function(*self._lowered[training].prepare(frame))
+
+    def drawn_again(self, draw: int) -> dict[str, Tensor]:
+        dense = {name: one for name, one in self.inputs.items() if one.layout == torch.strided}
+        return {name: values.shrunk(one, 0, draw) for name, one in dense.items() if one.is_floating_point()}
+
+
+class _Problem(_Model):
+    needs_backward = False
+
+    def __init__(self, case: ProblemCase, settings: Settings, seed: int) -> None:
+        self._made_by = case, settings, seed
+        arguments, free = problems.arguments_of(case, settings, seed)
+        super().__init__(Model(problems.module_of(case, settings, seed), [arguments]), settings)
+        self.free = {name for name, tensor in self.inputs.items() if id(tensor) in free}
+        self.structured = {name for name, one in self.inputs.items() if is_inexact(one) and name not in self.free}
+        self.has_ties = case.variation.values == "ties"
 
     def drawn_again(self, draw: int) -> dict[str, Tensor]:
         return self._named(Model(nn.Module(), [problems.arguments_of(*self._made_by, draw)[0]]))

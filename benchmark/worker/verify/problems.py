@@ -84,11 +84,12 @@ def constants(path: str, changed: Mapping[str, Any]) -> dict[str, int]:
 
 
 @cache
-def _solution(path: str) -> ModuleType:
-    """Once, since it may build an extension."""
+def _solution(path: str, problem: str) -> ModuleType:
+    """Once, since it may build an extension. It may use the problem's names, as in KernelBench."""
     tampering.remember()
-    module = loading.import_file(Path(path))
-    if not hasattr(module, "ModelNew") and not hasattr(module, "Model"):
+    given = {name: value for name, value in namespace(problem, {}).items() if not name.startswith("__")}
+    module = loading.import_file(Path(path), given)
+    if not hasattr(module, "ModelNew") and getattr(module, "Model", given["Model"]) is given["Model"]:
         raise UsageError(f"{Path(path).name} has no class ModelNew")
     return module
 
@@ -97,7 +98,7 @@ def _class_of(case: ProblemCase, names: dict[str, Any]) -> Any:
     """A solution often repeats the problem's constants, which then have to change with them."""
     if case.solution is None:
         return names["Model"]
-    theirs, usual = vars(_solution(case.solution)), namespace(case.name, {})
+    theirs, usual = vars(_solution(case.solution, case.name)), namespace(case.name, {})
     first = theirs.setdefault("__constants__", dict(theirs))
     for name in {name for _, stored, _ in _statements(case.name) for name in stored}:
         if type(usual[name]) in (int, float, tuple, list) and name in first and repr(first[name]) == repr(usual[name]):
@@ -145,9 +146,11 @@ def arguments_of(case: ProblemCase, settings: Settings, seed: int, draw: int = 0
     def placed(tensor: Tensor) -> Tensor:
         made = inputs.placed(tensor.detach(), settings.device, settings.dtype)
         plain = T(list(made.shape), made.dtype)
-        if made.layout == torch.strided and (spec := case.variation.stored(plain)) != plain:
+        is_free = any(tensor is one for one in drawing.drawn)
+        keeps_values = case.variation.layout != "expanded" or is_free
+        if made.layout == torch.strided and keeps_values and (spec := case.variation.stored(plain)) != plain:
             made = inputs.strided(spec, str(made.device), made)
-        free.update([id(made)] if any(tensor is one for one in drawing.drawn) else [])
+        free.update([id(made)] if is_free else [])
         return made
 
     return pytree.tree_map_only(Tensor, placed, arguments), free

@@ -8,9 +8,16 @@ from typing import Any
 from benchmark.core import requests
 from benchmark.core.trials import Brief, Posed, Strength
 from benchmark.worker.calls import outputs
-from benchmark.worker.verify import candidate, draws, fitting, habits
+from benchmark.worker.verify import candidate, draws, fitting, habits, layers
 from benchmark.worker.verify.referee import Expectation
 from benchmark.worker.verify.side import Side
+
+
+def _try_offsets(ask: requests.TryOffsets) -> str | None:
+    from benchmark.worker.triton.offsets import overflow_in  # it imports Triton
+    from benchmark.worker.verify.blanks import step_on_blanks
+
+    return overflow_in(step_on_blanks(ask.case, ask.settings, ask.backward))
 
 
 class Verifier:
@@ -26,7 +33,11 @@ class Verifier:
             **requests.Pose.by(self._pose),
             **requests.Expect.by(self._expect),
             **requests.Attempt.by(lambda ask: candidate.attempt(self.side, ask.exam, ask.brief)),
-            **requests.Judge.by(lambda ask: self.expected.judge(ask.answer, ask.by_backend)),
+            **requests.Judge.by(lambda ask: self.expected.judge(ask.answer)),
+            **requests.TryOffsets.by(_try_offsets),
+            **requests.RecordLayers.by(self._record_layers),
+            **requests.ProbeLayers.by(lambda ask: layers.answer(self.side, ask)),
+            **requests.JudgeLayers.by(lambda ask: self._layers.judge(ask.probe, ask.probed)),
             **requests.GaugeStrength.by(self._gauge),
             **requests.Observe.by(lambda ask: habits.observe(self.side, ask.habit)),
             **requests.Draw.by(lambda ask: outputs.pack([draws.draw(self.side, self.side.seed + 1)])),
@@ -37,10 +48,24 @@ class Verifier:
         habits.prepare()
         self.side = Side(ask.case, ask.settings, ask.seed)
         made = self.side.instance
-        return Posed(made.specs, made.spans(), [*made.inputs], made.consumed, bool(made.modules), bool(made.weights))
+        return Posed(
+            made.specs,
+            made.spans(),
+            [*made.inputs],
+            made.consumed,
+            has_modules=bool(made.modules),
+            has_weights=bool(made.weights),
+            has_layers=any([*module.children()] for module in made.modules),
+            integers=len(made.integers),
+            has_structure=bool(made.structured),
+        )
+
+    def _record_layers(self, ask: requests.RecordLayers) -> bytes:
+        self._layers = layers.Recording(self.expected)
+        return outputs.pack(self._layers.tensors)
 
     def _expect(self, ask: requests.Expect) -> Brief:
-        self.expected = Expectation(self.side, ask.exam)
+        self.expected = Expectation(self.side, ask.exam, ask.theirs)
         return self.expected.brief
 
     def _gauge(self, ask: requests.GaugeStrength) -> Strength:

@@ -13,17 +13,19 @@ from benchmark import torch_private
 from benchmark.core.cases import Case
 from benchmark.core.settings import Settings
 from benchmark.core.tensor_spec import T
-from benchmark.core.trials import Edit, Exam, Form, Variation
-from benchmark.worker import process_state
+from benchmark.core.trials import Edit, Exam, Form, Training, Variation
+from benchmark.worker import process_state, tampering
 from benchmark.worker.calls import inputs, outputs, values
 from benchmark.worker.calls.inputs import duplicate, memory_of
 from benchmark.worker.calls.mutation import geometry_of
-from benchmark.worker.checks.accuracy import Change
-from benchmark.worker.checks.distance import is_inexact, output_name
+from benchmark.worker.checks.alterations import Alteration
+from benchmark.worker.checks.distance import output_name
 from benchmark.worker.devices import device_for
+from benchmark.worker.verify import derivatives
 from benchmark.worker.verify.instances import instance_of
 
 _GRADIENT_STREAM, _WEIGHT_STREAM = 211, 503
+_LATER_DRAW = 77
 _SPREAD = 0.618  # of the elements, from one edited place to the next
 
 
@@ -46,31 +48,44 @@ def after_name(name: str) -> str:
 class Side:
     def __init__(self, case: Case, settings: Settings, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
+        self.case = case
         self.settings, self.seed, self.device = settings, seed, device_for(str(settings.device))
         self.instance = instance_of(case, settings, seed)
         self.weights = self.instance.weights  # by the reference's names
         self.writes: Collection[str] = ()  # as the reference does
         self.is_reference = False  # then a write counts even if it changes no value
         self._edits = 0
+        self._modes = {one: one.training for module in self.instance.modules for one in module.modules()}
 
     # Before a call
 
     def ready(self, exam: Exam) -> None:
         for module in self.instance.modules if exam.is_eval else ():
             module.eval()
+        for module, is_training in () if exam.is_eval else self._modes.items():  # each before those that it holds
+            if module.training != is_training:
+                module.train(is_training)
         with torch.no_grad():
-            for number, name in enumerate(sorted(self.weights) if exam.other_weights else ()):
-                self.weights[name].copy_(self._other_weight(self.weights[name], number))
+            if exam.other_weights:
+                self._change_weights()
+            if exam.sentinel:
+                tensor = _distinct(self.instance.integers[exam.sentinel[0]])
+                tensor[torch.arange(tensor.numel()).reshape(tensor.shape) % 3 == 1] = exam.sentinel[1]
             if exam.edit:
                 self._edit(*exam.edit, exam.shared)
 
-    def _other_weight(self, weight: Tensor, number: int) -> Tensor:
+    def _change_weights(self) -> None:
         """Ones and zeros hide a scale or a bias that is never applied. A variance has to stay positive."""
-        noise = values.noise(weight.numel(), self.seed, _WEIGHT_STREAM + number).to(weight).reshape(weight.shape)
-        return weight * (0.5 + noise) if weight.any() else noise - 0.5
+        for number, (_, weight) in enumerate(sorted(self.weights.items())):
+            stream = _WEIGHT_STREAM + number + 97 * self._edits
+            noise = values.noise(weight.numel(), self.seed, stream).to(weight).reshape(weight.shape)
+            weight.copy_(weight * (0.5 + noise) if weight.any() else noise - 0.5)
 
     def _edit(self, edit: Edit, place: int, shared: Collection[str] | None) -> None:
         self._edits += 1
+        if edit is Edit.WEIGHTS:
+            self._change_weights()
+            return
         others = self.instance.drawn_again(self._edits)
         names = sorted(
             name
@@ -121,65 +136,104 @@ class Side:
                     else:
                         held[name].set_(saved[name])  # type: ignore[call-overload]
 
-    def run(self, exam: Exam, gradients: Collection[str] = (), change: Change | None = None) -> Ran:
-        """`change` gives other inputs and weights for this call."""
-        with self._changed(change) as given, _poisoned(exam.poisons), self.restoring(given | self.weights) as written:
-            if exam.backward:
-                return self._backward(given, gradients, exam.gradient_layout)
-            held = given | self.weights
-            versions = {name: torch_private.version_of(tensor) for name, tensor in held.items()}
-            result = self.call(given)
-            tensors = copies_of(result)  # at once, before work that was left behind can end
-            state = self.device.random_state()
-            self._seed_with(self.seed)
-            touched = [name for name in self.writes if name in held]
-            changed = dict.fromkeys(written())
-            if self.is_reference:
-                changed |= dict.fromkeys(n for n, one in held.items() if torch_private.version_of(one) != versions[n])
-            for name in (*touched, *changed):
-                tensors[after_name(name)] = outputs.plain(held[name])[0].clone()
-            forms = [*map(_form_of, outputs.leaves(result))]
-            return Ran(forms, tensors, (*changed,), _aliases(result, held), self.device.has_drawn_since(state))
+    def run(self, exam: Exam, gradients: Collection[str] = (), alter: Alteration | None = None) -> Ran:
+        """`alter` gives other inputs and weights for this call."""
+        with (
+            self._altered(alter) as given,
+            _poisoned(exam.poisons),
+            tampering.watching_settings(),
+            self.restoring(given | self.weights) as written,
+        ):
+            return self._train(given, gradients, exam, written) if exam.backward else self._forward(given, written)[0]
+
+    def _forward(
+        self, given: Mapping[str, Tensor], written: Callable[[], list[str]], recording: bool = False
+    ) -> tuple[Ran, Any]:
+        held = {**given, **self.weights}
+        versions = {name: torch_private.version_of(tensor) for name, tensor in held.items()}
+        result = self.call(given, recording=recording)
+        tensors = copies_of(result)  # at once, before work that was left behind can end
+        state = self.device.random_state()
+        self._seed_with(self.seed)
+        touched = [name for name in self.writes if name in held]
+        changed = dict.fromkeys(written())
+        if self.is_reference:
+            changed |= dict.fromkeys(n for n, one in held.items() if torch_private.version_of(one) != versions[n])
+        for name in (*touched, *changed):
+            tensors[after_name(name)] = outputs.plain(held[name])[0].clone()
+        forms = [*map(_form_of, outputs.leaves(result))]
+        return Ran(forms, tensors, (*changed,), _aliases(result, held), self.device.has_drawn_since(state)), result
 
     @contextlib.contextmanager
-    def _changed(self, change: Change | None) -> Iterator[dict[str, Tensor]]:
+    def _altered(self, alter: Alteration | None) -> Iterator[dict[str, Tensor]]:
         given, weights = self.instance.inputs, self.weights
-        if change is None:
+        if alter is None:
             yield given
             return
         own = {name: weight.data for name, weight in weights.items()}
         try:
             for number, weight in enumerate(weights.values(), len(given)):
-                weight.data = change(weight.data, number)
-            yield {
-                name: change(tensor, number) if is_inexact(tensor) else tensor
-                for number, (name, tensor) in enumerate(given.items())
-            }
+                weight.data = alter(weight.data, number)
+            yield {name: alter(tensor, number) for number, (name, tensor) in enumerate(given.items())}
         finally:
             for name, weight in weights.items():
                 weight.data = own[name]
 
-    def _backward(self, given: Mapping[str, Tensor], wanted: Collection[str], layout: str | None) -> Ran:
+    # With gradients on
+
+    def _train(
+        self, given: Mapping[str, Tensor], wanted: Collection[str], exam: Exam, written: Callable[[], list[str]]
+    ) -> Ran:
+        """Run forward and backward, and watch what either writes to: inputs, weights, outputs or given gradients."""
+        tracked, leaves = self._tracked(given, wanted)
+        with self.restoring({name: one.detach() for name, one in tracked.items()}) as rewritten:
+            ran, result = self._forward({**given, **tracked}, lambda: written() + rewritten(), recording=True)
+            roots = self._roots(result, tracked, exam.gradient_layout)
+            if not roots or not leaves:
+                return ran
+            later = self._later_call(given, wanted) if exam.training is Training.INTERLEAVED else None
+            watched = {name: root.detach() for name, (root, _) in roots.items() if _is_plain(root)}
+            watched |= {f"the gradient that it is given for {name}": above for name, (_, above) in roots.items()}
+            with self.restoring(watched) as overwritten:
+                found = derivatives.of([*roots.values()], [*leaves.values()], exam.training, self._gradient)
+                changed = dict.fromkeys([*ran.written, *written(), *rewritten(), *overwritten()])
+                if later:
+                    later()
+                pairs = [(name, one) for name, one in zip(leaves, found, strict=True) if one is not None]
+                tensors = {gradient_name(name): outputs.plain(one)[0].clone() for name, one in pairs}
+        return ran._replace(tensors=ran.tensors | tensors, written=(*changed,))
+
+    def _tracked(
+        self, given: Mapping[str, Tensor], wanted: Collection[str]
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Return the inputs that require a gradient, as the call gets them, and all leaves."""
         leaves = {name: duplicate(one).requires_grad_() for name, one in given.items() if gradient_name(name) in wanted}
         tracked = {name: leaf.clone() if name in self.writes else leaf for name, leaf in leaves.items()}
-        leaves |= {
-            name: one for name, one in self.weights.items() if one.requires_grad and gradient_name(name) in wanted
-        }
-        result = self.call({**given, **tracked}, recording=True)
-        results = outputs.tensors_in(
-            [tracked[name] for name in self.writes if name in tracked] if result is None else result
-        )
-        roots = [(one, self._gradient(one, number, layout)) for number, one in enumerate(results) if one.requires_grad]
-        if not roots or not leaves:
-            return Ran([], {})
-        with torch.enable_grad():
-            found = torch.autograd.grad(
-                [root for root, _ in roots], [*leaves.values()], [g for _, g in roots], allow_unused=True
-            )
-        pairs = zip(leaves, found, strict=True)
-        return Ran([], {gradient_name(name): outputs.plain(one)[0].clone() for name, one in pairs if one is not None})
+        weights = {name: one for name, one in self.weights.items() if one.requires_grad}
+        return tracked, leaves | {name: one for name, one in weights.items() if gradient_name(name) in wanted}
 
-    def _gradient(self, output: Tensor, number: int, layout: str | None) -> Tensor:
+    def _roots(
+        self, result: Any, tracked: Mapping[str, Tensor], layout: str | None
+    ) -> dict[str, tuple[Tensor, Tensor]]:
+        """Return each output from which backward starts, with its gradient."""
+        found = outputs.tensors_in(
+            [tracked[one] for one in self.writes if one in tracked] if result is None else result
+        )
+        return {
+            output_name(number, len(found)): (one, self._gradient(one, number, layout))
+            for number, one in enumerate(found)
+            if one.requires_grad
+        }
+
+    def _later_call(self, given: Mapping[str, Tensor], wanted: Collection[str]) -> Callable[[], Any]:
+        """Run forward on other values, and return what runs its backward."""
+        drawn = self.instance.drawn_again(_LATER_DRAW)
+        others = {name: drawn[name].to(one.dtype) if name in drawn else duplicate(one) for name, one in given.items()}
+        tracked, leaves = self._tracked(others, wanted)
+        roots = self._roots(self.call(others | tracked, self.seed + 1, recording=True), tracked, None)
+        return lambda: derivatives.of([*roots.values()], [*leaves.values()], Training.ONCE, self._gradient)
+
+    def _gradient(self, output: Tensor, number: int, layout: str | None = None) -> Tensor:
         """Of either sign, and exact in every dtype."""
         if output.layout != torch.strided or output.is_nested:
             return output.detach().clone()

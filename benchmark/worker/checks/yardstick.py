@@ -8,6 +8,7 @@ kinks and ties.
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,7 +22,6 @@ _MARGINS = {8: (4096, 1024), 4: (128, 32), 2: (8, 1.5), 1: (4, 1)}
 _BEYOND_COMPARE = 1e5  # times the noise, an error has nothing to do with rounding
 _LEAST_AVERAGED = 32  # elements
 _MOST_RANKED = 2**13
-_OF_OTHERS = 1 / 16  # a gradient that cancels to nothing keeps the noise of its terms, which the others show
 
 
 def nudge_steps(dtype: torch.dtype) -> int:
@@ -35,7 +35,7 @@ def _real(tensor: Tensor) -> Tensor:
 
 def _sample(tensor: Tensor) -> Tensor:
     """By an odd step, which meets every column."""
-    return tensor.flatten()[:: tensor.numel() // _MOST_RANKED | 1]
+    return tensor.reshape(-1)[:: tensor.numel() // _MOST_RANKED | 1]
 
 
 def _usual(errors: Tensor) -> float:
@@ -54,25 +54,34 @@ def usual_size(tensor: Tensor) -> float:
     return largest * float(((lesser if len(lesser) else sizes) / largest).square().mean().sqrt())
 
 
-class Yardstick:
-    """For a floating tensor. `own` is the reference's in its own dtype, and `exact` in float64."""
+class Measured(NamedTuple):
+    largest: float  # error
+    wrong: int  # elements
+    words: str = ""  # for the way in which they are wrong
 
-    def __init__(self, own: Tensor, exact: Tensor, dtype: torch.dtype, others: float, nan_counts: bool) -> None:
-        """`dtype` is the coarsest that it is computed in. `others` is the size of related tensors."""
+
+class Yardstick:
+    """For a floating tensor, or a piece of one. `own` is the reference's in its own dtype, and `exact` in float64."""
+
+    def __init__(
+        self, own: Tensor, exact: Tensor, dtype: torch.dtype, size: float, nan_counts: bool, may_overflow: bool
+    ) -> None:
+        """`dtype` is the coarsest that it is computed in, and `size` the usual one of the whole tensor."""
         limits, ours = torch.finfo(dtype), _real(own)
-        self._exact, self._steps = _real(exact), nudge_steps(dtype)
+        self._exact, self._steps = ours if exact is own else _real(exact), nudge_steps(dtype)
         self._most, self._most_on_average = _MARGINS[dtype.to_real().itemsize]
-        # Where the reference overflows, or makes a NaN of its own, there is no right answer.
         self._places = self._special = None
         if not (ours + self._exact).sum().isfinite():
+            # Where only the reference's own dtype overflows, or it makes a NaN of its own, there is no right answer.
             self._special = (ours.isinf() & self._exact.isinf()) | (ours.isnan() & self._exact.isnan() & nan_counts)
+            self._special_values, self._may_overflow = ours[self._special], may_overflow
             self._places = ours.isfinite() & self._exact.isfinite()
             ours, self._exact = ours[self._places], self._exact[self._places]
-        size = max(usual_size(exact), others * _OF_OTHERS)
         self._noise = (
             self._exact.abs().mul_(limits.eps).add_(limits.eps * size + torch.finfo(own.dtype).smallest_normal)
         )
-        self._allow(ours, 1)
+        if exact is not own:
+            self._allow(ours, 1)
 
     def _judged(self, flat: Tensor) -> Tensor:
         return flat if self._places is None else flat[self._places]
@@ -85,8 +94,7 @@ class Yardstick:
         """The reference's answer on nudged inputs."""
         self._allow(self._judged(_real(witness)), self._steps)
 
-    def measure(self, actual: Tensor) -> tuple[float, int, str]:
-        """The largest error, how many elements are wrong, and in which way."""
+    def measure(self, actual: Tensor) -> Measured:
         got = _real(actual)
         errors = (self._judged(got) - self._exact).abs_().nan_to_num_(math.inf, math.inf)
         shares = (errors / self._noise).nan_to_num_(0, math.inf)
@@ -97,10 +105,16 @@ class Yardstick:
             size = float(errors[wrong].max())
             beyond = f", {times:,.0f} times the reference's rounding" if times < _BEYOND_COMPARE else ""
             beyond += "" if times > self._most else " and too much on average"
-            words = f"is off {how_far(size)}{beyond}" if math.isfinite(size) else "is NaN or infinite"
-            return largest, int(wrong.sum()), words
-        hidden = 0 if self._special is None else int((self._special & got.isfinite()).sum())
-        return largest, hidden, "is finite where the reference's is not"
+            words = f"differs {how_far(size)}{beyond}" if math.isfinite(size) else "is NaN or infinite"
+            return Measured(largest, int(wrong.sum()), words)
+        return Measured(largest, 0) if self._special is None else self._of_special(got[self._special], largest)
+
+    def _of_special(self, got: Tensor, largest: float) -> Measured:
+        if hidden := int(got.isfinite().sum()):
+            return Measured(math.inf, hidden, "is finite where the reference's is not")
+        unlike = self._special_values.isinf() & (got != self._special_values) & ~(got.isnan() & self._may_overflow)
+        count = int(unlike.sum())
+        return Measured(math.inf if count else largest, count, "lacks the reference's infinity")
 
 
 class Exact:
@@ -113,7 +127,7 @@ class Exact:
     def allow_for(self, witness: Tensor) -> None:
         self._is_open |= False if self._is_strict else self._own != witness
 
-    def measure(self, actual: Tensor) -> tuple[float, int, str]:
+    def measure(self, actual: Tensor) -> Measured:
         wrong = (actual != self._own) & ~self._is_open
         largest = float((actual.double() - self._own.double())[wrong].abs().max()) if wrong.any() else 0.0
-        return largest, int(wrong.sum()), f"differs {how_far(largest)}"
+        return Measured(largest, int(wrong.sum()), f"differs {how_far(max(largest, 1))}")

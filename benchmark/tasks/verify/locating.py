@@ -1,0 +1,94 @@
+"""Names the first module of a model that is wrong by itself, for `verify` and `ab`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from benchmark.core import requests
+from benchmark.core.rows.checks import Layer
+from benchmark.core.trials import Located, Probe
+from benchmark.execute.jobs import Job
+from benchmark.execute.plan import Plan
+from benchmark.execute.pool import Pool
+from benchmark.execute.processes import Refused
+from benchmark.tasks.verify.contest import Contest, Invalid, Tried
+from benchmark.tasks.verify.matches import GIVEN, ModelMatch
+
+
+class Whereabouts(NamedTuple):
+    where: str
+    layers: list[Layer]
+
+
+def where_in(pool: Pool, job: Job, plan: Plan, direction: str) -> str | None:
+    """Return the place at which the second model of a job departs from the first."""
+    a, b = job.sides
+    pool.retire_workers()
+    match = ModelMatch(a.subject, b.subject, b.settings.backend)
+    contest = Contest(pool, match, a.launch, a.settings, plan, (b.launch, b.settings))
+    try:
+        tried = contest.try_(GIVEN, backward=direction == "backward")
+        found = locate(contest, tried, is_held=True)
+        return found.where if found else None
+    except Invalid:
+        return None
+    finally:
+        contest.close()
+
+
+def locate(contest: Contest, tried: Tried, is_held: bool = False) -> Whereabouts | None:
+    """Take apart a trial with wrong values. This sends the candidate answers, so no check may follow it.
+
+    `is_held`: the workers still hold the trial.
+    """
+    if not (tried.posed.has_layers and tried.judged.values):
+        return None
+    try:
+        return _Search(contest, tried, is_held).whereabouts()
+    except (Invalid, Refused):
+        return None
+
+
+class _Search:
+    def __init__(self, contest: Contest, tried: Tried, is_held: bool) -> None:
+        self._contest, self._backend, theirs = contest, contest.theirs.backend, contest.theirs
+        contest.theirs = replace(theirs, backend="eager")  # its modules are lowered one by one
+        try:
+            self._tried = (
+                tried if is_held and theirs == contest.theirs else contest.try_(tried.trial, **vars(tried.exam))
+            )
+        finally:
+            contest.theirs = theirs
+        self._recorded = contest.ask_reference(requests.RecordLayers())
+
+    def _ask(self, probe: Probe) -> Located:
+        brief = self._tried.brief._replace(weights=None)
+        probed = self._contest.ask_candidate(requests.ProbeLayers(self._tried.exam, brief, self._recorded, probe))
+        return self._contest.ask_reference(requests.JudgeLayers(probe, probed))
+
+    def _in_scope(self, scope: str) -> Located:
+        found = self._ask(Probe(self._backend, scope))
+        is_done = found.call or not self._tried.exam.backward
+        return found if is_done else self._ask(Probe(self._backend, scope, with_weights=True))
+
+    def whereabouts(self) -> Whereabouts | None:
+        """A backend is followed down for as long as one module inside is wrong when it is lowered by itself."""
+        found = self._in_scope("")
+        layers = found.layers
+        while self._backend != "eager" and found.call and (inner := self._in_scope(_module(found.call))).call:
+            layers = [*layers, *(one for one in inner.layers if one.module != _module(found.call))]
+            found = inner
+        if found.call is None:
+            return None
+        module = _module(found.call)
+        layer = next(one for one in found.layers if one.is_wrong and one.module == (module or one.kind))
+        where = f"{module} ({layer.kind})" if module else f"{layer.kind} (the outermost)"
+        where += ", in backward" if found.is_backward else ""
+        if operator := self._ask(Probe(watched=found.call)).operator:
+            where += f", at {operator.name}" + (f" in {operator.line}" if operator.line else "")
+        return Whereabouts(where, layers)
+
+
+def _module(call: str) -> str:
+    return call.rpartition("#")[0]

@@ -1,0 +1,69 @@
+"""The check `gradients`: every trial that has passed, again as training would run it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from benchmark.core.trials import Training, Variation
+from benchmark.core.vocabulary import Flag, Outcome
+from benchmark.tasks.verify import plans
+from benchmark.tasks.verify.contest import Tried
+from benchmark.tasks.verify.matches import GIVEN, Trial
+from benchmark.tasks.verify.series import Finding, Series, skipped
+
+# A candidate may decline these with an error.
+_OPTIONAL = {Training.TWICE: "a second backward", Training.SECOND_DERIVATIVE: "second derivatives"}
+_MOST_COMPILED_SHAPES = 2
+
+
+def gradients(series: Series, other_weights: bool, in_eval_mode: bool, varies: bool) -> Finding:
+    """`varies`: other inputs than the given ones are tried, since those without gradients were right."""
+    first = series.contest.try_(GIVEN, backward=True)
+    if not first.brief.gradients:
+        return skipped("the reference has none")
+    if not first.is_right or first.judged.lacks:
+        finding = series.sum_up([first])
+        is_skipped = finding.outcome is Outcome.SKIPPED
+        return replace(finding, flag=Flag.NO_BACKWARD, untried=["backward"], refused=0) if is_skipped else finding
+    untried: list[str] = []
+
+    def tries() -> Iterator[Tried]:
+        yield first
+        for trial, changes in (
+            _trials(series, other_weights, in_eval_mode, len(first.brief.gradients)) if varies else ()
+        ):
+            for tried in series.each([trial], backward=True, **changes):
+                if tried.brief.gradients and tried.is_refused and tried.exam.training in _OPTIONAL:
+                    untried.append(f"{_OPTIONAL[tried.exam.training]}, which it does not offer")
+                elif tried.brief.gradients:
+                    yield tried
+
+    return replace(series.sum_up(tries()), untried=untried)
+
+
+def _trials(
+    series: Series, other_weights: bool, in_eval_mode: bool, gradients: int
+) -> Iterator[tuple[Trial, dict[str, Any]]]:
+    contest, passed = series.contest, [one for one in series.passed if not one.exam.backward]
+    small, weights = contest.small, {"other_weights": other_weights}
+    plain = Trial("", sizes=small)
+    for training in (Training.INTERLEAVED, *_OPTIONAL):
+        yield plain, {"training": training, **weights}
+    for layout in ("transposed", "expanded"):
+        yield Trial(f"{layout} gradients", sizes=small), {"gradient_layout": layout}
+    for place in (0, -1) if gradients > 1 else ():
+        yield Trial("one input that requires a gradient", sizes=small), {"only_gradient": place}
+    if in_eval_mode:
+        yield Trial("modules in eval mode", sizes=small), {"is_eval": True, **weights}
+    usual = [Trial(f"values around {scale:g}", Variation("normal", scale), small) for scale in (10, 1e-3)]
+    trials = [(one, None) for one in (Trial("normal values", plans.NORMAL, small), *usual)]
+    again = [(one.trial, one.exam.sentinel) for one in passed if not one.exam.other_weights]
+    if contest.match.backend != "eager":  # each further shape is compiled again
+        shapes = [one.sizes for one, _ in again if one.sizes not in (small, None)][:_MOST_COMPILED_SHAPES]
+        again = [pair for pair in again if pair[0].sizes in (small, None, *shapes)]
+    for trial, sentinel in {
+        repr((one.variation, one.sizes, one.dtype, s)): (one, s) for one, s in trials + again
+    }.values():
+        yield trial, {"gradients": plans.gradients_on(trial), "sentinel": sentinel, **weights}

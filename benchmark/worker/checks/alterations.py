@@ -1,0 +1,95 @@
+"""Other inputs and weights for a reference, which show what rounding can do to its answer."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from benchmark.torch_private import map_tensors_of_module, pytree
+from benchmark.worker.calls import values
+from benchmark.worker.calls.inputs import duplicate, memory_of
+from benchmark.worker.checks.distance import is_inexact
+from benchmark.worker.checks.yardstick import nudge_steps
+
+Alteration = Callable[[Tensor, int], Tensor]  # of a tensor, given its number. It may return the tensor itself.
+Held = TypeVar("Held")
+
+_NUDGE_STREAM = 307
+_STEPS = {"round", "floor", "ceil", "trunc", "fix", "frac", "eq", "ne", "lt", "le", "gt", "ge", "int", "long"}
+
+
+def _with_memory(tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return convert(tensor.detach())
+    return convert(memory_of(tensor)).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()
+
+
+def widened(tensor: Tensor, number: int) -> Tensor:
+    wide = torch.complex128 if tensor.is_complex() else torch.float64
+    return _with_memory(tensor, lambda memory: memory.to(wide, copy=True)) if is_inexact(tensor) else tensor
+
+
+def rounded_to(dtype: torch.dtype) -> Alteration:
+    def alter(tensor: Tensor, number: int) -> Tensor:
+        if not tensor.is_floating_point():
+            return tensor
+        return _with_memory(tensor, lambda memory: memory.to(dtype, copy=True).to(tensor.dtype))
+
+    return alter
+
+
+class Nudge(TorchFunctionMode):
+    """Moves each element by about a rounding step: of its own dtype, or of `coarse` if that is larger.
+
+    While it is entered, an operator with steps gets an input as it was. Nothing has rounded that, so `x.round()` has
+    only one right answer.
+    """
+
+    def __init__(self, trial: int, sign: int, coarse: torch.dtype | None, moves_integers: bool) -> None:
+        super().__init__()
+        self._trial, self._sign, self._coarse, self._moves_integers = trial, sign, coarse, moves_integers
+        self._originals: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def __call__(self, tensor: Tensor, number: int) -> Tensor:
+        is_integer = not is_inexact(tensor)
+        is_movable = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+        if not is_movable or tensor.itemsize == 1 or (is_integer and not self._moves_integers):
+            return tensor
+        dtype = coarsest([torch.float32] if is_integer else [tensor.dtype, self._coarse])
+        memory = memory_of(moved := duplicate(tensor))
+        noise = values.noise(len(memory), 0, _NUDGE_STREAM + 31 * self._trial + number).to(memory.device)
+        shares = noise.sub_(0.5).mul_(2 * self._sign * nudge_steps(dtype) * torch.finfo(dtype).eps)
+        memory.add_((memory * shares).nan_to_num_(0, 0, 0).to(memory.dtype))  # small integers stay as they are
+        if self._coarse is None:
+            self._originals[id(moved)] = moved, tensor
+        return moved
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if (name[2:-2] if name.startswith("__") else name) in _STEPS:
+            args = [self._originals.get(id(one), (one, one))[1] for one in args]
+        return func(*args, **(kwargs or {}))
+
+
+def coarsest(dtypes: Iterable[torch.dtype | None]) -> torch.dtype:
+    return max(filter(None, dtypes), key=lambda dtype: torch.finfo(dtype).eps)
+
+
+def altered_tensors(held: Held, alter: Alteration | None) -> Held:
+    numbers = itertools.count()
+    return pytree.tree_map_only(Tensor, lambda one: alter(one, next(numbers)), held) if alter else held
+
+
+def altered_copy(modules: Iterable[nn.Module], held: Held, alter: Alteration, first_number: int = 100) -> Held:
+    """Return a deep copy of `held`, in which the weights of `modules` are altered."""
+    copies, held = copy.deepcopy(([*modules], held))
+    numbers = itertools.count(first_number)
+    for module in copies:
+        map_tensors_of_module(module, lambda tensor: alter(tensor, next(numbers)))
+    return held

@@ -1,0 +1,1 @@
+"""Triton kernels without a GPU. Only `interpreting` may be imported before Triton is."""
