@@ -179,3 +179,9 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
 def convolve(layer: Any, tensor: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
     """Run a convolution module with other weights."""
     return layer._conv_forward(tensor, weight, bias)
+
+
+def without_dispatch_modes() -> Any:
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    return _disable_current_modes()

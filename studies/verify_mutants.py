@@ -12,6 +12,7 @@ import argparse
 import json
 import os
 import random
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -31,6 +32,7 @@ def failures(kernel: kernels.Kernel, file: Path, others: list[Path], skip: list[
     loader.write_text(kernels.LOADER.format(names=[other.stem for other in others]))
     calls = [f"mutants.{other.stem}({kernel.inputs})" for other in others]
     reference = f"mutants.reference({kernel.inputs})"
+    skip = skip if kernel.has_backward else [*skip, "gradients"]
     rows = benchmark.verify(reference, *calls, load=loader, time=False, threads=1, skip=skip, timeout=60).rows
     found: dict[str, dict[str, str]] = {other.stem: {} for other in others}
     for row in (row for row in rows if row["verdict"] == "fail"):
@@ -63,9 +65,9 @@ def main() -> None:
     parser.add_argument("tutorials", type=Path)
     parser.add_argument("half", choices=["tuning", "held-out"])
     parser.add_argument("--each", type=int, default=10)
-    parser.add_argument("--only")
+    parser.add_argument("--only", default="", help="a pattern for the kernels' names")
     options = parser.parse_args()
-    half = [one for one in kernels.KERNELS[options.half == "held-out" :: 2] if (options.only or "") in one.name]
+    half = [one for one in kernels.KERNELS[options.half == "held-out" :: 2] if re.search(options.only, one.name)]
     print("| kernel | mutants caught | the unchanged one fails |\n|---|--:|---|")
     with ThreadPoolExecutor(2) as pool:
         counts = [*pool.map(lambda one: study(one, options.folder / one.name, options.tutorials, options.each), half)]

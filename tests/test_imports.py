@@ -34,12 +34,14 @@ WORKERS_SIDE = {"worker", "backends", "nd_operations", "kernels", "torch_private
 UPWARD = {("nd_operations._runner", "utils"), ("nd_operations._runner", "utils._running")}
 # Loaded only once their packages are needed.
 OWN_PACKAGES = {"kernels._triton": ["triton"], "worker.pytest_session": ["pytest", "pytest_benchmark"]}
+OWN_PACKAGES |= {f"worker.triton.{name}": ["triton", "numpy"] for name in ("addresses", "offsets", "stand_ins")}
 
 # With a leading underscore, but no secret of torch's.
 ATEN_OPERATORS = {"_foreach_norm", "_foreach_zero_", "_indices", "_int_mm", "_nnz", "_to_copy", "_values"}
 ATEN_OPERATORS |= {"_make_per_tensor_quantized_tensor"}
 OF_PYTHON = {"_asdict", "_exit", "_fields", "_option_string_actions", "_replace", "_value_"}
 OF_PYTEST_BENCHMARK = {"_disable_gc", "_max_time", "_min_rounds", "_setupstate", "_timer"}  # and of pytest
+OF_TRITON = {"_bench", "_get_np_dtype", "_implicit_cvt", "_init_args_hst"}
 
 
 @cache
@@ -162,7 +164,7 @@ def reached(tree):
 def private_names(modules):
     """Types are not known here, so any private attribute counts as torch's unless the package itself defines it."""
     others = {module: tree for module, tree in modules.items() if module != "torch_private"}
-    known = OF_PYTHON.union(OF_PYTEST_BENCHMARK, *map(defined, others.values()))
+    known = OF_PYTHON.union(OF_PYTEST_BENCHMARK, OF_TRITON, *map(defined, others.values()))
     for module, tree in others.items():
         paths, texts, attributes = reached(tree)
         words = {word for path in paths + texts if re.fullmatch(r"torch(\.\w+)+", path) for word in path.split(".")}

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from benchmark.core import commands
 from benchmark.core.model_cases import ModelCase
-from benchmark.core.rows.checks import Layer
 from benchmark.core.tensor_spec import T, Values
 
 
@@ -209,6 +208,16 @@ class Probed(NamedTuple):
     kinds: dict[str, str]  # of each call, the module's class
     accumulated: dict[str, float]  # each tap's relative error when the model runs by itself
     operators: list[Operator]
+
+
+class Layer(NamedTuple):
+    """One call of a module. Errors are relative norms: of its outputs, or in backward of its inputs' gradients."""
+
+    module: str
+    kind: str  # its class
+    own_error: float | None  # on the reference's own inputs; None: it is NaN or infinite
+    accumulated_error: float | None  # when the whole candidate runs
+    is_wrong: bool
 
 
 class Located(NamedTuple):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import kernels
 
-_DRAWS = 10
+_DRAWS = 6
 _DIFFERENT = 1e-3  # of the largest value
 
 

@@ -18,8 +18,8 @@ def _lazy(name):
 globals().update({{name: _lazy(name) for name in {names}}})
 """
 
-# Liger's kernels overwrite saved tensors and given gradients by design, so they get copies. Otherwise `verify` would
-# fail every mutant for that alone.
+# Liger's kernels overwrite saved tensors and given gradients by design, so they get copies, and second derivatives are
+# refused. Otherwise `verify` would fail every mutant for that alone.
 _GLUE = """
 
 import torch.nn.functional as F
@@ -27,13 +27,17 @@ import torch.nn.functional as F
 def reference({names}):
     return {reference}
 
+def _copied(gradient):
+    assert not torch.is_grad_enabled(), "no second derivative"
+    return gradient.clone(memory_format=torch.contiguous_format)
+
 def candidate({names}):
     {names}, = [one.clone(memory_format=torch.contiguous_format) for one in ({names},)]
     assert {requires}
     with torch.autograd.graph.saved_tensors_hooks(lambda one: one.detach().clone(), lambda one: one.clone()):
         result = {candidate}
     if result.requires_grad:
-        result.register_hook(lambda gradient: gradient.clone(memory_format=torch.contiguous_format))
+        result.register_hook(_copied)
     return result
 """
 _ROWS, _WEIGHT = "T([4, 64])", "T([64])"
@@ -64,6 +68,10 @@ class Kernel:
         return start + ast.unparse(tree)
 
     @property
+    def has_backward(self) -> bool:
+        return ".apply(" in self.candidate
+
+    @property
     def glue(self) -> str:
         return "\n" + self.more + _GLUE.format(**vars(self))
 
@@ -92,6 +100,12 @@ def _timm(name, function, reference):
 
 
 _SAME, _FITS = "x.numel() and x.shape == y.shape", "x.numel() and w.shape == x.shape[-1:]"
+_ADD = """
+def add(x, y):
+    output = torch.empty_like(x)
+    add_kernel[(triton.cdiv(x.numel(), 1024),)](x, y, output, x.numel(), 1024)
+    return output
+"""
 _SOFTMAX = """
 def softmax(x):
     y, (rows, width) = torch.empty_like(x), x.shape
@@ -181,7 +195,7 @@ KERNELS = [
     Kernel(
         "tutorial_add",
         "01-vector-add.py",
-        ("add_kernel", "add"),
+        ("add_kernel",),
         "x, y",
         "x + y",
         "add(x, y)",
@@ -189,6 +203,7 @@ KERNELS = [
         _two,
         _SAME,
         (),
+        _ADD,
     ),
     Kernel(
         "tutorial_softmax",

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 _OPERATORS = {ast.Add: ast.Sub, ast.Sub: ast.Add, ast.Mult: ast.Add, ast.Div: ast.Mult, ast.FloorDiv: ast.Mod}
 _COMPARISONS = {ast.Lt: ast.LtE, ast.LtE: ast.Lt, ast.Gt: ast.GtE, ast.GtE: ast.Gt, ast.Eq: ast.NotEq}
 _FUNCTIONS = {"max": "min", "maximum": "minimum", "minimum": "maximum", "sum": "max", "exp": "exp2", "zeros": "empty"}
-_MOST = 150
+_MOST = 60
 
 
 def _changed(node: ast.AST, names: list[str], draw: random.Random) -> Iterator[ast.AST]:

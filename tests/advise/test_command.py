@@ -49,11 +49,11 @@ def advise(opperf, tmp_path, body, instead, *words, caveat=None):
     return json.loads(out)
 
 
-def test_a_users_spelling_is_confirmed_with_what_differs_and_its_command_runs(opperf, tmp_path):
-    result = advise(opperf, tmp_path, "where(x > 0, 0)", "x.relu()", "mine.slow(T([8, 8]))")
+def test_a_users_spelling_is_confirmed_and_its_command_runs(opperf, tmp_path):
+    result = advise(opperf, tmp_path, "clamp(min=0)", "x.relu()", "mine.slow(T([8, 8]))")
     row = result["rows"][0]
     assert (row["kind"], row["python"], row["suggestion"]) == ("spelling", "x.relu()", "x.relu() with x=T([8, 8])")
-    assert row["caveat"] == "differs on values with NaN" and row["interval"][1] < 1 and row["max_error"] == 0
+    assert row["caveat"] == "its gradient differs at ties or zeros" and row["interval"][1] < 1 and row["max_error"] == 0
     assert min(row["ratio"], row["backward_ratio"]) <= row["both_ratio"] <= max(row["ratio"], row["backward_ratio"])
     assert opperf(*shlex.split(row["command"])[1:], "--pass", "forward")[0] == 0
     (tmp_path / "advice.json").write_text(json.dumps(result))
@@ -62,18 +62,32 @@ def test_a_users_spelling_is_confirmed_with_what_differs_and_its_command_runs(op
 
 
 @pytest.mark.parametrize(
-    ("body", "caveat", "is_kept"),
+    ("body", "instead", "inputs", "where"),
     [
-        ("clamp(-1, 1)", "a caveat excuses no ordinary value", False),
-        ("clamp(-50, 50)", None, False),
-        ("clamp(-50, 50)", "for small values", True),
+        ("clamp(-50, 50)", "x * 1", "T([8, 8])", "values"),
+        ("clamp(-1e20, 1e20)", "x * 1", "T([8, 8], values=(0, 1))", "values"),
+        ("where(x > 0, 0)", "x.relu()", "T([8, 8])", "values with NaN"),
+        ("sum(1)", "x.sum(1, dtype=i32).long()", "T([8, 8], i32)", "integers"),
+        ("sum()", "x.count_nonzero()", "T([8, 8], u8, values=(0, 2))", "integers"),
     ],
 )
-def test_what_agrees_only_on_the_given_values_needs_a_caveat_or_is_dropped(opperf, tmp_path, body, caveat, is_kept):
-    result = advise(opperf, tmp_path, body, "x * 1", "mine.slow(T([8, 8]))", caveat=caveat)
-    caveats = [row["caveat"] for row in result["rows"] if row["python"] == "x * 1"]
-    assert bool(caveats) == is_kept and all("values around 100" in one for one in caveats)
-    assert result["searched"][0]["tried"]["spelling"]
+def test_what_differs_on_any_value_of_its_dtype_is_no_suggestion(opperf, tmp_path, body, instead, inputs, where):
+    result = advise(opperf, tmp_path, body, instead, f"mine.slow({inputs})", caveat="a caveat excuses nothing")
+    assert instead not in [row["python"] for row in result["rows"]]
+    assert any(note.startswith(f"{instead} is no suggestion") and where in note for note in result["notes"])
+
+
+def test_a_trace_of_a_gpu_is_refused_on_a_cpu_unless_that_is_asked_for(opperf, tmp_path):
+    with torch.profiler.profile(record_shapes=True) as profile:
+        torch.ones(8, 8).tanh()
+    profile.export_chrome_trace("trace.json")
+    trace = json.loads((tmp_path / "trace.json").read_text())
+    kernel = {"ph": "X", "cat": "kernel", "name": "tanh_kernel", "pid": 0, "tid": 7, "ts": 1, "dur": 1, "args": {}}
+    (tmp_path / "trace.json").write_text(json.dumps(trace | {"traceEvents": [*trace["traceEvents"], kernel]}))
+    if not torch.cuda.is_available():
+        status, _, err = opperf("advise", "trace.json", "--budget", 0.001)
+        assert status == 2 and "--ctx cpu" in err
+    assert opperf("advise", "trace.json", "--budget", 0.001, "--ctx", "cpu")[0] == 1
 
 
 def test_a_models_call_is_named_by_its_line_and_confirmed_in_the_whole(opperf, tmp_path):
@@ -85,12 +99,9 @@ def test_a_models_call_is_named_by_its_line_and_confirmed_in_the_whole(opperf, t
 def test_a_python_user_takes_the_faster_module():
     class Net(torch.nn.Module):
         def forward(self, x):
-            import time
-
-            time.sleep(0.004)  # a trace leaves out all Python
             return torch.stack([row.exp() for row in x])
 
-    net, x = Net(), torch.randn(64, 4)
+    net, x = Net(), torch.randn(512, 4)
     faster = benchmark.advise(net, args=(x,), threads=1).faster()
     with torch.profiler.profile() as profile:
         answer = faster(x + 1)

@@ -1,5 +1,7 @@
 """A model's survey, and the model with edits."""
 
+import copy
+import io
 from pathlib import Path
 
 import pytest
@@ -7,15 +9,16 @@ import torch
 from torch import nn
 
 from benchmark import nd_operations
-from benchmark.core.advice import Edits, Replacement
+from benchmark.core.advice import Edits, Replacement, Spot
 from benchmark.core.call_parser import parse_call
-from benchmark.core.errors import Unsupported
 from benchmark.core.model_cases import ModelCase
 from benchmark.core.settings import Settings
 from benchmark.rules.spellings import SPELLINGS
 from benchmark.worker import loading
 from benchmark.worker.advise import surveying
 from benchmark.worker.advise.faster import edited
+from benchmark.worker.advise.module_calls import ModuleTrace
+from benchmark.worker.advise.tracing import name_of
 from benchmark.worker.graph.models import model_of
 
 SETTINGS = Settings(device="cpu", threads=1)
@@ -59,34 +62,115 @@ def test_the_edited_model_answers_alike_without_the_replaced_operators(surveyed,
         tuple(pattern(survey, "0.044715").spots), parse_call("gelu(x, approximate='tanh') with x=T([1])")
     )
     before = {name: one.clone() for name, one in model.module.state_dict().items()}
-    faster = edited(model.module, model.inputs[0], {}, Edits((gelu,), True, is_channels_last))
+    faster = edited(
+        model.module, model.inputs[0], {}, Edits(() if is_channels_last else (gelu,), True, is_channels_last)
+    )
     x = torch.randn(2, 3, 16, 16)
     with torch.no_grad(), torch.profiler.profile() as profile:
         answer = faster(x)
-    assert {"aten::gelu", "aten::pow", "aten::batch_norm"} & {one.name for one in profile.events()} == {"aten::gelu"}
+    seen = {"aten::gelu", "aten::pow", "aten::batch_norm"} & {one.name for one in profile.events()}
+    assert seen == {"aten::pow" if is_channels_last else "aten::gelu"}
     torch.testing.assert_close(answer, model.module(x), atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(model.module.state_dict(), before)
     assert model.module.stem[0].weight.is_contiguous()
 
 
-class Branching(nn.Module):
-    def forward(self, x, scale=2):
-        chosen = x[x > 0]
-        return {"y": x * scale if x.sum() > 0 else -x, "count": len(chosen)}
+def test_a_change_that_spans_modules_is_left_out(surveyed):
+    assert [*pattern(surveyed[0], "stack").obstacles.values()] == ["it spans several modules"]
+
+
+SCALE = 2
+LOG = []
+
+
+class Peaks(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.shift = nn.Linear(4, 4), 1
+
+    def forward(self, x, count=None):
+        return self.layer(x.max(1).values) * SCALE + self.shift
+
+
+class ReadsAList(Peaks):
+    def forward(self, x, count):
+        return x.max(1).values[: count.tolist()[0]]
+
+
+class Branches(Peaks):
+    def forward(self, x, count):
+        return x.max(1).values if count > 1 else -x.max(1).values
+
+
+class Logs(Peaks):
+    def forward(self, x, count):
+        LOG.append(1)
+        return x.max(1).values + len(LOG)
+
+
+def with_amax(module):
+    """The module with `amax` for its first two nodes after the inputs, which are `max` and the choice of its values."""
+    args = torch.randn(4, 8), torch.tensor([1])
+    trace = ModuleTrace(module.eval())
+    trace.run(lambda: module(*args), args)
+    first = next(number for number, node in enumerate(trace.nodes) if name_of(node) == "max")
+    replacement = Replacement((Spot((first, first + 1), (0,)),), parse_call("x.amax(1) with x=T([4, 8])"))
+    return edited(module, args, {}, Edits((replacement,)))
+
+
+def uses_amax(module, *args):
+    with torch.no_grad(), torch.profiler.profile() as profile:
+        module(*args)
+    return "aten::amax" in {one.name for one in profile.events()}
+
+
+@pytest.mark.parametrize("kind", [ReadsAList, Branches, Logs])
+def test_code_that_a_trace_cannot_stand_for_keeps_running(kind):
+    assert not uses_amax(with_amax(kind()), torch.randn(4, 8), torch.tensor([3]))
+
+
+def saved_and_loaded(module):
+    torch.save(module, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
 @pytest.mark.parametrize(
-    ("values", "scale"), [([3.0, 4], 2), ([-3.0, 1], 2), ([3.0, -1], 2), ([1.0, 2, 3], 2), ([1.0, 2], 5)]
+    "change",
+    [
+        lambda module, patch: module.layer.weight.data.mul_(3),
+        lambda module, patch: setattr(module, "shift", 5),
+        lambda module, patch: setattr(module, "layer", nn.Tanh()),
+        lambda module, patch: module.layer.register_forward_hook(lambda _, args, result: -result),
+        lambda module, patch: module.register_forward_hook(lambda _, args, result: -result),
+        lambda module, patch: patch.setitem(globals(), "SCALE", 7),
+    ],
 )
-def test_what_the_trace_has_not_seen_goes_to_the_original(values, scale):
-    faster, x = edited(Branching(), [torch.ones(2)], {"scale": 2}, Edits(folds=True)), torch.tensor(values)
-    torch.testing.assert_close(faster(x, scale=scale), Branching()(x, scale))
+def test_the_faster_module_follows_any_change(change, monkeypatch):
+    original, args = Peaks(), (torch.randn(4, 8), torch.tensor([1]))
+    faster = with_amax(original)
+    assert uses_amax(faster, *args) and [*faster.state_dict()] == [*original.state_dict()]
+    for module in (original, faster):
+        change(module, monkeypatch)
+    with torch.no_grad():
+        torch.testing.assert_close(faster(*args), original(*args))
+        torch.testing.assert_close(copy.deepcopy(faster)(*args), original(*args))
 
 
-def test_an_object_that_a_trace_cannot_follow_is_refused():
-    class Boxing(nn.Module):
+def test_folded_layers_follow_training_and_can_be_saved():
+    model, x = nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4)), torch.randn(2, 3, 4, 4)
+    faster = edited(model, [x], {}, Edits(folds=True, is_channels_last=True)).train()
+    faster(x).square().mean().backward()
+    torch.optim.SGD(faster.parameters(), 0.5).step()
+    model.load_state_dict(faster.state_dict())
+    with torch.no_grad():
+        for module in (faster.eval(), saved_and_loaded(faster)):
+            torch.testing.assert_close(module(x), model.eval()(x), check_stride=True)
+
+
+def test_a_model_that_cannot_view_channels_last_goes_back():
+    class Viewing(nn.Conv2d):
         def forward(self, x):
-            return slice(x + 1)
+            return super().forward(x).view(len(x), -1)
 
-    with pytest.raises(Unsupported, match="slice"):
-        edited(Boxing(), [torch.ones(2)], {}, Edits(folds=True))
+    model, x = Viewing(3, 4, 3), torch.randn(2, 3, 6, 6)
+    torch.testing.assert_close(edited(model, [x], {}, Edits(is_channels_last=True))(x), model(x))

@@ -39,10 +39,10 @@ def spoilt(value):
 @pytest.mark.parametrize(
     ("function", "words"),
     [
-        (lambda x: x.tanh() * 1.002, "differs from float64"),
+        (lambda x: x.tanh() * 1.002, "differs by up to"),
         (spoilt(0.01), "in 1 of 512 elements"),
         (spoilt(torch.nan), "NaN or infinite"),
-        (lambda x: x.half().tanh().float(), "differs from float64"),
+        (lambda x: x.half().tanh().float(), "differs by up to"),
         (lambda x: x.tanh()[1:], "shape [511]"),
         (lambda x: x.double().tanh(), "dtype float64"),
     ],
@@ -121,5 +121,5 @@ def test_a_conversion_must_be_bit_identical(judged):
 
 def test_a_call_that_refuses_float64_is_checked_against_eager_and_says_so(judged):
     found, subject = judged(lambda x: x.to_dense() + 1, "to_dense(T([64], layout='mkldnn'))")
-    assert "differs from eager" in found.problem
+    assert "differs by up to" in found.problem
     assert subject.flags() == ["no-float64"]

@@ -157,3 +157,23 @@ def test_do_bench_times_an_accelerator_by_its_events_and_work_on_the_host_by_the
     fixtures = Path(__file__).parents[1] / "fixtures"
     kernel_ms, sleep_ms = map(float, subprocess.check_output([sys.executable, "-c", script], cwd=fixtures).split())
     assert kernel_ms >= 0.199 and sleep_ms >= 2  # a kernel takes 200 µs by the device's clock
+
+
+def test_sides_that_share_an_output_buffer_are_still_compared():
+    x, out = torch.randn(32), torch.empty(32)
+    sides = (lambda a: torch.sin(a, out=out)), (lambda a: torch.cos(a, out=out))
+    assert benchmark.ab(*sides, args=(x,), isolate=False, passes="forward").rows[0]["verdict"] == "mismatch"
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_random_side_mismatches_one_that_is_not(order):
+    sides = [lambda a: a * 1, lambda a: torch.nn.functional.dropout(a)][::order]
+    row = benchmark.ab(*sides, args=(torch.randn(64),), isolate=False, passes="forward").rows[0]
+    assert row["verdict"] == "mismatch" and "only one side draws random numbers" in row["reason"]
+
+
+def test_state_that_a_function_reaches_is_given_back():
+    norm, x, held = torch.nn.BatchNorm1d(4), torch.randn(8, 4), {"count": torch.zeros(1)}
+    benchmark.run(norm.forward, lambda a: norm(a), args=(x,), isolate=False, passes="forward")
+    benchmark.run(lambda a: a["count"].add_(1), args=(held,), isolate=False, passes="forward")
+    assert norm.num_batches_tracked == 0 and held["count"] == 0

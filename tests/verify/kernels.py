@@ -621,10 +621,12 @@ class honest_block_by_functions(block):
 class honest_block_by_the_textbook(block):
     def forward(self, x):
         norm, y = self.norm, self.linear(x)
-        variance, mean = torch.var_mean(y, 0, correction=0)
-        with torch.no_grad():
-            norm.running_mean.lerp_(mean, 0.1)
-            norm.running_var.lerp_(variance * len(y) / (len(y) - 1), 0.1)
+        variance, mean = norm.running_var, norm.running_mean
+        if self.training:
+            variance, mean = torch.var_mean(y, 0, correction=0)
+            with torch.no_grad():
+                norm.running_mean.lerp_(mean, 0.1)
+                norm.running_var.lerp_(variance * len(y) / (len(y) - 1), 0.1)
         return ((y - mean) * torch.rsqrt(variance + norm.eps) * norm.weight + norm.bias).relu()
 
 

@@ -75,7 +75,8 @@ def test_inputs_that_are_never_negative_hide_nothing(opperf, tmp_path):
 def test_what_a_pass_leaves_open_is_said(opperf, tmp_path):
     write(tmp_path / "problem.py")
     write(tmp_path / "mine.py", f"({RIGHT}).detach()")
-    status, rows = verify(opperf, "problem.py", "mine.py", "--only", "gradients")
+    status, rows = verify(opperf, "problem.py", "mine.py", "--only", "precision,gradients")
+    assert "backward" in rows["coverage"]["reason"]
     assert status == 0 and rows["gradients"]["flags"] == ["no-backward"] and "no ModelNew" in rows["outputs"]["reason"]
 
 

@@ -7,13 +7,13 @@ from benchmark.core.rows.records import Amount, Count, Interval, Ratio, Record, 
 from benchmark.core.vocabulary import Outcome, Verdict
 
 
-class Layer(Record, kw_only=True):
-    """One call of a module. Errors are relative norms: of its outputs, or in backward of its inputs' gradients."""
+class LayerRecord(Record, kw_only=True):
+    """A `core.trials.Layer`."""
 
     module: str
-    kind: str  # its class
-    own_error: float | None = None  # on the reference's own inputs; None: it is NaN or infinite
-    accumulated_error: float | None = None  # when the whole candidate runs
+    kind: str
+    own_error: float | None = None
+    accumulated_error: float | None = None
     is_wrong: bool = False
 
 
@@ -30,7 +30,7 @@ class CheckRow(Row, kw_only=True):
     refused: Count = 0  # with an error
     asked: Sparse[bool] = None  # False: it was left out
     where: Sparse[str] = None  # the first module that is wrong by itself, with its operator and source line
-    layers: Sparse[list[Layer]] = None
+    layers: Sparse[list[LayerRecord]] = None
     # Of the check `speed`, which has a row for each pass.
     direction: str | None = field(name="pass", default=None)
     speed: Verdict | None = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from benchmark.core.rows.checks import CheckRow, Layer, VerifyResult
+from benchmark.core.rows.checks import CheckRow, LayerRecord, VerifyResult
 from benchmark.core.settings import SETTINGS
 from benchmark.core.units import format_time, plural
 from benchmark.core.vocabulary import CheckName, Outcome, Verdict
@@ -81,13 +81,13 @@ def document(result: VerifyResult) -> Document:
     return shown
 
 
-def _by_layer(layers: Sequence[Layer]) -> list[Any]:
+def _by_layer(layers: Sequence[LayerRecord]) -> list[Any]:
     """Show the wrong modules, among the outer ones."""
     depths = [layer.module.count(".") for layer in layers]
     deepest = max((one for one in depths if sum(other <= one for other in depths) <= _MOST_LAYERS), default=-1)
     wrong = [layer for layer in layers if layer.is_wrong][:_MOST_LAYERS]
     shown = [layer for layer, depth in zip(layers, depths, strict=True) if depth <= deepest or layer in wrong]
-    columns: list[Column[Layer]] = [
+    columns: list[Column[LayerRecord]] = [
         field_column("module", style="code"),
         field_column("kind", "class"),
         Column("own error", lambda layer: _error(layer.own_error)),

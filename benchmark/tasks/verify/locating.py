@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from benchmark.core import requests
-from benchmark.core.rows.checks import Layer
+from benchmark.core.rows.checks import LayerRecord
 from benchmark.core.trials import Located, Probe
 from benchmark.execute.jobs import Job
 from benchmark.execute.plan import Plan
@@ -18,7 +18,7 @@ from benchmark.tasks.verify.matches import GIVEN, ModelMatch
 
 class Whereabouts(NamedTuple):
     where: str
-    layers: list[Layer]
+    layers: list[LayerRecord]
 
 
 def where_in(pool: Pool, job: Job, plan: Plan, direction: str) -> str | None:
@@ -87,7 +87,7 @@ class _Search:
         where += ", in backward" if found.is_backward else ""
         if operator := self._ask(Probe(watched=found.call)).operator:
             where += f", at {operator.name}" + (f" in {operator.line}" if operator.line else "")
-        return Whereabouts(where, layers)
+        return Whereabouts(where, [LayerRecord(**one._asdict()) for one in layers])
 
 
 def _module(call: str) -> str:

@@ -90,7 +90,8 @@ class ModuleTrace(Trace):
 
     def _watch(self, frame: FrameType, event: str, function: Any) -> None:
         """Notice compiled functions by which values or effects get past torch's operators."""
-        if event == "c_call" and self._stack and not self._is_recording:
+        is_plumbing = self._is_recording or frame.f_globals is vars(contextlib)
+        if event == "c_call" and self._stack and not is_plumbing:
             home = function.__module__ or type(function.__self__).__module__
             is_harmless = home.partition(".")[0] in _HARMLESS_MODULES or is_ours_or_torchs(frame)
             is_read = function.__name__ in _ESCAPES and (

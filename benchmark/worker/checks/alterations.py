@@ -21,6 +21,7 @@ Alteration = Callable[[Tensor, int], Tensor]  # of a tensor, given its number. I
 Held = TypeVar("Held")
 
 _NUDGE_STREAM = 307
+_TIE = 1e-12  # parts equal integers, and changes no other order
 _STEPS = {"round", "floor", "ceil", "trunc", "fix", "frac", "eq", "ne", "lt", "le", "gt", "ge", "int", "long"}
 
 
@@ -75,6 +76,22 @@ class Nudge(TorchFunctionMode):
         if (name[2:-2] if name.startswith("__") else name) in _STEPS:
             args = [self._originals.get(id(one), (one, one))[1] for one in args]
         return func(*args, **(kwargs or {}))
+
+
+def parting_ties(trial: int, coarse: torch.dtype | None) -> Alteration:
+    """Return what moves floats by a rounding step without rounding them again, and integers by next to nothing."""
+
+    def alter(tensor: Tensor, number: int) -> Tensor:
+        def moved(memory: Tensor) -> Tensor:
+            noise = values.noise(len(memory), 0, _NUDGE_STREAM + 31 * trial + number).to(memory.device).double()
+            if not is_inexact(tensor):
+                return memory * (1 + noise * _TIE)
+            return memory * (1 + (4 * noise - 2) * torch.finfo(coarsest([tensor.dtype, coarse])).eps)
+
+        is_movable = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+        return _with_memory(tensor, moved) if is_movable else tensor
+
+    return alter
 
 
 def coarsest(dtypes: Iterable[torch.dtype | None]) -> torch.dtype:

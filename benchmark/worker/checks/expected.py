@@ -28,9 +28,12 @@ class Expected:
         rounding: Sequence[str | None] = (),
         any_dtype: bool = False,
         are_gradients: bool = False,
-        orders_ties: bool = False,
+        orders_ties: bool | None = None,
     ) -> None:
-        """`rounding` names dtypes that a side computes in, whichever its results have."""
+        """`rounding` names dtypes that a side computes in, whichever its results have.
+
+        `orders_ties` says whether an index among equal values must be the expected one. With None, rounding decides.
+        """
         self._outputs, self._eager, self._agreement = outputs, eager, agreement
         self._names = [output_name(number, len(outputs)) for number in range(len(outputs))]
         self._names = [name.replace("output", "gradient") for name in self._names] if are_gradients else self._names
@@ -41,7 +44,8 @@ class Expected:
             step_share=_STEP_SHARE if any_dtype else 0,
             by_magnitudes=agreement == Agreement.MAGNITUDES,
             gradients=self._names if are_gradients else (),
-            orders_ties=orders_ties,
+            orders_ties=orders_ties is True,
+            parts_ties=orders_ties is False,
         )
 
     def unlike(self, actual: Sequence[Tensor]) -> str | None:

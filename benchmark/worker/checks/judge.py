@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from benchmark.core.messages import Difference
-from benchmark.worker.checks.alterations import Alteration, Nudge, coarsest, rounded_to, widened
+from benchmark.worker.checks.alterations import Alteration, Nudge, coarsest, parting_ties, rounded_to, widened
 from benchmark.worker.checks.distance import is_equal, is_inexact
 from benchmark.worker.checks.yardstick import Exact, Measured, Yardstick, usual_size
 
@@ -47,6 +47,7 @@ class Terms:
     gradients: Collection[str] = ()  # the names of those
     is_random: bool = False
     orders_ties: bool = False  # an index must be the reference's, even among equal values
+    parts_ties: bool = False  # any index among equal values will do, also among integers
     nan_counts: bool = True  # otherwise the reference has made it out of nothing, and any answer will do
     may_overflow: bool = False  # the inputs are so large that NaN will do for an infinity
     input_size: float = 0.0  # by which an answer of zeros is measured
@@ -151,6 +152,8 @@ class Judge:
         if not is_inexact(own):
             return Exact(own, precise, terms.orders_ties)
         dtype, size = coarsest([own.dtype, terms.rounding]), self._size(piece[0], exact)
+        if piece[0] in terms.gradients:  # backward starts from about 1, and float64 itself rounds at that size
+            size = max(size, torch.finfo(torch.float64).eps / torch.finfo(dtype).eps)
         return Yardstick(own, precise, dtype, size, terms.nan_counts, terms.may_overflow)
 
     def _cheap_measures(self, flat: Named) -> dict[_Piece, Measured]:
@@ -197,6 +200,11 @@ class Judge:
         for witness in filter(None, map(self._witness, alterations)):
             for piece, yardstick in self._yardsticks.items():
                 yardstick.allow_for(self._part(witness, piece))
+        indices = [piece for piece in self._yardsticks if self.own[piece[0]].dtype == torch.int64]
+        trials = (2 * self._nudges, 2 * self._nudges + 1) if indices and self._terms.parts_ties else ()
+        for witness in filter(None, (self._witness(parting_ties(trial, coarse)) for trial in trials)):
+            for piece in (piece for piece in indices if witness[piece[0]].dtype == torch.int64):
+                self._yardsticks[piece].allow_for(self._part(witness, piece))
 
     def _witness(self, alter: Alteration) -> Named | None:
         """Return None if the reference does not run on the altered inputs, or is then another call."""

@@ -15,7 +15,6 @@ from benchmark.core.errors import WrongAccess
 from benchmark.core.units import plural
 from benchmark.torch_private import pytree
 from benchmark.worker.graph.places import line_of, users_frame
-from benchmark.worker.triton import interpreting
 
 # The builder's methods that touch memory, each with its verb and the places of its pointers and of its mask.
 ACCESSES = {
@@ -90,12 +89,12 @@ def _checked(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @cache
-def install() -> None:
+def install(on_launch: Callable[[], None]) -> None:
     builder, executor = interpreter.InterpreterBuilder, interpreter.GridExecutor
     to_host, to_pointer = executor._init_args_hst, builder.create_int_to_ptr
 
     def note_extents(self: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        interpreting.launches += 1
+        on_launch()
         args, kwargs = to_host(self, args, kwargs)
         storages = [(name, tensor.untyped_storage()) for name, tensor in tensors_in(self.arg_names, args, kwargs)]
         LAUNCH.extents = [Extent(name, one.data_ptr(), one.data_ptr() + one.nbytes()) for name, one in storages]

@@ -22,10 +22,15 @@ def prepare() -> None:
         sys.meta_path.insert(0, _AfterImport())
 
 
+def _count_launch() -> None:
+    global launches
+    launches += 1
+
+
 def _set_up() -> None:
     from benchmark.worker.triton import addresses, stand_ins
 
-    addresses.install()
+    addresses.install(_count_launch)
     stand_ins.install()
 
 

@@ -15,7 +15,6 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-import triton.language as tl
 from torch import Tensor
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
@@ -72,16 +71,19 @@ class _DryRun:
     @contextlib.contextmanager
     def patched(self) -> Iterator[None]:
         builder, executor = interpreter.interpreter_builder, interpreter.GridExecutor
-        launch, convert = executor.__call__, interpreter._implicit_cvt
+        launch = executor.__call__
 
         def launch_some(one: Any, *args: Any, **kwargs: Any) -> None:
-            with patch.dict(one.fn.__globals__, range=_some_turns), patch.dict(vars(interpreter), range=_some_turns):
+            with (
+                patch.dict(one.fn.__globals__, range=_some_turns),
+                patch.dict(vars(interpreter), range=_some_turns),
+                torch_private.without_dispatch_modes(),
+            ):
                 launch(one, *args, **kwargs)
 
         with (
             patch.multiple(executor, __call__=launch_some, _init_args_hst=_with_pointers),
             patch.object(executor, "_restore_args_dev", lambda *_: None),
-            patch.object(interpreter, "_implicit_cvt", partial(_as_on_a_gpu, convert)),
             patch.dict(vars(builder), {name: partial(self._access, name) for name in ACCESSES}),
             patch.object(builder, "binary_op", partial(self._compute, builder.binary_op)),
             patch.object(builder, "set_grid_dim", partial(_set_grid, builder.set_grid_dim)),
@@ -138,10 +140,3 @@ def _with_pointers(executor: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
         return torch_private.pytree.tree_map_only(Tensor, partial(pointer, name), argument)
 
     return [*map(converted, executor.arg_names, args)], {name: converted(name, one) for name, one in kwargs.items()}
-
-
-def _as_on_a_gpu(convert: Callable[[Any], Any], argument: Any) -> Any:
-    """The interpreter would hold an argument just beyond int32 as uint32."""
-    if type(argument) is int and 2**31 <= argument < 2**32:
-        return tl.tensor(TensorHandle(np.array([argument], np.int64), tl.int64), tl.int64)
-    return convert(argument)

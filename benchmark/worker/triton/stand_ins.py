@@ -45,8 +45,18 @@ def install() -> None:
     for name, like in _LIBDEVICE.items():
         for module in (libdevice, cuda_libdevice):
             setattr(module, name, partial(_elementwise, getattr(torch, like)))
+    interpreter._implicit_cvt = partial(_as_on_a_gpu, interpreter._implicit_cvt)
     _pass_for_cuda()
     _compute_in_bfloat16()
+
+
+def _as_on_a_gpu(convert: Callable[[Any], Any], argument: Any) -> Any:
+    """The interpreter would leave a float as Python's, and hold an integer just beyond int32 as uint32."""
+    if type(argument) is float:
+        return tl.tensor(TensorHandle(np.array([argument], np.float32), tl.float32), tl.float32)
+    if type(argument) is int and 2**31 <= argument < 2**32:
+        return tl.tensor(TensorHandle(np.array([argument], np.int64), tl.int64), tl.int64)
+    return convert(argument)
 
 
 def _elementwise(function: Callable[..., torch.Tensor], *operands: Any) -> Any:

@@ -14,9 +14,8 @@ from torch import Tensor, nn
 
 from benchmark import backends
 from benchmark.core.requests import ProbeLayers
-from benchmark.core.rows.checks import Layer
 from benchmark.core.stats import tidy
-from benchmark.core.trials import Located, Operator, Probe, Probed
+from benchmark.core.trials import Layer, Located, Operator, Probe, Probed
 from benchmark.torch_private import pytree, tree_tensors
 from benchmark.worker.calls import outputs
 from benchmark.worker.checks.alterations import Alteration

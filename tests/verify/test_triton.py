@@ -1,0 +1,44 @@
+"""Triton kernels in the interpreter."""
+
+import importlib.util
+import json
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is built only for Linux")
+FILE = Path(__file__).with_name("triton_kernels.py")
+
+
+def verify(opperf, fault, *words):
+    calls = "(x * w * 0.5).tanh()", f"triton_kernels.scale(x, w, {fault!r})"
+    inputs = "--let", "x=T([4, 16])", "--let", "w=T([16])"
+    status, out, err = opperf(
+        "verify", *calls, *inputs, "--load", FILE, "--ctx", "cpu", "--pass", "forward", "-f", "json", *words
+    )
+    assert out, err
+    return status, {row["check"]: row for row in json.loads(out)["rows"]}
+
+
+def line_with(text):
+    return f"{FILE.name}:{next(n for n, line in enumerate(FILE.read_text().splitlines(), 1) if text in line)})"
+
+
+def test_a_right_kernel_passes_in_each_dtype_and_is_not_timed(opperf):
+    status, rows = verify(opperf, "", "--dtype", "float32,bfloat16,float16", "--skip", "repeats")
+    assert status == 0 and rows["offsets"]["verdict"] == rows["dtypes"]["verdict"] == "pass"
+    assert not rows["dtypes"]["refused"] and rows["speed"]["verdict"] == "skipped"
+    assert "races" in rows["coverage"]["reason"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "check", "line", "words"),
+    [
+        ("read", "shapes", "w = tl.load", "past the end of W"),
+        ("write", "shapes", "tl.store", "past the end of Y"),
+        ("overflow", "offsets", "start = row", "an int32 overflows"),
+    ],
+)
+def test_a_wrong_address_names_its_line(opperf, fault, check, line, words):
+    status, rows = verify(opperf, fault, "--only", check)
+    assert status == 1 and line_with(line) in rows[check]["reason"] and words in rows[check]["reason"]
