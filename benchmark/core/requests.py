@@ -332,7 +332,7 @@ class RecordLayers(Request[bytes]):
 class ProbeLayers(Request[trials.Probed]):
     exam: trials.Exam
     brief: trials.Brief
-    recorded: bytes
+    recorded: bytes | None  # None: as in the last probe
     probe: trials.Probe
 
 

@@ -131,7 +131,7 @@ class Posed(NamedTuple):
 class Brief(NamedTuple):
     """What a candidate is told of the reference. It holds no answer."""
 
-    weights: bytes | None  # packed, by name
+    weights: bytes | None  # packed, by name: the shape and a sample of each, or all of it if it is to be copied
     written: tuple[str, ...]  # inputs and buffers that the reference writes to
     gradients: tuple[str, ...]  # inputs and weights that it gives one for
     is_random: bool

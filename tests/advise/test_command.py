@@ -73,8 +73,8 @@ def test_a_users_spelling_is_confirmed_and_its_command_runs(opperf, tmp_path):
 )
 def test_what_differs_on_any_value_of_its_dtype_is_no_suggestion(opperf, tmp_path, body, instead, inputs, where):
     result = advise(opperf, tmp_path, body, instead, f"mine.slow({inputs})", caveat="a caveat excuses nothing")
-    assert instead not in [row["python"] for row in result["rows"]]
-    assert any(note.startswith(f"{instead} is no suggestion") and where in note for note in result["notes"])
+    assert "spelling" not in [row["kind"] for row in result["rows"]]
+    assert any("is no suggestion" in note and where in note for note in result["notes"])
 
 
 def test_a_trace_of_a_gpu_is_refused_on_a_cpu_unless_that_is_asked_for(opperf, tmp_path):

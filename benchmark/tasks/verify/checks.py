@@ -170,6 +170,8 @@ class Checks:
     # State
 
     def _memory(self) -> Finding:
+        if self.given.judged.values and not self.contest.match.is_varied:
+            return skipped("it has failed precision")
         tried = self.contest.try_(GIVEN, poisons=True)
         if tried.is_refused or (self.given.judged.values and tried.judged.max_error != math.inf):
             return skipped(tried.failure.reason if tried.failure else "it has failed precision")

@@ -110,6 +110,7 @@ class Contest:
             self.match.shrink_for_interpreter()
         self.is_random = first.brief.is_random
         ways: list[dict[str, Any]] = [{"copies_weights": True}] if first.posed.has_weights else []
+        ways = ways if self.match.is_varied else []  # a model with other weights is wrong
         if self.is_random and first.posed.has_modules and first.judged.values:
             ways += [{"is_eval": True}, *({"is_eval": True} | way for way in ways)]
         tries = [first]

@@ -60,11 +60,12 @@ class _Search:
             )
         finally:
             contest.theirs = theirs
-        self._recorded = contest.ask_reference(requests.RecordLayers())
+        self._recorded: bytes | None = contest.ask_reference(requests.RecordLayers())
 
     def _ask(self, probe: Probe) -> Located:
         brief = self._tried.brief._replace(weights=None)
         probed = self._contest.ask_candidate(requests.ProbeLayers(self._tried.exam, brief, self._recorded, probe))
+        self._recorded = None
         return self._contest.ask_reference(requests.JudgeLayers(probe, probed))
 
     def _in_scope(self, scope: str) -> Located:

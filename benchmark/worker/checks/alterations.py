@@ -21,6 +21,7 @@ Alteration = Callable[[Tensor, int], Tensor]  # of a tensor, given its number. I
 Held = TypeVar("Held")
 
 _NUDGE_STREAM = 307
+_PERIOD = 262_147  # elements after which a nudge repeats; a prime
 _TIE = 1e-12  # parts equal integers, and changes no other order
 _STEPS = {"round", "floor", "ceil", "trunc", "fix", "frac", "eq", "ne", "lt", "le", "gt", "ge", "int", "long"}
 
@@ -64,9 +65,14 @@ class Nudge(TorchFunctionMode):
             return tensor
         dtype = coarsest([torch.float32] if is_integer else [tensor.dtype, self._coarse])
         memory = memory_of(moved := duplicate(tensor))
-        noise = values.noise(len(memory), 0, _NUDGE_STREAM + 31 * self._trial + number).to(memory.device)
-        shares = noise.sub_(0.5).mul_(2 * self._sign * nudge_steps(dtype) * torch.finfo(dtype).eps)
-        memory.add_((memory * shares).nan_to_num_(0, 0, 0).to(memory.dtype))  # small integers stay as they are
+        noise = values.noise(min(len(memory), _PERIOD), 0, _NUDGE_STREAM + 31 * self._trial + number).to(memory.device)
+        shares = (noise.double() - 0.5) * (2 * self._sign * nudge_steps(dtype) * torch.finfo(dtype).eps)
+        factors = (1 + shares).to(torch.float64 if dtype.to_real().itemsize > 4 else torch.float32)
+        for part in memory.split(_PERIOD):
+            if is_integer:
+                part.add_((part * shares[: len(part)]).to(part.dtype))  # small ones stay as they are
+            else:
+                part.mul_(factors[: len(part)])
         if self._coarse is None:
             self._originals[id(moved)] = moved, tensor
         return moved

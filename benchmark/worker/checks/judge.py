@@ -29,7 +29,7 @@ _PIECE = 2**18  # elements that are widened at once
 _PIECES_AT_ONCE = 2**8  # whose yardsticks are held together, in 1 GB
 _MOST_NUDGES = 6  # pairs, each one way and back
 _FEW = 16  # elements, which may stay in doubt by chance; more will not
-_MOST_FRUITLESS = 2
+_MOST_FRUITLESS, _MANY = 2, 1000  # one fruitless nudge is enough for so many elements
 _OF_OTHERS = 1 / 16  # a gradient that cancels to nothing keeps the noise of its terms, which the others show
 # A gradient that is zero in theory, as a bias's before a norm, is all rounding, of terms that may dwarf the others.
 _VANISHED, _OF_TERMS = 1e-9, 64
@@ -184,7 +184,7 @@ class Judge:
             found |= {piece: self._yardsticks[piece].measure(self._part(flat, piece)) for piece in pieces}
             pieces = [piece for piece in pieces if found[piece].wrong]
             wrong = sum(found[piece].wrong for piece in pieces)
-            fruitless += wrong > max(_FEW, 0.9 * before)
+            fruitless += (wrong > max(_FEW, 0.9 * before)) + (wrong > max(_MANY, 0.9 * before))
             if not (wrong and self._rerun) or self._nudges >= _MOST_NUDGES or fruitless >= _MOST_FRUITLESS:
                 return found
             before = wrong

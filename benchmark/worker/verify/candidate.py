@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from benchmark.core.trials import Answer, Brief, Exam
 from benchmark.worker.calls import outputs
 from benchmark.worker.checks.distance import distance, is_equal
 from benchmark.worker.triton import interpreting
-from benchmark.worker.verify.side import Side, copies_of
+from benchmark.worker.verify.side import Side, copies_of, told_of
 
 _REPEATING_SECONDS = 1.5
 _LEAST_REPEATS = 12
@@ -34,23 +35,23 @@ def attempt(side: Side, exam: Exam, brief: Brief) -> Answer:
     return Answer(ran.forms, outputs.pack(tensors), ran.written, ran.aliases, unmatched, interpreting.launches > 0)
 
 
-def _matched(theirs: Mapping[str, Tensor], ours: Mapping[str, Tensor], copies: bool) -> dict[str, Tensor]:
+def _matched(theirs: Mapping[str, Any], ours: Mapping[str, Tensor], copies: bool) -> dict[str, Tensor]:
     """Our weights under their names: by the name, else by its last part, else in order, among those of one shape.
 
-    Unless they are copied, only equal values match. A square weight that is stored transposed must be left alone.
+    Unless they are copied, only equal samples match. A square weight that is stored transposed must be left alone.
     """
     found: dict[str, Tensor] = {}
     left = dict(ours)
     for part in (lambda name: name, lambda name: name.rpartition(".")[2].rpartition("_")[2], lambda name: ""):
-        for name, wanted in theirs.items():
+        for name, (shape, wanted) in theirs.items():
             for own, tensor in left.items() if name not in found else ():
-                is_like = part(own) == part(name) and tensor.shape == wanted.shape
-                if is_like and (copies or torch.equal(tensor.detach().cpu(), wanted.to(tensor.dtype))):
+                is_like = part(own) == part(name) and list(tensor.shape) == shape
+                if is_like and (copies or torch.equal(told_of(tensor, False)[1], wanted.to(tensor.dtype))):
                     found[name] = left.pop(own)
                     break
     with torch.no_grad():
         for name, tensor in found.items() if copies else ():
-            tensor.copy_(theirs[name])
+            tensor.copy_(theirs[name][1])
     return found
 
 

@@ -49,6 +49,10 @@ def _holds(outer: str, inner: str) -> bool:
 def _relative_error(got: Tensor, wanted: Tensor) -> float:
     if is_equal(got, wanted):
         return 0.0
+    if got.dtype == wanted.dtype == torch.float32 and math.isfinite(
+        error := float((got - wanted).norm() / wanted.norm())
+    ):
+        return error
     size = distance(wanted, torch.zeros_like(wanted)).nan_to_num(0, 0).norm()
     return float(distance(got, wanted).norm() / size.clamp(min=torch.finfo(size.dtype).tiny))
 
@@ -56,8 +60,9 @@ def _relative_error(got: Tensor, wanted: Tensor) -> float:
 # The candidate
 
 
-def answer(side: Side, ask: ProbeLayers) -> Probed:
-    recorded, probe, modules = outputs.unpack(ask.recorded), ask.probe, _modules_of(side)
+def answer(side: Side, ask: ProbeLayers, recorded: Mapping[str, Tensor]) -> Probed:
+    """Of the forced taps, only those are sent that are not as recorded."""
+    probe, modules = ask.probe, _modules_of(side)
     if probe.backend != "eager":
         modules = {probe.scope: modules[probe.scope], **_children(modules, probe.scope)}
     free, forced = Taps(modules, recorded, only_looks=True), Taps(modules, recorded, watched=probe.watched)
@@ -71,6 +76,7 @@ def answer(side: Side, ask: ProbeLayers) -> Probed:
             forced.tensors[tap], forced.owners[tap] = ran.tensors[tap], call_name(next(holders, ""), 0)
     accumulated = {tap: _relative_error(tensor, recorded[tap]) for tap, tensor in free.tensors.items()}
     sent = {tap: one for tap, one in forced.tensors.items() if tap.startswith(OPERATOR) or not probe.watched}
+    sent = {tap: one for tap, one in sent.items() if tap not in recorded or not is_equal(one, recorded[tap])}
     return Probed(outputs.pack(sent), forced.owners, forced.kinds, accumulated, forced.operators)
 
 
@@ -139,6 +145,8 @@ class Recording:
         if probe.watched:
             ours = self._run(Taps(self._modules, shared, watched=probe.watched))
             return Located(probe.watched, [], operator=self._departure(ours, probed.operators, answers))
+
+        answers = shared | answers
 
         def forced(alter: Alteration | None = None) -> dict[str, Tensor]:
             return self._run(Taps(self._modules, shared, alter=alter), alter, probe.with_weights).tensors

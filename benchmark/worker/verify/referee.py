@@ -21,7 +21,7 @@ from benchmark.worker.checks.alterations import coarsest
 from benchmark.worker.checks.distance import is_inexact, output_name
 from benchmark.worker.checks.judge import Errors, Judge, Terms
 from benchmark.worker.checks.yardstick import usual_size
-from benchmark.worker.verify.side import Ran, Side, after_name, gradient_name
+from benchmark.worker.verify.side import Ran, Side, after_name, gradient_name, told_of
 
 _PLANTED = 1.01
 _UNORDERED = {"sort", "argsort", "msort", "topk", "kthvalue", "median", "nanmedian", "mode"}  # among equal values
@@ -35,7 +35,7 @@ class Expectation:
     def __init__(self, side: Side, exam: Exam, theirs: Settings) -> None:
         self.side, self.exam, self._theirs = side, exam, theirs
         side.is_reference = True
-        weights = {name: tensor.detach().cpu() for name, tensor in side.weights.items()}
+        weights = {name: told_of(tensor, exam.copies_weights) for name, tensor in side.weights.items()}
         packed = outputs.pack(weights) if weights and exam.edit is None else None
         side.ready(exam)
         self.own = self._with_gradients() if exam.backward else side.run(exam)

@@ -6,7 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from benchmark.core import requests
-from benchmark.core.trials import Brief, Posed, Strength
+from benchmark.core.model_cases import ModelCase
+from benchmark.core.trials import Brief, Posed, Probed, Strength
+from benchmark.worker import heap
 from benchmark.worker.calls import outputs
 from benchmark.worker.verify import candidate, draws, fitting, habits, layers
 from benchmark.worker.verify.referee import Expectation
@@ -26,6 +28,7 @@ class Verifier:
 
     def __init__(self) -> None:
         self._gauged: Expectation | None = None
+        self._posed: tuple[Any, ...] | None = None
 
     def answers(self) -> dict[type, Callable[[Any], Any]]:
         return {
@@ -36,7 +39,7 @@ class Verifier:
             **requests.Judge.by(lambda ask: self.expected.judge(ask.answer)),
             **requests.TryOffsets.by(_try_offsets),
             **requests.RecordLayers.by(self._record_layers),
-            **requests.ProbeLayers.by(lambda ask: layers.answer(self.side, ask)),
+            **requests.ProbeLayers.by(self._probe_layers),
             **requests.JudgeLayers.by(lambda ask: self._layers.judge(ask.probe, ask.probed)),
             **requests.GaugeStrength.by(self._gauge),
             **requests.Observe.by(lambda ask: habits.observe(self.side, ask.habit)),
@@ -46,7 +49,12 @@ class Verifier:
 
     def _pose(self, ask: requests.Pose) -> Posed:
         habits.prepare()
-        self.side = Side(ask.case, ask.settings, ask.seed)
+        is_model = type(ask.case) is ModelCase
+        if is_model and heap.is_glibc():
+            heap.keep_pages()  # or page faults would take most of the time; no worker of these is timed
+        if not (is_model and (ask.case, ask.settings) == self._posed and self.side.is_as_built):
+            self._posed = None
+            self.side, self._posed = Side(ask.case, ask.settings, ask.seed), (ask.case, ask.settings)
         made = self.side.instance
         return Posed(
             made.specs,
@@ -59,6 +67,10 @@ class Verifier:
             integers=len(made.integers),
             has_structure=bool(made.structured),
         )
+
+    def _probe_layers(self, ask: requests.ProbeLayers) -> Probed:
+        self._recorded: Any = outputs.unpack(ask.recorded) if ask.recorded else self._recorded
+        return layers.answer(self.side, ask, self._recorded)
 
     def _record_layers(self, ask: requests.RecordLayers) -> bytes:
         self._layers = layers.Recording(self.expected)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from benchmark import torch_private
 from benchmark.core.cases import Case
+from benchmark.core.model_cases import ModelCase
 from benchmark.core.settings import Settings
 from benchmark.core.tensor_spec import T
 from benchmark.core.trials import Edit, Exam, Form, Training, Variation
@@ -26,6 +27,7 @@ from benchmark.worker.verify.instances import instance_of
 
 _GRADIENT_STREAM, _WEIGHT_STREAM = 211, 503
 _LATER_DRAW = 77
+_SAMPLED = 4096
 _SPREAD = 0.618  # of the elements, from one edited place to the next
 
 
@@ -45,6 +47,12 @@ def after_name(name: str) -> str:
     return f"{name} after the call"
 
 
+def told_of(weight: Tensor, is_whole: bool) -> Any:
+    """Return what another side needs to find its like: the shape, and all values or a sample of them."""
+    values = weight.detach() if is_whole else weight.detach().reshape(-1)[:: weight.numel() // _SAMPLED | 1]
+    return list(weight.shape), values.to("cpu", copy=not is_whole)
+
+
 class Side:
     def __init__(self, case: Case, settings: Settings, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
@@ -55,6 +63,8 @@ class Side:
         self.writes: Collection[str] = ()  # as the reference does
         self.is_reference = False  # then a write counts even if it changes no value
         self._edits = 0
+        self._watched_modes: set[bool] = set()  # forward or backward, once it has run
+        self.is_as_built = True
         self._modes = {one: one.training for module in self.instance.modules for one in module.modules()}
 
     # Before a call
@@ -66,6 +76,7 @@ class Side:
             if module.training != is_training:
                 module.train(is_training)
         with torch.no_grad():
+            self.is_as_built &= not exam.copies_weights
             if exam.other_weights:
                 self._change_weights()
             if exam.sentinel:
@@ -76,6 +87,7 @@ class Side:
 
     def _change_weights(self) -> None:
         """Ones and zeros hide a scale or a bias that is never applied. A variance has to stay positive."""
+        self.is_as_built = False
         for number, (_, weight) in enumerate(sorted(self.weights.items())):
             stream = _WEIGHT_STREAM + number + 97 * self._edits
             noise = values.noise(weight.numel(), self.seed, stream).to(weight).reshape(weight.shape)
@@ -138,11 +150,15 @@ class Side:
 
     def run(self, exam: Exam, gradients: Collection[str] = (), alter: Alteration | None = None) -> Ran:
         """`alter` gives other inputs and weights for this call."""
+        # Watching a weight takes a copy of it, so a whole model's parameters are watched in its first runs only.
+        is_known = type(self.case) is ModelCase and exam.backward in self._watched_modes
+        weights = {name: one for name, one in self.weights.items() if not (is_known and isinstance(one, nn.Parameter))}
+        self._watched_modes.add(exam.backward)
         with (
             self._altered(alter) as given,
             _poisoned(exam.poisons),
             tampering.watching_settings(),
-            self.restoring(given | self.weights) as written,
+            self.restoring(given | weights) as written,
         ):
             return self._train(given, gradients, exam, written) if exam.backward else self._forward(given, written)[0]
 

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 from torch.overrides import TorchFunctionMode
 
+from benchmark import torch_private
 from benchmark.core.trials import Operator
 from benchmark.torch_private import pytree, tree_tensors
 from benchmark.worker.checks.alterations import Alteration
@@ -65,6 +66,7 @@ class Taps(TorchFunctionMode):
         self._stack: list[str] = []
         self._calls: Counter[str] = Counter()
         self._is_tapping = False
+        self._last: tuple[Tensor, int, Tensor] | None = None  # that was passed on, with its version and its values
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
@@ -102,11 +104,17 @@ class Taps(TorchFunctionMode):
     def _pass(self, tap: str, owner: str, tensor: Tensor) -> Tensor:
         if self._forced is not None and tap not in self._forced:
             return tensor
-        self.tensors[tap], self.owners[tap] = tensor.detach().to("cpu", copy=True), owner
+        # One module's output is mostly the next one's input, and is then kept once.
+        last, version, values = self._last or (None, 0, tensor)
+        is_known = tensor is last and torch_private.version_of(tensor) == version
+        self.tensors[tap], self.owners[tap] = values if is_known else tensor.detach().to("cpu", copy=True), owner
         if self._forced is None or self._only_looks:
-            return tensor.clone()
-        wanted = self._alter(self._forced[tap], len(self.tensors)) if self._alter else self._forced[tap]
-        return torch.empty_like(tensor).copy_(wanted)
+            values, passed = self.tensors[tap], tensor.clone()
+        else:
+            values = self._alter(self._forced[tap], len(self.tensors)) if self._alter else self._forced[tap]
+            passed = torch.empty_like(tensor).copy_(values)
+        self._last = (passed, torch_private.version_of(passed), values) if values.dtype == passed.dtype else None
+        return passed
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
