@@ -88,9 +88,11 @@ def _weighted(count):
     return lambda new, rows, width: [new(rows, width), *(new(width) for _ in range(count))]
 
 
-def _liger(name, mutated, names, reference, candidate, inputs, draw, requires="x.numel()"):
+def _liger(name, mutated, names, reference, candidate, inputs, draw, requires="x.numel()", more=""):
     file = f"liger_kernel/ops/{name}.py"
-    return Kernel(f"liger_{name}", file, tuple(mutated.split()), names, reference, candidate, inputs, draw, requires)
+    return Kernel(
+        f"liger_{name}", file, tuple(mutated.split()), names, reference, candidate, inputs, draw, requires, more=more
+    )
 
 
 def _timm(name, function, reference):
@@ -191,6 +193,7 @@ KERNELS = [
         f"{_ROWS}, {_WEIGHT}, {_WEIGHT}, T([1])",
         lambda new, rows, width: [*_weighted(2)(new, rows, width), new(1)],
         f"{_FITS} == b.shape",
+        "infer_device, get_npu_core_count = lambda: 'npu', lambda: 3  # it knows no count of cores for a CPU",
     ),
     Kernel(
         "tutorial_add",

@@ -42,3 +42,11 @@ def test_a_right_kernel_passes_in_each_dtype_and_is_not_timed(opperf):
 def test_a_wrong_address_names_its_line(opperf, fault, check, line, words):
     status, rows = verify(opperf, fault, "--only", check)
     assert status == 1 and line_with(line) in rows[check]["reason"] and words in rows[check]["reason"]
+
+
+@pytest.mark.parametrize("is_wide", [True, False])
+def test_a_loop_counts_in_the_type_of_its_limits(opperf, is_wide):
+    calls = "-T([4, 16])", f"triton_kernels.negate_rows(T([4, 16]), {is_wide})"
+    out = opperf("verify", "--load", FILE, "--ctx", "cpu", "--only", "offsets", "-f", "json", "--", *calls)[1]
+    verdicts = {row["check"]: row["verdict"] for row in json.loads(out)["rows"]}
+    assert verdicts["offsets"] == ("pass" if is_wide else "fail")

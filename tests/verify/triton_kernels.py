@@ -25,3 +25,18 @@ def scale(x, w, fault=""):
     y = torch.empty_like(x)
     _scale[(rows,)](x, w.contiguous(), y, width, 0.5, BLOCK=triton.next_power_of_2(width), FAULT=fault)
     return y
+
+
+@triton.jit
+def _negate_rows(X, Y, rows, width, BLOCK: tl.constexpr, WIDE: tl.constexpr):
+    first = tl.program_id(0).to(tl.int64) if WIDE else tl.program_id(0)
+    columns = tl.arange(0, BLOCK)
+    for row in range(first, rows, 2):
+        places = row * width + columns
+        tl.store(Y + places, -tl.load(X + places, mask=columns < width), mask=columns < width)
+
+
+def negate_rows(x, is_wide):
+    y = torch.empty_like(x)
+    _negate_rows[(2,)](x, y, *x.shape, BLOCK=triton.next_power_of_2(x.shape[1]), WIDE=is_wide)
+    return y

@@ -15,6 +15,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
+import triton.language as tl
 from torch import Tensor
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
@@ -58,9 +59,14 @@ class _Pointer:
         self.dtype, self.data_ptr = dtype, lambda: address
 
 
-def _some_turns(*limits: Any) -> Sequence[int]:
-    turns = range(*limits)
-    return turns if len(turns) <= _MOST_TURNS else [turns[0], turns[len(turns) * 3 // 4], *turns[-2:]]
+def _some_turns(*limits: Any) -> Sequence[Any]:
+    """A compiled loop counts in the widest type of its limits, where the interpreter would use Python's integers."""
+    every = range(*limits)
+    turns = every if len(every) <= _MOST_TURNS else [every[0], every[len(every) * 3 // 4], *every[-2:]]
+    if not (widths := [one.dtype.primitive_bitwidth for one in limits if isinstance(one, tl.tensor)]):
+        return turns
+    dtype, array = (tl.int64, np.int64) if max(widths) == 64 else (tl.int32, np.int32)
+    return [tl.tensor(TensorHandle(np.array([turn], array), dtype), dtype) for turn in turns]
 
 
 class _DryRun:
