@@ -44,9 +44,9 @@ def capture(code: Iterable[Any], pickled: Callable[[Any], bytes]) -> list[Assign
 
 def assign(assignments: Iterable[Assignment]) -> None:
     """Make those that change anything, so that an object such as a sentinel keeps its identity."""
-    import cloudpickle
-
     for module, qualname, name, data in assignments:
+        import cloudpickle  # another environment needs it only if objects are sent
+
         try:
             owner = functools.reduce(getattr, filter(None, qualname.split(".")), importlib.import_module(module))
         except (ImportError, AttributeError):  # it has travelled by value

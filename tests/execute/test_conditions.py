@@ -229,6 +229,8 @@ def test_history_starts_new_series_at_the_upgrade(machine):
     runs = [as_released(run("sort", allocator="warm", inputs="same")) for _ in range(6)] + [
         run("sort") for _ in range(6)
     ]
+    for night, result in enumerate(runs, 1):  # or equal runs of one second would count as copies
+        result.header["created"] = f"2026-01-{night:02}T03:00:00+00:00"
     (row,) = benchmark.history(runs).rows
     assert row["verdict"] == "machine" and "timer opperf 0.1 → opperf" in row["reason"]
 

@@ -41,7 +41,7 @@ def test_each_kind_of_change_gets_its_verdict(opperf):
     assert verdicts("a.json", "b.json") == {name: name for name in names} | {"hangs": "slower"}
     assert opperf("compare", "a.json", "b.json")[0] == 0
     assert opperf("compare", "a.json", "b.json", "--fail-on-slower")[0] == 1
-    assert opperf("compare", "a.json", "a.json", "--fail-on-slower")[0] == 0
+    assert opperf("compare", save("c.json", {"same": 10.1}), "a.json", "--fail-on-slower")[0] == 0
 
 
 def test_nothing_in_common_is_an_error(opperf):

@@ -163,3 +163,10 @@ def test_an_empty_time_in_operator_benchmarks_csv_leaves_the_other_pass_matched(
     Path("b.csv").write_text(text.format(forward, backward))
     rows = json.loads(opperf("compare", "a.csv", "b.csv", "-f", "json")[1])["rows"]
     assert [(row["case"], row["verdict"]) for row in rows] == [("relu", verdict) for verdict in verdicts]
+
+
+def test_one_run_given_twice_fails_the_gate(opperf):
+    save("nights/0.json", [row_of(0)])
+    shutil.copy("nights/0.json", "copy.json")
+    status, _, err = opperf("compare", "nights/0.json", "copy.json", "--fail-on-slower")
+    assert status == 1 and "the same run" in last_line(err)

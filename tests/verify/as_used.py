@@ -129,3 +129,9 @@ def spoils_layer_norm(graph, examples):
         node.args = (*node.args[:4], 0.1)
     graph.recompile()
     return graph.forward
+
+
+class WithoutEpsilon(nn.BatchNorm1d):
+    def forward(self, x):
+        self.eps = 1e-5 if self.training else 1e-12
+        return super().forward(x)

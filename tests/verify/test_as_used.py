@@ -51,6 +51,7 @@ def test_a_pass_says_if_it_offers_no_second_derivative(opperf, fault):
         ("F.cross_entropy(x, T([8], i64, values=(0, 16)))", "as_used.counts_ignored(x, T([8], i64))", X, "special"),
         ("as_used.Layer()(x)", "as_used.Layer('stale')(x)", X, "weights"),
         ("as_used.Layer()(x)", "as_used.Layer('eval')(x)", X, "eval"),
+        ("nn.BatchNorm1d(16)(x)", "as_used.WithoutEpsilon(16)(x)", X, "eval"),
         ("x ** 3", "as_used.flushes(x)", X, "patches"),
     ],
 )

@@ -34,12 +34,16 @@ class Candidate:
         return self.first.candidate + (f" on {backend}" if backend not in (None, "eager") else "")
 
     @property
+    def untried(self) -> list[str]:
+        reason = next((row.reason for row in self.rows if row.check == CheckName.COVERAGE and self.is_right), None)
+        return reason.removeprefix("not tried: ").split("; ") if reason and reason.startswith("not tried") else []
+
+    @property
     def remark(self) -> str:
         """A sentence on where it is wrong, or on what a pass has not tried."""
         if where := next((row.where for row in self.failures if row.where), None):
             return f" The first module that is wrong by itself is {where}."
-        untried = next((row.reason for row in self.rows if row.check == CheckName.COVERAGE and self.is_right), None)
-        return f" {untried[0].upper()}{untried[1:]}." if untried else ""
+        return f" Not tried: {'; '.join(self.untried)}." if self.untried else ""
 
     @property
     def notes(self) -> str:
@@ -76,9 +80,19 @@ def document(result: VerifyResult) -> Document:
     else:
         ranked = sorted(candidates, key=lambda one: [*Outcome].index(one.verdict))
         shown.parts.append(table(_columns(candidates, len(references) > 1), ranked))
+        shown.parts += _untried(candidates)
     if lines := list(_failures(candidates)):
         shown.parts.append(Listing(lines[1:]))
     return shown
+
+
+def _untried(candidates: Sequence[Candidate]) -> Iterator[str]:
+    """Say once what all that pass leave out, and then what each does besides."""
+    parts = {one.name: one.untried for one in candidates if one.is_right}
+    shared = [part for part in next(iter(parts.values()), []) if all(part in own for own in parts.values())]
+    yield from [f"Not tried: {'; '.join(shared)}."] if shared else []
+    others = {name: [part for part in own if part not in shared] for name, own in parts.items()}
+    yield from [f"Not tried for {name}: {'; '.join(own)}." for name, own in others.items() if own][:_MOST_LISTED]
 
 
 def _by_layer(layers: Sequence[LayerRecord]) -> list[Any]:

@@ -37,7 +37,7 @@ def compare(
         name if isinstance(one, Result) else public_path(str(one)) for name, one in zip(NAMES, (base, new), strict=True)
     ]
     a, b = read_runs((base, new), labels)
-    is_one_run = gate is not None and a.rows == b.rows
+    is_one_run = gate is not None and a.created == b.created and a.rows == b.rows
     ours, theirs = ({name: one.plain.environments[name] for name in one.environments} for one in (a, b))
     varying = varying_settings(a.rows) + varying_settings(b.rows)
     keys = [name for name in KEY_SETTINGS if name in varying and name not in ignored]

@@ -260,7 +260,7 @@ class Checks:
         if not self.given.posed.has_weights:
             return skipped("the reference has none")
         if self.given.judged.lacks:
-            return skipped(self.given.judged.lacks, "other weights")
+            return skipped(self.given.judged.lacks, "other weights, since it lacks some of the reference's")
         trials = [Trial("other weights", variation, self._small) for variation in (Variation(), plans.NORMAL)]
         finding = self._series.vary(trials, gauges=self.contest.match.is_varied, other_weights=True)
         if finding.outcome is not Outcome.PASS or not self.contest.match.is_varied:
@@ -310,10 +310,13 @@ class Checks:
     def _coverage(self) -> Finding:
         if any(map(self._has_failed, self.found)):
             return skipped("it has failed a check")
+        made = [name for name in self.given.posed.inputs if not name.startswith("input ")]
         untried = {
             "other inputs, and training mode": not self.contest.match.is_varied,
             "its values, which are random": self.contest.exam.only_forms,
             "a GPU, with its races and other autotuned configurations": self.contest.is_interpreted,
+            "large values of indices": self.contest.is_interpreted and self.given.posed.integers > 0,
+            f"other kinds of values for {', '.join(made)}, which you have computed": bool(made),
             "gradients of inputs that have a structure": self.given.posed.has_structure,
         }
         return coverage(self.found, self.wanted, [*filter(untried.get, untried)])

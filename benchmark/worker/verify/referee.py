@@ -121,7 +121,9 @@ class Expectation:
             return Judged(mutation=mutation, aliasing=aliasing)
         answers, missing = outputs.unpack(answer.tensors), dict[str, str]()
         lacks = (
-            f"it has no like of the weight {answer.unmatched[0]}" if answer.unmatched and not exam.backward else None
+            f"it has no weight with the values of {answer.unmatched[0]}"
+            if answer.unmatched and not exam.backward
+            else None
         )
         for name, is_needed in self._lacking(answers, answer.unmatched):
             lacks = f"it gives no gradient for {name}"

@@ -28,6 +28,7 @@ from benchmark.worker.verify.instances import instance_of
 _GRADIENT_STREAM, _WEIGHT_STREAM = 211, 503
 _LATER_DRAW = 77
 _SAMPLED = 4096
+_SMALL_VARIANCE = 1e-4
 _SPREAD = 0.618  # of the elements, from one edited place to the next
 
 
@@ -88,10 +89,12 @@ class Side:
     def _change_weights(self) -> None:
         """Ones and zeros hide a scale or a bias that is never applied. A variance has to stay positive."""
         self.is_as_built = False
-        for number, (_, weight) in enumerate(sorted(self.weights.items())):
+        for number, (name, weight) in enumerate(sorted(self.weights.items())):
             stream = _WEIGHT_STREAM + number + 97 * self._edits
             noise = values.noise(weight.numel(), self.seed, stream).to(weight).reshape(weight.shape)
             weight.copy_(weight * (0.5 + noise) if weight.any() else noise - 0.5)
+            if self._edits and name.endswith("running_var"):  # an epsilon shows only beside a small one
+                weight.view(-1)[::4] *= _SMALL_VARIANCE
 
     def _edit(self, edit: Edit, place: int, shared: Collection[str] | None) -> None:
         self._edits += 1
