@@ -27,13 +27,15 @@ class Doubt(NamedTuple):
 
 def fault_of(first: SideRecord, other: SideRecord, direction: str, names: Sequence[str]) -> str | None:
     """Why two sides with equal inputs do not do the same, whatever their outputs were. `names` are theirs."""
+    # A coarser dtype may round a small change away.
+    rounds_alike = len({(one.side.settings.dtype, one.side.settings.autocast) for one in (first, other)}) == 1
     for (ours, theirs), (name, other_name) in (((other, first), names[::-1]), ((first, other), names)):
         shared = set(theirs.facts.inputs if theirs.facts else ()) - _overwritten(theirs)
         if direction == "forward" and (alone := sorted(_overwritten(ours) & shared)):
             return f"{name} overwrites {alone[0]}, and {other_name} does not"
         for number, one in ours.passes[direction].checks.reactions.items():
             two = theirs.passes[direction].checks.reactions.get(number)
-            if two and one.is_identical and two.is_different and one.changed == two.changed:
+            if rounds_alike and two and one.is_identical and two.is_different and one.changed == two.changed:
                 return f"{name} keeps its answer when the values of its inputs change, and {other_name} does not"
     return None
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from benchmark.core import requests
+from benchmark.core.dtypes import dtype_of
 from benchmark.core.limits import Limit, Peak, size_class
 from benchmark.core.messages import Agreement, Difference, Facts
 from benchmark.core.vocabulary import Flag
@@ -73,6 +74,8 @@ def _difference(link: JobWorkers, side: int, first: SideRecord, other: SideRecor
         other.note(Flag.SHAPES_ONLY)
     any_dtype = (ours.dtype, ours.autocast) != (theirs.dtype, theirs.autocast) or Agreement.ROUNDED in both
     rounding = tuple(filter(None, [ours.rounding, theirs.rounding, first.facts.rounding, other.facts.rounding]))
+    if ours.dtype != theirs.dtype:
+        rounding += tuple(one.dtype for one in (ours, theirs) if dtype_of(one.dtype).kind == "float")
     if link.workers[side] is link.workers[0]:
         found = link.ask(side, requests.CompareOutputs(link.slot(0), link.slot(side), agreement, any_dtype, rounding))
     else:
