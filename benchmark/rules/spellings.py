@@ -63,7 +63,7 @@ def _power(exponent: float, fraction: float = 0) -> str | None:
         return None
     text = "x"
     for bit in f"{int(whole):b}"[1:]:
-        text = f"({text}).square()" + (" * x" if bit == "1" else "")
+        text = ("x.square()" if text == "x" else f"{text}.square_()") + (".mul_(x)" if bit == "1" else "")
     text = " * ".join([*([text] if whole else []), *(["x.sqrt()"] if rest else [])])
     return f"({text}).reciprocal()" if exponent < 0 else text
 
@@ -71,7 +71,7 @@ def _power(exponent: float, fraction: float = 0) -> str | None:
 def _norm(ord: float | None = None, p: float | None = None) -> str | None:
     order = ord or p or 2
     power = _power(order) if 2 < order <= _MOST_EXPONENT else None
-    return power and f"({power}).abs().sum(dim, keepdim) ** (1 / {order:g})"
+    return power and f"({power}).abs_().sum(dim, keepdim) ** (1 / {order:g})"
 
 
 def _joined(pair: str, parts: list[str]) -> str:

@@ -16,11 +16,12 @@ from benchmark.tasks.verify import plans
 from benchmark.tasks.verify.contest import Contest, Invalid, Tried
 from benchmark.tasks.verify.matches import Trial
 
-# Near the ends of a dtype's range, and where a square or a cube reaches them.
+# Near the ends of a dtype's range, and where a square or a cube is well beyond them. Right at an end, the order
+# of a sum would decide whether it overflows.
 _FAR_SCALES = {
-    "float16": (1e-4, 30, 250, 1e4),
+    "float16": (1e-4, 100, 1000, 1e4),
     "float64": (1e-300, 1e-160, 1e100, 1e160, 1e300),
-    "float32": (1e-30, 1e-20, 1e-13, 1e10, 1e13, 1e19, 1e30),
+    "float32": (1e-30, 1e-20, 1e-13, 1e10, 1e14, 1e20, 1e30),
 }
 
 
