@@ -28,7 +28,8 @@ class Doubt(NamedTuple):
 def fault_of(first: SideRecord, other: SideRecord, direction: str, names: Sequence[str]) -> str | None:
     """Why two sides with equal inputs do not do the same, whatever their outputs were. `names` are theirs."""
     # A coarser dtype may round a small change away.
-    rounds_alike = len({(one.side.settings.dtype, one.side.settings.autocast) for one in (first, other)}) == 1
+    a, b = first.side.settings, other.side.settings
+    rounds_alike = (a.dtype, a.autocast) == (b.dtype, b.autocast)
     for (ours, theirs), (name, other_name) in (((other, first), names[::-1]), ((first, other), names)):
         shared = set(theirs.facts.inputs if theirs.facts else ()) - _overwritten(theirs)
         if direction == "forward" and (alone := sorted(_overwritten(ours) & shared)):

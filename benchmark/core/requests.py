@@ -214,7 +214,7 @@ class PackOutputs(Request[bytes]):
 
 
 class CompareOutputs(Request[messages.Difference]):
-    """For the worker of the side that counts as right."""
+    """Judges another side's outputs. It goes to the worker of the side that counts as right."""
 
     slot: int
     actual: int | bytes  # another slot, or the packed outputs of another process

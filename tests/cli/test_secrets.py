@@ -57,8 +57,8 @@ def test_the_shell_makes_a_published_word_what_it_was(home, word):
 
 
 def test_a_short_home_is_not_found_inside_other_paths(monkeypatch):
-    monkeypatch.setenv("HOME", "/root")
-    assert public_text("/data/root/x, -I/root/y and /root") == "/data/root/x, -I~/y and ~"
+    monkeypatch.setenv("HOME", "/users")
+    assert public_text("/data/users/x, -I/users/y and /users") == "/data/users/x, -I~/y and ~"
 
 
 def test_no_export_holds_a_secret_or_the_home_and_the_command_runs(opperf, home, tmp_path, monkeypatch):

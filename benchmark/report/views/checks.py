@@ -98,9 +98,9 @@ def _untried(candidates: Sequence[Candidate]) -> Iterator[str]:
 def _by_layer(layers: Sequence[LayerRecord]) -> list[Any]:
     """Show the wrong modules, among the outer ones."""
     depths = [layer.module.count(".") for layer in layers]
-    deepest = max((one for one in depths if sum(other <= one for other in depths) <= _MOST_LAYERS), default=-1)
+    first_too_deep = sorted(depths)[_MOST_LAYERS] if len(depths) > _MOST_LAYERS else max(depths) + 1
     wrong = [layer for layer in layers if layer.is_wrong][:_MOST_LAYERS]
-    shown = [layer for layer, depth in zip(layers, depths, strict=True) if depth <= deepest or layer in wrong]
+    shown = [layer for layer, depth in zip(layers, depths, strict=True) if depth < first_too_deep or layer in wrong]
     columns: list[Column[LayerRecord]] = [
         field_column("module", style="code"),
         field_column("kind", "class"),

@@ -29,8 +29,7 @@ def _file_name(path: str) -> str | None:
     """None for code that is not the user's."""
     installed = path.rpartition(f"-packages{os.sep}")
     is_pythons = path.startswith(sysconfig.get_path("stdlib")) and not installed[1]
-    is_tritons = installed[2].startswith(f"triton{os.sep}")
-    if is_pythons or is_tritons or path.startswith((*_LIBRARIES, "<opperf>", "<frozen", "<eval_with_key")):
+    if is_pythons or path.startswith((*_LIBRARIES, "<opperf>", "<frozen", "<eval_with_key")):
         return None
     return (
         installed[2]
@@ -48,7 +47,9 @@ def is_ours_or_torchs(frame: FrameType) -> bool:
 def users_frame() -> FrameType | None:
     """Return the innermost frame of the user's own code."""
     frame = inspect.currentframe()
-    while frame and _file_name(frame.f_code.co_filename) is None:
+    while frame and (
+        _file_name(frame.f_code.co_filename) is None or str(frame.f_globals.get("__name__")).startswith("triton.")
+    ):
         frame = frame.f_back
     return frame
 
