@@ -118,7 +118,9 @@ class Stages:
         start = batch_start = self.pool.clock()
         with contextlib.closing(measure(self.pool, [self.jobs[n] for n in numbers], plan, label)) as batches:
             for finished in batches:
-                for measurement in (one for one in finished if one.rounds):
+                for measurement in finished:
+                    if not measurement.rounds:
+                        continue
                     number = numbers[measurement.number]
                     self.jobs[number], self.found[number] = measurement.job_again(), []
                     for comparison in self._compare(measurement, plan, corrected(self.candidates)):

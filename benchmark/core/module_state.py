@@ -67,7 +67,18 @@ def _is_installed(module: str | None) -> bool:
 
 
 def _names_in(code: types.CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names_in(one) for one in code.co_consts if isinstance(one, types.CodeType)))
+    """Return the globals and attributes that code names, also in the functions inside it."""
+    names = set(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            names |= _names_in(constant)
+    return names
+
+
+def closure_values(function: types.FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # it is not yet assigned
+            yield cell.cell_contents
 
 
 def reads(code: Iterable[Any]) -> Iterator[tuple[Any, str, Any]]:
@@ -99,9 +110,7 @@ def _places_of(function: types.FunctionType) -> Iterator[tuple[Any, str]]:
         return
     names = _names_in(function.__code__)
     named = [function.__globals__.get(name) for name in names] + [sys.modules.get(name) for name in names]
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):
-            named.append(cell.cell_contents)
+    named += closure_values(function)
     modules = [sys.modules[str(home)], *filter(inspect.ismodule, named)]
     for module in modules:
         for name in names & vars(module).keys() if _is_followed(module.__name__) or module is modules[0] else ():

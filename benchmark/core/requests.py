@@ -81,7 +81,7 @@ class IdentifyCases(Request[list[Case]]):
 
 
 class FindUnknown(Request[list[str | None]]):
-    """For each case, why it cannot be identified here, or None if it can."""
+    """Asks which cases this side's code lacks. The reply has the reason for each, or None if it has the case."""
 
     cases: Sequence[Case]
 

@@ -185,6 +185,15 @@ class Habit(Enum):
     SETTINGS = auto()  # of the process, which a call has left changed
 
 
+def call_name(module: str, number: int) -> str:
+    """Return the name of one call of a module, counted from 0."""
+    return f"{module}#{number}"
+
+
+def module_of(call: str) -> str:
+    return call.rpartition("#")[0]
+
+
 class Probe(NamedTuple):
     """How a model is taken apart. Each module is called on the reference's own inputs."""
 

@@ -88,7 +88,7 @@ def document(result: VerifyResult) -> Document:
 
 def _untried(candidates: Sequence[Candidate]) -> Iterator[str]:
     """Say once what all that pass leave out, and then what each does besides."""
-    parts = {one.name: one.untried for one in candidates if one.is_right}
+    parts = {candidate.name: candidate.untried for candidate in candidates if candidate.is_right}
     shared = [part for part in next(iter(parts.values()), []) if all(part in own for own in parts.values())]
     yield from [f"Not tried: {'; '.join(shared)}."] if shared else []
     others = {name: [part for part in own if part not in shared] for name, own in parts.items()}

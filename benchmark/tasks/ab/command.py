@@ -90,7 +90,8 @@ class Ab(CompileOptions, CountOptions, VerdictOptions, TestOptions):
 
     def __post_init__(self) -> None:
         is_remote = self.scheduler is not None
-        a, b = self._variants = [Variant.read(one, self.launch, is_remote) for one in (self.a, self.b)]
+        a, b = Variant.read(self.a, self.launch, is_remote), Variant.read(self.b, self.launch, is_remote)
+        self._variants = [a, b]
         b.tell_secrets_from(a)
         if self.metric == INSTRUCTIONS.name:
             self.settings = settings_for_counting(self.settings, is_remote)
@@ -159,7 +160,7 @@ class Ab(CompileOptions, CountOptions, VerdictOptions, TestOptions):
 
     @contextlib.contextmanager
     def _checked_out(self) -> Iterator[None]:
-        """With a base, point each side at a checkout of its own for the time being."""
+        """Under --base, give each side a temporary checkout, which is deleted on leaving."""
         if self._checkouts is None:
             yield
             return

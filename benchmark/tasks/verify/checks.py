@@ -65,11 +65,13 @@ class Checks:
                 self.found[name] = skipped(reason)
             else:
                 self.found[name] = self._guarded(check)
-        failed = (one for one in self.found.values() if one.outcome is Outcome.FAIL)
-        if (
-            first := next((one for one in failed if one.shown_by and one.shown_by.judged.values), None)
-        ) and first.shown_by:
-            first.located = locate(self.contest, first.shown_by)
+        self._locate_first_failure()
+
+    def _locate_first_failure(self) -> None:
+        for finding in self.found.values():
+            if finding.outcome is Outcome.FAIL and finding.shown_by and finding.shown_by.judged.values:
+                finding.located = locate(self.contest, finding.shown_by)
+                return
 
     def _checks(self) -> dict[CheckName, Callable[[], Finding]]:
         judged = self.given.judged

@@ -32,12 +32,12 @@ from benchmark.tasks.common.selecting import CaseOptions, CatalogueOptions
 from benchmark.tasks.verify import files
 from benchmark.tasks.verify.checks import Checks
 from benchmark.tasks.verify.contest import Contest, Invalid
+from benchmark.tasks.verify.coverage import OF_OTHER_INPUTS
 from benchmark.tasks.verify.matches import CallMatch, Match, ModelMatch, ProblemMatch
 from benchmark.tasks.verify.series import Finding, skipped
 
 _INTERPRET = ("TRITON_INTERPRET", "1")
 _FALSE_SPEEDS = {Flag.KEEPS_ANSWERS, Flag.BEYOND_LIMIT}
-_OF_OTHER_INPUTS = (CheckName.VALUES, CheckName.SPECIAL, CheckName.SHAPES, CheckName.LAYOUTS, CheckName.DTYPES)
 
 
 def _checks_option(help: str) -> Any:
@@ -254,7 +254,7 @@ class Verify(CompileOptions, PassOptions, CatalogueOptions):
             cases, settings["dtype"] = [tried.reference, tried.candidate], tried.trial.dtype or settings["dtype"]
             if tried.exam.sentinel:
                 cases = [match.reference, match.candidate]
-            elif name in _OF_OTHER_INPUTS and (isinstance(match, CallMatch) or tried.trial.variation == Variation()):
+            elif name in OF_OTHER_INPUTS and (isinstance(match, CallMatch) or tried.trial.variation == Variation()):
                 name = CheckName.PRECISION if tried.wrong else CheckName.MUTATION
             elif name is CheckName.DTYPES:
                 name = CheckName.VALUES

@@ -9,14 +9,14 @@ from benchmark.core.units import plural
 from benchmark.core.vocabulary import CheckName, Outcome
 from benchmark.tasks.verify.series import Finding
 
-_OF_OTHER_INPUTS = (CheckName.VALUES, CheckName.SPECIAL, CheckName.SHAPES, CheckName.LAYOUTS, CheckName.DTYPES)
+OF_OTHER_INPUTS = (CheckName.VALUES, CheckName.SPECIAL, CheckName.SHAPES, CheckName.LAYOUTS, CheckName.DTYPES)
 _WITHOUT_TRIALS = (CheckName.OUTPUTS, CheckName.STRENGTH, CheckName.COVERAGE, CheckName.SPEED)
 
 
 def coverage(found: Mapping[CheckName, Finding], wanted: Collection[CheckName], untried: Sequence[str]) -> Finding:
     """Each check counts alike, so that a kernel for contiguous inputs of some widths can still pass."""
     asked = [name for name in found if name in wanted and name not in _WITHOUT_TRIALS]
-    varied = {name: found[name] for name in _OF_OTHER_INPUTS if found[name].trials + found[name].refused}
+    varied = {name: found[name] for name in OF_OTHER_INPUTS if found[name].trials + found[name].refused}
     refused, answered = (sum(getattr(one, count) for one in varied.values()) for count in ("refused", "trials"))
     if varied and statistics.mean(one.refused / (one.trials + one.refused) for one in varied.values()) > 0.5:
         names = ", ".join(name for name, one in varied.items() if one.refused > one.trials)

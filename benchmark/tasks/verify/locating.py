@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from benchmark.core import requests
 from benchmark.core.rows.checks import LayerRecord
-from benchmark.core.trials import Located, Probe
+from benchmark.core.trials import Located, Probe, module_of
 from benchmark.execute.jobs import Job
 from benchmark.execute.plan import Plan
 from benchmark.execute.pool import Pool
@@ -77,19 +77,15 @@ class _Search:
         """A backend is followed down for as long as one module inside is wrong when it is lowered by itself."""
         found = self._in_scope("")
         layers = found.layers
-        while self._backend != "eager" and found.call and (inner := self._in_scope(_module(found.call))).call:
-            layers = [*layers, *(one for one in inner.layers if one.module != _module(found.call))]
+        while self._backend != "eager" and found.call and (inner := self._in_scope(module_of(found.call))).call:
+            layers = [*layers, *(one for one in inner.layers if one.module != module_of(found.call))]
             found = inner
         if found.call is None:
             return None
-        module = _module(found.call)
+        module = module_of(found.call)
         layer = next(one for one in found.layers if one.is_wrong and one.module == (module or one.kind))
         where = f"{module} ({layer.kind})" if module else f"{layer.kind} (the outermost)"
         where += ", in backward" if found.is_backward else ""
         if operator := self._ask(Probe(watched=found.call)).operator:
             where += f", at {operator.name}" + (f" in {operator.line}" if operator.line else "")
         return Whereabouts(where, [LayerRecord(**one._asdict()) for one in layers])
-
-
-def _module(call: str) -> str:
-    return call.rpartition("#")[0]

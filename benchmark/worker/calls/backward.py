@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -26,6 +26,18 @@ def roots_of(result: Any, seed: int, stream: int = 0) -> tuple[tuple[Tensor, ...
     """The outputs from which backward starts, and a gradient for each."""
     roots = tuple(output for output in tensors_in(result) if output.grad_fn is not None)
     return roots, tuple(gradient_for(root, seed, stream + number) for number, root in enumerate(roots))
+
+
+def nodes_behind(outputs: Sequence[Tensor], ends: Iterable[Any] = ()) -> Iterator[Any]:
+    """Yield each node of the outputs' autograd graph once, and stop short of the nodes `ends`."""
+    pending: list[Any] = [output.grad_fn for output in outputs]
+    seen = set(ends)
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+            yield node
 
 
 def tracked(tensor: Tensor, is_mutated: bool) -> Tensor:
@@ -61,15 +73,6 @@ class Graph:
 
     def _parameters(self, outputs: Sequence[Tensor]) -> list[Tensor]:
         """The other leaves: the weights of a module that a function holds."""
-        seen = {target.node for target in self._targets if not isinstance(target, Tensor)}
-        pending: list[Any] = [output.grad_fn for output in outputs]
-        found = []
-        while pending:
-            node = pending.pop()
-            if node is None or node in seen:
-                continue
-            seen.add(node)
-            pending += [following for following, _ in node.next_functions]
-            if hasattr(node, "variable") and not any(node.variable is target for target in self._targets):
-                found.append(node.variable)
-        return found
+        ends = [target.node for target in self._targets if not isinstance(target, Tensor)]
+        leaves = [node.variable for node in nodes_behind(outputs, ends) if hasattr(node, "variable")]
+        return [leaf for leaf in leaves if not any(leaf is target for target in self._targets)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 from collections.abc import Iterable
 from functools import partial
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from benchmark import torch_private
+from benchmark.core.module_state import closure_values
 
 _MOST_STORAGE_FACTOR = 4  # a smaller part of a storage is copied, since guards write to whole storages
 
@@ -79,7 +79,4 @@ def _named_by(function: Any) -> list[Any]:
     if not inspect.isfunction(function):
         return []
     named = [function.__globals__.get(name) for name in function.__code__.co_names]
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # it is not yet assigned
-            named.append(cell.cell_contents)
-    return [*named, *(function.__defaults__ or ())]
+    return [*named, *closure_values(function), *(function.__defaults__ or ())]

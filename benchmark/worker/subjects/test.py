@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from benchmark.core.cases import TestCase
+from benchmark.core.garbage import without_collection
 from benchmark.core.messages import Facts, Opened
 from benchmark.core.settings import Settings
 from benchmark.core.vocabulary import Flag
@@ -28,17 +28,6 @@ class Benchmarked(NamedTuple):
     setup: Callable[[], Any] | None = None
     teardown: Callable[..., Any] | None = None
     disables_gc: bool = False
-
-
-@contextlib.contextmanager
-def _without_gc() -> Iterator[None]:
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 class TestSubject(Subject[TestCase]):
@@ -66,7 +55,7 @@ class TestSubject(Subject[TestCase]):
     def _workload_of(self, benchmarked: Benchmarked) -> Workload:
         function, loop = define("f(*args, **kwargs)", ["args", "kwargs"], {"f": benchmarked.function})
         restore = self._set_up if benchmarked.setup or benchmarked.teardown else None
-        mode = _without_gc if benchmarked.disables_gc else contextlib.nullcontext
+        mode = without_collection if benchmarked.disables_gc else contextlib.nullcontext
         return self._workload(function, loop, [(benchmarked.args, benchmarked.kwargs)], mode=mode, restore=restore)
 
     def _set_up(self) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.autograd.function import BackwardCFunction
 
 from benchmark.core.errors import Unsupported
 from benchmark.core.trials import Training
+from benchmark.worker.calls.backward import nodes_behind
 
 _SECOND_STREAM = 50
 
@@ -28,8 +29,9 @@ def of(
         torch.autograd.grad(results, leaves, given, retain_graph=True, allow_unused=True)
     if training is not Training.SECOND_DERIVATIVE:
         return torch.autograd.grad(results, leaves, given, allow_unused=True)
-    for node in _custom_nodes(results):
-        node.register_hook(_require_graph)
+    for node in nodes_behind(results):
+        if isinstance(node, BackwardCFunction) or "CppNode" in node.name():
+            node.register_hook(_require_graph)
     # As a gradient penalty does. The weights' gradients are left out, since a candidate may hold other weights.
     inputs = [leaf for leaf in leaves if not isinstance(leaf, torch.nn.Parameter)]
     first = torch.autograd.grad(results, inputs, given, create_graph=True, allow_unused=True) if inputs else ()
@@ -45,13 +47,3 @@ def _require_graph(gradients: Sequence[Tensor | None], given: Any) -> None:
     first = next((one for one in gradients if one is not None), None)
     if first is not None and not first.requires_grad:
         raise Unsupported("it has no second derivative")
-
-
-def _custom_nodes(results: Sequence[Tensor]) -> Iterator[Any]:
-    pending, seen = [one.grad_fn for one in results], set()
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending += [following for following, _ in node.next_functions]
-            if isinstance(node, BackwardCFunction) or "CppNode" in node.name():
-                yield node

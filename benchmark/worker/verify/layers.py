@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from benchmark import backends
 from benchmark.core.requests import ProbeLayers
 from benchmark.core.stats import tidy
-from benchmark.core.trials import Layer, Located, Operator, Probe, Probed
+from benchmark.core.trials import Layer, Located, Operator, Probe, Probed, call_name, module_of
 from benchmark.torch_private import pytree, tree_tensors
 from benchmark.worker.calls import outputs
 from benchmark.worker.checks.alterations import Alteration
@@ -25,7 +25,7 @@ from benchmark.worker.graph.models import module_names
 from benchmark.worker.subjects.base import Lowering
 from benchmark.worker.verify.referee import Expectation
 from benchmark.worker.verify.side import Side, gradient_name
-from benchmark.worker.verify.taps import GRADIENT, OPERATOR, Taps, call_name, module_of
+from benchmark.worker.verify.taps import GRADIENT, OPERATOR, Taps
 
 _HEALED = 1e-3  # of a module's own error. If no more is left at the end of one that holds it, the two only share out
 # their work differently, as when a BatchNorm is folded into the layer before it.

@@ -18,20 +18,12 @@ from torch.autograd.function import FunctionCtx
 from torch.overrides import TorchFunctionMode
 
 from benchmark import torch_private
-from benchmark.core.trials import Operator
+from benchmark.core.trials import Operator, call_name
 from benchmark.torch_private import pytree, tree_tensors
 from benchmark.worker.checks.alterations import Alteration
 from benchmark.worker.graph.places import line_of, users_frame
 
 GRADIENT, OPERATOR = "gradient of ", "operator "  # what the names of such taps begin with
-
-
-def call_name(module: str, number: int) -> str:
-    return f"{module}#{number}"
-
-
-def module_of(call: str) -> str:
-    return call.rpartition("#")[0]
 
 
 class _Tap(torch.autograd.Function):
