@@ -323,6 +323,7 @@ class TryOffsets(Request[str | None]):
     case: Case
     settings: Settings
     backward: bool
+    index: int  # the value of every integer that a kernel loads
 
 
 class RecordLayers(Request[bytes]):

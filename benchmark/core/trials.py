@@ -151,6 +151,7 @@ class Answer(NamedTuple):
     aliases: tuple[str, ...]  # as "the output shares memory with input 0"
     unmatched: tuple[str, ...]  # weights of the reference that it has no like of
     is_interpreted: bool  # it has run a kernel in Triton's interpreter
+    makes_pointers: bool  # such a kernel has made pointers from integers, whose bounds are unknown
 
 
 class Judged(NamedTuple):

@@ -50,7 +50,12 @@ def slow_sin_crashing_cos(graph, examples):
 
 
 def wrong_tanh(graph, examples):
-    for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.tanh.default):
-        node.target = torch.ops.aten.sigmoid.default
+    for node in graph.graph.nodes:
+        if node.target in (torch.ops.aten.tanh.default, torch.tanh):
+            node.target = torch.ops.aten.sigmoid.default
     graph.recompile()
     return graph.forward
+
+
+def layered():
+    return nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)), (torch.randn(2, 8),)

@@ -42,6 +42,12 @@ def test_minimize_finds_the_first_wrong_node(opperf):
     assert real.shape == (5, 8) and torch.equal(program.module()(real)[0], real.tanh())
 
 
+def test_minimize_names_the_module_that_verify_names(opperf):
+    words = ("--backend", "eager,nets.wrong_tanh", "--on", "mismatch", "-o", "out.json")
+    out = opperf("minimize", "nets.layered", *NETS, *words)[1]
+    assert saved()["rows"][0]["where"].startswith("1 (Tanh)") and "wrong by itself is 1 (Tanh)" in out
+
+
 def test_a_budget_that_allows_nothing_names_nothing_and_says_why(opperf):
     status, out, _ = opperf("minimize", "nets.net", *NETS, "--backend", "nets.slow_sin", "--budget", "0.01")
     assert status == 1 and "0 lowerings" in out and "too short" in out and "No range could be measured" in out

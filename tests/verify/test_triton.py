@@ -50,3 +50,13 @@ def test_a_loop_counts_in_the_type_of_its_limits(opperf, is_wide):
     out = opperf("verify", "--load", FILE, "--ctx", "cpu", "--only", "offsets", "-f", "json", "--", *calls)[1]
     verdicts = {row["check"]: row["verdict"] for row in json.loads(out)["rows"]}
     assert verdicts["offsets"] == ("pass" if is_wide else "fail")
+
+
+@pytest.mark.parametrize("is_wide", [True, False])
+def test_an_offset_from_a_loaded_index_is_tried_in_a_large_table(opperf, is_wide):
+    calls = "F.embedding(i, w)", f"triton_kernels.look_up(i, w, {is_wide})"
+    inputs = "--let", "i=T([4], i64, values=(0, 10))", "--let", "w=T([10, 16])"
+    words = "--load", FILE, "--ctx", "cpu", "--pass", "forward", "--only", "offsets", "-f", "json"
+    rows = {row["check"]: row for row in json.loads(opperf("verify", *calls, *inputs, *words)[1])["rows"]}
+    assert rows["offsets"]["verdict"] == ("pass" if is_wide else "fail")
+    assert is_wide or line_with("first = index") in rows["offsets"]["reason"]

@@ -40,3 +40,17 @@ def negate_rows(x, is_wide):
     y = torch.empty_like(x)
     _negate_rows[(2,)](x, y, *x.shape, BLOCK=triton.next_power_of_2(x.shape[1]), WIDE=is_wide)
     return y
+
+
+@triton.jit
+def _look_up(Indices, Table, Y, width, BLOCK: tl.constexpr, WIDE: tl.constexpr):
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    index = tl.load(Indices + row).to(tl.int64 if WIDE else tl.int32)
+    first = index * width
+    tl.store(Y + row * width + columns, tl.load(Table + first + columns, mask=columns < width), mask=columns < width)
+
+
+def look_up(indices, table, is_wide):
+    y = table.new_empty(len(indices), width := table.shape[1])
+    _look_up[(len(indices),)](indices, table, y, width, BLOCK=triton.next_power_of_2(width), WIDE=is_wide)
+    return y

@@ -55,6 +55,7 @@ class RangeRow(Row, kw_only=True):
     confirmed: Sparse[bool] = None
     inside: Sparse[Inside] = None
     file: Sparse[str] = None
+    where: Sparse[str] = None  # of a mismatch: the first module that is wrong by itself
     # Where `range` lists the nodes.
     node: Sparse[Count] = None
     op: Sparse[str] = None

@@ -102,6 +102,8 @@ def _search(result: MinimizeResult) -> Parts:
         yield from _losses(result, of_those)
     elif rows:
         yield table([*_PLACE, ERROR], rows, "The first range whose outputs differ")
+        if rows[0].where:
+            yield f"The first module that is wrong by itself is {rows[0].where}."
     else:
         yield f"No range{of_those} gives different outputs."
     yield from _remarks(rows)

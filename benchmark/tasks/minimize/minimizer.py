@@ -14,13 +14,14 @@ from benchmark.core.rows.ranges import Block, Inside, RangeRow
 from benchmark.core.rows.records import as_json
 from benchmark.core.stats import tidy, tidy_interval
 from benchmark.core.units import plural
-from benchmark.execute.jobs import OutOfTime
+from benchmark.execute.jobs import Job, OutOfTime, Side
 from benchmark.execute.progress import tell
 from benchmark.execute.sampling import Conditions
 from benchmark.execute.trust import WITHHELD
 from benchmark.tasks.minimize.search import Gap, MismatchSearch, Search, Suspect
 from benchmark.tasks.range.captured import CapturedModel
 from benchmark.tasks.range.trials import Trial
+from benchmark.tasks.verify.locating import ONLY_AS_A_WHOLE, where_in
 
 _ROUNDS = 6
 _CONFIRMING_ROUNDS, _CONFIRMING_PROCESSES = 3, 4
@@ -222,7 +223,21 @@ class Minimizer:
         with self._until_stopped():
             self._lower(EMPTY)  # shows whether the backends run anything
             search.run()
-        return [] if search.found is None else [self.model.row(self.trials[search.found])]
+        if search.found is None:
+            return []
+        row = self.model.row(self.trials[search.found])
+        if self.header["stopped"] is None and self.header["backends"][0] == "eager":
+            with self._until_stopped():
+                row.where = self._wrong_module()
+        return [row]
+
+    def _wrong_module(self) -> str | None:
+        """Return the first module that is wrong by itself, as `verify` names it."""
+        trials = self.trials
+        self._tell("looking for the module that is wrong by itself", always=True)
+        job = Job(tuple(Side(self.model.case, settings, trials.launch) for settings in trials.sides))
+        where = where_in(trials.pool, job, trials.plan.until(trials.deadline), "forward")
+        return None if where == ONLY_AS_A_WHOLE else where
 
 
 def _named_in(block: Block, rows: Sequence[RangeRow]) -> float:

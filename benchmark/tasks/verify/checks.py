@@ -241,11 +241,9 @@ class Checks:
 
     def _shapes(self) -> Finding:
         match, has_weights = self.contest.match, self.given.posed.has_weights
-        extents = match.real_extents()
+        extents = match.real_extents(may_grow=not self.contest.is_interpreted)
         trials = [*plans.shapes(match, self._base, has_weights)]
         trials += [] if self._has_failed(CheckName.VALUES) else plans.shapes_with_values(match, self._base, has_weights)
-        if self.contest.is_interpreted:
-            extents = dict.fromkeys(extents)
         trials += [Trial("", sizes=sizes) for sizes in extents.values() if sizes]
         unfit = [f"{name} at the file's own size" for name, sizes in extents.items() if not sizes]
         return replace(self._series.vary(trials), untried=unfit)
@@ -291,17 +289,29 @@ class Checks:
             return skipped("it has run no kernel in Triton's interpreter")
         if not (sizes := match.beyond_int32()):
             return skipped("no input has a batch to enlarge", "offsets beyond 2^31")
-        trial = Trial("", sizes=sizes)
+        finding = self._offsets_at(sizes, index=1)
+        if finding.outcome is not Outcome.PASS or not self.given.posed.integers:
+            return finding
+        table = match.table_beyond_int32()
+        of_table = self._offsets_at(*table) if table else None
+        if of_table is None or of_table.outcome is Outcome.SKIPPED:
+            return replace(finding, untried=["large values of indices"])
+        return replace(of_table, trials=finding.trials + of_table.trials)
+
+    def _offsets_at(self, sizes: Sizes, index: int) -> Finding:
+        """Run the kernels without memory at these sizes, where every integer that they load is `index`."""
+        contest, match, trial = self.contest, self.contest.match, Trial("", sizes=sizes)
         case = match.candidates(trial, self.given.posed._replace(specs=match.specs_of(trial)))[-1]
         has_backward = self.found[CheckName.GRADIENTS].flag is not Flag.NO_BACKWARD
         for backward in (False, True) if has_backward else (False,):
             try:
-                problem = contest.ask_candidate(requests.TryOffsets(case, contest.theirs, backward))
+                problem = contest.ask_candidate(requests.TryOffsets(case, contest.theirs, backward, index))
             except Refused as refusal:
                 untried = "offsets beyond 2^31" + (" in backward" if backward else "")
                 return skipped(f"it does not run on {match.describe(sizes)}: {refusal.failure.reason}", untried)
             if problem:
-                return self._of_given(f"on {match.describe(sizes)}, {problem}")
+                with_index = f" with the index {index}" if index > 1 else ""
+                return self._of_given(f"on {match.describe(sizes)}{with_index}, {problem}")
         return Finding(Outcome.PASS, trials=1 + has_backward)
 
     def _patches(self) -> Finding:
@@ -317,7 +327,7 @@ class Checks:
             "other inputs, and training mode": not self.contest.match.is_varied,
             "its values, which are random": self.contest.exam.only_forms,
             "a GPU, with its races and other autotuned configurations": self.contest.is_interpreted,
-            "large values of indices": self.contest.is_interpreted and self.given.posed.integers > 0,
+            "the bounds of pointers that it makes from integers": self.contest.makes_pointers,
             f"other kinds of values for {', '.join(made)}, which you have computed": bool(made),
             "gradients of inputs that have a structure": self.given.posed.has_structure,
         }

@@ -65,7 +65,7 @@ class Contest:
         self.pool, self.match, self.launch, self.settings, self.plan = pool, match, launch, settings, plan
         self.their_launch, self.theirs = other or (launch, replace(settings, backend=match.backend))
         self.exam = Exam()  # what the first trial has shown to suit the sides
-        self.has_hung = self.is_random = self.is_interpreted = False
+        self.has_hung = self.is_random = self.is_interpreted = self.makes_pointers = False
         self._has_built = False
 
     def ask_reference(self, request: Request[Reply]) -> Reply:
@@ -84,6 +84,7 @@ class Contest:
             if compiles
             else (self.plan.limits.timeout, "--timeout")
         )
+        seconds = min(seconds, self.plan.limits.deadline - self.pool.clock())
         self._has_built = True
         try:
             return self.pool.ask(self.pool.worker(self.their_launch, self.theirs, "candidate"), request, seconds)
@@ -175,6 +176,7 @@ class Contest:
     def _answer(self, tried: Tried) -> None:
         answer = self.ask_candidate(requests.Attempt(tried.exam, tried.brief))
         self.is_interpreted |= answer.is_interpreted
+        self.makes_pointers |= answer.makes_pointers
         tried.judged = self.ask_reference(requests.Judge(answer))
 
     def again(self, last: Tried, **changes: Any) -> Tried:

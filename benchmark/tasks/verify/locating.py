@@ -1,7 +1,8 @@
-"""Names the first module of a model that is wrong by itself, for `verify` and `ab`."""
+"""Names the first module of a model that is wrong by itself, for `verify`, `ab` and `minimize`."""
 
 from __future__ import annotations
 
+import copy
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ from benchmark.execute.pool import Pool
 from benchmark.execute.processes import Refused
 from benchmark.tasks.verify.contest import Contest, Invalid, Tried
 from benchmark.tasks.verify.matches import GIVEN, ModelMatch
+
+ONLY_AS_A_WHOLE = "the outermost module, only when it is lowered whole (minimize --on mismatch finds the nodes)"
 
 
 class Whereabouts(NamedTuple):
@@ -52,14 +55,11 @@ def locate(contest: Contest, tried: Tried, is_held: bool = False) -> Whereabouts
 
 class _Search:
     def __init__(self, contest: Contest, tried: Tried, is_held: bool) -> None:
-        self._contest, self._backend, theirs = contest, contest.theirs.backend, contest.theirs
-        contest.theirs = replace(theirs, backend="eager")  # its modules are lowered one by one
-        try:
-            self._tried = (
-                tried if is_held and theirs == contest.theirs else contest.try_(tried.trial, **vars(tried.exam))
-            )
-        finally:
-            contest.theirs = theirs
+        self._backend = contest.theirs.backend
+        self._contest = contest = copy.copy(contest)
+        contest.theirs = replace(contest.theirs, backend="eager")  # its modules are lowered one by one
+        is_ready = is_held and self._backend == "eager"
+        self._tried = tried if is_ready else contest.try_(tried.trial, **vars(tried.exam))
         self._recorded: bytes | None = contest.ask_reference(requests.RecordLayers())
 
     def _ask(self, probe: Probe) -> Located:
@@ -80,6 +80,8 @@ class _Search:
         while self._backend != "eager" and found.call and (inner := self._in_scope(module_of(found.call))).call:
             layers = [*layers, *(one for one in inner.layers if one.module != module_of(found.call))]
             found = inner
+        if found.call is None and self._backend != "eager":
+            return Whereabouts(ONLY_AS_A_WHOLE, [LayerRecord(**one._asdict()) for one in layers])
         if found.call is None:
             return None
         module = module_of(found.call)

@@ -72,12 +72,16 @@ class Match(ABC):
     def shrink_for_interpreter(self) -> None:  # noqa: B027
         """Make `small` smaller still."""
 
-    def real_extents(self) -> dict[str, Sizes | None]:
+    def real_extents(self, may_grow: bool) -> dict[str, Sizes | None]:
         """For each size that was shrunk to fit, sizes in which it is as it was; None if those would not fit."""
         return {}
 
     def beyond_int32(self) -> Sizes | None:
         """Return sizes with so large a batch that an input has more than 2^31 elements."""
+        return None
+
+    def table_beyond_int32(self) -> tuple[Sizes, int] | None:
+        """Return sizes at which a table that is read by index has more than 2^31 elements, and its last row."""
         return None
 
     def specs_of(self, trial: Trial) -> list[T]:
@@ -146,13 +150,41 @@ class CallMatch(Match):
 
     def beyond_int32(self) -> Sizes | None:
         """Without a batch of several, the first input's first axis grows."""
-        batch, sizes = (
-            self.ends[0] or [key for key, size in self.sizes.items() if key[1] == 0 and size == 1],
-            self.sizes,
-        )
-        while batch and 0 < max(map(math.prod, self._shapes(sizes))) < _BEYOND_INT32:
-            sizes = {**sizes, **dict.fromkeys(batch, sizes[batch[0]] + sizes[batch[0]] // 4 + 1)}
-        return sizes if batch else None
+        batch: list[Any] = self.ends[0] or [key for key, size in self.sizes.items() if key[1] == 0 and size == 1]
+        if not batch:
+            return None
+        # Where only indices have the batch, as in an embedding, it is the output that grows: by a row for each.
+        is_of_indices = all(dtype_of(self._resolved[key[0]].dtype or "f32").kind in ("int", "uint") for key in batch)
+        rows = [spec.shape[-1] for spec in self._specs if len(spec.shape) > 1 and is_of_indices]
+        return self._grown(batch, _BEYOND_INT32 // max([1, *rows]))
+
+    def table_beyond_int32(self) -> tuple[Sizes, int] | None:
+        """The table is the shortest floating matrix that has a row for every value of the integer inputs."""
+        kinds = [dtype_of(spec.dtype or "f32").kind for spec in self._resolved]
+        ranges = [
+            span or spec.values
+            for spec, span, kind in zip(self._resolved, self._spans, kinds, strict=True)
+            if kind in ("int", "uint")
+        ]
+        limits = [values[1] if isinstance(values, tuple) else 0 for values in ranges]
+        tables = [
+            (number, 0)
+            for number, spec in enumerate(self._specs)
+            if limits and kinds[number] == "float" and len(spec.shape) > 1 and spec.shape[0] >= max(*limits, 2)
+        ]
+        if not tables:
+            return None
+        table = min(tables, key=lambda key: self.sizes[key])
+        first_axes = [key for key, size in self.sizes.items() if key[1] == 0 and size == self.sizes[table]]
+        sizes = self._grown([key for key in first_axes if kinds[key[0]] == "float"], _BEYOND_INT32)
+        return sizes, sizes[table] - 1
+
+    def _grown(self, keys: Sequence[Any], elements: int) -> Sizes:
+        """Return the sizes, with those of `keys` grown until one of their inputs has so many elements."""
+        sizes = self.sizes
+        while 0 < max(math.prod(self._shapes(sizes)[number]) for number, _ in keys) < elements:
+            sizes = {**sizes, **dict.fromkeys(keys, sizes[keys[0]] + sizes[keys[0]] // 4 + 1)}
+        return sizes
 
     def _shapes(self, sizes: Sizes) -> list[tuple[int, ...]]:
         return [tuple(sizes[n, axis] for axis in range(len(spec.shape))) for n, spec in enumerate(self._specs)]
@@ -268,11 +300,12 @@ class ProblemMatch(Match):
     def shrink_for_interpreter(self) -> None:
         self.small = self._fitted(self.small, _INTERPRETED_ELEMENTS).fitted
 
-    def real_extents(self) -> dict[str, Sizes | None]:
+    def real_extents(self, may_grow: bool) -> dict[str, Sizes | None]:
         """A size goes back by itself or, where it is tied to others, with its equals."""
-        found: dict[str, Sizes | None] = {}
-        for name in (name for name, size in self._own.items() if size != self.sizes[name]):
-            found[name] = None
+        found: dict[str, Sizes | None] = {name: None for name, size in self._own.items() if size != self.sizes[name]}
+        if not may_grow:
+            return found
+        for name in found:
             for names in dict.fromkeys([(name,), tuple(one for one in self._own if self._own[one] == self._own[name])]):
                 fit = self._fitted({**self.small, **{one: self._own[one] for one in names}}, _FITTING_EXTENT, names)
                 if fit.cost <= _MOST_FOR_AN_EXTENT:

@@ -89,7 +89,7 @@ def _checked(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @cache
-def install(on_launch: Callable[[], None]) -> None:
+def install(on_launch: Callable[[], None], on_pointer: Callable[[], None]) -> None:
     builder, executor = interpreter.InterpreterBuilder, interpreter.GridExecutor
     to_host, to_pointer = executor._init_args_hst, builder.create_int_to_ptr
 
@@ -102,6 +102,7 @@ def install(on_launch: Callable[[], None]) -> None:
         return args, kwargs
 
     def note_pointer(*args: Any) -> Any:
+        on_pointer()
         LAUNCH.makes_pointers = True
         return to_pointer(*args)
 

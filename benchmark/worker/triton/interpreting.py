@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 launches = 0  # of kernels, in this process
+has_made_pointers = False  # a kernel has made one from an integer
 
 
 def prepare() -> None:
@@ -27,10 +28,15 @@ def _count_launch() -> None:
     launches += 1
 
 
+def _note_pointer() -> None:
+    global has_made_pointers
+    has_made_pointers = True
+
+
 def _set_up() -> None:
     from benchmark.worker.triton import addresses, stand_ins
 
-    addresses.install(_count_launch)
+    addresses.install(_count_launch, _note_pointer)
     stand_ins.install()
 
 

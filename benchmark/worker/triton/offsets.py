@@ -1,8 +1,8 @@
 """Runs kernels on tensors of more than 2^31 elements that have no memory, to see whether their offsets overflow.
 
 The wrapper runs on fake tensors. Of each grid and each loop only a few turns are run, the last among them. Loads give
-ones and stores do nothing, but both are checked against made-up addresses. An access outside its tensor counts only
-after some 32-bit arithmetic has wrapped, since the made-up values could cause one too.
+ones, or a chosen index, and stores do nothing, but both are checked against made-up addresses. An access outside its
+tensor counts only after some 32-bit arithmetic has wrapped, since the made-up values could cause one too.
 """
 
 from __future__ import annotations
@@ -32,9 +32,12 @@ _MOST_ACCESSES = 20_000
 _MOST_PROGRAMS = (2**31 - 1, 65_535, 65_535)  # along each axis of a grid, in CUDA
 
 
-def overflow_in(run: Callable[[], Any]) -> str | None:
-    """Return what overflows while `run` makes and uses its tensors. Raises what keeps it from running so."""
-    dry = _DryRun()
+def overflow_in(run: Callable[[], Any], index: int) -> str | None:
+    """Return what overflows while `run` makes and uses its tensors, if each integer that is loaded is `index`.
+
+    Raises Unsupported if it cannot run without memory.
+    """
+    dry = _DryRun(index)
     try:
         with dry.patched(), torch_private.fake_tensors(), _KnowingValues():
             run()
@@ -70,7 +73,8 @@ def _some_turns(*limits: Any) -> Sequence[Any]:
 
 
 class _DryRun:
-    def __init__(self) -> None:
+    def __init__(self, index: int) -> None:
+        self._index = index
         self.wrapped_at: str | None = None  # in the running program
         self.accesses = 0
 
@@ -123,9 +127,10 @@ class _DryRun:
                 raise
         pointers = args[ACCESSES[method][1]]
         dtype = pointers.get_element_ty()
-        # A lock has to be found free.
-        fill = np.zeros if method == "create_atomic_cas" else np.ones
-        return TensorHandle(fill(pointers.data.shape, interpreter._get_np_dtype(dtype)), dtype)
+        value = self._index if dtype in (tl.int32, tl.int64) and self._index < 2**31 else 1
+        if method == "create_atomic_cas":  # a lock has to be found free
+            value = 0
+        return TensorHandle(np.full(pointers.data.shape, value, interpreter._get_np_dtype(dtype)), dtype)
 
 
 def _set_grid(set_grid: Callable[..., None], *sizes: int) -> None:

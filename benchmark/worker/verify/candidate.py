@@ -32,7 +32,8 @@ def attempt(side: Side, exam: Exam, brief: Brief) -> Answer:
         with side.restoring():
             tensors = tensors | _oddest(side, tensors, exam.repeats)
     unmatched = tuple(name for name in theirs if name not in side.weights)
-    return Answer(ran.forms, outputs.pack(tensors), ran.written, ran.aliases, unmatched, interpreting.launches > 0)
+    triton = interpreting.launches > 0, interpreting.has_made_pointers
+    return Answer(ran.forms, outputs.pack(tensors), ran.written, ran.aliases, unmatched, *triton)
 
 
 def _matched(theirs: Mapping[str, Any], ours: Mapping[str, Tensor], copies: bool) -> dict[str, Tensor]:

@@ -19,7 +19,7 @@ def _try_offsets(ask: requests.TryOffsets) -> str | None:
     from benchmark.worker.triton.offsets import overflow_in  # it imports Triton
     from benchmark.worker.verify.blanks import step_on_blanks
 
-    return overflow_in(step_on_blanks(ask.case, ask.settings, ask.backward))
+    return overflow_in(step_on_blanks(ask.case, ask.settings, ask.backward), ask.index)
 
 
 class Verifier:
