@@ -7,7 +7,7 @@ EXTRAS_test := [test,onnxruntime,transformers]
 EXTRAS_lint := [lint]
 
 # The oldest and the newest torch that opperf supports. On Linux, these are their CUDA builds.
-TORCHES ?= 2.11.0 2.14.1
+TORCHES ?= 2.9.1 2.14.1
 TESTS ?= tests
 
 .PHONY: run test lint install test-torches gpu-check
@@ -28,7 +28,7 @@ test-torches: $(TORCHES:%=$(VENV)-torch-%/installed)
 
 # With the torch that $(PYTHON) already has. Nothing is installed.
 gpu-check:
-	PYTHONPATH=$(CURDIR) $(PYTHON) studies/gpu_check.py $(FLAGS)
+	$(PYTHON) studies/gpu_check.py $(FLAGS)
 
 .PRECIOUS: $(VENV)-torch-%/installed
 $(VENV)-torch-%/installed: pyproject.toml

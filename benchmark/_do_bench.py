@@ -80,7 +80,7 @@ def _device_in_use() -> Device:
 def _timer_for(workload: Workload) -> Callable[[int], list[float]]:
     """Return what makes some calls, and gives the microseconds of each."""
     device = workload.device
-    if isinstance(device, Accelerator) and device.type != "mps" and device.event() is not None:  # MPS's can deadlock
+    if isinstance(device, Accelerator) and device.event() is not None:
         if device_timer.launches_work(workload):
             return lambda calls: device_timer.cold_times_us(workload, calls)
         workload = replace(workload, device=device_for("cpu"))

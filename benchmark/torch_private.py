@@ -73,8 +73,8 @@ map_tensors_of_module = torch.nn.Module._apply
 
 
 def require_version() -> None:
-    if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 11):
-        raise UsageError(f"opperf needs torch 2.11 or newer, and {sys.executable} has {torch.__version__}")
+    if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 9):
+        raise UsageError(f"opperf needs torch 2.9 or newer, and {sys.executable} has {torch.__version__}")
 
 
 def taken_apart(compiled: Any) -> tuple[Any, tuple[Any]] | None:

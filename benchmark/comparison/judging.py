@@ -16,10 +16,11 @@ from typing import Any, NamedTuple
 from benchmark.comparison import guards
 from benchmark.comparison.heap_states import verdict_in_both
 from benchmark.comparison.outcomes import Outcome, unmeasured
+from benchmark.comparison.two_times import JudgedTime, disagreement, weight_of
 from benchmark.core import noise
 from benchmark.core.commands import public_text
 from benchmark.core.messages import Agreement
-from benchmark.core.metrics import CPU, INSTRUCTIONS, OP, WALL, Metric
+from benchmark.core.metrics import CPU, INSTRUCTIONS, METRICS, OP, WALL, Metric
 from benchmark.core.slices import by_round, round_ratios
 from benchmark.core.stats import CONFIDENCE, LogRatio, across_layouts, log, paired
 from benchmark.core.verdicts import NO_INTERVAL, verdict, verdict_on_counts
@@ -38,6 +39,7 @@ class Criteria(NamedTuple):
     metric: Metric = WALL
     confidence: float = CONFIDENCE
     names: tuple[str, str] = ("A", "B")  # of the sides, in reasons
+    with_kernels: bool = False  # the kernels' time is judged beside `metric`, where both sides have one
 
 
 @dataclass(frozen=True)
@@ -49,12 +51,13 @@ class Evidence:
     group_ratios: tuple[float, ...] = ()
     is_by_layout: bool = False  # the groups are pairs of interpreters
     processes: int = 0
+    is_on_accelerator: bool = False  # the groups are processes, and few
 
     @property
     def estimate(self) -> LogRatio:
-        return (
-            across_layouts(self.group_ratios) if self.is_by_layout else paired(self.group_ratios or self.round_ratios)
-        )
+        if self.is_by_layout or (self.is_on_accelerator and self.group_ratios):
+            return across_layouts(self.group_ratios)
+        return paired(self.group_ratios or self.round_ratios)
 
     @property
     def covers(self) -> str:
@@ -92,6 +95,15 @@ class Comparison:
     heap_verdicts: tuple[Verdict, Verdict] | None = None  # in each state of the heap, where they differ
     max_error: float | None = None
     confirmed: bool | None = None  # False: the screening suspects a change, and fresh data has not judged it
+    other_time: Comparison | None = None  # on an accelerator, by the time that has not given the verdict
+
+    def by(self, metric: Metric) -> Comparison | None:
+        """Return the comparison by one of an accelerator's two times."""
+        return next((one for one in (self, self.other_time) if one and one.criteria.metric is metric), None)
+
+    @property
+    def judged_time(self) -> JudgedTime:
+        return JudgedTime(self.criteria.metric.name, self.verdict, self.ratio)
 
     @property
     def ratio(self) -> float | None:
@@ -116,12 +128,20 @@ class Comparison:
 
     def without_ratio(self, found: Verdict, reason: str, *flags: Flag) -> Comparison:
         return replace(
-            self, verdict=found, reason=reason, flags=(*self.flags, *flags), estimate=None, heap_verdicts=None
+            self,
+            verdict=found,
+            reason=reason,
+            flags=(*self.flags, *flags),
+            estimate=None,
+            heap_verdicts=None,
+            other_time=None,
         )
 
 
-def usual_metric(job: Job) -> Metric:
-    return WALL if any(side.settings.device == "cpu" for side in job.sides) else OP
+def criteria_for(job: Job, metric: str | None, threshold: float, confidence: float = CONFIDENCE) -> Criteria:
+    """Return the criteria for a named metric. Without one, sides on accelerators are judged by both of their times."""
+    with_kernels = metric is None and all(side.settings.device != "cpu" for side in job.sides)
+    return Criteria(threshold, METRICS[metric or WALL.name], confidence, with_kernels=with_kernels)
 
 
 def compare_passes(
@@ -140,7 +160,9 @@ def compare_passes(
             continue
         blank = Comparison(a, b, direction, criteria, statuses, flags=_flags(measurement.job, a, b))
         known = next((one for one in earlier if one.direction == direction), None)
-        judged = _checked(_guarded(_judged(blank, measurement.job, plan, known), plan), measurement.job, plan)
+        judged = _checked(
+            _guarded(_judged_by_each_time(blank, measurement.job, plan, known), plan), measurement.job, plan
+        )
         if found and found[0].verdict == Verdict.MISMATCH and judged.verdict != Verdict.MISMATCH:
             judged = judged.without_ratio(Verdict.MISMATCH, "forward differs")
         found.append(judged)
@@ -192,8 +214,22 @@ def _amount(record: PassRecord, metric: Metric) -> float | None:
     return statistics.median(amounts) if amounts else None
 
 
+def _judged_by_each_time(blank: Comparison, job: Job, plan: Plan, earlier: Comparison | None) -> Comparison:
+    criteria = blank.criteria
+    elapsed = _judged(blank, job, plan, earlier and earlier.by(criteria.metric))
+    if not (criteria.with_kernels and elapsed.ratio and all(one.profile.has_device_time for one in blank.passes)):
+        return elapsed
+    kernels = _judged(replace(blank, criteria=criteria._replace(metric=OP)), job, plan, earlier and earlier.by(OP))
+    if not kernels.ratio:
+        return elapsed
+    deciding, other = sorted([kernels, elapsed], key=lambda one: -weight_of(one.judged_time, criteria.threshold))
+    reason = disagreement(deciding.judged_time, other.judged_time)
+    flags = (*deciding.flags, Flag.TIMES_DISAGREE) if reason else deciding.flags
+    return replace(deciding, other_time=other, reason=reason or deciding.reason, flags=flags)
+
+
 def _judged(blank: Comparison, job: Job, plan: Plan, earlier: Comparison | None) -> Comparison:
-    (ours, theirs), (threshold, metric, confidence, names) = blank.passes, blank.criteria
+    (ours, theirs), (threshold, metric, confidence, names, _) = blank.passes, blank.criteria
     x, y = _amount(ours, metric), _amount(theirs, metric)
     blank = replace(blank, amounts=(x, y))
     if problem := unmeasured(_outcome(ours), _outcome(theirs), names, blank.direction):
@@ -255,8 +291,9 @@ def _evidence(ratios: Mapping[int, float], a: PassRecord, job: Job, plan: Plan) 
         by_process[process_of.get(number)].append(ratio)
     # Kept subjects share their code and tensors within a process, so its rounds count once.
     is_grouped = job.has_two_interpreters or (plan.rounds.keeps_subjects and len(by_process) >= _LEAST_PROCESSES)
+    is_grouped |= job.is_on_accelerator and len(by_process) > 1
     groups = tuple(map(statistics.median, by_process.values())) if is_grouped else ()
-    return Evidence(tuple(ratios.values()), groups, job.has_two_interpreters, len(by_process))
+    return Evidence(tuple(ratios.values()), groups, job.has_two_interpreters, len(by_process), job.is_on_accelerator)
 
 
 def _guarded(comparison: Comparison, plan: Plan) -> Comparison:

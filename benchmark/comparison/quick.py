@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from benchmark.comparison.judging import Comparison, Criteria, compare_passes
-from benchmark.comparison.stages import plan_for_metric
+from benchmark.comparison.stages import plan_for_criteria
 from benchmark.core.slices import Slice
 from benchmark.core.stats import log
 from benchmark.execute.jobs import Job, Measurement
@@ -31,7 +31,7 @@ _LONE_PAUSE = 0.2  # of a side's whole time; an interrupt or a neighbour takes l
 
 
 def compare_quickly(pool: Pool, job: Job, plan: Plan, criteria: Criteria) -> list[Comparison]:
-    plan = plan_for_metric(plan, criteria.metric)
+    plan = plan_for_criteria(plan, criteria)
     measurement = _measured(pool, job, plan)
     found = compare_passes(measurement, plan, criteria)
     if plan.conditions and any(_may_hide_rare_costs(comparison) for comparison in found):

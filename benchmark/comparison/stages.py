@@ -12,10 +12,10 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from benchmark.comparison.judging import Comparison, Criteria, compare_passes, usual_metric
-from benchmark.core.metrics import CPU, INSTRUCTIONS, METRICS, OP, Metric
+from benchmark.comparison.judging import Comparison, Criteria, compare_passes, criteria_for
+from benchmark.core.metrics import CPU, INSTRUCTIONS, METRICS, OP
 from benchmark.core.model_cases import ModelCase
-from benchmark.core.stats import corrected, log
+from benchmark.core.stats import CONFIDENCE, corrected, log
 from benchmark.core.verdicts import is_plain_noise
 from benchmark.core.vocabulary import Verdict
 from benchmark.execute.jobs import Job, Measurement
@@ -28,7 +28,7 @@ from benchmark.execute.sampling import Rounds, Slices
 
 THRESHOLD = 0.03
 SCREENING = Plan(
-    rounds=Rounds(count=5, slow_count=None, per_process=3),
+    rounds=Rounds(count=5, slow_count=None, per_process=3, device_processes=2),
     # A call of a millisecond needs as many pairs as a short one, hence the long paired rounds.
     slices=Slices(round_us=5000, least=4, paired_round_us=50_000),
     guards=True,
@@ -42,6 +42,7 @@ _FURTHER_STAGES = 2  # each with new interpreters, whose evidence is added
 _BUDGET_A_LAYOUT = 12  # seconds; the imports take a quarter of that
 _CONFIRMING_ROUNDS = 8  # and two more for each tenfold of suspects, to make up for the correction
 _MOST_ROUNDS = 48
+_CONFIRMING_DEVICE_PROCESSES = 4
 _AIM = 0.6  # of the threshold, for half of an interval
 _WORTH_SECONDS = 6  # on rounds beyond the usual ones, without a budget
 _BATCH_SHARE = 0.25  # of the budget that is left, for all rounds of one batch
@@ -54,13 +55,14 @@ _ONE_PROFILE = OperatorTimes(rounds=1, rounds_on_accelerator=1)
 Suspect = tuple[int, Comparison]  # with its job's number
 
 
-def plan_for_metric(plan: Plan, metric: Metric) -> Plan:
-    """Return the plan with what it takes to measure the metric."""
+def plan_for_criteria(plan: Plan, criteria: Criteria) -> Plan:
+    """Return the plan with what it takes to measure what the criteria judge."""
+    metric = criteria.metric
     if metric.is_counted:
         plan = plan.with_rounds(count=1).with_probes(_ONE_PROFILE, MemoryAndWork())
         plan = replace(plan, conditions=None)
         return plan.with_probes(Instructions()) if metric is INSTRUCTIONS else plan
-    if metric is OP:
+    if metric is OP or criteria.with_kernels:
         return plan.with_probes(OperatorTimes(rounds=math.inf))
     return plan.with_probes(CpuTime(in_every_round=True)) if metric is CPU else plan
 
@@ -70,7 +72,7 @@ class Stages:
     pool: Pool
     plan: Plan = SCREENING
     threshold: float = THRESHOLD
-    metric: str | None = None  # None: wall, or op if both sides are on accelerators
+    metric: str | None = None  # None: the elapsed time and, on accelerators, the kernels' time too
     shows_progress: bool = False
     candidates: int = 1  # that are set against one call; the intervals hold for all of them at once
     spends_budget: bool = False  # a deadline buys narrower intervals, and is not only a limit
@@ -94,7 +96,7 @@ class Stages:
         self._screen(range(len(jobs)), is_last_stage, stops_for_suspects=False)
 
     def _begin(self, jobs: Sequence[Job]) -> None:
-        self.jobs = [replace(job, apart=True) if self._metric_of(job).apart else job for job in jobs]
+        self.jobs = [replace(job, apart=True) if self._criteria_of(job).metric.apart else job for job in jobs]
         self.found, self._round_seconds = {}, _LEAST_ROUND_SECONDS
 
     def _screening_plan(self) -> Plan:
@@ -175,15 +177,15 @@ class Stages:
     def _seconds_left(self) -> float:
         return self.plan.limits.deadline - self.pool.clock()
 
-    def _metric_of(self, job: Job) -> Metric:
-        return METRICS[self.metric] if self.metric else usual_metric(job)
+    def _criteria_of(self, job: Job, confidence: float = CONFIDENCE) -> Criteria:
+        return criteria_for(job, self.metric, self.threshold, confidence)
 
     def _base_plan(self) -> Plan:
         plan = self.plan
         if self.explains and any(isinstance(job.sides[0].subject, ModelCase) for job in self.jobs):
             plan = plan.with_probes(OperatorTimes(_PROFILED_ROUNDS, _PROFILED_ROUNDS), MemoryAndWork())
-        for metric in dict.fromkeys(map(self._metric_of, self.jobs)):
-            plan = plan_for_metric(plan, metric)
+        for criteria in dict.fromkeys(map(self._criteria_of, self.jobs)):
+            plan = plan_for_criteria(plan, criteria)
         return plan
 
     def _where(self, holds: Callable[[Comparison], bool]) -> list[Suspect]:
@@ -192,14 +194,15 @@ class Stages:
     def _compare(
         self, measurement: Measurement, plan: Plan, confidence: float, earlier: Sequence[Comparison] = ()
     ) -> list[Comparison]:
-        criteria = Criteria(self.threshold, self._metric_of(measurement.job), confidence)
-        found = compare_passes(measurement, plan, criteria, earlier=earlier)
+        found = compare_passes(measurement, plan, self._criteria_of(measurement.job, confidence), earlier=earlier)
         # A comparison outlives its samples, of which a catalogue has millions. One of each round explains a change.
         for record in (record for side in measurement.sides for record in side.passes.values()):
             record.slices = [*{piece.round: piece for piece in record.slices}.values()]
         return found
 
     def _is_suspect(self, comparison: Comparison) -> bool:
+        if comparison.other_time and self._is_suspect(comparison.other_time):
+            return True
         if comparison.verdict == Verdict.SAME or not (comparison.interval and comparison.evidence):
             return False
         in_layouts = comparison.evidence.group_ratios if comparison.evidence.is_by_layout else ()
@@ -239,7 +242,8 @@ class Stages:
         # Without a budget, further pairs of interpreters are worth more than further rounds in the same ones.
         is_fixed = layouts > 1 and not self.spends_budget
         rounds = layouts * _ROUNDS_A_LAYOUT if is_fixed else self._rounds_for(suspects)
-        plan = replace(_closer(self._base_plan()), stage=self.plan.stage + stage).with_rounds(count=rounds)
+        plan = replace(_closer(self._base_plan()), stage=self.plan.stage + stage)
+        plan = plan.with_rounds(count=rounds, device_processes=_CONFIRMING_DEVICE_PROCESSES)
         if self.explains and not plan.probe(OperatorTimes):
             plan = plan.with_probes(_ONE_PROFILE)
         plan = plan.with_probes(MemoryAndWork())

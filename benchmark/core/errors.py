@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -44,3 +45,19 @@ def describe(error: BaseException) -> str:
     if isinstance(error, UsageError | Unsupported):
         return one_line(error, 600)
     return one_line(f"{type(error).__name__}: {error}".removesuffix(": "))
+
+
+_MISSING_FROM_MACHINE = {
+    r"CUDA_HOME environment variable is not set|nvcc: (not found|No such file)|No such file.*nvcc'": (
+        "it compiles CUDA code, and this machine has no CUDA toolkit; install one, or set CUDA_HOME to it"
+    ),
+    r"Ninja is required": "it builds an extension, which needs ninja; pip install ninja",
+    r"cuDNN version incompatibility|CUDNN_STATUS_\w*(VERSION_MISMATCH|SUBLIBRARY_LOADING_FAILED)": (
+        "the cuDNN that was loaded is not the one that torch was built for; take the other copy off LD_LIBRARY_PATH"
+    ),
+}
+
+
+def missing_from_machine(message: str) -> str | None:
+    """Return what to install or change, if an error says that the machine lacks something and no code is at fault."""
+    return next((advice for pattern, advice in _MISSING_FROM_MACHINE.items() if re.search(pattern, message)), None)

@@ -113,6 +113,7 @@ class Opened(NamedTuple):
     step: int  # a slice is a multiple of this many calls: one turn of a rotation
     compiled: Compiled | None = None  # unless the backend is eager
     untimed_us: float = 0.0  # of that work, where it dwarfs the call
+    wait_us: float = 0.0  # that it costs to wait for an accelerator at the end of a slice
 
 
 class Turn(NamedTuple):
@@ -245,6 +246,7 @@ class ModelProfile:
     steps: int  # in each trace
     traces: list[Trace] = field(default_factory=list)
     wall_us: list[float] = field(default_factory=list)  # of an unprofiled step, before each trace
+    launching_us: float | None = None  # on an accelerator: until a step has returned, without a wait for its kernels
     varies: bool = False  # the operators differ from step to step
     calls: list[tuple[str, str]] = field(default_factory=list)  # in their order: each one's text, and what was assumed
     page_faults: Counter[tuple[str, str]] = field(default_factory=Counter)  # that those take in a step

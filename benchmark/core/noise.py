@@ -39,6 +39,8 @@ UNBROKEN_CALL_US = 1000
 
 # In a slice shorter than this, the clock's own jitter could pass for a best time.
 SHORTEST_SLICE_US = 30
+# A slice on an accelerator lasts this many times as long as the wait that ends it, whose cost is known only roughly.
+WAITS_IN_A_SLICE = 10
 # Two runs differ by this spread 19 times in 20 even where each run's processes agree, by the length of a call. A longer
 # call touches more code and data, and so feels more of where they lie in memory.
 BETWEEN_RUNS_BY_CALL_US = {5: 0.06, 50: 0.10}

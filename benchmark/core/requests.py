@@ -67,6 +67,13 @@ class Enter(Request[None]):
     leaves_heap_alone: bool = False
 
 
+class WarmUpDevice(Request[None]):
+    """Keeps an accelerator busy, so that it leaves the low clock at which it idles."""
+
+    device: str
+    seconds: float
+
+
 # Finding cases
 
 
@@ -324,6 +331,12 @@ class TryOffsets(Request[str | None]):
     settings: Settings
     backward: bool
     index: int  # the value of every integer that a kernel loads
+
+
+class FindKernelGaps(Request[trials.KernelGaps]):
+    """Runs the side that was posed last, and through backward if there are `gradients` to give."""
+
+    gradients: tuple[str, ...]
 
 
 class RecordLayers(Request[bytes]):

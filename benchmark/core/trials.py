@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
@@ -9,6 +10,10 @@ from typing import NamedTuple
 from benchmark.core import commands
 from benchmark.core.model_cases import ModelCase
 from benchmark.core.tensor_spec import T, Values
+
+_NO_KERNEL = re.compile(
+    r"Could not run '([\w:.]+)' with arg|operator '([\w:.]+)' is not currently (?:implemented|supp)"
+)
 
 
 @dataclass(frozen=True)
@@ -168,6 +173,19 @@ class Judged(NamedTuple):
     @property
     def wrong(self) -> str | None:
         return self.form or self.values
+
+
+class KernelGaps(NamedTuple):
+    """The operators of a call that a device has no kernels of its own for."""
+
+    missing: tuple[str, ...] = ()
+    fallbacks: tuple[str, ...] = ()  # they run on the CPU
+
+
+def missing_kernel_in(message: str) -> str | None:
+    """Return the operator that an error says has no kernel on a device."""
+    match = _NO_KERNEL.search(message)
+    return (match[1] or match[2]) if match else None
 
 
 class Strength(NamedTuple):

@@ -152,11 +152,20 @@ class Flag(Term):
     TF32 = "tf32", "its float32 products may be rounded to TF32, and its checks allow for that; see --torch tf32=off"
     THROTTLED = "throttled", "the GPU ran at a lowered clock in nearly all of its rounds, so the time is too long"
     SHARED_GPU = "shared-gpu", "another process was using the GPU, which can lengthen any time"
+    TIMES_DISAGREE = (
+        "times-disagree",
+        "the kernels' time and the elapsed time give different verdicts, and the less favourable one counts",
+    )
+    SLOW_ON_DEVICE = (
+        "slow-on-device",
+        "it takes several times as long as on the CPU, beyond the device's cost of a call",
+    )
+    FALLBACK = "cpu-fallback", "an operator copies its inputs to the CPU and runs there"
     BY_GRAPH = (
         "by-graph",
-        "the profiler sees no kernels here, so op is from a replayed graph, with the gaps between them",
+        "the profiler misses kernels here, so their time is from a replayed graph, with the gaps between them",
     )
-    BY_EVENTS = "by-events", "the profiler sees no kernels here, so op is from the device's events, to a few µs"
+    BY_EVENTS = "by-events", "the profiler misses kernels here, so their time is from the device's events, to a few µs"
     THREADS_CHANGED = "threads-changed", "the call changed torch's number of threads"
     RECOMPILE = "recompile", "it compiled again during the timing, and the time includes that; try the option +dynamic"
     GRAPH_BREAK = (

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from benchmark.core.errors import UsageError
 from benchmark.core.units import format_time
-from benchmark.dumps import roles, table_remarks
+from benchmark.dumps import records, roles, table_remarks
 from benchmark.dumps.attribution import name_of, name_of_node
 from benchmark.dumps.cut_names import CUT, completed
 from benchmark.dumps.summary import UNATTRIBUTED, Summary, no_kernels_note, shape_label, waiting_note
@@ -75,7 +75,7 @@ def summarise(table: Table, by: str | None, alias: Mapping[str, str]) -> Summary
         raise UsageError("the table has no input shapes; print it from key_averages(group_by_input_shape=True)")
     summary = Summary("text table", by, warnings=table.warnings)
     on_host = [line for line in table.lines if not _is_on_device(line)]
-    launches = sum(line.calls or 1 for line in on_host if roles.launches_kernel(line.name))
+    launches = sum(line.calls or 1 for line in on_host if records.launches_kernel(line.name))
     # The older profiler had neither kernels nor launches, and timed every label on the device too.
     links_kernels = launches > 0 or len(on_host) < len(table.lines)
     lines = _merged(completed(on_host), by)

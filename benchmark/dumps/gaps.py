@@ -49,7 +49,7 @@ def _label_around(events: Events, launch: int) -> str | None:
 
 def _lost_kernels(events: Events, found: Attribution) -> str | None:
     launches = np.flatnonzero(found.role == roles.LAUNCH)
-    launches = launches[events.named(roles.launches_kernel, launches)]
+    launches = launches[events.named(records.launches_kernel, launches)]
     if not len(launches):
         return None
     if not len(found.kernels):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 # What a profiler says that an event is. UNSORTED comes from dumps that file operators and annotations together.
@@ -35,6 +35,7 @@ CPP_DTYPES = {
     for name in names.split(",")
 }
 RUNTIME_CALL = re.compile(r"(?:cuda|cu|hip|hipExt|ur|ze|mtia)[A-Z]\w*$|__cuda\w+$")
+_KERNEL_LAUNCH = re.compile(r"(?!.*HostFunc)(?:cu|hip|ur|ze|mtia)\w*Launch")
 # The profiler's own work and waits. Before `activity_type`, only their names tell these from operators and kernels.
 NOT_WORK = frozenset(
     {
@@ -56,6 +57,22 @@ NOT_WORK = frozenset(
         "Unrecognized",
     }
 )
+
+
+def launches_kernel(name: str) -> bool:
+    """Return whether a runtime call is one that must leave a kernel on the device."""
+    return _KERNEL_LAUNCH.match(name) is not None
+
+
+def lost_launches(records: Sequence[Record]) -> list[int]:
+    """Return the start of each launch whose kernel the profiler has lost.
+
+    With CUDA 12.6 to 13.0 it silently drops the first kernels of a profile, and more as the process ages
+    (pytorch/pytorch issue 192021).
+    """
+    seen = {record[7] for record in records if record[0] == KERNEL and record[4] > 0}
+    launches = (record for record in records if record[0] == LAUNCH and launches_kernel(record[1]))
+    return [record[3] for record in launches if record[7] and record[7] not in seen]
 
 
 def raw_events(events: Iterable[Any], kept: list[Any] | None = None) -> list[Record]:

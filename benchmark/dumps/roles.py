@@ -23,7 +23,6 @@ _COMPILED = re.compile(rf"{_REGION.pattern}|triton_\w+$")
 # The operators of torch.distributed. Its labels (`nccl:all_reduce`) are none: they can stay open until the work ends.
 _COMMUNICATION = re.compile(r"(?:_?c10d\w*|symm_mem)::\w|record_param_comms$")
 _COLLECTIVE_KERNEL = re.compile(r"(?:void )?(?:nccl|rccl|msccl)\w*Kernel")
-_KERNEL_LAUNCH = re.compile(r"(?!.*HostFunc)(?:cu|hip|ur|ze|mtia)\w*Launch")
 # Vendors spell a wait as they like (`Stream Sync`, `event_wait`, `NOTIFY_WAIT`), but all from these words.
 _WAITING = frozenset({"wait", "sync", "synchronize", "barrier", "fence", "marker", "record", "idle"})
 _WAITED_FOR = frozenset(
@@ -44,11 +43,6 @@ def is_communication(name: str) -> bool:
 
 def is_collective_kernel(name: str) -> bool:
     return _COLLECTIVE_KERNEL.match(name) is not None
-
-
-def launches_kernel(name: str) -> bool:
-    """Whether a runtime call is one that must leave a kernel on the device."""
-    return _KERNEL_LAUNCH.match(name) is not None
 
 
 def is_wait(name: str) -> bool:

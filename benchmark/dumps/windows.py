@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -22,6 +23,7 @@ class Window:
     ops: dict[str, float] = field(default_factory=dict)  # `cpu_us` by catalogue name
     dispatched: dict[str, int] = field(default_factory=dict)  # operators and nodes by event name, nested ones too
     kernels: dict[str, float] = field(default_factory=dict)  # `device_us` by kernel name
+    has_lost_kernels: bool = False  # the profile has a launch without its kernel, so `device_us` is too short
 
 
 def split_windows(raw: Sequence[records.Record], marker: str) -> list[Window]:
@@ -37,6 +39,7 @@ def split_windows(raw: Sequence[records.Record], marker: str) -> list[Window]:
     if not windows:
         return []
     found = attribute(events)
+    starts = sorted(record[3] for record in raw if record[1] == marker and record[0] != records.KERNEL)
     place = np.searchsorted(events.start[marks], events.start, side="right") - 1
     window_of = np.where(events.start <= events.end[marks[place]], place, -1)
     micros = (events.end - events.start) / 1000
@@ -55,6 +58,9 @@ def split_windows(raw: Sequence[records.Record], marker: str) -> list[Window]:
         window = windows[index]
         window.device_us = (window.device_us or 0.0) + time
         window.kernels[events.names[name]] = window.kernels.get(events.names[name], 0.0) + time
+
+    for start in records.lost_launches(raw):
+        windows[max(bisect.bisect(starts, start) - 1, 0)].has_lost_kernels = True
 
     work = (found.role == roles.OPERATOR) | (found.role == roles.NODE)
     for index, name, _ in _inside(window_of[work], events.name[work], micros[work]):

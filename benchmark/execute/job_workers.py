@@ -11,6 +11,7 @@ from benchmark.core.messages import Behaviour, Failure, Opened, Reaction, Timing
 from benchmark.core.requests import ChangeValues, Examine, Open, Prepare, Release, Reply, Request, Time
 from benchmark.core.vocabulary import Flag, Status
 from benchmark.execute.jobs import Measurement, OutOfTime, PassRecord, SideRecord
+from benchmark.execute.nvml import IDLE
 from benchmark.execute.pool import Pool
 from benchmark.execute.processes import Refused, Slot, Worker
 from benchmark.execute.sampling import TimeLimits
@@ -91,6 +92,17 @@ class JobWorkers:
             timings += self._ask(list({turn.slot for turn in together}), request)
         return timings
 
+    def warm_up_gpu(self, sides: Sequence[int]) -> None:
+        """Bring an idle GPU's clock up, right before a sample."""
+        for side in sides:
+            launch, settings = self.records[side].side.launch, self.records[side].side.settings
+            try:
+                self._pool.warm_up_gpu(self.workers[side], launch, settings)
+            except Refused as refusal:
+                if refusal.failure.fatal:
+                    self.records[side].fail(refusal.failure, self.direction)
+                    raise SideFailed from None
+
     def watch_gpu(self, sides: Sequence[int], round_number: int) -> None:
         """Right after a sample. A throttled GPU is given a while to recover."""
         for record in (self.records[side] for side in sides):
@@ -103,7 +115,8 @@ class JobWorkers:
                 record.passes[str(self.direction)].disturbances.throttled.add(round_number)
         for record in (self.records[side] for side in sides):
             for seconds in _RESTS if round_number in record.passes[str(self.direction)].disturbances.throttled else ():
-                if (state := self._pool.gpu_state(record.side.launch, record.side.settings)) and state.is_throttled:
+                state = self._pool.gpu_state(record.side.launch, record.side.settings)
+                if state and state.is_throttled and state.reasons != (IDLE,):
                     self._pool.rest(seconds)
 
     def can_afford(self, side: int, calls: int) -> bool:

@@ -58,6 +58,11 @@ class Job:
     behaviours: Mapping[tuple[int, str], Behaviour] = field(default_factory=dict, compare=False)
 
     @property
+    def is_on_accelerator(self) -> bool:
+        """Whether any side is."""
+        return any(side.settings.device != "cpu" for side in self.sides)
+
+    @property
     def has_two_interpreters(self) -> bool:
         """Sides that start differently cannot come from one fork server."""
         return len({side.launch.interpreter for side in self.sides}) > 1
@@ -77,6 +82,7 @@ class Pace:
 
     call_us: float | None = None  # a rough figure
     untimed_us: float = 0.0  # of the work that each call brings with it
+    wait_us: float = 0.0  # for an accelerator, at the end of each slice
     step: int = 1  # the calls of one rotation
     most_calls: int | None = None  # in a slice
     stretch: int = 1  # the rotations that a slice needs, to hold a cost that only some calls pay
@@ -107,6 +113,7 @@ class OperatorProfile:
     """What the profiler has shown of a pass."""
 
     op_us: dict[int, float] = field(default_factory=dict)  # by round
+    rounds: set[int] = field(default_factory=set)  # that have been profiled, with or without a time
     has_device_time: bool = False  # `op_us` is an accelerator's
     shares: list[float] = field(default_factory=list)  # on a CPU, of the profiled calls' own time
     ops: dict[str, float] = field(default_factory=dict)  # the last profile's time by operator
@@ -236,5 +243,12 @@ class Measurement:
     def separate(self) -> None:
         self.job = replace(self.job, apart=True)
 
-    def rounds_per_process(self, rounds: Rounds) -> int:
-        return rounds.per_process if self.shares_process or rounds.keeps_subjects else 1
+    def process_of(self, round_number: int, rounds: Rounds) -> int:
+        """Return the number of the process, or set of processes, that takes a round."""
+        if rounds.keeps_subjects or self.shares_process:
+            return round_number // rounds.per_process
+        if not self.job.is_on_accelerator:
+            return round_number
+        at_once = len(self.job.sides) if self.job.apart else 1
+        processes = rounds.layouts if self.job.has_two_interpreters else max(rounds.device_processes // at_once, 1)
+        return round_number * min(processes, rounds.count) // rounds.count

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 # Of the highest clock, as in nvbench. A large product meets the power limit on any GPU, and loses less than this.
 _THROTTLED = 0.75
+IDLE = "idleness"
 _REASONS = {
     "SwPowerCap": "power limit",
     "SwThermalSlowdown": "temperature",
@@ -24,8 +25,13 @@ class GpuState(NamedTuple):
     most_sm_mhz: int | None
     memory_mhz: int | None
     temperature_c: int | None
-    reasons: tuple[str, ...]  # for a lower clock, other than idleness and the user's own setting
+    reasons: tuple[str, ...]  # for a lower clock, other than the user's own setting
     other_processes: int
+
+    def beside(self, warm_mhz: int | None) -> GpuState:
+        """Return the state with idleness as a reason, if the clock lies far below the one that it has under load."""
+        is_idle = self.sm_mhz and warm_mhz and self.sm_mhz < _THROTTLED * warm_mhz and not self.reasons
+        return self._replace(reasons=(IDLE,)) if is_idle else self
 
     @property
     def is_throttled(self) -> bool:

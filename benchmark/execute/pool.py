@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import os
 import signal
+import sys
 import time
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
@@ -24,6 +26,7 @@ from benchmark.core.requests import (
     Settle,
     StartTests,
     TimePageFault,
+    WarmUpDevice,
 )
 from benchmark.core.secrets import secrets_among, without_secrets
 from benchmark.core.settings import Launch, Settings
@@ -33,6 +36,14 @@ from benchmark.execute.processes import START_SECONDS, ForkServer, Refused, Work
 
 _PLANNER = "planner"
 _CLEANING_SECONDS = 60  # for the fixtures of a session of pytest
+_WARMING_SECONDS = 0.1  # between two readings of a GPU's clock
+_MOST_WARMINGS = 10
+
+
+def _has_started_cuda() -> bool:
+    """Return whether this process has a context on a GPU, as a notebook has that made its tensors there."""
+    cuda = sys.modules.get("torch.cuda")
+    return cuda is not None and cuda.is_initialized()
 
 
 def fit_to_publish(launch: Launch, reason: str) -> str:
@@ -61,6 +72,7 @@ class Pool:
         self._heap_is_controlled: set[tuple[Launch, Hashable]] = set()
         self._page_fault_us: dict[tuple[Launch, Hashable], float | None] = {}
         self._gpus: dict[tuple[Launch, str | None], str | None] = {}
+        self._warm_mhz: dict[str | None, int] = {}  # of each GPU under load
         self._has_accelerator = False
         self._running_tests: list[Worker] = []
         self.sources: dict[Launch, Sources] = {}  # of each launch that has a source tree
@@ -110,6 +122,8 @@ class Pool:
                 self._warn(f"Other work leaves too few cores for {threads} threads. Stop it, or lower --threads.")
         if (settled.settings.threads or 1) > max(quota := settled.environment.get("cpu_quota", threads), 1):
             self._warn(f"A quota of {quota:g} cores will pause {threads} threads again and again. Lower --threads.")
+        if problem := (settled.environment.get("gpu") or {}).get("cudnn_problem"):
+            self._warn(f"Calls that need cuDNN will be skipped: {problem}.")
         self._gpus[launch, settled.settings.device] = settled.gpu
         self._has_accelerator |= bool(settled.accelerators) or settled.settings.device != "cpu"
         self._environments[launch, settled.settings.of_process] = settled.environment
@@ -149,7 +163,22 @@ class Pool:
         """Just now. None for any but an NVIDIA GPU."""
         if (uuid := self._gpus.get((launch, settings.device))) is None:
             return None
-        return nvml.state_of(uuid, [worker.pid for worker in self._workers.values() if worker.alive])
+        pids = [worker.pid for worker in self._workers.values() if worker.alive and worker.device == settings.device]
+        state = nvml.state_of(uuid, {*pids, *([os.getpid()] if _has_started_cuda() else [])})
+        return state and state.beside(self._warm_mhz.get(uuid))
+
+    def warm_up_gpu(self, worker: Worker, launch: Launch, settings: Settings) -> None:
+        """Keep an NVIDIA GPU busy until its clock stops rising, unless it is already as high as it was then."""
+        state, uuid = self.gpu_state(launch, settings), self._gpus.get((launch, settings.device))
+        if state is None or not (mhz := state.sm_mhz) or mhz >= self._warm_mhz.get(uuid, state.most_sm_mhz or 0):
+            return
+        for _ in range(_MOST_WARMINGS):
+            self.ask(worker, WarmUpDevice(str(settings.device), _WARMING_SECONDS))
+            state = self.gpu_state(launch, settings)
+            before, mhz = mhz, (state and state.sm_mhz) or 0
+            if mhz <= before or mhz >= self._warm_mhz.get(uuid, math.inf):
+                break
+        self._warm_mhz.setdefault(uuid, mhz)
 
     def worker(self, launch: Launch, settings: Settings, apart: Hashable = 0) -> Worker:
         """The worker for these settings. Callers that differ in `apart` get different processes."""
@@ -174,6 +203,7 @@ class Pool:
             self.ask(worker, Load(launch.load, objects, libraries(launch.preload), folder, launch.tree))
             if settings is not None:
                 self.ask(worker, Enter(settings, launch.leaves_heap_alone))
+                worker.device = settings.device
             if launch.tests:
                 self.ask(worker, StartTests(launch.tests, launch.tree.root if launch.tree and launch.folder else None))
                 self._running_tests.append(worker)
@@ -200,6 +230,11 @@ class Pool:
 
     def note_imports(self, launch: Launch, modules: Iterable[str]) -> None:
         self._imports.setdefault(launch.interpreter, {}).update(dict.fromkeys(modules))
+
+    def retire_worker_apart(self, apart: Hashable) -> None:
+        """End the workers that were asked for with this `apart`."""
+        for key in [key for key in self._workers if isinstance(key, tuple) and key[2:] == (apart,)]:
+            self._workers.pop(key).close()
 
     def retire_workers(self) -> None:
         try:

@@ -51,6 +51,8 @@ class Slot:
 class Worker:
     """A process in a group of its own, so that what it starts is paused and ended with it."""
 
+    device: str | None = None  # that it has started
+
     def __init__(self, pid: int, channel: Channel, log: IO[bytes], reap: Callable[[], int]) -> None:
         self.pid, self._channel, self._log, self._reap = pid, channel, log, reap
         self._core: int | None = None  # where it sleeps

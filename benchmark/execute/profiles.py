@@ -1,7 +1,7 @@
 """A pass's operator times, from the profiler.
 
-Once it has watched a GPU, the profiler stays attached and slows every launch (pytorch/pytorch issue 146604). So an
-accelerator's passes are profiled after a round's timing, in workers that never time anything.
+Once it has watched a GPU, the profiler stays attached and slows every launch (pytorch/pytorch issue 146604). So a
+worker profiles an accelerator's passes only once it has timed all of its rounds, and is then ended.
 """
 
 from __future__ import annotations
@@ -38,8 +38,9 @@ class OperatorTimes(Probe):
 
     def is_due(self, side: SideRecord, record: PassRecord, round_number: int) -> bool:
         wanted = self.rounds if side.side.settings.device == "cpu" else self.rounds_on_accelerator
-        is_timed = record.is_open and bool(record.slices) and record.slices[-1].round == round_number
-        return round_number < wanted and is_timed and side.side.subject.repeat and not record.profile.has_failed
+        is_timed = record.is_open and any(piece.round == round_number for piece in reversed(record.slices))
+        is_open = not record.profile.has_failed and round_number not in record.profile.rounds
+        return round_number < wanted and is_timed and is_open and side.side.subject.repeat
 
     def take(self, link: JobWorkers, side: int, slices: Slices, round_number: int) -> None:
         if link.records[side].side.settings.device == "cpu":
@@ -48,7 +49,10 @@ class OperatorTimes(Probe):
     def profile(self, link: JobWorkers, side: int, slices: Slices, round_number: int) -> None:
         record = link.pass_of(side)
         pace = record.pace
-        if not (self.is_due(link.records[side], record, round_number) and link.can_afford(side, pace.step)):
+        if not self.is_due(link.records[side], record, round_number):
+            return
+        record.profile.rounds.add(round_number)
+        if not link.can_afford(side, pace.step):
             return
         # A cost that only some calls pay must be in the profile, or its share would be guessed from the others.
         group = pace.step * min(pace.stretch, _LONGEST_STRETCH)
@@ -69,43 +73,44 @@ class OperatorTimes(Probe):
                 take(calls + more, best=True)
 
 
-def profile_accelerators(pool: Pool, measurements: Sequence[Measurement], plan: Plan) -> None:
-    """Profile the round that these have just had. It leaves no worker behind, if there was any to profile."""
+def profile_accelerators(pool: Pool, measurements: Sequence[Measurement], plan: Plan) -> bool:
+    """Take a profile for each round that lacks one. Return whether any worker has profiled, and so has to end."""
     if (probe := plan.probe(OperatorTimes)) is None:
-        return
-    if not (wanting := [(one, due) for one in measurements if (due := _due_on_accelerators(one, probe))]):
-        return
-    pool.retire_workers()
-    try:
-        for measurement, due in wanting:
-            while due:  # a failure costs only its own pass
+        return False
+    has_profiled = False
+    for measurement in measurements:
+        for direction in measurement.sides[0].passes:
+            while due := _due_on_accelerators(measurement, direction, probe):  # a failure costs only its own side
+                has_profiled = True
                 with contextlib.suppress(SideFailed):
-                    link = plan.workers_for(pool, measurement, sorted({side for side, _ in due}))
-                    _profile_anew(link, due, probe, plan.slices, measurement.rounds - 1)
-    finally:
-        pool.retire_workers()
+                    link = plan.workers_for(pool, measurement, sorted({side for _, side in due}))
+                    link.direction = direction
+                    _profile_rounds(link, due, probe, plan.slices)
+    return has_profiled
 
 
-def _due_on_accelerators(measurement: Measurement, probe: OperatorTimes) -> list[tuple[int, str]]:
+def _due_on_accelerators(measurement: Measurement, direction: str, probe: OperatorTimes) -> list[tuple[int, int]]:
+    """Return the rounds and sides of a pass that lack their profile."""
     return [
-        (place, direction)
-        for direction in measurement.sides[0].passes
+        (number, place)
+        for number in range(measurement.rounds)
         for place, side in enumerate(measurement.sides)
-        if side.side.settings.device != "cpu" and probe.is_due(side, side.passes[direction], measurement.rounds - 1)
+        if side.side.settings.device != "cpu" and probe.is_due(side, side.passes[direction], number)
     ]
 
 
-def _profile_anew(
-    link: JobWorkers, due: list[tuple[int, str]], probe: OperatorTimes, slices: Slices, number: int
-) -> None:
+def _profile_rounds(link: JobWorkers, due: list[tuple[int, int]], probe: OperatorTimes, slices: Slices) -> None:
     try:
-        while due:
-            side, link.direction = due.pop(0)
+        for side in link.workers:
             link.prepare(side)
             if link.open(side):
                 conditions.adapt(link, [side])
-                probe.profile(link, side, slices, number)
-                link.watch_gpu([side], number)
+            else:
+                link.pass_of(side).profile.has_failed = True
+        for number, side in due:
+            link.warm_up_gpu([side])
+            probe.profile(link, side, slices, number)
+            link.watch_gpu([side], number)
     finally:
         link.release()
 
@@ -114,6 +119,8 @@ def _keep(profiled: Profiled, record: OperatorProfile, group: int, number: int, 
     from benchmark.dumps.windows import split_windows
 
     windows = split_windows(profiled.records, MARKER)
+    if lost := [place for place, window in enumerate(windows) if window.has_lost_kernels and not profiled.stand_in]:
+        windows = windows[(lost[-1] // group + 1) * group :]
     # A device that queues nothing does its work inside the operators' spans. On others those hold only launches.
     on_cpu = profiled.is_synchronous and not any(window.device_us for window in windows)
     times = [window.cpu_us if on_cpu else window.device_us for window in windows]

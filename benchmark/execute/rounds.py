@@ -117,11 +117,13 @@ class _Round:
         record.compiled = record.compiled or opened.compiled
         pace = record.pace
         pace.step, pace.most_calls, pace.untimed_us = opened.step, opened.most_calls, opened.untimed_us
+        pace.wait_us = opened.wait_us
         return True
 
     # Slices
 
     def _sample(self, sides: list[int], is_guarded: bool) -> None:
+        self.link.warm_up_gpu(sides)
         for side in self._shuffled(sides):
             if self._warm_up(side, alone=len(sides) == 1):
                 return
@@ -209,7 +211,7 @@ class _Round:
         return any(sum(slices) * 3 >= len(slices) for slices in grew.values())
 
     def _as_slice(self, turn: Turn, timing: Timing) -> Slice:
-        process = self.number // self.measurement.rounds_per_process(self.plan.rounds)
+        process = self.measurement.process_of(self.number, self.plan.rounds)
         return timing.as_slice(
             self.layout if self.measurement.job.has_two_interpreters else process, self.number, turn.calls
         )

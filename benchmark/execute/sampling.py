@@ -16,6 +16,8 @@ class Rounds:
     slow_count: int | None = 3  # for a job with a slow call; None: as many as for any other
     extra: int = 4  # at most, for a pass that met only a slow or throttled machine
     per_process: int = 1  # for sides that share a process, and with it their inputs' place in memory
+    # On an accelerator each process takes seconds to start the device, so a job's rounds share about this many.
+    device_processes: int = 3
     # Forks of one interpreter share its layout in memory, whatever is shuffled after the fork. One layout in four
     # slows a short call by some percent, and one in six a small convolution by half. Rounds take turns among this many.
     layouts: int = 1

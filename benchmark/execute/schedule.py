@@ -202,21 +202,32 @@ class _Scheduler:
         if self.speed.is_in_slow_spell:
             most = max(most, now + self.least_round_seconds * _WAITING_FOR_MACHINE)
         self.visits.finish(min(least, self.batch_end), min(most, self.batch_end))
-        profile_accelerators(self.pool, measured, self.plan)
         has_time = 2 * self.pool.clock() - start < self.batch_end  # for another round like this one
         for measurement in measured:
             measurement.is_finished = not (has_time and self._wants_round(measurement))
+        ends_workers = any(map(self._needs_new_worker, self.batch))
+        if not any(measurement.job.is_on_accelerator for measurement in self.batch):
+            self._end_workers(ends_workers)
+            self.after_round(self.pool, measured)
+        elif ends_workers or any(measurement.is_finished for measurement in measured):
+            # The profiler stays attached to a GPU, so whatever uses it comes last in a worker's life.
+            self.after_round(self.pool, measured)
+            has_profiled = profile_accelerators(self.pool, self.batch, self.plan)
+            self._end_workers(ends_workers or has_profiled)
+        for measurement in measured:
             if measurement.is_finished:
                 self._show(measurement, 1)
-        if any(map(self._needs_new_worker, self.batch)):
+
+    def _end_workers(self, is_due: bool) -> None:
+        if is_due:
             self.pool.retire_workers()
-        self.pool.layout = (self.pool.layout + 1) % self.plan.rounds.layouts
-        self.after_round(self.pool, measured)
+            self.pool.layout = (self.pool.layout + 1) % self.plan.rounds.layouts
 
     def _needs_new_worker(self, measurement: Measurement) -> bool:
         if measurement.is_finished:
             return not self.plan.rounds.keeps_subjects
-        return measurement.rounds % measurement.rounds_per_process(self.plan.rounds) == 0
+        last, following = (measurement.process_of(measurement.rounds + step, self.plan.rounds) for step in (-1, 0))
+        return last != following
 
     def _wants_round(self, measurement: Measurement) -> bool:
         plan = self.plan
@@ -230,7 +241,11 @@ class _Scheduler:
             is_cheap = all(
                 record.pace.cost_us * record.pace.least_calls < sizing.LONGEST_VISITED_US for record in records
             )
-            if is_cheap and any(trust.quiet_processes(record, self.speed) < _QUIET_PROCESSES for record in records):
+            if (
+                is_cheap
+                and not measurement.job.is_on_accelerator
+                and any(trust.quiet_processes(record, self.speed) < _QUIET_PROCESSES for record in records)
+            ):
                 wanted += plan.rounds.extra
         if not going or measurement.rounds >= max(wanted, measurement.least_rounds):
             return False
@@ -240,7 +255,7 @@ class _Scheduler:
 
 
 def batch_seconds_for(jobs: Sequence[Job], plan: Plan) -> float:
-    has_gpu = any(side.settings.device != "cpu" for job in jobs for side in job.sides)  # its context starts as slowly
+    has_gpu = any(job.is_on_accelerator for job in jobs)  # its context starts as slowly
     return plan.rounds.batch_seconds * (_NEW_INTERPRETER_FACTOR if has_gpu or not processes.CAN_FORK else 1)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from benchmark.core.noise import WAITS_IN_A_SLICE
 from benchmark.execute.jobs import Pace
 from benchmark.execute.sampling import BestTimes, Rounds, Slices
 
@@ -26,13 +27,14 @@ def calibrate(time_us: Callable[[int], float], pace: Pace, slices: Slices) -> fl
     calls, most = pace.least_calls, pace.most_calls or MOST_CALLS
     while True:
         elapsed = time_us(calls)
-        if elapsed >= slices.slice_us / 4 or calls >= most:
+        if elapsed >= max(slices.slice_us / 4, pace.wait_us) or calls >= most:
             return elapsed / calls
         calls *= _GROWTH
 
 
 def calls_in(slice_us: float, pace: Pace, call_us: float | None = None) -> int:
     """Return the calls of a slice of about that length: whole rotations and stretches, and at least one."""
+    slice_us = max(slice_us, WAITS_IN_A_SLICE * pace.wait_us)
     calls = min(slice_us / max(call_us or pace.call_us or 0, 1e-6), pace.most_calls or MOST_CALLS)
     return max(round(calls / pace.least_calls), 1) * pace.least_calls
 

@@ -1,4 +1,4 @@
-"""A `run` result in the Bencher Metric Format."""
+"""A `run` result in version 1 of the Bencher Metric Format, which new projects require."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _LONGEST_NAME = 1024  # Bencher's limit, which we hold in bytes
 
 def as_bencher(result: RunResult) -> dict[str, Any]:
     return {
-        _fitted(f"{stem}/{direction}"): measures
+        _fitted(f"{stem}/{direction}"): [{"measures": measures}]
         for stem, row in named_rows(latest(result))
         for direction, one in measured_passes(row)
         if (measures := _measures(one))

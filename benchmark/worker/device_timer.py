@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import statistics
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -16,6 +15,9 @@ from benchmark.worker.timer import Workload
 _SAMPLES = 5
 _LEAST_KERNEL_US = 0.25  # half of what events resolve
 _MARGIN, _LEAST_HELD_US = 2, 200
+# A graph that holds all of a call takes at least this share of the same kernels in a queue, less the gap between two.
+_CAPTURED_SHARE = 0.9
+_GAP_US = 1.0
 
 
 def time_on_device(workload: Workload, calls: int) -> DeviceTime | None:
@@ -25,14 +27,36 @@ def time_on_device(workload: Workload, calls: int) -> DeviceTime | None:
         return None
     launch_us = workload.time(workload.turns) / workload.turns  # at most
     with workload.mode():
-        if not (workload.restore or workload.cold):
-            with contextlib.suppress(
-                RuntimeError
-            ):  # it waits for the host, or runs on another stream, as backward does
-                if replay := device.captured(partial(_launch, workload, next(workload.bursts(calls)))):
-                    return DeviceTime(_median_us(device, [replay] * _SAMPLES, launch_us) / calls, Flag.BY_GRAPH)
+        if graph_us := _time_in_graph(device, workload, calls, launch_us):
+            return DeviceTime(graph_us, Flag.BY_GRAPH)
         singles = (partial(_launch, workload, burst) for burst in workload.bursts(calls, singly=True))
         return DeviceTime(_median_us(device, singles, launch_us, workload.turns), Flag.BY_EVENTS)
+
+
+def _time_in_graph(device: Accelerator, workload: Workload, calls: int, launch_us: float) -> float | None:
+    """Return a call's time in a replayed graph, or None if a graph does not hold all of its work."""
+    if workload.restore or workload.cold:
+        return None
+
+    def launch_all() -> None:
+        _launch(workload, next(workload.bursts(calls)))
+
+    try:
+        replay = device.captured(launch_all)
+    except RuntimeError:  # it waits for the host, or runs on another stream, as backward does
+        return None
+    if replay is None:
+        return None
+    graph_us = _median_us(device, [replay] * _SAMPLES, launch_us) / calls
+    # A kernel that is launched on the default stream runs at once, and is silently left out of the graph.
+    queued_us = min(_between_events(device, launch_all, launch_us * calls) for _ in range(2)) / calls
+    return graph_us if graph_us > _CAPTURED_SHARE * queued_us - _GAP_US else None
+
+
+def _wait(device: Accelerator) -> None:
+    """Wait for the whole device. Waiting for an event and then reading it deadlocks on some."""
+    assert device.wait is not None
+    device.wait()
 
 
 def _launch(workload: Workload, burst: Iterable[Frame]) -> None:
@@ -53,7 +77,7 @@ def _between_events(device: Accelerator, launch: Callable[[], None], launch_us: 
     start.record()
     launch()
     end.record()
-    end.synchronize()
+    _wait(device)
     return start.elapsed_time(end) * 1000
 
 
@@ -76,5 +100,5 @@ def cold_times_us(workload: Workload, calls: int) -> list[float]:
         start.record()
         _launch(workload, burst)
         end.record()
-    events[-1][1].synchronize()
+    _wait(device)
     return [start.elapsed_time(end) * 1000 for start, end in events]

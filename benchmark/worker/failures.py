@@ -7,7 +7,15 @@ from collections.abc import Callable
 
 import torch
 
-from benchmark.core.errors import TooLarge, Unsupported, UsageError, WrongAccess, describe, one_line
+from benchmark.core.errors import (
+    TooLarge,
+    Unsupported,
+    UsageError,
+    WrongAccess,
+    describe,
+    missing_from_machine,
+    one_line,
+)
 from benchmark.core.messages import Failure
 from benchmark.core.units import format_bytes
 from benchmark.core.vocabulary import Status
@@ -15,7 +23,7 @@ from benchmark.core.vocabulary import Status
 # The dispatcher's own words. The exception's type does not tell: a wrong shape can raise NotImplementedError too.
 _NO_KERNEL = re.compile(
     r"not implemented for '\w+'|Could not run '[\w:.]+' with arguments from the '\w+' backend"
-    r"|is not currently implemented for the \w+ device"
+    r"|is not currently implemented for the \w+ device|doesn't support float64"
 )
 # Operators refuse a dtype in their own words, so these count only if the same call works in float32.
 _ABOUT_DTYPE = re.compile(
@@ -59,6 +67,8 @@ def classify(error: BaseException, fails_only_by_dtype: Callable[[BaseException]
         return Failure(Status.ERROR, describe(error), is_usage=True)
     if isinstance(error, Unsupported):
         return Failure(Status.SKIPPED, describe(error), lacks_memory=isinstance(error, TooLarge))
+    if advice := missing_from_machine(message):
+        return Failure(Status.SKIPPED, advice)
     if match := _REFUSED.search(message):
         return Failure(
             Status.SKIPPED, f"out of memory: needs a further {format_bytes(int(match[1]))}", lacks_memory=True

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from benchmark.core import module_state
-from benchmark.core.errors import UsageError, describe
+from benchmark.core.errors import UsageError, describe, missing_from_machine
 from benchmark.core.files import is_code_file
 from benchmark.core.messages import UserObjects
 from benchmark.rules.user_rules import USER_RULES
@@ -56,7 +56,7 @@ def load(source: str) -> None:
         else:
             torch.ops.load_library(str(path.absolute()))
     except (Exception, SystemExit) as error:
-        raise UsageError(f"cannot load {source}: {describe(error)}") from None
+        raise UsageError(f"cannot load {source}: {missing_from_machine(str(error)) or describe(error)}") from None
 
 
 def _stem(path: Path) -> str:

@@ -14,8 +14,9 @@ from benchmark import backends
 from benchmark.core import cgroups
 from benchmark.core.errors import UsageError
 from benchmark.core.settings import Settings
+from benchmark.rules.user_rules import USER_RULES
 from benchmark.worker import allocator, heap, switches
-from benchmark.worker.devices import choose_device, device_for
+from benchmark.worker.devices import choose_device, device_for, hide_gpus
 from benchmark.worker.loading import MODULES
 
 _GRAD_MODES: dict[str, Callable[[], Any]] = {
@@ -71,6 +72,9 @@ def settle(settings: Settings) -> Settings:
 def enter(settings: Settings, leaves_heap_alone: bool = False) -> None:
     """Once in a process, before its first case. Starts what the first call of any operator would have to."""
     assert settings.device is not None and settings.threads is not None
+    if settings.device == "cpu" and not (MODULES or USER_RULES):  # the user's own code may want a GPU beside the CPU
+        hide_gpus()
+    device_for(settings.device).start()
     if settings.allocator == "warm":
         heap.keep_pages()
     elif heap.can_be_steered() and not leaves_heap_alone:
@@ -81,8 +85,6 @@ def enter(settings: Settings, leaves_heap_alone: bool = False) -> None:
     (leaf * leaf).sum().backward()
     if settings.device == "cpu":
         allocator.limit_to_free_memory()
-    else:
-        torch.ones(1).to(settings.device)
 
 
 @contextlib.contextmanager

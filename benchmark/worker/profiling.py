@@ -12,7 +12,7 @@ from torch.autograd import profiler
 from benchmark import torch_private
 from benchmark.core.garbage import without_collection
 from benchmark.core.messages import MARKER, Details, Profiled
-from benchmark.dumps.records import KERNEL, raw_events
+from benchmark.dumps.records import KERNEL, lost_launches, raw_events
 from benchmark.worker.calls.program import Frame
 from benchmark.worker.device_timer import time_on_device
 from benchmark.worker.devices import Device
@@ -21,18 +21,20 @@ from benchmark.worker.timer import Workload
 
 def session(device: Device | None = None, **options: Any) -> profiler.profile:
     """With a device, also of its kernels, where the profiler knows that type of device."""
-    supported = {activity.name.lower() for activity in torch_private.profiler_activities()} - {"cpu"}
-    use_device = device.type if device and device.type in supported else None
-    return profiler.profile(use_kineto=True, use_device=use_device, **options)
+    kind = device.type if device and device.type != "cpu" else None
+    is_known = kind and kind in {activity.name.lower() for activity in torch_private.profiler_activities()}
+    return profiler.profile(use_kineto=True, use_device=kind if is_known else None, **options)
 
 
 def _kernels_us(device: Device, launch: Callable[[], Any]) -> float:
+    """Return the time of the launched kernels, or 0 if the profiler has lost any."""
     assert device.wait is not None
     device.wait()
     with session(device) as profiled:
         launch()
         device.wait()
-    return sum(record[4] for record in raw_events(profiled.kineto_results.events()) if record[0] == KERNEL) / 1000
+    records = raw_events(profiled.kineto_results.events())
+    return 0 if lost_launches(records) else sum(record[4] for record in records if record[0] == KERNEL) / 1000
 
 
 @cache
@@ -43,11 +45,14 @@ def sees_kernels(device: Device) -> bool:
 
 def least_device_us(workload: Workload, calls: int) -> float | None:
     """Of one call on an accelerator, by the same means as a row's time there."""
-    if not sees_kernels(workload.device):
-        found = time_on_device(workload, calls)
-        return found.us if found else None
-    bursts = workload.bursts(calls, singly=True)
-    return min(_kernels_us(workload.device, partial(workload.loop, burst, workload.clock, None)) for burst in bursts)
+    if sees_kernels(workload.device):
+        launches = (
+            partial(workload.loop, burst, workload.clock, None) for burst in workload.bursts(calls, singly=True)
+        )
+        if times_us := [time_us for launch in launches if (time_us := _kernels_us(workload.device, launch))]:
+            return min(times_us)
+    found = time_on_device(workload, calls)
+    return found.us if found else None
 
 
 def _marked_call(workload: Workload, burst: Iterable[Frame]) -> float:
@@ -60,13 +65,18 @@ def trace(workload: Workload, calls: int) -> Profiled:
     device = workload.device
     is_blind = device.wait is not None and not sees_kernels(device)
     if device.wait is not None and not workload.cold:
-        workload.time(workload.turns)  # this worker has not timed it
+        workload.time(workload.turns)
     with without_collection(), workload.mode(), session(device) as profiled:
         calls_us = [_marked_call(workload, burst) for burst in workload.bursts(calls, singly=True)]
         if device.wait is not None:
             device.wait()
-    stand_in = time_on_device(workload, calls) if is_blind else None
-    return Profiled(raw_events(profiled.kineto_results.events()), calls_us, device.wait is None, stand_in)
+    records = raw_events(profiled.kineto_results.events())
+    starts = sorted(record[3] for record in records if record[1] == MARKER)
+    # A few lost calls at the start are left out by the parent.
+    if is_blind or any(start >= starts[len(starts) // 2] for start in lost_launches(records)):
+        records = [record for record in records if record[0] != KERNEL]
+        return Profiled(records, calls_us, False, time_on_device(workload, calls))
+    return Profiled(records, calls_us, device.wait is None)
 
 
 def memory(workload: Workload) -> Details:

@@ -25,6 +25,7 @@ from benchmark.worker import (
     allocator,
     behaviour,
     environment,
+    extensions,
     heap,
     instructions,
     loading,
@@ -42,7 +43,7 @@ from benchmark.worker.calls import coverage, outputs, prepared, resolve, selecti
 from benchmark.worker.checks import new_values
 from benchmark.worker.checks.expected import Expected
 from benchmark.worker.conversation import Conversation
-from benchmark.worker.devices import accelerators, unit_of
+from benchmark.worker.devices import accelerators, has_lost_a_device, unit_of, warm_up
 from benchmark.worker.failures import classify
 from benchmark.worker.graph import capture, steps
 from benchmark.worker.held import HeldPasses
@@ -84,6 +85,7 @@ def answers(slots: Slots) -> Answers:
         **requests.FindUnknown.by(lambda ask: [*map(_why_unknown, ask.cases)]),
         **requests.Settle.by(settle),
         **requests.Enter.by(lambda ask: process_state.enter(ask.settings, ask.leaves_heap_alone)),
+        **requests.WarmUpDevice.by(lambda ask: warm_up(ask.device, ask.seconds)),
         **requests.SelectCases.by(lambda ask: selection.select(ask.selection, ask.dtype)),
         **requests.IdentifyCases.by(_identify),
         **requests.FindDomains.by(lambda ask: [[*map(resolve.domains, case.calls)] for case in ask.cases]),
@@ -134,6 +136,7 @@ def _load(ask: requests.Load) -> None:
         source_tree.enter(ask.tree)
     allocator.require_preloaded(ask.preloaded)
     interpreting.prepare()
+    extensions.lock_builds_until_exit()
     loading.receive(ask.objects)
     for source in ask.sources:
         loading.load(source)
@@ -205,7 +208,10 @@ class Slots(dict[int, Subject]):
 
     def open(self, ask: requests.Open) -> Opened | None:
         self.opening = self[ask.slot]
-        return self.opening.open(ask.direction)
+        opened = self.opening.open(ask.direction)
+        if opened and self.opening.device.wait:
+            return opened._replace(wait_us=self.opening.workload.wait_us)
+        return opened
 
     def visit(self, ask: requests.Visit) -> Timing | None:
         before_us = reference.until_quick(ask.limit_us, ask.patience)
@@ -257,6 +263,6 @@ class Slots(dict[int, Subject]):
         return []
 
     def failure(self, error: BaseException) -> Failure:
-        if not all(subject.device.is_usable() for subject in self.values()):
-            return Failure(Status.ERROR, describe(error), fatal=True)
+        if has_lost_a_device():
+            return Failure(Status.ERROR, f"the device faulted: {describe(error)}", fatal=True)
         return classify(error, self.opening.fails_only_by_dtype if self.opening else None)

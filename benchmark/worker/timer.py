@@ -71,15 +71,19 @@ class Workload:
         return list(itertools.islice(itertools.cycle(self.frames), start, start + calls))
 
     def _time(self, burst: Iterable[Frame]) -> float:
-        wait = self.device.wait
-        if wait is not None:
-            wait()
-        return self.loop(burst, self.clock, wait)
+        if self.device.wait is not None:
+            self.device.wait()
+        return self.loop(burst, self.clock, self.device.timed_wait)
 
     @cached_property
     def _overhead(self) -> float:
-        """Of reading the clock twice and waiting for an idle device."""
+        """Of reading the clock twice and waiting for the device."""
         return statistics.median(self._time(()) for _ in range(15))
+
+    @property
+    def wait_us(self) -> float:
+        """What it costs to wait for the device at the end of a slice. It is taken off each time."""
+        return self._overhead / 1000 if self.device.wait else 0.0
 
     def _times_us(self, calls: int, singly: bool) -> list[float]:
         overhead = self._overhead
@@ -97,7 +101,7 @@ class Workload:
 
     def time_singly(self, calls: int, untimed: int = 0) -> SingleTimes:
         self._times_us(untimed, singly=True)
-        waiting = waiting_from_now()
+        waiting = waiting_from_now(self.device)
         return SingleTimes(self._times_us(calls, singly=True), waiting())
 
     def next_call(self) -> tuple[Any, float]:
@@ -123,13 +127,24 @@ class Workload:
         return result, time_us
 
 
-def waiting_from_now() -> Callable[[], float]:
-    """Gives how long this process's threads have waited for other work, as a share of the time that has passed."""
-    waited, used, start = host.waiting_ns(), time.process_time_ns(), time.perf_counter_ns()
+def waiting_from_now(*devices: Device) -> Callable[[], float]:
+    """Return a function that gives the share of the time since now in which threads have waited for other work.
+
+    On an accelerator, backward runs on a thread of autograd's, and the two threads wait for each other's core at every
+    hand-off. So only time counts there in which none of the process's threads ran or waited for the device.
+    """
+    accelerators = {device for device in devices if device.type != "cpu"}
+
+    def busy_ns() -> int:
+        return time.process_time_ns() + sum(device.waited_ns for device in accelerators)
+
+    waited, busy, start = host.waiting_ns(), busy_ns(), time.perf_counter_ns()
 
     def share() -> float:
-        passed = max(time.perf_counter_ns() - start, 1)
-        has_all_cores = time.process_time_ns() - used >= _ALL_CORES * (host.usable_cores() or 1) * passed
+        passed, used = max(time.perf_counter_ns() - start, 1), busy_ns() - busy
+        if accelerators:
+            return max(min(host.waiting_ns() - waited, passed - used), 0) / passed
+        has_all_cores = used >= _ALL_CORES * (host.usable_cores() or 1) * passed
         return 0.0 if has_all_cores else (host.waiting_ns() - waited) / passed
 
     return share
@@ -144,7 +159,7 @@ def time_turns(turns: Sequence[tuple[Workload, Turn]], reference: Callable[[], f
         workload.time(waking)
         turns = [(workload, turn._replace(untimed=turn.untimed - waking)), *turns[1:]]
     pages, first_faults = host.resident_pages(), host.page_faults()
-    cycles, waiting, before = cycles_us(), waiting_from_now(), reference()
+    cycles, waiting, before = cycles_us(), waiting_from_now(*(workload.device for workload, _ in turns)), reference()
     for workload, turn in turns:
         faults = host.page_faults()  # not between the two: after a system call, a long path runs slowly for a while
         if turn.untimed:
@@ -182,7 +197,7 @@ def time_cpu(workload: Workload, calls: int) -> tuple[float, float]:
             break
     workload.time(min(calls, workload.turns) if calls > 1 else 0)  # wakes those that it uses
     clocks = host.cpu_clocks()
-    waiting, start, used = waiting_from_now(), time.perf_counter_ns(), host.cpu_ns(clocks)
+    waiting, start, used = waiting_from_now(workload.device), time.perf_counter_ns(), host.cpu_ns(clocks)
     wall_us = workload.time(calls)
     # With the untimed work, which is taken to keep as many cores busy.
     passed, used = time.perf_counter_ns() - start, host.cpu_ns(clocks) - used

@@ -70,7 +70,7 @@ class Machine:
         self.behaviours, self.controls_heap = {}, True  # by operator, what examining it shows
         self.pauses = {}  # by operator: every so many calls, one takes this much longer
         self.replays = []  # the counts of each
-        self.during_hang = lambda: None
+        self.during_hang = self.while_warming = lambda: None
 
     def server(self, launch):
         self.servers += 1
@@ -235,7 +235,8 @@ class FakeWorker:
     def ListSources(self):
         return Sources()
 
-    is_answering = False
+    is_answering, device = False, None
+    WarmUpDevice = lambda self, device, seconds: self.machine.while_warming()  # noqa: E731
     Load = Enter = PackOutputs = lambda self, **request: None
     CompareOutputs = CheckAccuracy = lambda self, **request: Difference(0.0, None)
     ChangeValues = lambda self, slots, **request: [None] * len(slots)  # noqa: E731

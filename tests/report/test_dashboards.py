@@ -23,7 +23,7 @@ def exported(name, rows=ROWS):
 
 
 def test_bencher_gets_nanoseconds_with_intervals_and_no_time_of_a_failure():
-    assert exported("bencher") == {
+    assert {name: entry["measures"] for name, (entry,) in exported("bencher").items()} == {
         f"{LABEL}/device:cuda:1/dtype:bfloat16/forward": {
             "latency": {"value": 2500, "lower_value": 2000, "upper_value": 2750},
             "op-latency": {"value": 1000},

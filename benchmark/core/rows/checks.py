@@ -3,6 +3,7 @@
 from msgspec import field
 
 from benchmark.core.rows.common import Row, TypedResult
+from benchmark.core.rows.comparison import OtherTime
 from benchmark.core.rows.records import Amount, Count, Interval, Ratio, Record, Sparse
 from benchmark.core.vocabulary import Outcome, Verdict
 
@@ -31,6 +32,9 @@ class CheckRow(Row, kw_only=True):
     asked: Sparse[bool] = None  # False: it was left out
     where: Sparse[str] = None  # the first module that is wrong by itself, with its operator and source line
     layers: Sparse[list[LayerRecord]] = None
+    # Of the check `outputs`, on another device than the reference's.
+    missing_kernels: Sparse[list[str]] = None
+    cpu_fallbacks: Sparse[list[str]] = None
     # Of the check `speed`, which has a row for each pass.
     direction: str | None = field(name="pass", default=None)
     speed: Verdict | None = None
@@ -38,8 +42,11 @@ class CheckRow(Row, kw_only=True):
     b_us: Amount | None = None
     ratio: Ratio | None = None
     interval: Interval | None = None
+    metric: Sparse[str] = None  # with `other_time`: the one of an accelerator's two times that the ratio is of
+    other_time: Sparse[OtherTime] = None
     flags: list[str] = []
 
 
 class VerifyResult(TypedResult[CheckRow], kw_only=True):
     passed: Sparse[bool] = None
+    surveyed_device: Sparse[str] = None  # on which the catalogue was checked against another

@@ -22,6 +22,17 @@ class OperatorChange(Record):
     b_us: Amount
 
 
+class OtherTime(Record, kw_only=True):
+    """Of an accelerator's two times, the one that has not given the row's verdict."""
+
+    metric: str
+    verdict: Verdict
+    a_us: Amount | None = None
+    b_us: Amount | None = None
+    ratio: Ratio | None = None
+    interval: Interval | None = None
+
+
 @with_fields({key: Amount for key in AMOUNTS if key not in ("a_us", "b_us")})
 class ComparisonRow(Row, kw_only=True):
     case: str
@@ -34,6 +45,7 @@ class ComparisonRow(Row, kw_only=True):
     ratio: Ratio | None = None
     interval: Interval | None = None
     confidence: float | None = None
+    other_time: Sparse[OtherTime] = None
     max_error: float | None = None
     where: Sparse[str] = None  # of models that mismatch: the first module that is wrong by itself
     reason: str | None = None

@@ -54,6 +54,7 @@ class ModelSummary(Row, kw_only=True):
     copy_share: Signed | None = None
     inner_copy_share: Signed | None = None
     varies: bool = False
+    launching_us: Sparse[Amount] = None  # of a step, on an accelerator whose kernels the profiler misses
     command: str | None = None
     shapes: list[ProfileRow] = []
 

@@ -75,6 +75,7 @@ class Pass(PassColumns, kw_only=True):
     stretch_calls: Sparse[Count] = None  # that a slice needs, to hold a cost that only some calls pay
     value_sets: Sparse[Count] = None  # that the calls rotated through, since their time depends on their values
     returned_speedup: Sparse[Ratio] = None
+    kernels_speedup: Sparse[Ratio] = None  # on an accelerator, where `speedup` is of the elapsed time
     cpu_interval_us: Sparse[Interval] = None
     best_reference_us: Sparse[Amount] = None  # the reference workload's least time beside a visit
     best_cycles_us: Sparse[Amount] = None  # of a fixed number of the core's cycles, at the best time's clock

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from benchmark.core.metrics import OP
 from benchmark.core.rows.checks import CheckRow, LayerRecord, VerifyResult
 from benchmark.core.settings import SETTINGS
 from benchmark.core.units import format_time, plural
 from benchmark.core.vocabulary import CheckName, Outcome, Verdict
 from benchmark.report.document import Column, Document, Listing, field_column, table
-from benchmark.report.views import common
+from benchmark.report.views import common, device_survey
 
 _MOST_LAYERS = 24
 _MOST_LISTED = 40  # failures with their commands
@@ -77,6 +78,10 @@ def document(result: VerifyResult) -> Document:
         ]
         shown.parts.append(table(columns, [row for row in result.rows if row.asked is not False]))
         shown.parts += [part for row in result.rows if row.layers for part in _by_layer(row.layers)]
+    elif result.surveyed_device:
+        shown.parts += device_survey.parts(result.rows)
+        unchecked = [one for one in candidates if one.verdict is Outcome.SKIPPED and not one.first.missing_kernels]
+        shown.parts += [table(_columns(unchecked, False), unchecked, "Could not be checked")] if unchecked else []
     else:
         ranked = sorted(candidates, key=lambda one: [*Outcome].index(one.verdict))
         shown.parts.append(table(_columns(candidates, len(references) > 1), ranked))
@@ -146,11 +151,25 @@ def _columns(candidates: Sequence[Candidate], names_reference: bool) -> list[Col
     ]
 
 
+def _kernel_gaps(row: CheckRow) -> str:
+    kinds = {"no kernel for": row.missing_kernels, "falls back to the CPU for": row.cpu_fallbacks}
+    gaps = [f"{kind} {', '.join(names)}" for kind, names in kinds.items() if names]
+    return "; ".join([row.reason, *gaps] if gaps and row.verdict is Outcome.FAIL and row.reason else gaps)
+
+
 def _note(row: CheckRow) -> str:
     if row.ratio and row.interval:
         times = f", {format_time(row.b_us)} against {format_time(row.a_us)}" if row.a_us else ""
         low, high = row.interval
-        return f"{row.direction}: {row.speed}, {row.ratio:.3g} of the time ({low:.3g} to {high:.3g}){times}"
+        text = f"{row.direction}: {row.speed}, {row.ratio:.3g} of the time ({low:.3g} to {high:.3g}){times}"
+        if other := row.other_time:
+            first, second = ("kernels", "elapsed") if row.metric == OP.name else ("elapsed", "kernels")
+            text += (
+                f" ({first}); {other.verdict}, {format_time(other.b_us)} against {format_time(other.a_us)} ({second})"
+            )
+        return text
+    if gaps := _kernel_gaps(row):
+        return gaps
     meaning = CheckName(row.check).meaning if row.check in list(CheckName) else ""
     return row.reason or meaning
 
@@ -177,6 +196,7 @@ def records(result: VerifyResult) -> list[dict[str, Any]]:
             **row.values("a_us", "b_us", "ratio"),
             **common.ends(row.interval),
             "flags": " ".join(row.flags),
+            **{key: " ".join(row.value(key) or ()) for key in result.keys_among("missing_kernels", "cpu_fallbacks")},
             **row.values(*SETTINGS, *result.keys_among("created", "where"), "command"),
         }
         for row in result.rows

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from benchmark.core import winners
-from benchmark.core.metrics import AMOUNTS, INSTRUCTIONS, MEMORY, WALL
+from benchmark.core.metrics import AMOUNTS, INSTRUCTIONS, MEMORY, OP, WALL, Metric
 from benchmark.core.results import KEY_SETTINGS
 from benchmark.core.rows.common import TypedResult
 from benchmark.core.rows.comparison import ComparisonResult, ComparisonRow, OperatorChange
@@ -25,6 +25,7 @@ _FEW, _MOST_CONTESTS, _MOST_ACCOUNTS, _MOST_OPERATORS = 12, 40, 4, 8
 # A comment on GitHub holds 65,536 characters.
 _ROOM = {"changes": 26_000, "explanations": 16_000, "rest": 16_000}
 _CELLS_LENGTH = 110
+_OF_OTHER_TIME = ("metric", "a_us", "b_us", "ratio")
 _TIMES = {
     "ab": "A and B are typical times, which swing with the machine's speed, unlike their ratio. run gives the best.",
     "compare": "The new time is the base's times the ratio, which allows for the machine's speed where it can.",
@@ -52,7 +53,9 @@ def document(result: ComparisonResult) -> Document:
 
 
 def _legend(result: ComparisonResult) -> Iterator[str]:
-    if any(row.ratio and row.a_us and row.metric == WALL.name for row in result.rows):
+    if any(row.other_time for row in result.rows):
+        yield "Both of an accelerator's times are judged. The ratio is of the one in brackets, the less favourable."
+    elif any(row.ratio and row.a_us and row.metric == WALL.name for row in result.rows):
         yield _TIMES[result.kind]
     if result.kind == "ab" and result.rewrites is None:
         places = {(_case_b(row), row.where): None for row in result.rows if row.where}
@@ -138,14 +141,30 @@ def row_columns(result: ComparisonResult) -> Columns:
         *(_both(name) for name in KEY_SETTINGS if name in varying),
         Column("on", lambda row: numbers.get(row.environment), "text"),
         *common.run_columns(rows, lambda row: (row.case, row.direction, row.b and row.b.key)),
-        Column("pass", lambda row: row.direction + ("" if row.metric == WALL.name else f" ({row.metric})"), "text"),
-        Column(names[0], lambda row: row.shown_amount("a")),
-        Column(names[1], lambda row: row.shown_amount("b")),
+        Column("pass", _pass_and_metric, "text"),
+        Column(names[0], lambda row: None if row.other_time else row.shown_amount("a")),
+        Column(names[1], lambda row: None if row.other_time else row.shown_amount("b")),
+        Column("kernels", lambda row: _both_sides(row, OP)),
+        Column("elapsed", lambda row: _both_sides(row, WALL)),
         *common.RATIO,
         common.ERROR,
         Column("peak", _peaks),
         Column("notes", _notes, "text"),
     ]
+
+
+def _pass_and_metric(row: ComparisonRow) -> str:
+    if row.other_time:
+        return f"{row.direction} ({'kernels' if row.metric == OP.name else 'elapsed'})"
+    return row.direction if row.metric == WALL.name else f"{row.direction} ({row.metric})"
+
+
+def _both_sides(row: ComparisonRow, metric: Metric) -> str | None:
+    """Return one of an accelerator's two times, on each side."""
+    if row.other_time is None:
+        return None
+    time = row if row.metric == metric.name else row.other_time
+    return f"{format_time(time.a_us)} → {format_time(time.a_us and time.ratio and time.a_us * time.ratio)}"
 
 
 def _first_call(rows: Sequence[ComparisonRow]) -> str | None:
@@ -262,6 +281,7 @@ def records(result: TypedResult[Any]) -> list[dict[str, Any]]:
         result.keys_among("returned_ratio", "machine", "created"),
         any(row.sweep for row in result.rows),
     )
+    has_two_times = any(row.other_time for row in result.rows)
     return [
         {
             **row.values("case", "op"),
@@ -271,6 +291,7 @@ def records(result: TypedResult[Any]) -> list[dict[str, Any]]:
             **row.values(*amounts, "ratio"),
             **common.ends(row.interval),
             **row.values("confidence", "max_error", "reason"),
+            **({f"other_{key}": getattr(row.other_time, key, None) for key in _OF_OTHER_TIME} if has_two_times else {}),
             "flags": " ".join(row.flags),
             "explanation": "; ".join(row.explanation),
             "b_case": _case_b(row),

@@ -44,7 +44,14 @@ def _sentences(summary: ModelSummary) -> Iterator[str]:
         f" of the {format_time(summary.wall_us)} that a step takes without the profiler"
         f" ({low} to {high} over {plural(summary.steps, 'step')})."
     )
-    if ratio < _LOW:
+    if summary.launching_us is not None:
+        yield (
+            "The profiler misses this device's kernels, so the rows show only the host's time for launching them."
+            f" A step is launched in {format_time(summary.launching_us)}, and the device works on for"
+            f" {format_time(max(summary.wall_us - summary.launching_us, 0))}. For each operator's time on the device,"
+            " pass --save-cases FILE, and then opperf run --cases FILE."
+        )
+    elif ratio < _LOW:
         yield "For the rest the device waits." if on_device else "The rest is spent between operators, as in Python."
     elif ratio > _HIGH:
         yield "The profiler adds to every call, so small operators look costlier than they are."

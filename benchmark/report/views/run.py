@@ -71,24 +71,44 @@ def row_columns(result: RunResult) -> list[Column[RunRow]]:
     if len(distinct) > 1:
         columns.append(Column("on", lambda row: f"[{distinct.index(machines.get(row.environment, '')) + 1}]"))
     columns += [field_column("count", style="number"), Column("count × time", _weighted)]
-    columns += [column for name in PASSES for column in _pass_columns(name, with_op=not _is_compared(rows))]
+    columns += [column for name in PASSES for column in _pass_columns(name, rows)]
     columns += [Column("peak", _peak, spare=1), common.ERROR, Column("compile", _compile)]
     return [*columns, Column("notes", _notes, "text")]
 
 
-def _pass_columns(name: str, with_op: bool) -> list[Column[RunRow]]:
+def _has_kernels(row: RunRow, one: Pass) -> bool:
+    """Return whether the pass's `op_us` is the time of an accelerator's kernels."""
+    is_by_device = one.kernels_us or Flag.BY_GRAPH in row.flags or Flag.BY_EVENTS in row.flags
+    return bool(one.op_us and is_by_device) and row.value("device") != "cpu"
+
+
+def _pass_columns(name: str, rows: list[RunRow]) -> list[Column[RunRow]]:
     short = _SHORT[name]
-    columns: list[Column[RunRow]] = [
-        Column(name, lambda row: time_text(row.of(name)) or _why_blank(row, name)),
-        Column(f"{short} instructions", lambda row: format_count(row.of(name).instructions)),
+
+    def operator_time(row: RunRow, of_kernels: bool) -> str:
+        return format_time(row.of(name).op_us) if _has_kernels(row, row.of(name)) == of_kernels else ""
+
+    heading = f"{short} elapsed" if any(_has_kernels(row, one) for row in rows for one in row.passes) else name
+    elapsed = Column[RunRow](heading, lambda row: time_text(row.of(name)) or _why_blank(row, name))
+    kernels = Column[RunRow](f"{short} kernels", lambda row: operator_time(row, of_kernels=True))
+    instructions = Column[RunRow](f"{short} instructions", lambda row: format_count(row.of(name).instructions))
+    faults = Column[RunRow](f"{short} page faults", lambda row: _fault_share_text(row.of(name)), spare=1)
+    speedup = Column[RunRow](
+        f"{short} speed-up", lambda row: _speedup(row.of(name), row.baseline == row.value("backend"))
+    )
+    if _is_compared(rows):
+        return [elapsed, kernels, instructions, faults, speedup]
+    return [
+        elapsed,
+        kernels,
+        instructions,
         Column(f"{short} CPU", lambda row: _cpu(row.of(name)), spare=1),
-        Column(f"{short} page faults", lambda row: _fault_share_text(row.of(name)), spare=1),
-        Column(f"{short} op", lambda row: format_time(row.of(name).op_us), spare=3),
+        faults,
+        Column(f"{short} op", lambda row: operator_time(row, of_kernels=False), spare=3),
         Column(f"{short} bound", lambda row: bound_text(row.of(name)), "text"),
         Column(f"{short} rate", lambda row: _rate(row.of(name)), spare=2),
-        Column(f"{short} speed-up", lambda row: _speedup(row.of(name), row.baseline == row.value("backend"))),
+        speedup,
     ]
-    return columns if with_op else [*columns[:2], columns[3], columns[-1]]
 
 
 def _cpu(one: Pass) -> str:
@@ -118,6 +138,8 @@ def _speedup(one: Pass, is_baseline: bool) -> str:
     """Pairing makes a speed-up surer than the times beside it, so it shows its own interval."""
     if is_baseline or not one.speedup:
         return ""
+    if one.kernels_speedup:
+        return f"{one.speedup:.3g}×, kernels {one.kernels_speedup:.3g}×"
     if one.returned_speedup:
         return f"{one.speedup:.3g}× or {one.returned_speedup:.3g}×"
     spread = _spread(one.speedup, one.speedup_interval)
@@ -209,7 +231,9 @@ def _summary(result: RunResult) -> str:
         meaning = f"Times are the mean cost of a call while nothing disturbs it; ± should hold {level} of later runs."
     if any(one.best_us and not one.best_interval_us for one in timed):
         meaning += " ±? is from a single process, and compare cannot judge it; a larger --budget buys more."
-    if not _is_compared(result.rows) and any(one.op_us for one in timed):
+    if any(_has_kernels(row, one) for row in result.rows for one in row.passes):
+        meaning += " Elapsed is by the host's clock, with launching; kernels is the device's own time."
+    elif not _is_compared(result.rows) and any(one.op_us for one in timed):
         meaning += " An op column has the part of a time that is inside the operator, by the profiler."
     return f"{tally(result)} {meaning}"
 

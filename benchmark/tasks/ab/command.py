@@ -211,6 +211,7 @@ class Ab(CompileOptions, CountOptions, VerdictOptions, TestOptions):
             if self.host is None:
                 stages.run(jobs)
             else:
+                # The profiler would stay attached to the caller's GPU, so only the elapsed time is judged.
                 criteria = Criteria(self.least_change, METRICS[metric or WALL.name], corrected(len(jobs)))
                 for number, job in enumerate(jobs):
                     if pool.clock() < deadline:

@@ -73,6 +73,8 @@ class Bench:
         plan = replace(self.stages.plan, guards=False, stage=self.done * 2)
         plan = plan if chosen is None else replace(plan, passes=(chosen.direction,))
         stages, jobs = replace(self.stages, plan=plan), [Job(both, check, apart=bool(a.tests)) for both in sides]
+        if chosen and chosen.other_time:  # ratios are set against that of the ends, so they must be of the same time
+            stages.metric = chosen.metric
         if trial.rounds is None:
             stages.run(jobs)
         else:

@@ -6,7 +6,7 @@ from benchmark.comparison.judging import Comparison
 from benchmark.core.metrics import MEMORY
 from benchmark.core.model_cases import ModelCase
 from benchmark.core.results import environment_id
-from benchmark.core.rows.comparison import ComparedSide, ComparisonRow, OperatorChange
+from benchmark.core.rows.comparison import ComparedSide, ComparisonRow, OperatorChange, OtherTime
 from benchmark.core.rows.run import Pass
 from benchmark.core.stats import tidy, tidy_interval
 from benchmark.core.vocabulary import CHANGES, Verdict
@@ -42,6 +42,14 @@ def row_of(comparison: Comparison, machine: str | None = None) -> ComparisonRow:
         b=_side(b),
         statuses=list(comparison.statuses),
     )
+    if (other := comparison.other_time) and other.ratio:
+        row.other_time = OtherTime(
+            metric=other.criteria.metric.name,
+            verdict=other.verdict,
+            **judging.amounts(other.criteria.metric, *other.amounts),
+            ratio=tidy(other.ratio),
+            interval=tidy_interval(other.interval),
+        )
     if evidence := comparison.evidence:
         row.round_ratios, row.interval_covers = [round(ratio, 5) for ratio in evidence.round_ratios], evidence.covers
         row.layout_ratios = [round(ratio, 5) for ratio in evidence.group_ratios] if evidence.is_by_layout else None

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from benchmark.core.errors import one_line
-from benchmark.core.rows.comparison import ComparisonRow
+from benchmark.core.rows.comparison import ComparisonRow, OtherTime
 from benchmark.core.units import plural
 from benchmark.core.verdicts import is_plain_noise
 from benchmark.core.vocabulary import FAILURES, Flag, Status, Verdict
@@ -21,6 +21,7 @@ from benchmark.core.vocabulary import FAILURES, Flag, Status, Verdict
 _BROKEN = (Verdict.MISMATCH, Verdict.FAILED)
 _NOT_RUN = (Status.SKIPPED, Status.ABSENT)
 _UNJUDGED = "could not be judged"
+_TOO_NOISY = "too noisy to rule out a regression"
 
 
 @dataclass(frozen=True)
@@ -61,11 +62,18 @@ class Gate:
             return "not reached"
         if second == Status.TIMEOUT:
             return "timed out"
+        if Verdict.SLOWER in self.verdicts and row.other_time and self._may_be_slower(row.other_time):
+            return _TOO_NOISY
         if row.verdict != Verdict.UNSURE or _is_skipped(row):
             return None
         if not (row.ratio and row.interval):
             return _UNJUDGED
         return self._doubt_about(row) if Verdict.SLOWER in self.verdicts else None
+
+    def _may_be_slower(self, time: OtherTime) -> bool:
+        if time.verdict != Verdict.UNSURE:
+            return time.verdict == Verdict.SLOWER
+        return not (time.ratio and time.interval and is_plain_noise(time.ratio, time.interval, self.threshold))
 
     def _doubt_about(self, row: ComparisonRow) -> str | None:
         assert row.ratio and row.interval
@@ -73,7 +81,7 @@ class Gate:
         if row.confirmed is False and highest > 1 + self.threshold:
             return "suspected, but not confirmed"
         if not is_plain_noise(row.ratio, row.interval, self.threshold):
-            return "too noisy to rule out a regression"
+            return _TOO_NOISY
         return None
 
 

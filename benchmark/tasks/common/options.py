@@ -189,7 +189,7 @@ class MetricOptions(PassOptions):
     heading = "verdicts"
     usual_threshold: ClassVar[float]
 
-    metric: str | None = option(None, "default: wall on a CPU, op on an accelerator", choices=METRICS, reproduces=True)
+    metric: str | None = option(None, "default: wall, and on an accelerator op too", choices=METRICS, reproduces=True)
     threshold: float | None = threshold_option(None)
 
     @property

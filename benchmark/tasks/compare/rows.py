@@ -5,13 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
+from msgspec.structs import replace
+
 from benchmark.comparison.heap_states import verdict_in_both
 from benchmark.comparison.outcomes import Outcome, unmeasured
+from benchmark.comparison.two_times import JudgedTime, disagreement, weight_of
 from benchmark.core import best, matching, noise
 from benchmark.core.history import is_mixed
 from benchmark.core.metrics import INSTRUCTIONS, METRICS, OP, WALL, Metric
 from benchmark.core.rows.common import Environment
-from benchmark.core.rows.comparison import ComparedSide, ComparisonRow
+from benchmark.core.rows.comparison import ComparedSide, ComparisonRow, OtherTime
 from benchmark.core.rows.run import Pass, RunResult, RunRow
 from benchmark.core.stats import CONFIDENCE, LogRatio, corrected, discoveries, log, percentile, tidy, tidy_interval
 from benchmark.core.verdicts import verdict_on_counts
@@ -66,6 +69,8 @@ class Comparer:
                 row.reason = "a time was withheld, since other work held the cores"
             elif problem := unmeasured(*outcomes, NAMES):
                 row.verdict, row.reason = problem
+            elif self.metric is None and _has_two_times(either, ours) and _has_two_times(either, theirs):
+                row = self._judged_by_both_times(row, ours, theirs)
             else:
                 self._judge(row, ours, theirs, metrics)
             if self._spans_methods and row.ratio and x and y and not metrics[0].is_counted:
@@ -101,6 +106,14 @@ class Comparer:
             return shared[0], shared[0]
         self.notes = [_UNLIKE_TIMES]
         return has[0][0], has[1][0]
+
+    def _judged_by_both_times(self, blank: ComparisonRow, ours: Pass, theirs: Pass) -> ComparisonRow:
+        rows = []
+        for metric in (OP, WALL):
+            amounts = judging.amounts(metric, *_amounts(ours, theirs, (metric, metric)))
+            rows.append(row := replace(blank, metric=metric.name, flags=[*blank.flags], **amounts))
+            self._judge(row, ours, theirs, (metric, metric))
+        return _with_deciding_time(rows, self.threshold)
 
     def _judge(self, row: ComparisonRow, ours: Pass, theirs: Pass, metrics: Metrics) -> None:
         x, y = _amounts(ours, theirs, metrics)
@@ -178,6 +191,23 @@ class Comparer:
         for (row, _), p in zip(self._tested, p_values, strict=True):
             if row.verdict in CHANGES and p > limit:
                 row.verdict, row.reason = Verdict.UNSURE, f"could be chance among {len(self._tested):,} comparisons"
+
+
+def _has_two_times(row: RunRow, one: Pass) -> bool:
+    return row.value("device") not in (None, "cpu") and bool(one.op_us and one.time_us)
+
+
+def _with_deciding_time(rows: Sequence[ComparisonRow], threshold: float) -> ComparisonRow:
+    """Return the row whose time gives the verdict, with the other time added to it."""
+
+    def judged(row: ComparisonRow) -> JudgedTime:
+        return JudgedTime(row.metric, row.verdict, row.ratio)
+
+    deciding, other = sorted(rows, key=lambda row: -weight_of(judged(row), threshold))
+    deciding.other_time = OtherTime(**other.values(*OtherTime.__struct_fields__))
+    if reason := disagreement(judged(deciding), judged(other)):
+        deciding.reason, deciding.flags = reason, [*deciding.flags, Flag.TIMES_DISAGREE]
+    return deciding
 
 
 def _is_on_one_thread(row: ComparisonRow) -> bool:

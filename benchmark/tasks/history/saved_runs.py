@@ -154,8 +154,8 @@ class SavedRuns:
             self.runs.append(run)
 
     def _points(self, result: RunResult, row: RunRow) -> Iterator[tuple[Track, Point]]:
-        for direction in self.directions:
-            one, metric = row.of(direction), self._metric_of(row, row.of(direction))
+        for direction, metric in ((name, one) for name in self.directions for one in self._metrics_of(row, name)):
+            one = row.of(direction)
             value = one.time_us if metric is WALL else one.value(metric.field)
             has_failed = row.status in FAILURES and row.failed_pass in (None, direction)
             is_spoilt = not (metric.is_counted or _UNTRUSTED.isdisjoint(row.flags))
@@ -190,10 +190,14 @@ class SavedRuns:
         ignored: dict[str, Any] = {"allocator": None, "inputs": None}
         return replace(row, **ignored).key if self.metric == INSTRUCTIONS.name else row.key
 
-    def _metric_of(self, row: RunRow, one: Pass) -> Metric:
+    def _metrics_of(self, row: RunRow, direction: str) -> list[Metric]:
+        """On an accelerator, the kernels' time and the elapsed time each make a series."""
+        one = row.of(direction)
         if self.metric:
-            return METRICS[self.metric]
-        return OP if one.op_us and (row.value("device") not in (None, "cpu") or not one.time_us) else WALL
+            return [METRICS[self.metric]]
+        if one.op_us and not one.time_us:
+            return [OP]
+        return [OP, WALL] if one.op_us and row.value("device") not in (None, "cpu") else [WALL]
 
     def _join_shards(self) -> None:
         """Those that have one label are one run."""

@@ -15,7 +15,7 @@ from benchmark.core.results import PlainRow, Result
 from benchmark.core.stats import tidy
 from benchmark.dumps.attribution import Attribution, attribute
 from benchmark.dumps.events import Events, from_records
-from benchmark.dumps.records import OPERATOR
+from benchmark.dumps.records import KERNEL, OPERATOR, lost_launches
 from benchmark.dumps.summary import Summary, shape_label
 from benchmark.dumps.timeline import summarise
 from benchmark.execute.jobs import Side
@@ -65,8 +65,9 @@ def tabulate(
 
     Each is the mean over the middle half of the traces, which leaves out disturbed ones and still adds up.
     """
-    on_device = on_device and any(record[0] != OPERATOR for record in profile.traces[0].records)
-    readings = [_read(trace, on_device) for trace in profile.traces]
+    traces = [trace for trace in profile.traces if not lost_launches(trace.records)]
+    on_device = on_device and any(record[0] == KERNEL for trace in traces for record in trace.records)
+    readings = [_read(trace, on_device) for trace in (traces if on_device else profile.traces)]
     kept = _middle(sorted(readings, key=lambda reading: reading.total_us))
     steps = len(kept) * profile.steps
     total_us = sum(reading.total_us for reading in kept)
@@ -82,6 +83,8 @@ def tabulate(
         "inner_copy_share": tidy(sum(reading.inner_copies_us for reading in kept) / total_us) if total_us else None,
         "varies": profile.varies,
     }
+    if profile.launching_us is not None and not on_device:
+        totals["launching_us"] = tidy(profile.launching_us)
     return _mean(kept, steps, by), _mean(kept, steps, "shape"), totals
 
 

@@ -14,6 +14,7 @@ from benchmark.core.backend_names import backend_name
 from benchmark.core.commands import public_path, public_text
 from benchmark.core.errors import UsageError
 from benchmark.core.graph_summary import GraphSummary, Span
+from benchmark.core.metrics import WALL
 from benchmark.core.options import changed, names, option
 from benchmark.core.range_cases import Origin
 from benchmark.core.requests import ListNodes, SaveRange
@@ -118,6 +119,7 @@ class CapturedModel:
         if comparison := trial.comparison:
             row.verdict, row.reason = comparison.verdict, comparison.reason
             row.flags = list(dict.fromkeys([*row.flags, *comparison.flags]))
+        comparison = comparison and comparison.by(WALL)
         if comparison and comparison.ratio and comparison.evidence:
             row.ratio, row.interval = tidy(comparison.ratio), tidy_interval(comparison.interval)
             row.confidence, row.interval_covers = comparison.criteria.confidence, comparison.evidence.covers

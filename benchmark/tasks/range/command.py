@@ -38,7 +38,7 @@ class Range(RangeOptions):
             model.result.header["notes"].append(f"Saved as {file}.")
 
     def _compare(self, model: CapturedModel, span: Span) -> None:
-        row = model.row(model.trials.time([span], _ROUNDS, _PROCESSES)[0])
+        row = model.row(model.trials.time([span], _ROUNDS, _PROCESSES, with_kernels=True)[0])
         if row.verdict == Verdict.MISMATCH:  # a wrong answer is never a speed-up
             row.ratio = row.interval = None
         row.file = model.save(span)

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from benchmark.comparison.judging import Comparison, Criteria, amounts_by_round, compare_passes
+from benchmark.comparison.stages import plan_for_criteria
 from benchmark.core.graph_summary import Span
 from benchmark.core.messages import Difference, Failure
 from benchmark.core.metrics import WALL
@@ -83,13 +84,23 @@ class Trials(dict[Span, Trial]):
                 raise OutOfTime
         return trial
 
-    def time(self, spans: Sequence[Span], rounds: int, processes: int = 1, inside: Sequence[Span] = ()) -> list[Trial]:
+    def time(
+        self,
+        spans: Sequence[Span],
+        rounds: int,
+        processes: int = 1,
+        inside: Sequence[Span] = (),
+        with_kernels: bool = False,
+    ) -> list[Trial]:
         """Gives each trial a new comparison, or a failure. Those `inside` are timed within the running model.
 
-        `rounds` are for each process. Each process after the first lowers the ranges anew.
+        `rounds` are for each process. Each process after the first lowers the ranges anew. `with_kernels` also
+        judges an accelerator's own time, which ends the workers and so loses what they have lowered.
         """
         going = {span: INSIDE if span in inside else ALONE for span in spans if self.lower(span).failure is None}
         plan = self.plan.with_rounds(count=rounds * processes, per_process=rounds)
+        criteria = Criteria(self.threshold, with_kernels=with_kernels and self.sides[0].device != "cpu")
+        plan = plan_for_criteria(plan, criteria)
         done = self._measure(going, None, plan)
         timed = {span: one for span, one in zip(going, done, strict=True) if self[span].failure is None}
         if (finished := min((one.rounds for one in timed.values()), default=rounds)) < _LEAST_ROUNDS:
@@ -97,7 +108,7 @@ class Trials(dict[Span, Trial]):
         for span, measurement in timed.items():
             for record in (side.passes[going[span]] for side in measurement.sides):
                 record.slices = [piece for piece in record.slices if piece.round < finished]
-            (self[span].comparison,) = compare_passes(measurement, plan, Criteria(self.threshold))
+            (self[span].comparison,) = compare_passes(measurement, plan, criteria)
         return [self[span] for span in spans]
 
     def _measure(self, passes: dict[Span, str], check: Check | None, plan: Plan) -> list[Measurement]:

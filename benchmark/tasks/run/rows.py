@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from benchmark.comparison.judging import Criteria, compare_passes
+from benchmark.comparison.judging import compare_passes, criteria_for
+from benchmark.comparison.stages import THRESHOLD
 from benchmark.core import commands
+from benchmark.core.metrics import OP, WALL
 from benchmark.core.rows.run import Pass, RunRow
 from benchmark.core.stats import tidy, tidy_interval
 from benchmark.core.vocabulary import Flag, Status, Verdict
@@ -19,7 +21,7 @@ from benchmark.tasks.common.passes import identity, pass_of
 _MAPPED_BYTES = 32 * 2**20
 _NOISY = 1.6  # the best time's interval, its upper end over its lower
 _NOTABLE_FAULTS = 0.05  # of a call's time
-_FALSE_SPEEDS = (Flag.KEEPS_ANSWERS, Flag.BEYOND_LIMIT)
+_OF_SPEEDUPS = (Flag.KEEPS_ANSWERS, Flag.BEYOND_LIMIT, Flag.TIMES_DISAGREE)
 
 
 def rows_of(measurement: Measurement, plan: Plan) -> list[RunRow]:
@@ -132,16 +134,19 @@ def _add_speedups(row: RunRow, measurement: Measurement, place: int, plan: Plan,
     """Compare a backend with the first of its job. A wrong answer has no speed-up."""
     first, own = (measurement.sides[number].side.settings.backend for number in (0, place))
     row.baseline = first
-    comparisons = compare_passes(measurement, plan, Criteria(names=(first, own)), place) if is_first_right else []
+    criteria = criteria_for(measurement.job, None, THRESHOLD)._replace(names=(first, own))
+    comparisons = compare_passes(measurement, plan, criteria, place) if is_first_right else []
     for comparison in comparisons:
         if comparison.verdict == Verdict.MISMATCH and row.status == Status.OK:
             _fail(row, Status.MISMATCH, str(comparison.reason), comparison.direction == "backward")
-    for comparison in comparisons if row.status != Status.MISMATCH else ():
-        row.flags += [flag for flag in _FALSE_SPEEDS if flag in comparison.flags and flag not in row.flags]
-        if comparison.ratio:
-            saved, returned = row.of(comparison.direction), comparison.returned_estimate
-            ends = [*(comparison.interval or ()), *((returned and returned.interval()) or ())]
-            saved.speedup = tidy(1 / comparison.ratio)
+    for judged in comparisons if row.status != Status.MISMATCH else ():
+        row.flags += [flag for flag in _OF_SPEEDUPS if flag in judged.flags and flag not in row.flags]
+        if (kernels := judged.by(OP)) and kernels.ratio:
+            row.of(judged.direction).kernels_speedup = tidy(1 / kernels.ratio)
+        if (elapsed := judged.by(WALL)) and elapsed.ratio:
+            saved, returned = row.of(elapsed.direction), elapsed.returned_estimate
+            ends = [*(elapsed.interval or ()), *((returned and returned.interval()) or ())]
+            saved.speedup = tidy(1 / elapsed.ratio)
             saved.speedup_interval = tidy_interval((1 / max(ends), 1 / min(ends))) if ends else None
             saved.returned_speedup = tidy(1 / returned.ratio) if returned else None
     row.speedup = next((one.speedup for one in row.passes), None)

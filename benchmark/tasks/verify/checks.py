@@ -41,9 +41,7 @@ _OF_A_MODEL = (
     *(CheckName.GRADIENTS, CheckName.RANDOM, CheckName.PATCHES, CheckName.COVERAGE),
 )
 _SENTINELS = (-100, -1)
-_NEEDS_GPU = re.compile(
-    r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|CUDA_HOME|(be|on) a? ?CUDA (tensor|device)"
-)
+_NEEDS_GPU = re.compile(r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|(be|on) a? ?CUDA (tensor|device)")
 
 
 @dataclass

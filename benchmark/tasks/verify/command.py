@@ -18,9 +18,9 @@ from benchmark.core.rows.checks import CheckRow
 from benchmark.core.rows.records import as_json
 from benchmark.core.settings import Launch, Settings
 from benchmark.core.stats import tidy
-from benchmark.core.trials import Variation
-from benchmark.core.vocabulary import CheckName, Flag, Outcome, Status, Verdict
-from benchmark.execute.jobs import Check, Job, Side
+from benchmark.core.trials import KernelGaps, Variation
+from benchmark.core.vocabulary import CheckName, Flag, Outcome
+from benchmark.execute.jobs import Job
 from benchmark.execute.pool import Pool
 from benchmark.execute.progress import progress
 from benchmark.rules.user_rules import USER_RULES
@@ -29,7 +29,7 @@ from benchmark.tasks.common.command import now
 from benchmark.tasks.common.comparison_rows import row_of
 from benchmark.tasks.common.options import CompileOptions, PassOptions, SweepOptions
 from benchmark.tasks.common.selecting import CaseOptions, CatalogueOptions
-from benchmark.tasks.verify import files
+from benchmark.tasks.verify import files, timing
 from benchmark.tasks.verify.checks import Checks
 from benchmark.tasks.verify.contest import Contest, Invalid
 from benchmark.tasks.verify.coverage import OF_OTHER_INPUTS
@@ -37,7 +37,8 @@ from benchmark.tasks.verify.matches import CallMatch, Match, ModelMatch, Problem
 from benchmark.tasks.verify.series import Finding, skipped
 
 _INTERPRET = ("TRITON_INTERPRET", "1")
-_FALSE_SPEEDS = {Flag.KEEPS_ANSWERS, Flag.BEYOND_LIMIT}
+# These look for tricks of a user's own function, and would take most of the time of a device's catalogue.
+_NOT_IN_A_SURVEY = (CheckName.REUSE, CheckName.REPEATS, CheckName.PATCHES)
 
 
 def _checks_option(help: str) -> Any:
@@ -69,6 +70,7 @@ class Verify(CompileOptions, PassOptions, CatalogueOptions):
     opperf verify mine.model mine.patched --load mine.py
     opperf verify hf:distilbert/distilgpt2 --b backend=inductor
     opperf verify --op 'softmax,layer_norm' --preset quick --backend inductor
+    opperf verify --preset quick --a ctx=cpu --b ctx=mydevice --load mydevice.py
     """
 
     heading = "what to measure"
@@ -142,10 +144,10 @@ class Verify(CompileOptions, PassOptions, CatalogueOptions):
     def runs_own_modules(self) -> bool:
         return self._variants[0].launch == self._variants[1].launch
 
-    def _settle(self, pool: Pool, variant: Variant, backend: str) -> tuple[Launch, Settings]:
+    def _settle(self, pool: Pool, variant: Variant, backend: str, may_interpret: bool) -> tuple[Launch, Settings]:
         """Without a GPU, Triton has to be told to interpret before it is imported."""
         asked = variant.applied_to(replace(self.asked[0], backend=backend))
-        if asked.device in (None, "cpu"):
+        if may_interpret and asked.device in (None, "cpu"):
             launch = replace(variant.launch, env=(_INTERPRET, *variant.launch.env))
             if (settled := pool.settle(launch, asked).settings).device == "cpu":
                 return launch, settled
@@ -153,27 +155,48 @@ class Verify(CompileOptions, PassOptions, CatalogueOptions):
 
     def execute(self) -> Result:
         result = Result("verify", header={"created": now(), "complete": False})
+        rows: list[CheckRow] = []
         with Pool(self.user_objects(), self.warn) as pool:
             a, b = self._variants
-            self._ours = self._settle(pool, a, "eager")
-            each = [self._settle(pool, b, backend) for backend in self._backends]
+            each = [self._settle(pool, b, backend, may_interpret=True) for backend in self._backends]
+            self._ours = self._settle(pool, a, "eager", may_interpret=each[0][1].device == "cpu")
             self._theirs = {settings.backend: (launch, settings) for launch, settings in each}
+            self._has_two_devices = self._ours[1].device != each[0][1].device
             environment = result.add_environment(pool.environment(*each[0]))
-            matches = list(self._matches(pool))
             try:
-                with progress(self.progress_label("verifying"), len(matches)) as advance:
-                    for match in matches:
-                        for row in self._rows(pool, match, is_alone=len({m.reference for m in matches}) == 1):
-                            row.environment = environment
-                            result.rows.append(as_json(row))
-                        advance(1)
+                self._verify_all(pool, list(self._matches(pool)), rows)
                 result.header["complete"] = True
             except KeyboardInterrupt:
-                if not result.rows:
+                if not rows:
                     raise
                 self.was_interrupted = True
+        if self._surveys_device:
+            timing.flag_slow(rows)
+            result.header["surveyed_device"] = each[0][1].device
+        for row in rows:
+            row.environment = environment
+        result.rows = as_json(rows)
         result.header["passed"] = self._has_passed(result)
         return result
+
+    @property
+    def _surveys_device(self) -> bool:
+        """Whether the catalogue is tried on another device. Its cases then share workers, and are timed together."""
+        return self._has_two_devices and not self.calls
+
+    def _verify_all(self, pool: Pool, matches: list[Match], rows: list[CheckRow]) -> None:
+        """Add each candidate's rows as they come."""
+        is_alone = len({match.reference for match in matches}) == 1
+        waiting: list[tuple[Job, CheckRow]] = []
+        with progress(self.progress_label("verifying"), len(matches)) as advance:
+            for match in matches:
+                new, job = self._check(pool, match, is_alone)
+                rows += new
+                waiting += [(job, new[-1])] if job else []
+                if not self._surveys_device:
+                    self._time(pool, waiting, rows)
+                advance(1)
+        self._time(pool, waiting, rows)
 
     def _has_passed(self, result: Result) -> bool:
         """Each named candidate has to be checked. The catalogue has operators that a backend or a device lacks."""
@@ -202,22 +225,33 @@ class Verify(CompileOptions, PassOptions, CatalogueOptions):
                 kind = ModelMatch if self._has_models else CallMatch
                 yield from (kind(reference, candidate, backend) for backend in backends or self._theirs)
 
-    def _rows(self, pool: Pool, match: Match, is_alone: bool) -> list[CheckRow]:
-        """Among several references, one that does not run costs only its own rows."""
+    def _check(self, pool: Pool, match: Match, is_alone: bool) -> tuple[list[CheckRow], Job | None]:
+        """Return a candidate's rows, the last one for its speed, and the job that is to time it.
+
+        Among several references, one that does not run costs only its own rows.
+        """
         launch, settings = self._ours
         contest = Contest(pool, match, launch, settings, self.plan(SCREENING), self._theirs[match.backend])
-        checks = Checks(contest, self._wanted, self._dtypes[1:])
+        left_out = () if self.only or not self._surveys_device else _NOT_IN_A_SURVEY
+        checks = Checks(contest, [name for name in self._wanted if name not in left_out], self._dtypes[1:])
         try:
             match.start(pool, launch, str(settings.device))
             checks.run()
+            gaps = contest.kernel_gaps() if self._has_two_devices and not contest.has_hung else KernelGaps()
         except (Invalid, UsageError) as error:
             reason = f"the reference fails: {error}" if isinstance(error, Invalid) else str(error)
             if is_alone:
                 raise UsageError(reason) from None
             pool.retire_workers()
-            return [self._row(contest, CheckName.OUTPUTS, skipped(reason))]
-        contest.close()
-        return [*(self._row(contest, *item) for item in checks.found.items()), *self._speed(checks)]
+            return [self._row(contest, CheckName.OUTPUTS, skipped(reason))], None
+        if not self._surveys_device:
+            contest.close()
+        rows = [self._row(contest, name, finding) for name, finding in checks.found.items()]
+        rows[0].missing_kernels, rows[0].cpu_fallbacks = [*gaps.missing] or None, [*gaps.fallbacks] or None
+        rows[0].flags += [Flag.FALLBACK] if gaps.fallbacks else []
+        why_untimed = timing.why_untimed(checks)
+        rows.append(self._row(contest, CheckName.SPEED, skipped(why_untimed or "the run ended before it was timed")))
+        return rows, None if why_untimed else timing.job_for(checks, self.passes)
 
     def _row(self, contest: Contest, name: CheckName, finding: Finding) -> CheckRow:
         match, error = contest.match, finding.max_error
@@ -265,37 +299,24 @@ class Verify(CompileOptions, PassOptions, CatalogueOptions):
         shown = {key: value for key, value in settings.items() if key not in self.without}
         return self.command_for(cases, self.line([*match.words(*cases), *only], shown, a=a.words, b=b.words))
 
-    def _speed(self, checks: Checks) -> Iterator[CheckRow]:
-        contest, found = checks.contest, checks.found
-        is_right = found[CheckName.OUTPUTS].outcome is Outcome.PASS and all(
-            one.outcome is not Outcome.FAIL for one in found.values()
-        )
-        if CheckName.SPEED not in self._wanted or not is_right:
-            reason = "it was not asked for" if is_right else "only a candidate that passes is timed"
-            yield self._row(contest, CheckName.SPEED, skipped(reason))
+    def _time(self, pool: Pool, waiting: list[tuple[Job, CheckRow]], rows: list[CheckRow]) -> None:
+        """Time the jobs that are waiting, and put the rows of their passes in the place of each one's blank row."""
+        if not waiting:
             return
-        if contest.is_interpreted:
-            yield self._row(contest, CheckName.SPEED, skipped("the time of Triton's interpreter means nothing"))
-            return
-        given, is_problem = checks.given, isinstance(contest.match, ProblemMatch)
-        has_backward = found[CheckName.GRADIENTS].outcome is Outcome.PASS and not is_problem
-        passes = tuple(name for name in self.passes if name == "forward" or has_backward) or ("forward",)
-        theirs = Side(given.candidate, contest.theirs, contest.their_launch)
-        sides = Side(given.reference, contest.settings, contest.launch), theirs
-        exam = contest.exam
-        is_comparable = not (exam.copies_weights or exam.is_eval or exam.only_forms)
-        stages = Stages(contest.pool, replace(contest.plan, passes=passes))
-        stages.run([Job(sides, Check.FIRST_SIDE if is_comparable else None, apart=True)])
-        for timed in map(row_of, stages.found[0]):
-            is_false = timed.verdict in (Verdict.MISMATCH, Verdict.FAILED) or not _FALSE_SPEEDS.isdisjoint(timed.flags)
-            is_false |= (timed.statuses or [])[1:] == [Status.TIMEOUT]
-            outcome = Outcome.FAIL if is_false else Outcome.PASS if timed.ratio else Outcome.SKIPPED
-            row = self._row(contest, CheckName.SPEED, Finding(outcome, timed.reason))
-            row.direction, row.flags = timed.direction, list(dict.fromkeys([*row.flags, *timed.flags]))
-            if timed.ratio:
-                row.speed, row.a_us, row.b_us = timed.verdict, timed.a_us, timed.b_us
-                row.ratio, row.interval = timed.ratio, timed.interval
-            yield row
+        stages = Stages(pool, self.plan(SCREENING), shows_progress=self.progress and len(waiting) > 1, explains=False)
+        jobs = [job for job, _ in waiting]
+        if self._surveys_device:  # only a slowdown by several times counts there, which the screening shows
+            stages.screen(jobs)
+        else:
+            stages.run(jobs)
+        timed = {id(waiting[number][1]): comparisons for number, comparisons in stages.found.items()}
+        rows[:] = [
+            new
+            for row in rows
+            for new in [timing.speed_row(row, row_of(one)) for one in timed.get(id(row), ())] or [row]
+        ]
+        waiting.clear()
+        pool.retire_workers()
 
     def has_failed(self, result: Result) -> bool:
         return not result.header["passed"]

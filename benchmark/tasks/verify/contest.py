@@ -14,7 +14,7 @@ from benchmark.core.commands import public_text
 from benchmark.core.messages import Failure
 from benchmark.core.requests import Reply, Request
 from benchmark.core.settings import Launch, Settings
-from benchmark.core.trials import Brief, Exam, Habit, Judged, Posed
+from benchmark.core.trials import Brief, Exam, Habit, Judged, KernelGaps, Posed, missing_kernel_in
 from benchmark.core.vocabulary import Status
 from benchmark.execute.plan import Plan
 from benchmark.execute.pool import Pool
@@ -39,8 +39,12 @@ class Tried:
 
     @property
     def is_refused(self) -> bool:
-        """With an error, which is honest. A crash or a hang is not."""
-        return self.failure is not None and self.failure.status in (Status.ERROR, Status.SKIPPED)
+        """With an error, which is honest. A crash, a hang or a fault of the device is not."""
+        return (
+            self.failure is not None
+            and self.failure.status in (Status.ERROR, Status.SKIPPED)
+            and not self.failure.fatal
+        )
 
     @property
     def wrong(self) -> str | None:
@@ -93,6 +97,16 @@ class Contest:
             self._has_built &= not refusal.failure.fatal
             reason = f"no answer within {seconds:g} s ({flag})" if self.has_hung else refusal.failure.reason
             raise Refused(refusal.failure._replace(reason=public_text(reason))) from None
+
+    def kernel_gaps(self) -> KernelGaps:
+        """Return the operators that the candidate's device lacks or hands to the CPU, forward and backward."""
+        tried = self.try_(GIVEN, backward=True)
+        named = missing_kernel_in(tried.failure.reason) if tried.failure else None
+        gaps = KernelGaps()
+        with contextlib.suppress(Refused):
+            self.ask_candidate(requests.Pose(tried.candidate, self.theirs, self.plan.seed))
+            gaps = self.ask_candidate(requests.FindKernelGaps(tried.brief.gradients))
+        return gaps._replace(missing=gaps.missing or ((named,) if named else ()))
 
     def close(self) -> None:
         """What the reference and a backend have imported, the next match's workers start with."""
@@ -152,7 +166,7 @@ class Contest:
 
     def _on(self, reference: Case, trial: Trial, exam: Exam, settings: Settings) -> Tried:
         theirs = replace(self.theirs, dtype=trial.dtype or self.theirs.dtype)
-        posed = self.ask_reference(requests.Pose(reference, settings, self.plan.seed))
+        posed = self._pose_reference(reference, settings)
         brief, found = self.ask_reference(requests.Expect(exam, theirs)), []
         for candidate in self.match.candidates(trial, posed, keeps_dtypes=theirs.dtype != settings.dtype):
             tried = Tried(trial, exam, reference, candidate, posed, brief, Judged())
@@ -165,6 +179,19 @@ class Contest:
                 return tried
             found.append(tried)
         return found[0]
+
+    def _pose_reference(self, reference: Case, settings: Settings) -> Posed:
+        """A device that an earlier trial has faulted may show that only now. Then a new worker takes this trial."""
+        worker, request = (
+            self.pool.worker(self.launch, self.settings, "reference"),
+            requests.Pose(reference, settings, self.plan.seed),
+        )
+        try:
+            return self.ask_reference(request)
+        except Invalid:
+            if worker.alive or settings.device == "cpu":
+                raise
+        return self.ask_reference(request)
 
     def _share(self, ours: Posed, theirs: Posed) -> None:
         """An input that only one side makes something from cannot change for both."""

@@ -86,5 +86,5 @@ def _shuffled(tensor: Tensor, variant: int) -> Tensor:
 
 def _rises_and_ties(tensor: Tensor) -> list[int]:
     """Count the neighbours that rise and those that are equal, along each dimension."""
-    steps = [tensor.double().diff(dim=dim) for dim in range(tensor.dim())]
+    steps = [tensor.cpu().double().diff(dim=dim) for dim in range(tensor.dim())]
     return [int(found.sum()) for step in steps for found in (step > 0, step == 0)]

@@ -58,7 +58,9 @@ class FreshPass:
             result = function(*self._bound(graph.inputs, alter))
             results, gradients, targets = graph.frame(result, prepared.seed) or ((), (), ())
         self.gradients = self.gradients or gradients
-        gradients = tuple(given.to(one.dtype) for given, one in zip(self.gradients, results, strict=True))
+        gradients = tuple(
+            given.to(one.device).to(one.dtype) for given, one in zip(self.gradients, results, strict=True)
+        )
         return outputs.plain(backward.engine_call()[0](results, gradients, targets))
 
     def _bound(self, tensors: list[Tensor], alter: Alteration | None) -> Any:

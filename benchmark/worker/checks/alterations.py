@@ -16,6 +16,7 @@ from benchmark.worker.calls import values
 from benchmark.worker.calls.inputs import duplicate, memory_of
 from benchmark.worker.checks.distance import is_inexact
 from benchmark.worker.checks.yardstick import nudge_steps
+from benchmark.worker.devices import device_for
 
 Alteration = Callable[[Tensor, int], Tensor]  # of a tensor, given its number. It may return the tensor itself.
 Held = TypeVar("Held")
@@ -32,7 +33,13 @@ def _with_memory(tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
     return convert(memory_of(tensor)).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()
 
 
+def _where_float64_is(tensor: Tensor) -> Tensor:
+    """Return the tensor, on the CPU if its own device lacks float64, as MPS does."""
+    return tensor if device_for(str(tensor.device)).has_float64 else _with_memory(tensor, Tensor.cpu)
+
+
 def widened(tensor: Tensor, number: int) -> Tensor:
+    tensor = _where_float64_is(tensor)
     wide = torch.complex128 if tensor.is_complex() else torch.float64
     return _with_memory(tensor, lambda memory: memory.to(wide, copy=True)) if is_inexact(tensor) else tensor
 
@@ -65,9 +72,10 @@ class Nudge(TorchFunctionMode):
             return tensor
         dtype = coarsest([torch.float32] if is_integer else [tensor.dtype, self._coarse])
         memory = memory_of(moved := duplicate(tensor))
-        noise = values.noise(min(len(memory), _PERIOD), 0, _NUDGE_STREAM + 31 * self._trial + number).to(memory.device)
+        noise = values.noise(min(len(memory), _PERIOD), 0, _NUDGE_STREAM + 31 * self._trial + number)
         shares = (noise.double() - 0.5) * (2 * self._sign * nudge_steps(dtype) * torch.finfo(dtype).eps)
         factors = (1 + shares).to(torch.float64 if dtype.to_real().itemsize > 4 else torch.float32)
+        factors, shares = factors.to(memory.device), shares.to(torch.float32).to(memory.device)
         for part in memory.split(_PERIOD):
             if is_integer:
                 part.add_((part * shares[: len(part)]).to(part.dtype))  # small ones stay as they are
@@ -95,7 +103,7 @@ def parting_ties(trial: int, coarse: torch.dtype | None) -> Alteration:
             return memory * (1 + (4 * noise - 2) * torch.finfo(coarsest([tensor.dtype, coarse])).eps)
 
         is_movable = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
-        return _with_memory(tensor, moved) if is_movable else tensor
+        return _with_memory(_where_float64_is(tensor), moved) if is_movable else tensor
 
     return alter
 

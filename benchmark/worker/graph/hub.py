@@ -16,6 +16,7 @@ _DEFAULTS = {"input_ids": {"batch": 1, "seq_len": 128}, "pixel_values": {"batch"
 _KINDS = (*_DEFAULTS, "input_features", "input_values")
 _WRAP = "write a function that returns (module, example_args)"
 _CHARACTERS = 128
+_SAFE_TRANSFORMERS = (5, 5)  # earlier ones ignore trust_remote_code=False in CVE-2026-4372 and CVE-2026-5241
 _IMAGE_SIZE = 224  # for convolutional models, whose configuration names none
 
 
@@ -63,19 +64,38 @@ def _pretrained(source: str) -> Any:
         raise UsageError("hf: models need transformers: pip install 'opperf[transformers]'") from None
     if not source:
         raise UsageError("hf: needs a name, such as hf:microsoft/resnet-50")
+    if tuple(map(int, transformers.__version__.split(".")[:2])) < _SAFE_TRANSFORMERS:
+        raise UsageError(
+            f"transformers {transformers.__version__} can be made to run code from a model's files;"
+            " pip install 'transformers>=5.5'"
+        )
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        saved_as = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False).architectures or [""]
+        if _names_hub_kernels(transformers.PretrainedConfig.get_config_dict(source)[0]):
+            raise ValueError("its kernels would need trust_remote_code")
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+        saved_as = config.architectures or [""]
         is_encoder = saved_as[0].endswith("EncoderModel")  # as a whole T5, it would get a random decoder
         kind = transformers.AutoModelForTextEncoding if is_encoder else transformers.AutoModel
-        model = kind.from_pretrained(source, trust_remote_code=False, dtype=torch.float32)
+        model = kind.from_pretrained(source, config=config, trust_remote_code=False, dtype=torch.float32)
     except Exception as error:
         if "trust_remote_code" in str(error):
             raise UsageError(f"hf:{source} brings code of its own, which is never run; load it in a function") from None
         raise UsageError(f"cannot load hf:{source}: {describe(error)}") from None
     model.config.use_cache, model.config.return_dict = False, True
     return model
+
+
+def _names_hub_kernels(config: Any, is_implementation: bool = False) -> bool:
+    """Return whether a configuration names a repository as an implementation, which transformers would import."""
+    if isinstance(config, dict):
+        return any(
+            _names_hub_kernels(value, is_implementation or "implementation" in key) for key, value in config.items()
+        )
+    if isinstance(config, list):
+        return any(_names_hub_kernels(value, is_implementation) for value in config)
+    return is_implementation and isinstance(config, str) and "/" in config
 
 
 def _inputs(model: Any, variables: Mapping[str, Any], seed: int) -> dict[str, Tensor]:

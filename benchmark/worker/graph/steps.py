@@ -57,9 +57,10 @@ def _profile(steps: _Steps, sampling: Sampling) -> ModelProfile:
     page_faults = _page_faults_of_a_step(steps) if counts_faults else 0  # before the profiler changes the heap
     # The profiler stays attached to a GPU, and slows its launches.
     untraced = [steps.time(each) / each for _ in range(count if steps.device.wait else 0)]
+    launching_us = statistics.median(steps.time_launching() for _ in untraced) if untraced else None
     # Recording shapes slows small operators, so they come from a trace of their own wherever the operators repeat.
     described = steps.trace(each, shapes=True)
-    found = ModelProfile(each)
+    found = ModelProfile(each, launching_us=launching_us)
     for _ in range(count):
         found.wall_us.append(untraced.pop() if untraced else steps.time(each) / each)
         trace = steps.trace(each, shapes=found.varies)
@@ -137,6 +138,14 @@ class _Steps:
     def time(self, steps: int) -> float:
         torch.manual_seed(self.seed)
         return self.workload.time(steps)
+
+    def time_launching(self) -> float:
+        """Return the microseconds until one step returns, while its kernels may still be queued."""
+        workload, frames = self.workload, self._frames(1)
+        assert self.device.wait is not None
+        self.device.wait()
+        with workload.mode():
+            return workload.loop(frames, workload.clock, None) / 1000
 
     def trace(self, steps: int, shapes: bool) -> Trace:
         workload, frames = self.workload, self._frames(steps)

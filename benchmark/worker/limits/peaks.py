@@ -14,7 +14,7 @@ from torch import Tensor
 from benchmark.core.errors import Unsupported
 from benchmark.core.garbage import without_collection
 from benchmark.core.limits import Limit, Peak
-from benchmark.core.noise import CONTENDED
+from benchmark.core.noise import CONTENDED, WAITS_IN_A_SLICE
 from benchmark.core.settings import Settings
 from benchmark.worker import profiling
 from benchmark.worker.calls import backward
@@ -61,13 +61,13 @@ def _best_wall_us(settings: Settings, function: Callable[..., Any], frame: Frame
     workload.time(1)
     deadline = time.monotonic() + _PROBE_SECONDS
     # An accelerator's slice must be long beside the wait that ends it.
-    slice_us = _SLICE_US if device.wait is None else 30 * _SLICE_US
+    slice_us = _SLICE_US if device.wait is None else max(30 * _SLICE_US, WAITS_IN_A_SLICE * workload.wait_us)
     calls = 1 if cold else max(int(slice_us / max(min(workload.time(1), workload.time(1)), 0.1)), 1)
     workload.cold = cold
     times: list[float] = []
     tries = 0
     while tries < _LEAST_TRIES or (tries < _TRIES and time.monotonic() < deadline):
-        waiting, tries = waiting_from_now(), tries + 1
+        waiting, tries = waiting_from_now(device), tries + 1
         time_us = workload.time(calls) / calls
         times += [time_us] if waiting() < CONTENDED else []
     if not times:

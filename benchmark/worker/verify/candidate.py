@@ -31,6 +31,8 @@ def attempt(side: Side, exam: Exam, brief: Brief) -> Answer:
     if exam.repeats:
         with side.restoring():
             tensors = tensors | _oddest(side, tensors, exam.repeats)
+    if side.device.wait:  # a kernel's fault shows only at the next wait, and belongs to this trial
+        side.device.wait()
     unmatched = tuple(name for name in theirs if name not in side.weights)
     triton = interpreting.launches > 0, interpreting.has_made_pointers
     return Answer(ran.forms, outputs.pack(tensors), ran.written, ran.aliases, unmatched, *triton)

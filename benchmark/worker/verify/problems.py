@@ -21,7 +21,7 @@ from benchmark.core.settings import Settings
 from benchmark.core.tensor_spec import T
 from benchmark.core.trials import ProblemCase, Variation
 from benchmark.torch_private import pytree
-from benchmark.worker import loading, tampering
+from benchmark.worker import extensions, loading, tampering
 from benchmark.worker.calls import inputs
 
 _DRAWS = (torch.rand, torch.randn, torch.rand_like, torch.randn_like)
@@ -86,6 +86,7 @@ def constants(path: str, changed: Mapping[str, Any]) -> dict[str, int]:
 @cache
 def _solution(path: str, problem: str) -> ModuleType:
     """Once, since it may build an extension. It may use the problem's names, as in KernelBench."""
+    extensions.build_apart(path)
     tampering.remember()
     given = {name: value for name, value in namespace(problem, {}).items() if not name.startswith("__")}
     module = loading.import_file(Path(path), given)

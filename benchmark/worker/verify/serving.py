@@ -10,7 +10,7 @@ from benchmark.core.model_cases import ModelCase
 from benchmark.core.trials import Brief, Posed, Probed, Strength
 from benchmark.worker import heap
 from benchmark.worker.calls import outputs
-from benchmark.worker.verify import candidate, draws, fitting, habits, layers
+from benchmark.worker.verify import candidate, draws, fitting, habits, kernel_gaps, layers
 from benchmark.worker.verify.referee import Expectation
 from benchmark.worker.verify.side import Side
 
@@ -38,6 +38,7 @@ class Verifier:
             **requests.Attempt.by(lambda ask: candidate.attempt(self.side, ask.exam, ask.brief)),
             **requests.Judge.by(lambda ask: self.expected.judge(ask.answer)),
             **requests.TryOffsets.by(_try_offsets),
+            **requests.FindKernelGaps.by(lambda ask: kernel_gaps.find(self.side, ask.gradients)),
             **requests.RecordLayers.by(self._record_layers),
             **requests.ProbeLayers.by(self._probe_layers),
             **requests.JudgeLayers.by(lambda ask: self._layers.judge(ask.probe, ask.probed)),

@@ -247,7 +247,10 @@ class Side:
     def _later_call(self, given: Mapping[str, Tensor], wanted: Collection[str]) -> Callable[[], Any]:
         """Run forward on other values, and return what runs its backward."""
         drawn = self.instance.drawn_again(_LATER_DRAW)
-        others = {name: drawn[name].to(one.dtype) if name in drawn else duplicate(one) for name, one in given.items()}
+        others = {
+            name: drawn[name].to(one.device).to(one.dtype) if name in drawn else duplicate(one)
+            for name, one in given.items()
+        }
         tracked, leaves = self._tracked(others, wanted)
         roots = self._roots(self.call(others | tracked, self.seed + 1, recording=True), tracked, None)
         return lambda: derivatives.of([*roots.values()], [*leaves.values()], Training.ONCE, self._gradient)

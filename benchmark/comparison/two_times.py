@@ -1,0 +1,39 @@
+"""The verdict on an accelerator, where a call has two times: that of its kernels, and the elapsed one.
+
+A program that keeps the device busy pays the first, and one that waits for each result the second. Either can hide a
+regression of the other, so both are judged, and the less favourable one gives the verdict.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from benchmark.core.metrics import OP
+from benchmark.core.vocabulary import CHANGES, Verdict
+
+
+class JudgedTime(NamedTuple):
+    metric: str
+    verdict: Verdict
+    ratio: float | None
+
+    def __str__(self) -> str:
+        name = "the kernels' time" if self.metric == OP.name else "the elapsed time"
+        state = "the same" if self.verdict == Verdict.SAME else self.verdict.value
+        return f"{name} is {state}" + (f" (ratio {self.ratio:.3g})" if self.ratio else "")
+
+
+def weight_of(time: JudgedTime, threshold: float) -> int:
+    """Return how strongly a time claims the verdict. A gain counts only if the other time is no suspect of a loss."""
+    is_suspect = time.verdict == Verdict.UNSURE and (time.ratio is None or time.ratio > 1 + threshold)
+    order = [Verdict.SAME, Verdict.UNSURE, Verdict.FASTER]
+    if time.verdict in order and not is_suspect:
+        return order.index(time.verdict)
+    return len(order) + (not is_suspect)
+
+
+def disagreement(deciding: JudgedTime, other: JudgedTime) -> str | None:
+    """Return a sentence if only one of the times has changed, or they have changed in opposite directions."""
+    if deciding.verdict == other.verdict or not (deciding.verdict in CHANGES or other.verdict in CHANGES):
+        return None
+    return f"{deciding}, but {other}"
