@@ -130,8 +130,11 @@ def print_gpu(processes: int) -> None:
         return
     run = in_fresh_processes(measure_gpu, processes)
     rows = [[form, micros(run, form), speedup_text(run, form, "copy")] for form in run[0]]
-    note = f"Target, native at 90% of a copy's speed: {verdict(speedup(run, 'native', 'copy') >= 0.9)}."
+    is_met = speedup(run, "native", "copy") >= 0.9
+    note = f"Target, native at 90% of a copy's speed: {verdict(is_met)}."
     print_table(f"{torch.cuda.get_device_name()}, 2^26 float32", ["form", "µs", "over a copy"], rows, note)
+    if not is_met:
+        raise SystemExit(1)
 
 
 def main() -> None:

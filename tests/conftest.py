@@ -6,7 +6,7 @@ import pytest
 
 from benchmark.core import git
 from benchmark.core.settings import Launch
-from benchmark.execute import jobs, pool, processes, speed
+from benchmark.execute import pool, processes, speed
 from benchmark.execute.sampling import BestTimes
 from benchmark.tasks.run import command as run_command
 
@@ -69,13 +69,19 @@ def _environment():
     return {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
 
 
+def pytest_configure(config):
+    """Give each of xdist's processes a core of its own, so that none is other work to another's timings."""
+    if hasattr(config, "workerinput") and hasattr(os, "sched_setaffinity"):
+        cores, count = sorted(os.sched_getaffinity(0)), config.workerinput["workercount"]
+        number = int(config.workerinput["workerid"].removeprefix("gw"))
+        os.sched_setaffinity(0, cores[number % len(cores) :: count])
+
+
 @pytest.fixture(scope="session", autouse=True)
-def _mind_neither_slow_spells_nor_other_tests():
-    """Real workers share the machine with other tests. The made-up machine of tests/execute undoes this."""
+def _wait_for_no_quick_moments():
+    """A run would spend seconds on a steadier best time, which no test looks at. tests/execute undoes this."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(run_command, "PLAN", replace(run_command.PLAN, best_times=BestTimes()).with_rounds(extra=0))
-        patch.setattr(pool, "free_cores", lambda wanted: wanted)
-        patch.setattr(jobs.SideRecord, "is_oversubscribed", True)
         yield
 
 

@@ -104,7 +104,8 @@ def _configure() -> None:
     dynamo.recompile_limit = dynamo.accumulated_recompile_limit = _MOST_COMPILATIONS
     dynamo.suppress_errors, dynamo.fail_on_recompile_limit_hit = False, True
     autograd.donated_buffer = False  # backward is repeated on one graph
-    autograd.force_non_lazy_backward_lowering = True  # so that its first call holds no compilation
+    if hasattr(autograd, "force_non_lazy_backward_lowering"):  # from torch 2.10 on
+        autograd.force_non_lazy_backward_lowering = True  # so that backward's first call holds no compilation
 
 
 def _explained(name: str, error: BaseException) -> BaseException:

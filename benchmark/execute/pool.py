@@ -150,7 +150,7 @@ class Pool:
         if (key := (launch, settings.of_process)) not in self._page_fault_us:
             self._page_fault_us[key] = None
             with contextlib.suppress(Refused, UsageError):
-                worker = self.worker(launch, settings, apart="page faults")
+                worker = self.worker(launch, replace(settings, device="cpu"), apart="page faults")
                 self._page_fault_us[key] = self.ask(worker, TimePageFault(limit_us))
                 worker.close()
         return self._page_fault_us[key]

@@ -8,9 +8,12 @@ import torch
 
 import benchmark
 
-QUEUED = str(Path(__file__).parents[1] / "fixtures" / "queued_device.py")
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+QUEUED, METAL, UNFINISHED = (str(FIXTURES / f"{name}_device.py") for name in ("queued", "metal", "unfinished"))
+CALLS = str(FIXTURES / "device_calls.py")
 ON_QUEUED = {"ctx": "mydevice", "load": QUEUED, "threads": 1}
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.10", reason="a device in Python needs torch 2.10")
 SIDE_STREAM = """
 import torch
 
@@ -74,6 +77,94 @@ def test_a_copy_to_the_host_is_judged_against_the_link(on_device):
     result = benchmark.run("T([4194304]).cpu()", passes="forward", runs=2, **on_device)
     peaks = {peak["limit"]: peak.get("gb_per_s") for peak in result.header["peaks"]}
     assert result.rows[0]["forward"]["bound"] in ("transfer", "overhead") and peaks["transfer"] < peaks["memory"] / 3
+
+
+def failed_checks(reference, candidate, on_device, only):
+    on_device["load"].append(CALLS)
+    calls = (f"device_calls.{name}(T([8, 64]))" for name in (reference, candidate))
+    rows = benchmark.verify(*calls, only=only, time=False, **on_device).rows
+    return {row["check"]: row["reason"] for row in rows if row["verdict"] == "fail"}
+
+
+def test_a_candidate_that_faults_the_device_fails(on_device):
+    assert "the device faulted" in failed_checks("plain", "faults_on_odd_widths", on_device, "shapes")["shapes"]
+
+
+def test_checks_go_on_after_the_reference_has_faulted_the_device(on_device):
+    failed = failed_checks("asserts_on_negative_values", "wrong_when_transposed", on_device, "values,layouts")
+    assert list(failed) == ["layouts"]
+
+
+def test_a_candidate_with_quicker_kernels_that_sleeps_on_the_host_is_slower(on_device):
+    on_device["load"].append(CALLS)
+    calls = "device_calls.two_kernels(T([8, 64]))", "device_calls.sleeps_on_the_host(T([8, 64]))"
+    result = benchmark.ab(*calls, passes="forward", **on_device)
+    (row,) = result.rows
+    assert (row["verdict"], row["metric"], row["other_time"]["verdict"]) == ("slower", "wall", "faster")
+    assert "but the kernels' time is faster" in row["reason"] and " kernels " in str(result)
+
+
+def test_autograds_own_thread_is_no_other_work():
+    example = str(FIXTURES.parents[1] / "examples" / "mydevice.py")
+    (row,) = benchmark.run("add(T([1024]), 1)", passes="backward", ctx="mydevice", load=example, threads=1).rows
+    assert row["backward"]["best_us"] and "busy" not in row["flags"]
+
+
+def test_a_kernel_that_a_graph_leaves_out_is_timed_by_events():
+    on_queued = ON_QUEUED | {"load": [QUEUED, CALLS]}
+    (row,) = benchmark.run("device_calls.on_the_default_stream(T([64]))", passes="forward", runs=6, **on_queued).rows
+    assert "by-graph" not in row["flags"] and row["forward"]["op_us"] >= 199
+
+
+@pytest.mark.parametrize(
+    ("command", "most"),
+    [
+        (["run", "relu(T([64]))"], 3),
+        (["ab", "relu(T([64]))", "T([64]).relu().clone()", "--pass", "forward"], 6),
+        (["verify", "neg(T([64]))", "T([64]).neg().clone()", "--only", "values,speed", "--pass", "forward"], 8),
+    ],
+)
+def test_few_processes_open_a_context(opperf, monkeypatch, tmp_path, command, most):
+    monkeypatch.setenv("CONTEXTS_FILE", str(tmp_path / "contexts"))
+    assert opperf(*command, "--ctx", "mydevice", "--load", QUEUED, "--threads", 1)[0] == 0
+    assert 1 < len((tmp_path / "contexts").read_text().split()) <= most
+
+
+def test_a_device_without_float64_is_judged_by_the_cpus():
+    calls = "F.layer_norm(x, x.shape[-1:])", "device_calls.normalise(x)"
+    options = {"ctx": "mydevice", "load": [METAL, CALLS], "threads": 1, "only": "precision,values,gradients"}
+    result = benchmark.verify(*calls, let={"x": "T([8, 64])"}, **options)
+    precision = next(row for row in result.rows if row["check"] == "precision")
+    assert result.passed and precision["reason"] is None
+
+
+def test_memory_is_read_on_a_device_that_keeps_no_peak():
+    (row,) = benchmark.run(
+        "T([1024]).neg().exp()", passes="forward", runs=2, ctx="mydevice", load=METAL, threads=1
+    ).rows
+    assert row["forward"]["peak_bytes"] == 2 * 4096
+
+
+def test_a_model_does_not_call_unseen_kernels_python(opperf):
+    out = opperf("model", "device_calls.model", "--ctx", "mydevice", "--load", METAL, "--load", CALLS, "--runs", 3)[1]
+    assert "misses this device's kernels" in " ".join(out.split()) and "as in Python" not in out
+
+
+def test_a_new_devices_operators_are_missing_wrong_on_the_cpu_or_slow(opperf):
+    selection = "--op", "sin,cos,tanh,erf,sqrt,log1p,relu,neg,abs", "--preset", "quick"
+    sides = "--a", "ctx=cpu", "--b", "ctx=mydevice", "--load", UNFINISHED, "--threads", 1
+    status, out, _ = opperf("verify", *selection, *sides, "--only", "precision,gradients,speed", "-o", "out.json")
+    rows = json.loads(Path("out.json").read_text())["rows"]
+
+    def operators(holds):
+        return {row["case"].partition("(")[0] for row in rows if holds(row)}
+
+    assert status == 1 and operators(lambda row: row["verdict"] == "fail") == {"erf"}
+    assert operators(lambda row: "aten::sin" in row.get("missing_kernels", ())) == {"sin", "cos"}
+    assert operators(lambda row: row.get("missing_kernels") == ["aten::tanh_backward"]) == {"tanh"}
+    assert operators(lambda row: row.get("cpu_fallbacks")) == {"log1p"}
+    assert operators(lambda row: "slow-on-device" in row["flags"]) == {"sqrt"}
+    assert out.index("aten::sin") < out.index("aten::tanh_backward")
 
 
 @needs_gpu

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from benchmark.execute.nvml import GpuState
-from benchmark.tasks.doctor import answers, command, machine
+from benchmark.tasks.doctor import command, machine
 
 LYING = """
 import torch
@@ -19,7 +19,6 @@ torch.mm = lambda a, b: mm(a, b) + (a.dtype == torch.float32)
 def verdicts(opperf, monkeypatch):
     monkeypatch.setattr(command, "_ON_ANY_DEVICE", ())
     monkeypatch.setattr(command, "_ON_A_CPU", ("numpy",))
-    monkeypatch.setattr(answers, "_TWICE", (0, 100))  # other tests share the machine
 
     def run(*words):
         status, out, _ = opperf("doctor", "--ctx", "cpu", "--budget", 600, *words, "-o", "out.json", "-o", "out.html")

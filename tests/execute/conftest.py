@@ -27,11 +27,11 @@ from benchmark.core.messages import (
     Timing,
 )
 from benchmark.core.vocabulary import Status
-from benchmark.execute import jobs, pool
+from benchmark.execute import pool
 from benchmark.execute.processes import Refused
 from benchmark.tasks.run import command as run_command
 
-PLAN, IS_OVERSUBSCRIBED = run_command.PLAN, jobs.SideRecord.is_oversubscribed
+PLAN = run_command.PLAN
 
 
 @dataclass
@@ -253,7 +253,6 @@ def machine(monkeypatch):
     monkeypatch.setattr(pool, "ForkServer", made.server)
     monkeypatch.setattr(pool, "free_cores", lambda wanted: min(wanted, made.free_cores))
     monkeypatch.setattr(run_command, "PLAN", PLAN)
-    monkeypatch.setattr(jobs.SideRecord, "is_oversubscribed", IS_OVERSUBSCRIBED)
     monkeypatch.setattr(pool.Pool, "clock", staticmethod(lambda: made.now))
     monkeypatch.setattr(pool.Pool, "rest", staticmethod(lambda seconds: setattr(made, "now", made.now + seconds)))
     return made

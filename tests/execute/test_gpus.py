@@ -1,6 +1,8 @@
 """The scheduler on a made-up GPU, which reports through NVIDIA's library and profiles as an H100 did."""
 
 import json
+import os
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -67,23 +69,65 @@ def test_a_row_has_its_kernels_time_and_the_gpus_state(gpu):
     assert row["gpu_state"].items() >= {"sm_mhz": [1980, 1980], "temperature_c": [61, 61], "other_processes": 0}.items()
 
 
-def test_no_worker_that_has_profiled_times_anything_or_lives_beside_one_that_does(machine, gpu):
+def test_no_worker_times_anything_once_it_has_profiled_or_lives_beside_another(machine, gpu):
     machine.scripts["a"] = lambda visit: alive.append(
         [one for one in machine.workers if one.alive and "Enter" in one.requests]
     )
     alive = []
     benchmark.ab("a()", "b()", ctx="gpu")
     run("a()", "b()")
-    profilers = [set(worker.requests) for worker in machine.workers if "Profile" in worker.requests]
-    assert len(profilers) >= 9 and not any(one & {"Time", "TimeSingly", "TimeCpu", "Visit"} for one in profilers)
+    profilers = [worker.requests for worker in machine.workers if "Profile" in worker.requests]
+    later = {request for requests in profilers for request in requests[requests.index("Profile") :]}
+    assert len(profilers) >= 5 and not later & {"Time", "TimeSingly", "TimeCpu", "Visit"}
     assert {len(workers) for workers in alive} == {1}  # a GPU in exclusive mode has room for one
+
+
+def test_calls_whose_kernels_the_profiler_has_lost_are_left_out(machine, gpu):
+    whole = h100_profile(4)
+    lost = [record for record in whole.records if record[0] == records.KERNEL][:5]
+    machine.profiled = whole._replace(records=[record for record in whole.records if record not in lost])
+    assert run("conv2d()")[0]["forward"]["op_us"] == pytest.approx(H100_KERNELS_US)
+
+
+def test_an_idle_gpu_is_warmed_up_before_it_is_timed(machine, gpu):
+    clock = [345]
+    gpu.mhz = lambda: clock[0]
+    machine.while_warming = lambda: clock.__setitem__(0, min(clock[0] * 2, 1980))
+    assert run("a()")[0]["gpu_state"]["sm_mhz"] == [1980, 1980]
+
+
+def test_a_gpu_that_falls_back_to_its_idle_clock_is_flagged(machine, gpu):
+    clock = [345]
+    gpu.mhz = lambda: clock[0]
+    machine.while_warming = lambda: clock.__setitem__(0, 1980)
+    machine.scripts["a"] = lambda visit: clock.__setitem__(0, 345)
+    with pytest.warns(UserWarning, match="throttled"):
+        assert run("a()")[0]["gpu_state"]["reasons"] == ["idleness"]
+
+
+def test_a_notebooks_own_context_is_no_other_user(gpu, monkeypatch):
+    ours, gpu.pids = gpu.pids, lambda: [*ours(), os.getpid()]
+    monkeypatch.setitem(sys.modules, "torch.cuda", SimpleNamespace(is_initialized=lambda: True))
+    assert run("a()")[0]["flags"] == []
+
+
+def test_saved_runs_are_judged_by_both_times(machine, gpu):
+    base = benchmark.run("a()", ctx="gpu", passes="forward")
+    machine.scripts["a"] = lambda visit: setattr(visit, "call_us", 50)
+    new = benchmark.run("a()", ctx="gpu", passes="forward")
+    (row,) = benchmark.compare(base, new).rows
+    assert (row["verdict"], row["metric"], row["other_time"]["ratio"]) == ("slower", "wall", 1)
+    nights = [benchmark.run("a()", ctx="gpu", passes="forward", label=n) for n in range(4)]
+    machine.scripts.clear()
+    nights += [benchmark.run("a()", ctx="gpu", passes="forward", label=n) for n in range(4, 8)]
+    assert [(row["metric"], row["verdict"]) for row in benchmark.history(*nights).rows] == [("wall", "faster")]
 
 
 def test_throttled_rounds_are_dropped_and_taken_again(machine, gpu):
     hot = []
 
     def throttled_twice(visit):
-        hot[:] = [visit.process in (0, 2)]  # the processes between them are the profiler's
+        hot[:] = [visit.process in (0, 1)]
         visit.call_us = 30 if hot[0] else 10
 
     machine.scripts["a"] = throttled_twice

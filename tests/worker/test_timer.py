@@ -1,12 +1,14 @@
 """Timer arithmetic, exact on a fake clock."""
 
 import pytest
+import torch
 
 from benchmark.core.messages import Turn
 from benchmark.execute import sizing
 from benchmark.execute.jobs import Pace
 from benchmark.execute.sampling import Rounds, Slices
 from benchmark.worker.calls.program import calling
+from benchmark.worker.devices import Accelerator
 from benchmark.worker.timer import Workload, time_turns, visit
 
 
@@ -35,7 +37,7 @@ class Machine:
         self.now += 100_000
         self.queue += 100_000
 
-    flush_cache = chore
+    flush_cache, timed_wait, type = chore, wait, "cpu"
 
     def workload(self, frames=(("a",),), **fields):
         return Workload(self.operator, calling(self.operator, 1), list(frames), self, clock=self.clock, **fields)
@@ -103,3 +105,21 @@ def test_a_visit_outlasts_the_level_stretches_of_a_cache_that_is_warming():
 
     workload = Workload(operator, calling(operator, 1), [("a",)], machine, clock=machine.clock)
     assert visit(workload, 1, before_us=20, reference=lambda: 20).time_us == pytest.approx(200)
+
+
+def test_a_wait_that_costs_more_with_queued_work_is_taken_off(monkeypatch):
+    now, queued = [0], []
+
+    def call():
+        now[0] += 10_000
+        queued.append(True)
+
+    def synchronize():
+        now[0] += 220_000 * bool(queued)
+        queued.clear()
+
+    monkeypatch.setattr(torch.mps, "synchronize", synchronize)
+    device = Accelerator("mps")
+    device._launch_next_to_nothing = call
+    workload = Workload(call, calling(call, 0), [()], device, clock=lambda: now[0])
+    assert [workload.time(calls) / calls for calls in (1, 10, 100)] == [10, 10, 10]

@@ -1,6 +1,7 @@
 import json
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -136,3 +137,17 @@ def test_swept_values_make_cases_and_rotated_ones_turns():
     assert [case.text for case in cases] == [f"nets.text [batch={n}, length=3|4]" for n in (1, 2)]
     assert cases[1].turns == [{"batch": 2, "length": 3}, {"batch": 2, "length": 4}]
     assert cases[1].flags == ["--sweep", "batch=2", "--rotate", "length=3,4"]
+
+
+@pytest.mark.parametrize("key", ["attn_implementation", "_attn_implementation_internal"])
+def test_a_configuration_that_names_kernels_on_the_hub_is_refused(tmp_path, key):
+    pytest.importorskip("transformers")
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "bert", "text_config": {key: "some/kernels"}}))
+    with pytest.raises(UsageError, match="brings code of its own"):
+        load(f"hf:{tmp_path}")
+
+
+def test_a_transformers_that_runs_a_models_code_is_refused(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", SimpleNamespace(__version__="5.4.2"))
+    with pytest.raises(UsageError, match=r"transformers>=5\.5"):
+        load("hf:any")
