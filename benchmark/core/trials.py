@@ -140,6 +140,7 @@ class Brief(NamedTuple):
     written: tuple[str, ...]  # inputs and buffers that the reference writes to
     gradients: tuple[str, ...]  # inputs and weights that it gives one for
     is_random: bool
+    output_elements: int
 
 
 class Form(NamedTuple):

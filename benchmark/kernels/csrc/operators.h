@@ -7,7 +7,11 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/autograd/saved_variable.h>
+
+#if __has_include(<torch/csrc/stable/c/shim.h>)
 #include <torch/csrc/stable/c/shim.h>
+#define OPPERF_HAS_TORCHS_THREADS
+#endif
 
 namespace opperf {
 
@@ -15,11 +19,15 @@ using at::Tensor;
 using torch::autograd::variable_list;
 
 // Calls body(begin, end) on parts of [0, count), on torch's own threads. at::parallel_for is a template, and would use
-// this compiler's OpenMP runtime, which need not be torch's.
+// this compiler's OpenMP runtime, which need not be torch's. torch 2.9 offers no other, so it gets one thread.
 template <typename Body>
 void parallel_for(int64_t count, int64_t grain, Body body) {
+#ifdef OPPERF_HAS_TORCHS_THREADS
   const auto call = [](int64_t begin, int64_t end, void* context) { (*static_cast<Body*>(context))(begin, end); };
   TORCH_CHECK(torch_parallel_for(0, count, grain, call, &body) == AOTI_TORCH_SUCCESS, "cannot start torch's threads");
+#else
+  body(0, count);
+#endif
 }
 
 template <typename Signature>

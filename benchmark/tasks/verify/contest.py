@@ -19,7 +19,9 @@ from benchmark.core.vocabulary import Status
 from benchmark.execute.plan import Plan
 from benchmark.execute.pool import Pool
 from benchmark.execute.processes import Refused
-from benchmark.tasks.verify.matches import GIVEN, Match, Sizes, Trial
+from benchmark.tasks.verify.matches import GIVEN, CallMatch, Match, Sizes, Trial
+
+_LARGE_OUTPUT = 2**22  # elements
 
 
 class Invalid(Exception):
@@ -71,6 +73,7 @@ class Contest:
         self.exam = Exam()  # what the first trial has shown to suit the sides
         self.has_hung = self.is_random = self.is_interpreted = self.makes_pointers = False
         self._has_built = False
+        self._most_output_elements = math.inf
 
     def ask_reference(self, request: Request[Reply]) -> Reply:
         try:
@@ -123,6 +126,8 @@ class Contest:
         self.match.learn(first.posed)
         if self.is_interpreted:
             self.match.shrink_for_interpreter()
+        if isinstance(self.match, CallMatch):  # a long row makes a product such as `kron` explode
+            self._most_output_elements = max(_LARGE_OUTPUT, 4 * first.brief.output_elements)
         self.is_random = first.brief.is_random
         ways: list[dict[str, Any]] = [{"copies_weights": True}] if first.posed.has_weights else []
         ways = ways if self.match.is_varied else []  # a model with other weights is wrong
@@ -168,6 +173,8 @@ class Contest:
         theirs = replace(self.theirs, dtype=trial.dtype or self.theirs.dtype)
         posed = self._pose_reference(reference, settings)
         brief, found = self.ask_reference(requests.Expect(exam, theirs)), []
+        if trial.sizes and brief.output_elements > self._most_output_elements:
+            raise Invalid("its outputs would be far larger than on the given inputs")
         for candidate in self.match.candidates(trial, posed, keeps_dtypes=theirs.dtype != settings.dtype):
             tried = Tried(trial, exam, reference, candidate, posed, brief, Judged())
             try:

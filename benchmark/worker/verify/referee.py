@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
@@ -42,7 +43,8 @@ class Expectation:
         side.writes = side.writes if exam.backward else self.own.written
         names = map(gradient_name, (*side.instance.inputs, *side.weights))
         self.wanted = [name for name in names if name in self.own.tensors]
-        self.brief = Brief(packed, tuple(side.writes), tuple(self.wanted), self.own.is_random)
+        elements = sum(math.prod(form.shape) for form in self.own.forms)
+        self.brief = Brief(packed, tuple(side.writes), tuple(self.wanted), self.own.is_random, elements)
 
     def _with_gradients(self) -> Ran:
         """Run with as many as the reference has a derivative for."""
