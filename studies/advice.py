@@ -38,7 +38,7 @@ def main() -> None:
     print("| call | known cure's gain | best exact suggestion | its gain | over the known | seconds |")
     print("|---|--:|---|--:|--:|--:|")
     held = []
-    for call, cure, lets in KNOWN:
+    for call, fix, lets in KNOWN:
         case, start = f"{call} with {lets}", time.perf_counter()
         rows = benchmark.advise(case, threads=1).rows
         seconds, gains = time.perf_counter() - start, {}
@@ -46,7 +46,7 @@ def main() -> None:
             later = again(case, row["suggestion"], row["settings"])
             held.append(later["verdict"] == "faster")
             gains |= {} if row["lowers_precision"] else {row["python"]: 1 / later["ratio"]}
-        known, best = 1 / again(case, f"{cure} with {lets}")["ratio"], max(gains, key=gains.get, default="")
+        known, best = 1 / again(case, f"{fix} with {lets}")["ratio"], max(gains, key=gains.get, default="")
         gain = gains.get(best, 1)
         print(f"| `{call}` | {known:.1f} | `{best}` | {gain:.1f} | {gain / known:.2f} | {seconds:.0f} |", flush=True)
     print(f"\n{sum(held)} of {len(held)} suggestions are faster again by ab.")

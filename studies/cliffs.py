@@ -25,9 +25,9 @@ from benchmark.core.requests import Propose
 from benchmark.core.settings import Launch, Settings
 from benchmark.core.tensor_spec import SPARSE_LAYOUTS, T, strides_of
 from benchmark.core.units import format_time
-from benchmark.core.vocabulary import Kind
+from benchmark.core.vocabulary import SuggestionKind
 from benchmark.execute.pool import Pool
-from benchmark.execute.processes import Refused
+from benchmark.execute.processes import RequestFailed
 from benchmark.report import views
 from benchmark.worker.advise.expressions import python_of, with_named_inputs
 from benchmark.worker.calls import resolve, selection
@@ -53,7 +53,7 @@ def rough_ratios() -> dict:
     with Pool() as pool:
         settings = pool.settle(Launch(), _SETTINGS).settings
         for case in cases:
-            with contextlib.suppress(Refused):
+            with contextlib.suppress(RequestFailed):
                 proposed = pool.ask(pool.worker(Launch(), settings), Propose(case, settings, 0, []), _SECONDS)
                 exact = [one for one in proposed.proposals if not (one.idea.lowers_precision or one.idea.changes)]
                 found[case.text] = case.op, min((one.rough_ratio for one in exact), default=1)
@@ -93,7 +93,9 @@ def chosen(ratios: dict[str, tuple[str, float]]) -> list[str]:
 def page(result: benchmark.Results, screened: dict) -> str:
     typed = views.typed(result)
     exact = [row for row in typed.rows if not (row.lowers_precision or row.changes) and row.ratio < 1 / _LEAST_GAIN]
-    exact = [row for row in exact if row.kind not in (Kind.ALLOCATOR, Kind.IN_PLACE, Kind.OUT)]
+    exact = [
+        row for row in exact if row.kind not in (SuggestionKind.ALLOCATOR, SuggestionKind.IN_PLACE, SuggestionKind.OUT)
+    ]
     rows = sorted({row.case: row for row in sorted(exact, key=lambda row: -row.ratio)}.values(), key=lambda r: r.ratio)
     (environment,) = typed.environments.values()
     lines = [

@@ -81,7 +81,7 @@ def measure(file: Path, trials: int, controls: int) -> None:
     from benchmark.tasks.minimize.command import Minimize
     from benchmark.tasks.minimize.minimizer import Minimizer
     from benchmark.tasks.range.captured import CapturedModel
-    from benchmark.tasks.range.trials import Trials
+    from benchmark.tasks.range.trials import RangeTrials
 
     me = Path(__file__).stem
     command = Minimize.read({"model": f"{me}.net", "backend": "eager", "load": __file__, "ctx": "cpu", "threads": 1})
@@ -94,7 +94,7 @@ def measure(file: Path, trials: int, controls: int) -> None:
         def search(seed: int, names: Sequence[str], **about: Any) -> None:
             ours.pool.retire_workers()
             sides = [replace(ours.sides[0], backend=name) for name in names]
-            trials = Trials(ours.pool, ours.launch, sides, ours.origin, replace(ours.plan, seed=seed))
+            trials = RangeTrials(ours.pool, ours.launch, sides, ours.origin, replace(ours.plan, seed=seed))
             model = CapturedModel(replace(command, backend=tuple(names)), trials)
             result = Minimizer(model, command.threshold, time.monotonic(), command.budget, False).run("time")
             about |= {"named": [row["range"] for row in result.rows], "machine": where}

@@ -93,14 +93,14 @@ def files(arguments, folder):
     else:
         training_profile(3).export_chrome_trace(str(folder / "seed.json"))
         seed = (folder / "seed.json").read_bytes()
-    pace = []
+    cost = []
     for size in arguments.sizes:
         path = folder / "trace.json"
         write_trace(seed, path, size * 1e6)
         runs = [measure(OURS, f"parse({str(path)!r})") for _ in range(arguments.repeats)]
         seconds = statistics.median(seconds for seconds, _ in runs)
         show("parse", path, seconds, max(peak for _, peak in runs))
-        pace.append(seconds / path.stat().st_size)
+        cost.append(seconds / path.stat().st_size)
         if size == arguments.sizes[0] and arguments.hta:
             load = f"TraceAnalysis(trace_files={{0: {str(path)!r}}}, trace_dir={str(folder)!r})"
             theirs = measure("from hta.trace_analysis import TraceAnalysis", load, arguments.hta)
@@ -108,7 +108,7 @@ def files(arguments, folder):
             print(f"parse is {theirs[0] / seconds:.1f} times as fast (target: 8)")
         if size == arguments.sizes[-1]:
             show("parse --by shape", path, *measure(OURS, f"parse({str(path)!r}, by='shape')"))
-    print(f"time a byte, largest over smallest: {pace[-1] / pace[0]:.2f} (linear: 1); memory target: 600 MB at 1 GB")
+    print(f"time a byte, largest over smallest: {cost[-1] / cost[0]:.2f} (linear: 1); memory target: 600 MB at 1 GB")
 
 
 def live(repeats):

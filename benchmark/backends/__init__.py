@@ -1,6 +1,6 @@
 """Ways to run a call or an FX graph: one module a backend, each with a function `backend(options)`. Private.
 
-A backend is a function from a `Request` to a `Lowered`. It compiles all that the examples need before it returns, under
+A backend is a function from a `LoweringRequest` to a `Lowered`. It compiles all that the examples need before it returns, under
 the caller's grad mode and thread count. It raises `Unsupported`, with the reason and the cure, for what it cannot run.
 """
 
@@ -11,11 +11,11 @@ import sys
 from collections.abc import Mapping
 from types import ModuleType
 
-from benchmark.backends.interface import Backend, Lowered, Request, Source, no_options
+from benchmark.backends.interface import Backend, Lowered, LoweringRequest, Source, no_options
 from benchmark.core.backend_names import split_backend
 from benchmark.torch_private import AOT_AUTOGRAD, DYNAMO, EXPORT
 
-__all__ = ["Backend", "Lowered", "Request", "Source", "compiles_on_call", "find", "forget", "import_compiler"]
+__all__ = ["Backend", "Lowered", "LoweringRequest", "Source", "compiles_on_call", "find", "forget", "import_compiler"]
 
 _MODULES = {"inductor": "inductor", "aoti": "aoti", "onnxruntime": "onnx", "numpy": "ndarray", "native": "native"}
 _DYNAMO = (DYNAMO, AOT_AUTOGRAD)

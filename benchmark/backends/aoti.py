@@ -10,20 +10,20 @@ import torch
 
 from benchmark import torch_private
 from benchmark.backends import exporting, inductor, store, toolchain
-from benchmark.backends.interface import Backend, Lowered, Request, require_plain
+from benchmark.backends.interface import Backend, Lowered, LoweringRequest, require_plain
 
 
 def backend(options: Mapping[str, Any]) -> Backend:
     config, dynamic = inductor.checked(options)
 
-    def lower(request: Request) -> Lowered:
+    def lower(request: LoweringRequest) -> Lowered:
         require_plain("aoti", request)
         return exporting.ahead_of_time("aoti", request, lambda program: _build(program, request, config), dynamic)
 
     return lower
 
 
-def _build(program: Any, request: Request, config: Mapping[str, Any]) -> Lowered:
+def _build(program: Any, request: LoweringRequest, config: Mapping[str, Any]) -> Lowered:
     from benchmark.backends import inductor_start  # noqa: F401  (torch loads a package with modules it never imports)
 
     def make(path: Path) -> None:

@@ -10,7 +10,7 @@ import torch
 
 from benchmark import torch_private
 from benchmark.backends import toolchain
-from benchmark.backends.interface import Backend, Lowered, Request
+from benchmark.backends.interface import Backend, Lowered, LoweringRequest
 from benchmark.core.errors import Unsupported, UsageError, describe, unknown
 from benchmark.core.vocabulary import Flag
 
@@ -27,7 +27,7 @@ def backend(name: str, options: Mapping[str, Any], loaded: Mapping[str, ModuleTy
     rest = dict(options)
     dynamic = take_dynamic(rest)
 
-    def lower(request: Request) -> Lowered:
+    def lower(request: LoweringRequest) -> Lowered:
         try:
             wrapper = counting(torch_private.CompileWrapper)(compiler, None, rest, dynamic)
         except ImportError as error:
@@ -69,7 +69,7 @@ def counting(wrapper: Any) -> Any:
     return Counting
 
 
-def compile_with(wrapper: Any, request: Request, options: Mapping[str, Any]) -> Lowered:
+def compile_with(wrapper: Any, request: LoweringRequest, options: Mapping[str, Any]) -> Lowered:
     """Does what `torch.compile` does once it has made its wrapper, and runs each example."""
     _configure()
     counters = torch_private.dynamo.utils.counters

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.export import Dim, ExportedProgram
 
-from benchmark.backends.interface import Arguments, Lowered, Request, distinct, per_shape, signature
+from benchmark.backends.interface import Arguments, Lowered, LoweringRequest, distinct, per_shape, signature
 from benchmark.core.errors import Unsupported, one_line
 from benchmark.core.vocabulary import Flag
 from benchmark.torch_private import pytree, tree_tensors
@@ -37,7 +37,9 @@ def inputs_of(arguments: Arguments) -> tuple[torch.Tensor, ...]:
     return tuple({id(tensor): tensor for tensor in tree_tensors(arguments)}.values())
 
 
-def ahead_of_time(name: str, request: Request, build: Callable[[ExportedProgram], Lowered], dynamic: bool) -> Lowered:
+def ahead_of_time(
+    name: str, request: LoweringRequest, build: Callable[[ExportedProgram], Lowered], dynamic: bool
+) -> Lowered:
     """One program in which the sizes that differ between examples are dynamic; failing that, one a shape."""
     examples = distinct(request.examples)
     if not inputs_of(examples[0]):
@@ -45,7 +47,7 @@ def ahead_of_time(name: str, request: Request, build: Callable[[ExportedProgram]
     if len(examples) > 1 and (program := _for_all(request.function, examples, dynamic)):
         return _with_dynamic(build(program), True)
 
-    def lower(one: Request) -> Lowered:
+    def lower(one: LoweringRequest) -> Lowered:
         try:
             program = _export(one.function, one.examples, dynamic)
         except Exception as error:

@@ -8,7 +8,7 @@ from typing import Any
 
 from benchmark import torch_private
 from benchmark.backends import compiled
-from benchmark.backends.interface import Backend, Lowered, Request
+from benchmark.backends.interface import Backend, Lowered, LoweringRequest
 from benchmark.core.errors import UsageError, one_line, unknown
 from benchmark.core.vocabulary import Flag
 
@@ -19,7 +19,7 @@ _ALWAYS_RECORDED = ("freezing", "max_autotune", "cpp_wrapper")
 def backend(options: Mapping[str, Any]) -> Backend:
     config, dynamic = checked(options)
 
-    def lower(request: Request) -> Lowered:
+    def lower(request: LoweringRequest) -> Lowered:
         metrics = torch_private.inductor_metrics
         wrapper = compiled.counting(torch_private.InductorWrapper)(None, config, dynamic)
         kernels = metrics.generated_kernel_count

@@ -26,7 +26,7 @@ class Source(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Request:
+class LoweringRequest:
     function: Callable[..., Any]  # the eager form: a call's function, or an FX graph module
     examples: Sequence[Arguments]  # once for each shape that it will see; the backend may run them, and so mutate them
     device: str = "cpu"
@@ -51,7 +51,7 @@ class Lowered:
         return arguments if self.convert is None else self.convert(arguments)
 
 
-Backend = Callable[[Request], Lowered]
+Backend = Callable[[LoweringRequest], Lowered]
 
 
 def signature(arguments: Arguments) -> str:
@@ -63,7 +63,7 @@ def distinct(examples: Sequence[Arguments]) -> list[Arguments]:
     return list({signature(example): example for example in examples}.values())
 
 
-def per_shape(request: Request, lower: Backend) -> Lowered:
+def per_shape(request: LoweringRequest, lower: Backend) -> Lowered:
     """For a backend that fixes shapes: one lowering an example, chosen outside the timing."""
     each = {signature(one): lower(replace(request, examples=[one])) for one in distinct(request.examples)}
     first = next(iter(each.values()))
@@ -88,7 +88,7 @@ def require_packages(name: str, *packages: str) -> None:
         raise Unsupported(f"{name} needs {', '.join(missing)}; pip install {' '.join(missing)}")
 
 
-def require_plain(name: str, request: Request) -> None:
+def require_plain(name: str, request: LoweringRequest) -> None:
     """For the backends that take a fixed forward graph of dense tensors."""
     if request.training:
         raise Unsupported(f"{name} has no autograd; use inductor for gradients")

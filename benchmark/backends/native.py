@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from benchmark import kernels
-from benchmark.backends.interface import Backend, Lowered, Request, Source, no_options
+from benchmark.backends.interface import Backend, Lowered, LoweringRequest, Source, no_options
 from benchmark.core.errors import Unsupported
 from benchmark.kernels import _build, plain
 from benchmark.torch_private import OpOverload, tree_tensors
@@ -24,7 +24,7 @@ def backend(options: Mapping[str, Any]) -> Backend:
     return _lower
 
 
-def _lower(request: Request) -> Lowered:
+def _lower(request: LoweringRequest) -> Lowered:
     start = time.time()
     function, source = request.function, request.source
     if isinstance(function, fx.GraphModule):
@@ -43,7 +43,7 @@ def _lower(request: Request) -> Lowered:
     return Lowered(function, source=source, cached=_build.library().stat().st_mtime < start)
 
 
-def _replaced(functions: list[Any], request: Request) -> list[Any]:
+def _replaced(functions: list[Any], request: LoweringRequest) -> list[Any]:
     names = [_kernel_name(function) for function in functions]
     if not any(names):
         raise Unsupported(f"native kernels exist only for {', '.join(_PLAIN)}; use another backend")

@@ -14,7 +14,7 @@ from benchmark.backends.interface import (
     Arguments,
     Backend,
     Lowered,
-    Request,
+    LoweringRequest,
     Source,
     as_array,
     no_options,
@@ -33,7 +33,7 @@ _LONGEST_NESTED = 400  # characters, which keeps far below the depth that Python
 def backend(options: Mapping[str, Any]) -> Backend:
     no_options(_NAME, options)
 
-    def lower(request: Request) -> Lowered:
+    def lower(request: LoweringRequest) -> Lowered:
         require_packages(_NAME, "numpy")
         require_plain(_NAME, request)
         if request.device != "cpu":
@@ -47,7 +47,7 @@ def _arrays(arguments: Arguments) -> Arguments:
     return tuple(as_array(_NAME, tensor) for tensor in tree_tensors(arguments))
 
 
-def _lower(request: Request) -> Lowered:
+def _lower(request: LoweringRequest) -> Lowered:
     import numpy
 
     _arrays(request.examples[0])

@@ -11,7 +11,15 @@ from typing import Any
 import torch
 
 from benchmark.backends import compiled, exporting, store
-from benchmark.backends.interface import Arguments, Backend, Lowered, Request, as_array, require_packages, require_plain
+from benchmark.backends.interface import (
+    Arguments,
+    Backend,
+    Lowered,
+    LoweringRequest,
+    as_array,
+    require_packages,
+    require_plain,
+)
 from benchmark.core.errors import Unsupported, one_line, unknown
 from benchmark.torch_private import tree_tensors
 
@@ -32,7 +40,7 @@ def backend(options: Mapping[str, Any]) -> Backend:
     if settings["optimize"] not in _LEVELS:
         raise unknown("level of optimisation", settings["optimize"], _LEVELS)
 
-    def lower(request: Request) -> Lowered:
+    def lower(request: LoweringRequest) -> Lowered:
         require_packages(_NAME, *_PACKAGES)
         require_plain(_NAME, request)
         if request.device != "cpu":

@@ -58,7 +58,7 @@ def doubt_of(
         if is_suspect and _is_surprised(ours, theirs):
             seen, new = map(format_time, _seen_and_new(ours))
             return Doubt(Flag.KEEPS_ANSWERS, f"{name} takes {new} on new values, and {seen} on those it has just seen")
-        size, time_us = bytes_to_move(ours, [theirs]), ours.pace.call_us
+        size, time_us = bytes_to_move(ours, [theirs]), ours.cost.call_us
         if ours.checks.peak_gb_per_s and time_us and size / 1000 / time_us > _IMPOSSIBLE * ours.checks.peak_gb_per_s:
             moved = f"{name} would have moved {format_bytes(size)} in {format_time(time_us)}"
             return Doubt(Flag.BEYOND_LIMIT, f"{moved}, and this machine moves {ours.checks.peak_gb_per_s:.0f} GB/s")

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from benchmark.comparison import guards
 from benchmark.comparison.heap_states import verdict_in_both
-from benchmark.comparison.outcomes import Outcome, unmeasured
+from benchmark.comparison.outcomes import SideStatus, unmeasured
 from benchmark.comparison.two_times import JudgedTime, disagreement, weight_of
 from benchmark.core import noise
 from benchmark.core.commands import public_text
@@ -189,10 +189,10 @@ def amounts_by_round(record: PassRecord, metric: Metric) -> Mapping[int, float]:
     return record.profile.op_us if metric is OP else record.cpu.cpu_us if metric is CPU else record.first_us
 
 
-def _outcome(record: PassRecord) -> Outcome:
+def _outcome(record: PassRecord) -> SideStatus:
     if record.failure is not None:
-        return Outcome(record.failure.status, public_text(record.failure.reason))
-    return Outcome(Status.OK if record.slices else Status.ABSENT)
+        return SideStatus(record.failure.status, public_text(record.failure.reason))
+    return SideStatus(Status.OK if record.slices else Status.ABSENT)
 
 
 def _flags(job: Job, a: SideRecord, b: SideRecord) -> tuple[Flag, ...]:

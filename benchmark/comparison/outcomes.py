@@ -15,7 +15,7 @@ _WITHOUT_B: dict[str, Verdict] = {
 }
 
 
-class Outcome(NamedTuple):
+class SideStatus(NamedTuple):
     """How one side fared."""
 
     status: str
@@ -28,7 +28,7 @@ class Outcome(NamedTuple):
 
 
 def unmeasured(
-    a: Outcome, b: Outcome, names: tuple[str, str] = ("A", "B"), direction: str = "forward"
+    a: SideStatus, b: SideStatus, names: tuple[str, str] = ("A", "B"), direction: str = "forward"
 ) -> tuple[Verdict, str] | None:
     """The verdict and its reason where a side has no time. None if both have one."""
     if a.status == b.status == Status.OK:

@@ -9,7 +9,7 @@ from benchmark.core.calls import Call
 from benchmark.core.cases import Case
 from benchmark.core.messages import Place
 from benchmark.core.model_cases import ModelCase
-from benchmark.core.vocabulary import Kind
+from benchmark.core.vocabulary import SuggestionKind
 
 Changes = tuple[tuple[str, Any], ...]  # of settings
 
@@ -18,7 +18,7 @@ Changes = tuple[tuple[str, Any], ...]  # of settings
 class Idea:
     """What a suggestion is, apart from its call."""
 
-    kinds: tuple[Kind, ...] = ()
+    kinds: tuple[SuggestionKind, ...] = ()
     caveats: tuple[str, ...] = ()
     lowers_precision: bool = False
     changes: Changes = ()
@@ -56,13 +56,13 @@ class Proposed:
     python: str = ""  # the call itself, in the names that the proposals use
     names: tuple[str, ...] = ()  # of its inputs
     proposals: list[Proposal] = field(default_factory=list)
-    settings: tuple[Kind, ...] = ()  # those that could matter to it, beyond the threads
+    settings: tuple[SuggestionKind, ...] = ()  # those that could matter to it, beyond the threads
     allocates_much: bool = False  # enough for page faults to matter
     reusing: list[Proposal] = field(default_factory=list)  # forms that allocate less
     obstacle: str | None = None  # why no other call can stand in for it
 
 
-class Spot(NamedTuple):
+class CallSite(NamedTuple):
     """Some nodes of a trace, by their places in it. The last gives the result."""
 
     nodes: tuple[int, ...]
@@ -76,8 +76,8 @@ class Target:
     case: Case
     cost_us: float = 0.0  # roughly, of all its occurrences
     places: list[Place] = field(default_factory=list)
-    spots: list[Spot] = field(default_factory=list)
-    obstacles: dict[Spot, str] = field(default_factory=dict)  # why `faster()` cannot replace a spot safely
+    sites: list[CallSite] = field(default_factory=list)
+    obstacles: dict[CallSite, str] = field(default_factory=dict)  # why `faster()` cannot replace a spot safely
     is_inner: bool = False  # it is a part of a model or of a function
     is_pattern: bool = False  # of several operators
 
@@ -87,7 +87,7 @@ class Survey:
     """Of one traced step."""
 
     targets: list[Target]
-    settings: tuple[Kind, ...]
+    settings: tuple[SuggestionKind, ...]
     has_images: bool
     foldable: list[Place]
     folded_nodes: frozenset[int]
@@ -95,7 +95,7 @@ class Survey:
 
 
 class Replacement(NamedTuple):
-    spots: tuple[Spot, ...]
+    sites: tuple[CallSite, ...]
     call: Call  # its lets stand for a spot's inputs
     is_native: bool = False
 

@@ -17,7 +17,7 @@ from benchmark.core.slices import Slice
 from benchmark.core.stats import CONFIDENCE, LogRatio, log, t_quantile
 
 
-class Best(NamedTuple):
+class BestTime(NamedTuple):
     us: float
     interval: tuple[float, float] | None  # holds a later run's value; None after a single process
     reference_us: float  # the least beside any slice
@@ -70,10 +70,10 @@ def noise_factor(gaps: Sequence[float], calm_share: float | None) -> float:
     return max(by_gaps, _interpolate(noise.NOISE_FACTOR_BY_CALM_SHARE, calm_share))
 
 
-def best_of(slices: Sequence[Slice], quick_us: float, factor: float = 1, streams: bool = False) -> Best:
+def best_of(slices: Sequence[Slice], quick_us: float, factor: float = 1, streams: bool = False) -> BestTime:
     """Return the best time. `factor` is the run's `noise_factor`, and `streams` says that the data outgrows a core."""
     quickest, reference_us = min(slices, key=lambda piece: piece.call_us), min(piece.reference_us for piece in slices)
-    best = Best(quickest.call_us, None, reference_us, quickest.cycles_us, quickest.page_faults / quickest.calls)
+    best = BestTime(quickest.call_us, None, reference_us, quickest.cycles_us, quickest.page_faults / quickest.calls)
     if len({piece.process for piece in slices}) < 2:
         return best
     processes = len(_runners_up(slices, quick_us)) + 2
@@ -87,7 +87,7 @@ def best_of(slices: Sequence[Slice], quick_us: float, factor: float = 1, streams
     return best._replace(interval=(best.us * math.exp(-half - missed), best.us * math.exp(half)))
 
 
-def ratio_of(a: Best, b: Best, alike: bool, on_one_thread: bool) -> tuple[LogRatio, bool]:
+def ratio_of(a: BestTime, b: BestTime, alike: bool, on_one_thread: bool) -> tuple[LogRatio, bool]:
     """Return B over A for two runs, and whether the machine's speed leaves a doubt.
 
     If the machines are `alike`, the ratio is taken at equal clocks.
@@ -105,13 +105,13 @@ def ratio_of(a: Best, b: Best, alike: bool, on_one_thread: bool) -> tuple[LogRat
     # A whole run may have fallen in one slow spell, which the other run shows.
     drift = log(b.reference_us) - log(a.reference_us) - clock if alike else 0
     # A call that waits, or is bound by memory, has not felt the clock.
-    slack = (
+    bias_bound = (
         max(missed[1], noise.MOST_SLOWDOWN_FELT * (drift - noise.REFERENCE_DRIFT), -clock - noise.REFERENCE_DRIFT),
         max(missed[0], noise.MOST_SLOWDOWN_FELT * (-drift - noise.REFERENCE_DRIFT), clock - noise.REFERENCE_DRIFT),
     )
-    share, freedom = 1.0, noise.DEGREES_OF_FREEDOM
+    share, degrees_of_freedom = 1.0, noise.DEGREES_OF_FREEDOM
     if knows_clock and on_one_thread:
-        share, freedom = noise.SHARE_AT_EQUAL_CLOCKS, noise.DEGREES_OF_FREEDOM_AT_EQUAL_CLOCKS
+        share, degrees_of_freedom = noise.SHARE_AT_EQUAL_CLOCKS, noise.DEGREES_OF_FREEDOM_AT_EQUAL_CLOCKS
     half = share * math.hypot(*ups) / math.sqrt(2)  # each interval spans two runs already
-    estimate = LogRatio(centre, half / t_quantile(CONFIDENCE, freedom), freedom, slack)
-    return estimate, max(slack) > noise.FULL_SPEED_SPREAD
+    estimate = LogRatio(centre, half / t_quantile(CONFIDENCE, degrees_of_freedom), degrees_of_freedom, bias_bound)
+    return estimate, max(bias_bound) > noise.FULL_SPEED_SPREAD

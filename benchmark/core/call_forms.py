@@ -9,7 +9,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 
-class Form(Enum):
+class CallForm(Enum):
     """With what a `Call` of that form holds as its `args`."""
 
     FUNCTION = auto()  # op(a, b)
@@ -23,7 +23,7 @@ class Form(Enum):
     STATEMENTS = auto()  # a; b, or a list or tuple of calls alone
 
 
-class Operator(NamedTuple):
+class PythonOperator(NamedTuple):
     sign: str
     binding: int  # a higher one binds more tightly
     syntax: type[ast.AST]
@@ -35,27 +35,27 @@ COMPARING, SIGNING, RAISING, ATOM = 1, 8, 9, 10
 
 # By the name of torch's operator that does the work.
 OPERATORS = {
-    "eq": Operator("==", COMPARING, ast.Eq, operator.eq),
-    "ne": Operator("!=", COMPARING, ast.NotEq, operator.ne),
-    "lt": Operator("<", COMPARING, ast.Lt, operator.lt),
-    "le": Operator("<=", COMPARING, ast.LtE, operator.le),
-    "gt": Operator(">", COMPARING, ast.Gt, operator.gt),
-    "ge": Operator(">=", COMPARING, ast.GtE, operator.ge),
-    "bitwise_or": Operator("|", 2, ast.BitOr, operator.or_, operator.ior),
-    "bitwise_xor": Operator("^", 3, ast.BitXor, operator.xor, operator.ixor),
-    "bitwise_and": Operator("&", 4, ast.BitAnd, operator.and_, operator.iand),
-    "bitwise_left_shift": Operator("<<", 5, ast.LShift, operator.lshift, operator.ilshift),
-    "bitwise_right_shift": Operator(">>", 5, ast.RShift, operator.rshift, operator.irshift),
-    "add": Operator("+", 6, ast.Add, operator.add, operator.iadd),
-    "sub": Operator("-", 6, ast.Sub, operator.sub, operator.isub),
-    "mul": Operator("*", 7, ast.Mult, operator.mul, operator.imul),
-    "div": Operator("/", 7, ast.Div, operator.truediv, operator.itruediv),
-    "floor_divide": Operator("//", 7, ast.FloorDiv, operator.floordiv, operator.ifloordiv),
-    "remainder": Operator("%", 7, ast.Mod, operator.mod, operator.imod),
-    "matmul": Operator("@", 7, ast.MatMult, operator.matmul, operator.imatmul),
-    "neg": Operator("-", SIGNING, ast.USub, operator.neg),
-    "positive": Operator("+", SIGNING, ast.UAdd, operator.pos),
-    "bitwise_not": Operator("~", SIGNING, ast.Invert, operator.invert),
-    "pow": Operator("**", RAISING, ast.Pow, operator.pow, operator.ipow),
+    "eq": PythonOperator("==", COMPARING, ast.Eq, operator.eq),
+    "ne": PythonOperator("!=", COMPARING, ast.NotEq, operator.ne),
+    "lt": PythonOperator("<", COMPARING, ast.Lt, operator.lt),
+    "le": PythonOperator("<=", COMPARING, ast.LtE, operator.le),
+    "gt": PythonOperator(">", COMPARING, ast.Gt, operator.gt),
+    "ge": PythonOperator(">=", COMPARING, ast.GtE, operator.ge),
+    "bitwise_or": PythonOperator("|", 2, ast.BitOr, operator.or_, operator.ior),
+    "bitwise_xor": PythonOperator("^", 3, ast.BitXor, operator.xor, operator.ixor),
+    "bitwise_and": PythonOperator("&", 4, ast.BitAnd, operator.and_, operator.iand),
+    "bitwise_left_shift": PythonOperator("<<", 5, ast.LShift, operator.lshift, operator.ilshift),
+    "bitwise_right_shift": PythonOperator(">>", 5, ast.RShift, operator.rshift, operator.irshift),
+    "add": PythonOperator("+", 6, ast.Add, operator.add, operator.iadd),
+    "sub": PythonOperator("-", 6, ast.Sub, operator.sub, operator.isub),
+    "mul": PythonOperator("*", 7, ast.Mult, operator.mul, operator.imul),
+    "div": PythonOperator("/", 7, ast.Div, operator.truediv, operator.itruediv),
+    "floor_divide": PythonOperator("//", 7, ast.FloorDiv, operator.floordiv, operator.ifloordiv),
+    "remainder": PythonOperator("%", 7, ast.Mod, operator.mod, operator.imod),
+    "matmul": PythonOperator("@", 7, ast.MatMult, operator.matmul, operator.imatmul),
+    "neg": PythonOperator("-", SIGNING, ast.USub, operator.neg),
+    "positive": PythonOperator("+", SIGNING, ast.UAdd, operator.pos),
+    "bitwise_not": PythonOperator("~", SIGNING, ast.Invert, operator.invert),
+    "pow": PythonOperator("**", RAISING, ast.Pow, operator.pow, operator.ipow),
 }
 OPERATOR_NAMES = {one.syntax: name for name, one in OPERATORS.items()}

@@ -11,8 +11,8 @@ from typing import Any
 
 from benchmark.core import call_constants as constants
 from benchmark.core.call_constants import NUMBERS, is_literal
-from benchmark.core.call_forms import OPERATOR_NAMES, Form
-from benchmark.core.call_refusals import IN_A_FILE, cure_for
+from benchmark.core.call_forms import OPERATOR_NAMES, CallForm
+from benchmark.core.call_refusals import IN_A_FILE, fix_for
 from benchmark.core.calls import TORCH_CONSTANTS, Call, Index, Let, Named, Symbol, holds, symbol, value_text, walk
 from benchmark.core.dtypes import DTYPES, find_dtype
 from benchmark.core.errors import UsageError, hint_for, unknown
@@ -87,7 +87,7 @@ class Reader:
             last = found.pop().value
         if isinstance(last, Call) and not found:
             return last
-        return Call("statements", (*found, last), form=Form.STATEMENTS)
+        return Call("statements", (*found, last), form=CallForm.STATEMENTS)
 
     def _statement(self, node: ast.stmt, is_last: bool) -> Any:
         """None for one that leaves nothing to do."""
@@ -100,19 +100,19 @@ class Reader:
                 return found if isinstance(found := self.read(value), Call) or is_last else self._bare(found)
             case ast.Assign([ast.Subscript(value=target, slice=key)], value):
                 arguments = self._object(target), Index(self.read(key)), self.read(value)
-                return Call("setitem", arguments, form=Form.ASSIGNMENT)
+                return Call("setitem", arguments, form=CallForm.ASSIGNMENT)
             case ast.Assign([ast.Name() | ast.Tuple()], value) if is_last:
                 return self.read(value)
             case ast.Assign([ast.Name(id=name)], value):
                 return self._assign(name, value, Named)
             case ast.AugAssign(ast.Subscript(value=target, slice=key), sign, value):
                 arguments = self._object(target), Index(self.read(key)), self.read(value)
-                return Call(f"{OPERATOR_NAMES[type(sign)]}_", arguments, form=Form.UPDATE)
+                return Call(f"{OPERATOR_NAMES[type(sign)]}_", arguments, form=CallForm.UPDATE)
             case ast.AugAssign(ast.Name() as target, sign, value):
                 return Call(
-                    f"{OPERATOR_NAMES[type(sign)]}_", (self._object(target), self.read(value)), form=Form.UPDATE
+                    f"{OPERATOR_NAMES[type(sign)]}_", (self._object(target), self.read(value)), form=CallForm.UPDATE
                 )
-        raise UsageError(cure_for(node))
+        raise UsageError(fix_for(node))
 
     def _bare(self, value: Any) -> Any:
         if isinstance(value, Named):
@@ -173,7 +173,7 @@ class Reader:
             case ast.Name() | ast.Attribute() if name := self._free_name(node):
                 return self._name(name)
             case ast.Attribute(value=value, attr=name):
-                return Call(_member(name), (self._object(value),), form=Form.ATTRIBUTE)
+                return Call(_member(name), (self._object(value),), form=CallForm.ATTRIBUTE)
             case ast.UnaryOp(sign, operand) if type(sign) in OPERATOR_NAMES:
                 return self._operation(sign, operand)
             case ast.BinOp(left, sign, right):
@@ -192,7 +192,7 @@ class Reader:
                 return list(self._unrolled(node))
             case ast.Call():
                 return self._call(node)
-        raise UsageError(cure_for(node))
+        raise UsageError(fix_for(node))
 
     def _is_assigned(self, name: str) -> bool:
         return getattr(self._names.get(name), "name", None) in self._depths
@@ -219,10 +219,10 @@ class Reader:
             return dtype.name
         if near := hint_for(name, [*self._names, *(dtype.short for dtype in DTYPES), *TORCH_CONSTANTS, *NUMBERS]):
             near = f", or{near[1:]}" if len(name) > 2 else ""
-        cure = f"write {name}(...) to call it" if "." in name else f"give it with --let '{name}=T([1024, 1024])'"
+        fix = f"write {name}(...) to call it" if "." in name else f"give it with --let '{name}=T([1024, 1024])'"
         if _SIZE_NAME.fullmatch(name):
-            cure = f"give a size with --sweep {name}=64,1024, or a tensor with --let '{name}=T([1024, 1024])'"
-        raise UsageError(f"unknown name {name!r}; {cure}{near}")
+            fix = f"give a size with --sweep {name}=64,1024, or a tensor with --let '{name}=T([1024, 1024])'"
+        raise UsageError(f"unknown name {name!r}; {fix}{near}")
 
     def _object(self, node: ast.expr) -> Any:
         if not isinstance(value := self.read(node), T | Call | Named):
@@ -242,9 +242,9 @@ class Reader:
         value = self._range(node) if self._is_range(node) else self.read(node)
         if isinstance(value, Let) and isinstance(value.value, list | tuple):
             self._count(size=len(value.value))
-            return [Call("getitem", (value, Index(n)), form=Form.SUBSCRIPT) for n in range(len(value.value))]
+            return [Call("getitem", (value, Index(n)), form=CallForm.SUBSCRIPT) for n in range(len(value.value))]
         if not isinstance(value, list | tuple):
-            raise UsageError(cure_for(owner))
+            raise UsageError(fix_for(owner))
         return value
 
     def _is_range(self, node: ast.expr) -> bool:
@@ -262,7 +262,9 @@ class Reader:
             case [ast.comprehension(ast.Name(id=name), ifs=[])]:
                 outer = {name: self._names[name]} if name in self._names else {}
                 for item in self._list(node):
-                    is_part = isinstance(item, Call) and item.form is Form.SUBSCRIPT and isinstance(item.args[0], Let)
+                    is_part = (
+                        isinstance(item, Call) and item.form is CallForm.SUBSCRIPT and isinstance(item.args[0], Let)
+                    )
                     if not (isinstance(item, Named) or is_part or _is_short(item)):
                         raise UsageError("name the list with --let, as in --let 'xs=[T([64]), T([128])]'")
                     self._names[name] = item
@@ -271,12 +273,12 @@ class Reader:
                 self._names.pop(name, None)
                 self._names |= outer
                 return
-        raise UsageError(cure_for(node))
+        raise UsageError(fix_for(node))
 
     def _operation(self, sign: ast.AST, *nodes: ast.expr) -> Any:
         name, operands = OPERATOR_NAMES[type(sign)], tuple(map(self.read, nodes))
         if not all(map(is_literal, operands)):
-            return Call(name, operands, form=Form.OPERATOR)
+            return Call(name, operands, form=CallForm.OPERATOR)
         value = constants.operate(name, operands)
         self._count(size=len(value_text(value)) if isinstance(value, list | tuple) else 0)
         return value
@@ -286,7 +288,7 @@ class Reader:
             return constants.apply(operator.getitem, (value, key))
         if not isinstance(value, T | Call | Named | list | tuple):
             raise UsageError("only tensors and lists take a subscript, as in T([8, 8])[:, 0]")
-        return Call("getitem", (value, Index(key)), form=Form.SUBSCRIPT)
+        return Call("getitem", (value, Index(key)), form=CallForm.SUBSCRIPT)
 
     def _bind(self, name: str, value: Any) -> Named:
         if name in self._names or name in self._depths or name in NUMBERS or symbol(name):
@@ -307,17 +309,17 @@ class Reader:
         args = [] if is_function else [self._object(method.value if method else node.func)]
         args += self._items(node.args)
         if not all(item.arg for item in node.keywords):
-            raise UsageError(cure_for(ast.Dict([], [])))
+            raise UsageError(fix_for(ast.Dict([], [])))
         kwargs = {str(item.arg): self.read(item.value) for item in node.keywords}
         if len(kwargs) < len(node.keywords):
             raise UsageError(f"{name or 'a call'} has a keyword argument twice")
         if name is not None and is_function:
             return _function(name, args, kwargs)
         if method is None:
-            return Call("call", tuple(args), kwargs, Form.APPLICATION)
+            return Call("call", tuple(args), kwargs, CallForm.APPLICATION)
         if method.attr == "requires_grad_" and isinstance(args[0], T):
             return args[0]._with(grad=[*args[1:], *kwargs.values(), True][0])
-        return Call(_member(method.attr), tuple(args), kwargs, Form.METHOD)
+        return Call(_member(method.attr), tuple(args), kwargs, CallForm.METHOD)
 
 
 def _member(name: str) -> str:

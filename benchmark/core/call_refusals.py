@@ -24,5 +24,5 @@ _CURES: dict[type[ast.AST], str] = {
 _CURES[ast.GeneratorExp] = _CURES[ast.ListComp]
 
 
-def cure_for(node: ast.AST) -> str:
+def fix_for(node: ast.AST) -> str:
     return _CURES.get(type(node), f"this is Python that a call cannot hold; {IN_A_FILE}")

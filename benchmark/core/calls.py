@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from benchmark.core.call_forms import ATOM, COMPARING, OPERATORS, RAISING, SIGNING, Form
+from benchmark.core.call_forms import ATOM, COMPARING, OPERATORS, RAISING, SIGNING, CallForm
 from benchmark.core.dtypes import find_dtype
 from benchmark.core.errors import UsageError, one_line
 from benchmark.core.tensor_spec import SPARSE_LAYOUTS, T
@@ -57,7 +57,7 @@ class Call:
     op: str
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
-    form: Form = Form.FUNCTION
+    form: CallForm = CallForm.FUNCTION
     lets: tuple[Let, ...] = ()  # of a whole case, in the order in which they are made
 
     def __post_init__(self) -> None:
@@ -74,7 +74,7 @@ class Call:
             seen.add(let.name)
         if lets:
             return f"{_text(self, seen)} with {', '.join(lets)}"
-        is_like_rotation = (self.form, self.op) == (Form.OPERATOR, "bitwise_or")
+        is_like_rotation = (self.form, self.op) == (CallForm.OPERATOR, "bitwise_or")
         return f"({_text(self, seen)})" if is_like_rotation else _text(self, seen)
 
     def __eq__(self, other: object) -> bool:
@@ -139,7 +139,7 @@ def holds(node: Any, kind: Any) -> bool:
 
 def is_nested(call: Call) -> bool:
     """It is spelt with functions alone."""
-    return not call.lets and all(node.form is Form.FUNCTION for node in walk(call) if isinstance(node, Call))
+    return not call.lets and all(node.form is CallForm.FUNCTION for node in walk(call) if isinstance(node, Call))
 
 
 def tensors_of(node: Any) -> list[T]:
@@ -196,22 +196,22 @@ def _text(node: Any, seen: set[str], bare: bool = True) -> str:
 
 
 def _call_text(call: Call, seen: set[str]) -> str:
-    if call.form is Form.FUNCTION:
+    if call.form is CallForm.FUNCTION:
         return call.op + _arguments(call.args, call.kwargs, seen)
-    if call.form is Form.STATEMENTS:
+    if call.form is CallForm.STATEMENTS:
         return "; ".join(_statement(statement, seen) for statement in call.args)
-    if call.form is Form.OPERATOR:
+    if call.form is CallForm.OPERATOR:
         return _operation(call, seen)
     first, rest = _operand(call.args[0], ATOM, seen), call.args[1:]
-    if call.form in (Form.METHOD, Form.ATTRIBUTE):
+    if call.form in (CallForm.METHOD, CallForm.ATTRIBUTE):
         first += f".{call.op}"
-    if call.form in (Form.METHOD, Form.APPLICATION):
+    if call.form in (CallForm.METHOD, CallForm.APPLICATION):
         return first + _arguments(rest, call.kwargs, seen)
-    if call.form is Form.SUBSCRIPT or len(rest) == 2:
+    if call.form is CallForm.SUBSCRIPT or len(rest) == 2:
         first += _key(rest[0], seen)
-    if call.form in (Form.ATTRIBUTE, Form.SUBSCRIPT):
+    if call.form in (CallForm.ATTRIBUTE, CallForm.SUBSCRIPT):
         return first
-    sign = OPERATORS[call.op.removesuffix("_")].sign if call.form is Form.UPDATE else ""
+    sign = OPERATORS[call.op.removesuffix("_")].sign if call.form is CallForm.UPDATE else ""
     return f"{first} {sign}= {_text(rest[-1], seen, bare=False)}"
 
 
@@ -233,7 +233,7 @@ def _operation(call: Call, seen: set[str]) -> str:
 
 def _operand(node: Any, least_binding: int, seen: set[str]) -> str:
     text = _text(node, seen, bare=False)
-    is_operation = isinstance(node, Call) and node.form is Form.OPERATOR
+    is_operation = isinstance(node, Call) and node.form is CallForm.OPERATOR
     binding = OPERATORS[node.op].binding if is_operation else SIGNING if text.startswith("-") else ATOM
     return text if binding >= least_binding else f"({text})"
 

@@ -38,7 +38,7 @@ class Span(NamedTuple):
         return self.first <= other.first and other.last <= self.last
 
 
-class Node(NamedTuple):
+class NodeSummary(NamedTuple):
     """One operator, with the unpacking of its results if there are several."""
 
     op: str
@@ -58,7 +58,7 @@ def read_span(text: str) -> Span:
 
 
 class GraphSummary:
-    def __init__(self, nodes: Sequence[Node]) -> None:
+    def __init__(self, nodes: Sequence[NodeSummary]) -> None:
         self.nodes = list(nodes)
         self.whole = Span(0, len(nodes) - 1)
         changes = [0] * (len(nodes) + 1)
@@ -73,7 +73,7 @@ class GraphSummary:
         if not self.whole.holds(span):
             raise UsageError(f"the range {span} is out of bounds: the nodes are numbered 0 to {self.whole.last}")
 
-    def within(self, span: Span) -> list[Node]:
+    def within(self, span: Span) -> list[NodeSummary]:
         return self.nodes[span.first : span.last + 1]
 
     def module(self, span: Span) -> str:

@@ -55,7 +55,7 @@ class Peak(NamedTuple):
     detail: str | int
 
 
-class Reach(NamedTuple):
+class Roofline(NamedTuple):
     """A call's rates, what bounds it, and the share of that limit which it reaches."""
 
     gb_per_s: float | None = None

@@ -25,10 +25,10 @@ class Spread(NamedTuple):
     """Of the logarithm of one run's time."""
 
     variance: float
-    freedom: int
+    degrees_of_freedom: int
 
 
-class Slice(Sample, Protocol):
+class SliceLike(Sample, Protocol):
     @property
     def reference_us(self) -> float: ...
 
@@ -54,10 +54,13 @@ def _spread(logs: Sequence[float]) -> Spread | None:
         return None
     middle = statistics.median(logs)
     distances = sorted(abs(value - middle) for value in logs)
-    freedom = len(logs) - 1
+    degrees_of_freedom = len(logs) - 1
     if len(logs) >= 5:
-        distances[-1], freedom = distances[-2], freedom - 1
-    return Spread(sum(distance**2 for distance in distances) / freedom * _MEDIAN_PENALTY**2 / len(logs), freedom)
+        distances[-1], degrees_of_freedom = distances[-2], degrees_of_freedom - 1
+    return Spread(
+        sum(distance**2 for distance in distances) / degrees_of_freedom * _MEDIAN_PENALTY**2 / len(logs),
+        degrees_of_freedom,
+    )
 
 
 def unpaired(
@@ -67,14 +70,14 @@ def unpaired(
     if a is None or b is None:
         return LogRatio(centre)
     variance = a.variance + b.variance + between**2
-    doubt = sum(spread.variance**2 / spread.freedom for spread in (a, b))
+    doubt = sum(spread.variance**2 / spread.degrees_of_freedom for spread in (a, b))
     return LogRatio(
         centre, math.sqrt(variance), int(min(variance**2 / doubt if doubt else math.inf, noise.DEGREES_OF_FREEDOM))
     )
 
 
 def from_slices(
-    a: Sequence[Slice], b: Sequence[Slice], alike: bool, streams: bool = False
+    a: Sequence[SliceLike], b: Sequence[SliceLike], alike: bool, streams: bool = False
 ) -> tuple[LogRatio, Flag | None]:
     """B over A, and a flag if slices could not be matched. Reference times count only if machines are `alike`."""
     ours, theirs = _points(a), _points(b)
@@ -103,7 +106,7 @@ def from_slices(
     centre = statistics.median(times_b) - statistics.median(times_a)
     ends = [centre + (felt - share) * drift for share in (0, noise.MOST_SLOWDOWN_FELT)]
     scaled = unpaired(centre, _spread(times_a), _spread(times_b), between)
-    return scaled._replace(slack=(centre - min(ends), max(ends) - centre)), Flag.SCALED
+    return scaled._replace(bias_bound=(centre - min(ends), max(ends) - centre)), Flag.SCALED
 
 
 def _of_one(logs: Sequence[float]) -> Spread | None:
@@ -112,7 +115,7 @@ def _of_one(logs: Sequence[float]) -> Spread | None:
     return spread and spread._replace(variance=spread.variance * len(logs))
 
 
-def _points(slices: Sequence[Slice]) -> list[_Point]:
+def _points(slices: Sequence[SliceLike]) -> list[_Point]:
     return [
         _Point(piece.round, log(piece.call_us), log(piece.reference_us))
         for piece in slices[:: len(slices) // _MOST_SLICES + 1]

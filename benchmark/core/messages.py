@@ -56,7 +56,7 @@ class Sources(NamedTuple):
         return Sources(self.files | other.files, self.unbuilt | other.unbuilt)
 
 
-class Settled(NamedTuple):
+class ResolvedSettings(NamedTuple):
     settings: Settings  # with the machine's defaults filled in
     environment: dict[str, Any]
     gpu: str | None = None  # tells one accelerator of a machine from another
@@ -77,7 +77,7 @@ class Agreement(StrEnum):
 
 
 @dataclass
-class Facts:
+class CaseFacts:
     """What one worker finds out about a case by trying it, so that later ones need not."""
 
     resolved: str = ""
@@ -108,7 +108,7 @@ class Opened(NamedTuple):
     """A pass is ready to be timed, and has run once."""
 
     first_us: float
-    facts: Facts
+    facts: CaseFacts
     most_calls: int | None  # in one slice, where each call brings untimed work with it
     step: int  # a slice is a multiple of this many calls: one turn of a rotation
     compiled: Compiled | None = None  # unless the backend is eager
@@ -116,7 +116,7 @@ class Opened(NamedTuple):
     wait_us: float = 0.0  # that it costs to wait for an accelerator at the end of a slice
 
 
-class Turn(NamedTuple):
+class SliceOrder(NamedTuple):
     slot: int
     calls: int
     untimed: int = 0  # calls made first
@@ -178,7 +178,7 @@ class Profiled(NamedTuple):
     stand_in: DeviceTime | None = None  # where the profiler sees no kernels
 
 
-class Details(NamedTuple):
+class MemoryAndWorkCounts(NamedTuple):
     """Of one call. None for what cannot be seen."""
 
     peak_bytes: int | None = None
@@ -236,7 +236,7 @@ class OperatorCall(NamedTuple):
     place: Place
 
 
-class Trace(NamedTuple):
+class StepTrace(NamedTuple):
     records: list[Any]  # as `dumps.records.raw_events` gives them
     calls: list[OperatorCall]  # for each record that is an operator
 
@@ -244,7 +244,7 @@ class Trace(NamedTuple):
 @dataclass
 class ModelProfile:
     steps: int  # in each trace
-    traces: list[Trace] = field(default_factory=list)
+    traces: list[StepTrace] = field(default_factory=list)
     wall_us: list[float] = field(default_factory=list)  # of an unprofiled step, before each trace
     launching_us: float | None = None  # on an accelerator: until a step has returned, without a wait for its kernels
     varies: bool = False  # the operators differ from step to step

@@ -8,7 +8,7 @@ from typing import Any, Generic, Self, TypeVar, dataclass_transform
 
 from benchmark.core import advice, messages, trials
 from benchmark.core.cases import Case
-from benchmark.core.graph_summary import Node, Span
+from benchmark.core.graph_summary import NodeSummary, Span
 from benchmark.core.limits import Peak
 from benchmark.core.model_cases import ModelCase, RewriteCase
 from benchmark.core.range_cases import Origin
@@ -58,11 +58,11 @@ class EndTests(Request[None]):
     """Lets the session's fixtures clean up."""
 
 
-class Settle(Request[messages.Settled]):
+class ResolveSettings(Request[messages.ResolvedSettings]):
     settings: Settings
 
 
-class Enter(Request[None]):
+class ApplySettings(Request[None]):
     settings: Settings
     leaves_heap_alone: bool = False
 
@@ -117,7 +117,7 @@ class Prepare(Request[None]):
     case: Case
     settings: Settings
     seed: int
-    facts: messages.Facts | None
+    facts: messages.CaseFacts | None
     is_private: bool = False  # its inputs' values will change, so it shares none with an earlier job
 
 
@@ -161,7 +161,7 @@ class TimePageFault(Request[float]):
 
 
 class Time(Request[list[messages.Timing]]):
-    turns: Sequence[messages.Turn]
+    turns: Sequence[messages.SliceOrder]
 
 
 class TimeSingly(Request[messages.SingleTimes]):
@@ -200,7 +200,7 @@ class Profile(Request[messages.Profiled]):
     calls: int
 
 
-class CountDetails(Request[messages.Details]):
+class CountDetails(Request[messages.MemoryAndWorkCounts]):
     slot: int
 
 
@@ -273,7 +273,7 @@ class CountRewrites(Request[dict[str, dict[str, int]]]):
     seed: int
 
 
-class ListNodes(Request[list[Node]]):
+class ListNodes(Request[list[NodeSummary]]):
     origin: Origin
 
 
@@ -286,33 +286,33 @@ class SaveRange(Request[None]):
 # Verifying. A worker holds one side: the reference, or a candidate.
 
 
-class FitProblem(Request[trials.Sizes]):
+class FitProblem(Request[trials.ProblemSizes]):
     case: trials.ProblemCase
     elements: int  # roughly, of all that one call holds and makes
     pinned: Sequence[str]
 
 
-class Pose(Request[trials.Posed]):
+class BuildSide(Request[trials.BuiltSide]):
     case: Case
     settings: Settings
     seed: int
 
 
-class Expect(Request[trials.Brief]):
+class RunReference(Request[trials.ReferenceInfo]):
     """Runs the reference."""
 
-    exam: trials.Exam
+    scenario: trials.Scenario
     theirs: Settings  # the candidate's
 
 
-class Attempt(Request[trials.Answer]):
+class RunCandidate(Request[trials.Answer]):
     """Runs the candidate."""
 
-    exam: trials.Exam
-    brief: trials.Brief
+    scenario: trials.Scenario
+    reference_info: trials.ReferenceInfo
 
 
-class Judge(Request[trials.Judged]):
+class JudgeAnswer(Request[trials.Judgement]):
     answer: trials.Answer
 
 
@@ -321,7 +321,7 @@ class GaugeStrength(Request[trials.Strength]):
 
 
 class Observe(Request[str | None]):
-    habit: trials.Habit
+    side_effect: trials.SideEffect
 
 
 class TryOffsets(Request[str | None]):
@@ -344,14 +344,14 @@ class RecordLayers(Request[bytes]):
 
 
 class ProbeLayers(Request[trials.Probed]):
-    exam: trials.Exam
-    brief: trials.Brief
+    scenario: trials.Scenario
+    reference_info: trials.ReferenceInfo
     recorded: bytes | None  # None: as in the last probe
-    probe: trials.Probe
+    probe: trials.LayerProbe
 
 
 class JudgeLayers(Request[trials.Located]):
-    probe: trials.Probe
+    probe: trials.LayerProbe
     probed: trials.Probed
 
 
@@ -366,7 +366,7 @@ class JudgeDraws(Request[str | None]):
 # Advice
 
 
-class AuditSpellings(Request[list[str]]):
+class AuditRewriteRules(Request[list[str]]):
     """What is wrong with the user's."""
 
     settings: Settings

@@ -58,8 +58,8 @@ class LogRatio(NamedTuple):
 
     centre: float
     error: float | None = None
-    freedom: int = 1
-    slack: tuple[float, float] = (0.0, 0.0)  # how far a known bias could have moved it down and up
+    degrees_of_freedom: int = 1
+    bias_bound: tuple[float, float] = (0.0, 0.0)  # how far a known bias could have moved it down and up
 
     @property
     def ratio(self) -> float:
@@ -68,15 +68,18 @@ class LogRatio(NamedTuple):
     def interval(self, confidence: float = CONFIDENCE) -> tuple[float, float] | None:
         if self.error is None:
             return None
-        low, high = interval_around(self.centre, t_quantile(confidence, self.freedom) * self.error)
-        return low * math.exp(-self.slack[0]), high * math.exp(self.slack[1])
+        low, high = interval_around(self.centre, t_quantile(confidence, self.degrees_of_freedom) * self.error)
+        return low * math.exp(-self.bias_bound[0]), high * math.exp(self.bias_bound[1])
 
     def p_value(self) -> float:
         """Of there being no change."""
-        distance = max(abs(self.centre) - self.slack[self.centre < 0], 0)
+        distance = max(abs(self.centre) - self.bias_bound[self.centre < 0], 0)
         if not self.error:
             return float(self.error is None or not distance)
-        return max(1 - _t_mass(math.atan(distance / self.error / math.sqrt(self.freedom)), self.freedom), 0)
+        return max(
+            1 - _t_mass(math.atan(distance / self.error / math.sqrt(self.degrees_of_freedom)), self.degrees_of_freedom),
+            0,
+        )
 
 
 def paired(ratios: Sequence[float]) -> LogRatio:
@@ -100,8 +103,10 @@ def across_layouts(ratios: Sequence[float]) -> LogRatio:
         logs[:cut], logs[-cut:] = [logs[cut]] * cut, [logs[-cut - 1]] * cut
     kept, centre = len(logs) - 2 * cut, statistics.fmean(logs[cut : len(logs) - cut])
     squares = sum((value - statistics.fmean(logs)) ** 2 for value in logs) + LAYOUT_PRIOR_PAIRS * BETWEEN_LAYOUTS**2
-    freedom = kept - 1 + LAYOUT_PRIOR_PAIRS
-    return LogRatio(centre, math.sqrt(squares / freedom / kept) if len(logs) > 1 else None, freedom)
+    degrees_of_freedom = kept - 1 + LAYOUT_PRIOR_PAIRS
+    return LogRatio(
+        centre, math.sqrt(squares / degrees_of_freedom / kept) if len(logs) > 1 else None, degrees_of_freedom
+    )
 
 
 def corrected(count: int) -> float:
@@ -121,20 +126,20 @@ def interval_around(log_centre: float, log_half: float) -> tuple[float, float]:
 
 
 @lru_cache(maxsize=512)
-def t_quantile(confidence: float, freedom: int) -> float:
+def t_quantile(confidence: float, degrees_of_freedom: int) -> float:
     """Student's two-sided critical value. Importing SciPy for it would take longer than a small run's sampling."""
     low, high = 0.0, math.pi / 2
     for _ in range(50):
         angle = (low + high) / 2
-        low, high = (angle, high) if _t_mass(angle, freedom) < confidence else (low, angle)
-    return math.sqrt(freedom) * math.tan(angle)
+        low, high = (angle, high) if _t_mass(angle, degrees_of_freedom) < confidence else (low, angle)
+    return math.sqrt(degrees_of_freedom) * math.tan(angle)
 
 
-def _t_mass(angle: float, freedom: int) -> float:
+def _t_mass(angle: float, degrees_of_freedom: int) -> float:
     """P(|t| < sqrt(freedom) tan(angle)), a finite series in the cosine."""
-    odd, cosine = freedom % 2, math.cos(angle)
+    odd, cosine = degrees_of_freedom % 2, math.cos(angle)
     total, term = 0.0, cosine if odd else 1.0
-    for power in range(odd, freedom - 1, 2):
+    for power in range(odd, degrees_of_freedom - 1, 2):
         total += term
         term *= cosine**2 * (power + 1) / (power + 2)
     return 2 / math.pi * (angle + math.sin(angle) * total) if odd else math.sin(angle) * total

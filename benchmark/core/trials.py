@@ -91,7 +91,7 @@ class Gradients(Enum):
 
 
 @dataclass(frozen=True)
-class Exam:
+class Scenario:
     """How both sides are called."""
 
     backward: bool = False  # gradients are on, and backward follows
@@ -110,7 +110,7 @@ class Exam:
     repeats: int = 0  # further calls of the candidate, at most
 
 
-class Sizes(NamedTuple):
+class ProblemSizes(NamedTuple):
     """Of a problem's file."""
 
     own: dict[str, int]  # its constants
@@ -119,7 +119,7 @@ class Sizes(NamedTuple):
     cost: float  # in elements, once it is fitted; infinite if the sizes do not go together
 
 
-class Posed(NamedTuple):
+class BuiltSide(NamedTuple):
     """A side that has been built."""
 
     specs: list[T]  # of a call's `T`s, with dtypes and values
@@ -133,7 +133,7 @@ class Posed(NamedTuple):
     has_structure: bool  # an input of a problem is more than drawn: a triangle, say
 
 
-class Brief(NamedTuple):
+class ReferenceInfo(NamedTuple):
     """What a candidate is told of the reference. It holds no answer."""
 
     weights: bytes | None  # packed, by name: the shape and a sample of each, or all of it if it is to be copied
@@ -143,7 +143,7 @@ class Brief(NamedTuple):
     output_elements: int
 
 
-class Form(NamedTuple):
+class OutputForm(NamedTuple):
     type: str
     dtype: str
     shape: list[int]
@@ -151,7 +151,7 @@ class Form(NamedTuple):
 
 
 class Answer(NamedTuple):
-    forms: list[Form]
+    forms: list[OutputForm]
     tensors: bytes  # packed, by name: outputs and what was written to, or gradients
     written: tuple[str, ...]
     aliases: tuple[str, ...]  # as "the output shares memory with input 0"
@@ -160,7 +160,7 @@ class Answer(NamedTuple):
     makes_pointers: bool  # such a kernel has made pointers from integers, whose bounds are unknown
 
 
-class Judged(NamedTuple):
+class Judgement(NamedTuple):
     """Each text says what is wrong."""
 
     form: str | None = None
@@ -196,7 +196,7 @@ class Strength(NamedTuple):
     sees_inputs: bool  # that of other inputs
 
 
-class Habit(Enum):
+class SideEffect(Enum):
     """What a side is watched for."""
 
     REUSE = auto()
@@ -214,7 +214,7 @@ def module_of(call: str) -> str:
     return call.rpartition("#")[0]
 
 
-class Probe(NamedTuple):
+class LayerProbe(NamedTuple):
     """How a model is taken apart. Each module is called on the reference's own inputs."""
 
     backend: str = "eager"  # lowers each child of `scope` by itself
@@ -223,7 +223,7 @@ class Probe(NamedTuple):
     watched: str | None = None  # the call of a module whose operators are listed
 
 
-class Operator(NamedTuple):
+class OperatorSite(NamedTuple):
     name: str
     line: str | None
     is_custom: bool  # it runs inside an autograd Function
@@ -236,10 +236,10 @@ class Probed(NamedTuple):
     owners: dict[str, str]  # for each tap, the call of the module whose own code has made it
     kinds: dict[str, str]  # of each call, the module's class
     accumulated: dict[str, float]  # each tap's relative error when the model runs by itself
-    operators: list[Operator]
+    operators: list[OperatorSite]
 
 
-class Layer(NamedTuple):
+class LayerError(NamedTuple):
     """One call of a module. Errors are relative norms: of its outputs, or in backward of its inputs' gradients."""
 
     module: str
@@ -251,6 +251,6 @@ class Layer(NamedTuple):
 
 class Located(NamedTuple):
     call: str | None  # of the first module that is wrong by itself
-    layers: list[Layer]
+    layers: list[LayerError]
     is_backward: bool = False
-    operator: Operator | None = None
+    operator: OperatorSite | None = None

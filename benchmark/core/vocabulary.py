@@ -45,7 +45,7 @@ class Verdict(Term):
     SAME = "same", "the whole interval lies within the threshold"
 
 
-class Outcome(Term):
+class CheckVerdict(Term):
     """Of one of `verify`'s checks."""
 
     FAIL = "fail", "the candidate is wrong"
@@ -53,7 +53,7 @@ class Outcome(Term):
     SKIPPED = "skipped", "the check could not tell, or was not wanted"
 
 
-class Finding(Term):
+class DoctorVerdict(Term):
     """Of one of `doctor`'s checks."""
 
     FAIL = "fail", "a known answer came out wrong"
@@ -62,7 +62,7 @@ class Finding(Term):
     SKIPPED = "skipped", "it could not be tried here"
 
 
-class Standing(Term):
+class RevisionVerdict(Term):
     """Of a revision in `bisect`."""
 
     BAD = "bad", "it is more like the bad end"
@@ -98,7 +98,7 @@ class CheckName(Term):
     SPEED = "speed", "its time over the reference's, once all else has passed"
 
 
-class Kind(Term):
+class SuggestionKind(Term):
     """Of `advise`'s suggestions."""
 
     SPELLING = "spelling", "other operators with the same result"

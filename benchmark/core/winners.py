@@ -11,7 +11,7 @@ from benchmark.core.vocabulary import Verdict
 _TIMED = (Verdict.FASTER, Verdict.SLOWER, Verdict.SAME, Verdict.UNSURE)
 
 
-class Contest(NamedTuple):
+class Ranking(NamedTuple):
     row: ComparisonRow  # one of its rows, for the pass and the settings
     sweep: dict[str, Any]
     winners: tuple[str, ...]  # the quickest, and then those that cannot be told from it
@@ -28,7 +28,7 @@ class Contest(NamedTuple):
         )
 
 
-def contests(rows: Sequence[ComparisonRow], threshold: float) -> list[Contest]:
+def rankings(rows: Sequence[ComparisonRow], threshold: float) -> list[Ranking]:
     """Each candidate was measured in pairs with the first call, so their ratios to it are what is compared."""
     groups: dict[tuple[Any, ...], list[ComparisonRow]] = {}
     for row in rows:
@@ -44,18 +44,18 @@ def _interval(row: ComparisonRow) -> tuple[float, float]:
     return min(ends), max(ends)
 
 
-def _contest(rows: list[ComparisonRow], threshold: float) -> Contest:
+def _contest(rows: list[ComparisonRow], threshold: float) -> Ranking:
     entries = [(1.0, (1.0, 1.0), rows[0].names[0])] if rows[0].names else []
     entries += [(row.ratio, _interval(row), row.names[1]) for row in rows if row.ratio and row.names]
     entries.sort()
     best, (_, most), _ = entries[0]
     level = [name for ratio, (least, _), name in entries if least <= most or ratio <= best * (1 + threshold)]
-    return Contest(rows[0], rows[0].sweep or {}, tuple(dict.fromkeys(level)), best)
+    return Ranking(rows[0], rows[0].sweep or {}, tuple(dict.fromkeys(level)), best)
 
 
-def changes(found: Sequence[Contest]) -> Iterator[tuple[Contest, Contest]]:
+def changes(found: Sequence[Ranking]) -> Iterator[tuple[Ranking, Ranking]]:
     """The last value at which one candidate leads, and the first at which it has been overtaken."""
-    leading: dict[tuple[Any, ...], Contest] = {}
+    leading: dict[tuple[Any, ...], Ranking] = {}
     for one in found:
         last = leading.setdefault(one.series, one)
         if not (still := tuple(name for name in last.winners if name in one.winners)):

@@ -95,7 +95,7 @@ class _Threads(dict[tuple[Any, Any], int]):
         return number
 
 
-class Trace:
+class TraceCollector:
     """Collects batches of events into columns. With `inputs`, keeps each distinct list of arguments too."""
 
     def __init__(self, inputs: bool) -> None:

@@ -13,7 +13,7 @@ from benchmark.dumps import records, roles, table_remarks
 from benchmark.dumps.attribution import name_of, name_of_node
 from benchmark.dumps.cut_names import CUT, completed
 from benchmark.dumps.summary import UNATTRIBUTED, Summary, no_kernels_note, shape_label, waiting_note
-from benchmark.dumps.text_table import Line, Table
+from benchmark.dumps.text_table import Line, ProfilerTable
 from benchmark.rules import aliases
 
 _COLLECTIVE = re.compile(r"\w+ccl:\w")  # the label of one, such as nccl:all_reduce
@@ -61,7 +61,7 @@ def _most(lines: list[Line], key: str) -> float | None:
     return max((amount for line in lines if (amount := getattr(line, key)) is not None), default=None)
 
 
-def summarise(table: Table, by: str | None, alias: Mapping[str, str]) -> Summary:
+def summarise(table: ProfilerTable, by: str | None, alias: Mapping[str, str]) -> Summary:
     if table.is_mixed:
         raise UsageError(
             "the rows of several tables are mixed, and nothing says whose each is; print from one rank, or put the "
@@ -111,7 +111,7 @@ def _is_on_device(line: Line) -> bool:
     return (line.self_cpu if line.cpu is None else line.cpu) == 0 and bool(line.self_device or line.device)
 
 
-def _add_rest(summary: Summary, table: Table, clocks: list[str]) -> None:
+def _add_rest(summary: Summary, table: ProfilerTable, clocks: list[str]) -> None:
     """What the table's totals hold beyond the operators' rows, less the device's waits."""
     waits = [line for line in table.lines if _is_on_device(line) and roles.is_wait(line.name)]
     waited = {"cpu": 0.0, "device": sum(line.self_device or 0 for line in waits)}

@@ -35,7 +35,7 @@ Progress = Callable[[int, int | None], None]  # bytes read, and the file's size 
 
 
 @dataclass(frozen=True)
-class Request:
+class DumpOptions:
     by: str | None = None
     alias: Mapping[str, str] = field(default_factory=dict)
     table: int | None = None  # which of a text's tables, from 1
@@ -63,7 +63,7 @@ def _is_path(source: object) -> bool:
     return isinstance(source, os.PathLike)
 
 
-def read(source: Any, request: Request) -> Dump:
+def read(source: Any, request: DumpOptions) -> Dump:
     """`source` is a path, `-`, the dump's text or bytes, an open file, a profiler, or what `key_averages()` gives."""
     try:
         if live.is_profile(source):
@@ -97,7 +97,7 @@ def _opened(source: Any) -> Iterator[tuple[IO[Any], int | None]]:
         )
 
 
-def _from_file(file: IO[Any], size: int | None, request: Request) -> Dump:
+def _from_file(file: IO[Any], size: int | None, request: DumpOptions) -> Dump:
     warnings: list[str] = []
     progress = request.progress
     stream = streams.pieces(file, warnings, (lambda done: progress(done, size)) if progress else None)
@@ -159,12 +159,12 @@ def _without(unwanted: re.Pattern[bytes], stream: Iterator[bytes], always: bool)
     yield unwanted.sub(b"", _COLOUR.sub(b"", held))
 
 
-def _from_trace(stream: Iterator[bytes], request: Request) -> Dump:
-    from benchmark.dumps.chrome_trace import Trace
+def _from_trace(stream: Iterator[bytes], request: DumpOptions) -> Dump:
+    from benchmark.dumps.chrome_trace import TraceCollector
 
     if request.table not in (None, 1):
         raise UsageError("--table chooses among the tables of a text, and this is a trace")
-    trace = Trace(request.inputs)
+    trace = TraceCollector(request.inputs)
     events = trace.read(stream)
     if trace.is_mxnet:
         statistics = mxnet.from_events(events, trace.device_threads())
@@ -172,12 +172,12 @@ def _from_trace(stream: Iterator[bytes], request: Request) -> Dump:
     return _from_events(events, "trace", request)
 
 
-def _from_events(events: Events, format: str, request: Request) -> Dump:
+def _from_events(events: Events, format: str, request: DumpOptions) -> Dump:
     found = attribute(events, request.alias, open_regions=request.by == "shape")
     return Dump(timeline.summarise(events, found, format, request.by), (events, found))
 
 
-def _from_text(text: str, request: Request) -> Summary:
+def _from_text(text: str, request: DumpOptions) -> Summary:
     if not text.strip():
         raise UsageError("it is empty")
     tables: list[Any] = []
@@ -197,7 +197,7 @@ def _from_text(text: str, request: Request) -> Summary:
     else:
         summary = flat.summarise(table, request.by, request.alias)
     if request.table is None and any(other != table for other in tables):
-        whose = f", that of {table.writer}" if isinstance(table, text_table.Table) and table.writer else ""
+        whose = f", that of {table.writer}" if isinstance(table, text_table.ProfilerTable) and table.writer else ""
         summary.warnings.append(
             f"it holds {len(tables)} tables and the first was read{whose}; choose another with --table N"
         )

@@ -55,7 +55,7 @@ class Line:
 
 
 @dataclass
-class Table:
+class ProfilerTable:
     lines: list[Line] = field(default_factory=list)
     totals: dict[str, float] = field(default_factory=dict)  # of the whole profile, by "cpu" and "device"
     has_shapes: bool = False
@@ -64,7 +64,7 @@ class Table:
     is_mixed: bool = False  # with the rows of another, and nothing tells whose each is
 
 
-def read_tables(lines: list[str]) -> list[Table]:
+def read_tables(lines: list[str]) -> list[ProfilerTable]:
     """Every table in the lines, whose white space is already single spaces."""
     headers = {
         at: (header, row)
@@ -82,7 +82,7 @@ def read_tables(lines: list[str]) -> list[Table]:
         own = own_lines[starts[0]]
         ends = [at for at in own if "CPU time total" in lines[at]]
         for number, at in enumerate(starts):
-            table = tables[at] = Table(has_shapes="Input Shapes" in lines[at])
+            table = tables[at] = ProfilerTable(has_shapes="Input Shapes" in lines[at])
             table.writer = before[at].strip(": ") if len(by_writer) > 1 else ""
             prefix = re.compile(prefixes.pattern_of(before[at]))
             following = (lines[own[place]] for place in range(bisect.bisect(own, at), len(own)))
@@ -112,7 +112,7 @@ def _row_pattern(headings: str) -> re.Pattern[str] | None:
 
 
 def _read_rows(
-    table: Table, lines: Iterable[str], prefix: re.Pattern[str], row: re.Pattern[str], overloads: bool
+    table: ProfilerTable, lines: Iterable[str], prefix: re.Pattern[str], row: re.Pattern[str], overloads: bool
 ) -> None:
     unread, closed_at, shares = 0, None, []
     for at, text in enumerate(lines, 1):

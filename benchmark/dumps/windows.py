@@ -15,7 +15,7 @@ from benchmark.dumps.summary import ACCUMULATION
 
 
 @dataclass
-class Window:
+class MarkedCall:
     """One marked call. Gradient accumulation and the autograd engine's own time are in none of the times."""
 
     cpu_us: float | None = None  # the outermost operators that started in the window, on any thread
@@ -26,7 +26,7 @@ class Window:
     has_lost_kernels: bool = False  # the profile has a launch without its kernel, so `device_us` is too short
 
 
-def split_windows(raw: Sequence[records.Record], marker: str) -> list[Window]:
+def split_windows(raw: Sequence[records.Record], marker: str) -> list[MarkedCall]:
     """One window for each `record_function(marker)` in the records of `raw_events`, in the order of time."""
     events = from_records(raw)
     if marker not in events.names:
@@ -35,7 +35,7 @@ def split_windows(raw: Sequence[records.Record], marker: str) -> list[Window]:
     events.source[marked] = records.ANNOTATION
     marks = np.flatnonzero(marked)
     marks = marks[np.argsort(events.start[marks])]
-    windows = [Window() for _ in marks]
+    windows = [MarkedCall() for _ in marks]
     if not windows:
         return []
     found = attribute(events)

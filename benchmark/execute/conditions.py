@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 
 from benchmark.core import requests, stretches
-from benchmark.core.messages import Behaviour, HeapUse, SingleTimes, Turn
+from benchmark.core.messages import Behaviour, HeapUse, SingleTimes, SliceOrder
 from benchmark.core.vocabulary import Flag
 from benchmark.execute import sizing
 from benchmark.execute.job_workers import JobWorkers
@@ -34,9 +34,9 @@ def examine(link: JobWorkers, sides: Sequence[int], conditions: Conditions, slic
     new = [side for side in sides if link.pass_of(side).behaviour is None]
     for side in new:
         record, settings = link.pass_of(side), link.records[side].side.settings
-        first_seconds = min(record.first_us.values()) * record.pace.step / 1e6
+        first_seconds = min(record.first_us.values()) * record.cost.step / 1e6
         is_affordable = first_seconds * _EXAMINING_CALLS < link.spare_seconds(side) or record.compiled is not None
-        if is_affordable and not record.pace.untimed_us:
+        if is_affordable and not record.cost.untimed_us:
             record.behaviour = link.examine(side, conditions.fresh_values and settings.inputs == "fresh")
         else:  # glibc's own limits suit any call
             record.behaviour = Behaviour(HeapUse(maps_blocks=True), call_us=math.inf)
@@ -44,9 +44,9 @@ def examine(link: JobWorkers, sides: Sequence[int], conditions: Conditions, slic
     for side in new if conditions.scanning_seconds else ():
         _find_rare_costs(link, side, slices, conditions.scanning_seconds)
     for side in sides:
-        behaviour, pace = link.pass_of(side).behaviour, link.pass_of(side).pace
-        if behaviour and behaviour.stretch > pace.stretch:
-            pace.stretch, pace.call_us = behaviour.stretch, behaviour.call_us
+        behaviour, cost = link.pass_of(side).behaviour, link.pass_of(side).cost
+        if behaviour and behaviour.stretch > cost.stretch:
+            cost.stretch, cost.call_us = behaviour.stretch, behaviour.call_us
             link.records[side].note(Flag.UNEVEN)
 
 
@@ -82,19 +82,19 @@ def _find_rare_costs(link: JobWorkers, side: int, slices: Slices, seconds: float
     """Time a long series of single calls, and lengthen the pass's slices if some calls cost much more than others."""
     facts, record = link.records[side].facts, link.pass_of(side)
     assert record.behaviour is not None
-    pace, call_us = record.pace, record.behaviour.call_us
+    cost, call_us = record.cost, record.behaviour.call_us
     # Whoever fixes the number of slow calls wants no more of them.
-    is_kept_short = slices.runs is not None and call_us * pace.step > slices.slow_us
-    if not (facts and facts.runs_users_code) or pace.most_calls == 1 or is_kept_short:
+    is_kept_short = slices.runs is not None and call_us * cost.step > slices.slow_us
+    if not (facts and facts.runs_users_code) or cost.most_calls == 1 or is_kept_short:
         return
 
     def time_rotations(count: int) -> SingleTimes:
-        times_us, waiting = link.ask(side, requests.TimeSingly(link.slot(side), count * pace.step))
-        return SingleTimes([sum(times_us[n * pace.step : (n + 1) * pace.step]) for n in range(count)], waiting)
+        times_us, waiting = link.ask(side, requests.TimeSingly(link.slot(side), count * cost.step))
+        return SingleTimes([sum(times_us[n * cost.step : (n + 1) * cost.step]) for n in range(count)], waiting)
 
-    found = stretches.scan(time_rotations, call_us * pace.step, min(seconds, link.spare_seconds(side) / 2))
+    found = stretches.scan(time_rotations, call_us * cost.step, min(seconds, link.spare_seconds(side) / 2))
     if found.stretch > 1:
-        record.behaviour = record.behaviour._replace(stretch=found.stretch, call_us=found.mean_us / pace.step)
+        record.behaviour = record.behaviour._replace(stretch=found.stretch, call_us=found.mean_us / cost.step)
 
 
 def allocate_alike(records: Sequence[PassRecord]) -> bool:
@@ -103,14 +103,14 @@ def allocate_alike(records: Sequence[PassRecord]) -> bool:
     return max(sizes) - min(sizes) <= _ALIKE_HEAP_BYTES * max(sizes)
 
 
-def returning_turns(link: JobWorkers, sides: Sequence[int], slices: Slices) -> list[Turn]:
+def returning_turns(link: JobWorkers, sides: Sequence[int], slices: Slices) -> list[SliceOrder]:
     """Return the turns that time the open passes while glibc returns their memory, for those that it may."""
     turns = []
     for side in sides:
         record = link.pass_of(side)
-        pace = record.pace
-        calls = max(min(sizing.calls_in(slices.slice_us, pace), _MOST_RETURNED_CALLS * pace.step), pace.least_calls)
-        count = _RETURNED_SLICES if calls * pace.cost_us < sizing.LONGEST_VISITED_US else 1
+        cost = record.cost
+        calls = max(min(sizing.calls_in(slices.slice_us, cost), _MOST_RETURNED_CALLS * cost.step), cost.least_calls)
+        count = _RETURNED_SLICES if calls * cost.cost_us < sizing.LONGEST_VISITED_US else 1
         if record.heap.has_two_states and link.can_afford(side, 4 * calls * count):
-            turns += [(number, Turn(side, calls, returns_memory=True)) for number in range(count)]
+            turns += [(number, SliceOrder(side, calls, returns_memory=True)) for number in range(count)]
     return [turn for _, turn in sorted(turns, key=lambda pair: pair[0])]

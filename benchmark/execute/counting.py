@@ -16,7 +16,7 @@ from benchmark.core.vocabulary import Flag, Status
 from benchmark.execute.jobs import Counted, Measurement, SideRecord
 from benchmark.execute.plan import Plan
 from benchmark.execute.pool import Pool
-from benchmark.execute.processes import Refused
+from benchmark.execute.processes import RequestFailed
 
 HOW_TO_GET_VALGRIND = "install it with apt install valgrind or dnf install valgrind; it runs on Linux"
 _LEAST_SHARE = 0.002  # of a function that is kept by name
@@ -80,7 +80,7 @@ def _count(pool: Pool, record: SideRecord, direction: str, plan: Plan) -> None:
 
     try:
         if pool.clock() >= plan.limits.deadline:
-            raise Refused(Failure(Status.TIMEOUT, "the budget ended"))
+            raise RequestFailed(Failure(Status.TIMEOUT, "the budget ended"))
         worker = pool.worker(_launch(record), side.settings, "heavy" if is_heavy else "counter")
         try:
             ask(requests.Prepare(0, side.subject, side.settings, plan.seed, record.facts))
@@ -90,6 +90,6 @@ def _count(pool: Pool, record: SideRecord, direction: str, plan: Plan) -> None:
         finally:
             if is_heavy:
                 worker.close()
-    except Refused as refusal:
+    except RequestFailed as refusal:
         one.counted = refusal.failure.reason
         record.note(Flag.UNCOUNTED)

@@ -7,13 +7,13 @@ import itertools
 from collections.abc import Sequence
 
 from benchmark.core.backend_names import has_own_runtime
-from benchmark.core.messages import Behaviour, Failure, Opened, Reaction, Timing, Turn
+from benchmark.core.messages import Behaviour, Failure, Opened, Reaction, SliceOrder, Timing
 from benchmark.core.requests import ChangeValues, Examine, Open, Prepare, Release, Reply, Request, Time
 from benchmark.core.vocabulary import Flag, Status
 from benchmark.execute.jobs import Measurement, OutOfTime, PassRecord, SideRecord
 from benchmark.execute.nvml import IDLE
 from benchmark.execute.pool import Pool
-from benchmark.execute.processes import Refused, Slot, Worker
+from benchmark.execute.processes import RequestFailed, Slot, Worker
 from benchmark.execute.sampling import TimeLimits
 
 _PROFILER_SECONDS, _DEVICE_PROFILER_SECONDS, _PROFILER_CALLS = 8, 60, 40
@@ -83,7 +83,7 @@ class JobWorkers:
         slot.behaviour = slot.behaviour or self.ask(side, Examine(slot.number, tries_values))
         return slot.behaviour
 
-    def time(self, turns: Sequence[Turn]) -> list[Timing]:
+    def time(self, turns: Sequence[SliceOrder]) -> list[Timing]:
         """Here a turn's `slot` is its side."""
         timings = []
         for _, group in itertools.groupby(turns, key=lambda turn: self.workers[turn.slot]):
@@ -98,7 +98,7 @@ class JobWorkers:
             launch, settings = self.records[side].side.launch, self.records[side].side.settings
             try:
                 self._pool.warm_up_gpu(self.workers[side], launch, settings)
-            except Refused as refusal:
+            except RequestFailed as refusal:
                 if refusal.failure.fatal:
                     self.records[side].fail(refusal.failure, self.direction)
                     raise SideFailed from None
@@ -121,7 +121,7 @@ class JobWorkers:
 
     def can_afford(self, side: int, calls: int) -> bool:
         """What is optional is left out, rather than have it cost a slow case its row."""
-        return self.pass_of(side).pace.cost_us * calls / 1e6 < self.seconds_left(side) / 8
+        return self.pass_of(side).cost.cost_us * calls / 1e6 < self.seconds_left(side) / 8
 
     def change_values(self, sides: Sequence[int], variant: int) -> dict[int, Reaction]:
         fixed = tuple({n for side in sides if (facts := self.records[side].facts) for n in facts.fixed})
@@ -134,7 +134,7 @@ class JobWorkers:
 
     def release(self) -> None:
         for worker, side in {worker: side for side, worker in self.workers.items() if worker.alive}.items():
-            with contextlib.suppress(Refused):
+            with contextlib.suppress(RequestFailed):
                 modules = self._pool.ask(worker, Release(self._keeps_subjects), self._limits.timeout)
                 self._pool.note_imports(self.records[side].side.launch, modules)
             self._pool.note_sources(self.records[side].side.launch, worker)
@@ -155,7 +155,7 @@ class JobWorkers:
         """For what is no fault of the side's if it fails."""
         try:
             return self._pool.ask(self.workers[side], request, self._limits.timeout)
-        except Refused:
+        except RequestFailed:
             if not self.workers[side].alive:
                 raise SideFailed from None
             return None
@@ -165,8 +165,8 @@ class JobWorkers:
         record = self.pass_of(side)
         start_up = _PROFILER_SECONDS if self.records[side].side.settings.device == "cpu" else _DEVICE_PROFILER_SECONDS
         try:
-            return self._ask([side], request, start_up + _PROFILER_CALLS * record.pace.cost_us * record.pace.step / 1e6)
-        except Refused:
+            return self._ask([side], request, start_up + _PROFILER_CALLS * record.cost.cost_us * record.cost.step / 1e6)
+        except RequestFailed:
             record.profile.has_failed = True
             self.records[side].note(Flag.UNPROFILED)
             raise SideFailed from None
@@ -188,7 +188,7 @@ class JobWorkers:
         worker = self.workers[sides[0]]
         try:
             reply = self._pool.ask(worker, request, seconds)
-        except Refused as refusal:
+        except RequestFailed as refusal:
             if refusal.failure.status == Status.TIMEOUT and seconds < limit:
                 raise OutOfTime from None
             if patience is not None:

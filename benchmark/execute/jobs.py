@@ -8,10 +8,19 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from benchmark.core.best import Best
+from benchmark.core.best import BestTime
 from benchmark.core.cases import Case
 from benchmark.core.limits import Peaks
-from benchmark.core.messages import Behaviour, Compiled, Details, Difference, Facts, Failure, HeapUse, Reaction
+from benchmark.core.messages import (
+    Behaviour,
+    CaseFacts,
+    Compiled,
+    Difference,
+    Failure,
+    HeapUse,
+    MemoryAndWorkCounts,
+    Reaction,
+)
 from benchmark.core.settings import Launch, Settings
 from benchmark.core.slices import Slice
 from benchmark.core.vocabulary import Flag
@@ -77,7 +86,7 @@ class Counted(NamedTuple):
 
 
 @dataclass
-class Pace:
+class CallCost:
     """What is known of a pass's calls, which sizes its slices."""
 
     call_us: float | None = None  # a rough figure
@@ -130,7 +139,7 @@ class CpuUse:
 
 
 @dataclass
-class Checks:
+class PassChecks:
     """What shows whether a pass's answers are right, and its speed honest."""
 
     difference: Difference | None = None
@@ -148,18 +157,18 @@ class PassRecord:
     at_least_us: float | None = None  # after a time-out in the first call
     compiled: Compiled | None = None  # in the first round; later ones find the compiler's cache warm
     behaviour: Behaviour | None = None  # once it has been examined
-    pace: Pace = field(default_factory=Pace)
+    cost: CallCost = field(default_factory=CallCost)
     slices: list[Slice] = field(default_factory=list)
     visits: list[Slice] = field(default_factory=list)
     returned: list[Slice] = field(default_factory=list)  # timed while glibc returns the memory of each call
     disturbances: Disturbances = field(default_factory=Disturbances)
-    best: Best | None = None
-    checks: Checks = field(default_factory=Checks)
+    best: BestTime | None = None
+    checks: PassChecks = field(default_factory=PassChecks)
     # The results of probes
     singles_us: list[float] = field(default_factory=list)
     cpu: CpuUse = field(default_factory=CpuUse)
     profile: OperatorProfile = field(default_factory=OperatorProfile)
-    details: Details = field(default_factory=Details)
+    details: MemoryAndWorkCounts = field(default_factory=MemoryAndWorkCounts)
     counted: Counted | str | None = None  # text says why it could not be
     peaks: Peaks | None = None  # of the machine, those that concern it
 
@@ -176,7 +185,7 @@ class PassRecord:
 class SideRecord:
     side: Side
     passes: dict[str, PassRecord]
-    facts: Facts | None = None
+    facts: CaseFacts | None = None
     flags: list[Flag] = field(default_factory=list)
     seconds: float = 0.0  # counted against the time-out
     preparations: int = 0

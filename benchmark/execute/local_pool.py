@@ -12,7 +12,7 @@ from benchmark.core.messages import Failure
 from benchmark.core.requests import Reply, Request
 from benchmark.core.settings import Launch, Settings
 from benchmark.execute.pool import Pool, fit_to_publish
-from benchmark.execute.processes import Refused, Worker
+from benchmark.execute.processes import RequestFailed, Worker
 
 Answer = Callable[[Request[Any]], Any]
 
@@ -39,7 +39,7 @@ class _LocalWorker(Worker):
         """Nothing can stop a call in this process, so there is no time-out."""
         assert self._answer is not None
         if isinstance(reply := self._answer(request), Failure):
-            raise Refused(reply._replace(reason=fit_to_publish(Launch(), reply.reason)))
+            raise RequestFailed(reply._replace(reason=fit_to_publish(Launch(), reply.reason)))
         return reply
 
     def signal(self, number: int) -> None:

@@ -15,15 +15,15 @@ from functools import partial
 from typing import Any, Self
 
 from benchmark.core.errors import UsageError
-from benchmark.core.messages import Settled, Sources, UserObjects
+from benchmark.core.messages import ResolvedSettings, Sources, UserObjects
 from benchmark.core.requests import (
+    ApplySettings,
     EndTests,
-    Enter,
     ListSources,
     Load,
     Reply,
     Request,
-    Settle,
+    ResolveSettings,
     StartTests,
     TimePageFault,
     WarmUpDevice,
@@ -32,7 +32,7 @@ from benchmark.core.secrets import secrets_among, without_secrets
 from benchmark.core.settings import Launch, Settings
 from benchmark.execute import kept_servers, nvml
 from benchmark.execute.cores import fewer_threads, free_cores
-from benchmark.execute.processes import START_SECONDS, ForkServer, Refused, Worker, libraries
+from benchmark.execute.processes import START_SECONDS, ForkServer, RequestFailed, Worker, libraries
 
 _PLANNER = "planner"
 _CLEANING_SECONDS = 60  # for the fixtures of a session of pytest
@@ -106,16 +106,16 @@ class Pool:
         """Asks a question that involves no timing. Whatever goes wrong is wrong usage."""
         try:
             return self.ask(self._worker((_PLANNER, launch), launch, None), request)
-        except Refused as refusal:
+        except RequestFailed as refusal:
             raise UsageError(refusal.failure.reason) from None
 
-    def settle(self, launch: Launch, settings: Settings) -> Settled:
+    def settle(self, launch: Launch, settings: Settings) -> ResolvedSettings:
         """Threads that were not asked for are as many as there are cores free."""
-        settled = self.plan(launch, Settle(settings))
+        settled = self.plan(launch, ResolveSettings(settings))
         threads = settled.settings.threads or 1
         if threads > 1 and settled.settings.device == "cpu" and (free := self._free_cores(threads)) < threads:
             if settings.threads is None:
-                settled = self.plan(launch, Settle(replace(settings, threads=max(free, 1))))
+                settled = self.plan(launch, ResolveSettings(replace(settings, threads=max(free, 1))))
                 self._lowered.add(settled.settings.of_process)
                 self._warn(fewer_threads(max(free, 1), threads))
             else:
@@ -149,7 +149,7 @@ class Pool:
         """Return what one page fault costs an operator. It is measured once, in a worker of its own."""
         if (key := (launch, settings.of_process)) not in self._page_fault_us:
             self._page_fault_us[key] = None
-            with contextlib.suppress(Refused, UsageError):
+            with contextlib.suppress(RequestFailed, UsageError):
                 worker = self.worker(launch, replace(settings, device="cpu"), apart="page faults")
                 self._page_fault_us[key] = self.ask(worker, TimePageFault(limit_us))
                 worker.close()
@@ -202,12 +202,12 @@ class Pool:
         try:
             self.ask(worker, Load(launch.load, objects, libraries(launch.preload), folder, launch.tree))
             if settings is not None:
-                self.ask(worker, Enter(settings, launch.leaves_heap_alone))
+                self.ask(worker, ApplySettings(settings, launch.leaves_heap_alone))
                 worker.device = settings.device
             if launch.tests:
                 self.ask(worker, StartTests(launch.tests, launch.tree.root if launch.tree and launch.folder else None))
                 self._running_tests.append(worker)
-        except Refused as refusal:
+        except RequestFailed as refusal:
             raise UsageError(refusal.failure.reason) from None
         finally:
             self.note_sources(launch, worker)
@@ -225,7 +225,7 @@ class Pool:
 
     def note_sources(self, launch: Launch, worker: Worker) -> None:
         if launch.tree and worker.alive and not worker.is_answering:
-            with contextlib.suppress(Refused):
+            with contextlib.suppress(RequestFailed):
                 self.sources[launch] = self.sources.get(launch, Sources()).joined(self.ask(worker, ListSources()))
 
     def note_imports(self, launch: Launch, modules: Iterable[str]) -> None:
@@ -240,7 +240,7 @@ class Pool:
         try:
             while self._running_tests:
                 if (worker := self._running_tests.pop()).alive and not worker.is_answering:
-                    with contextlib.suppress(Refused):
+                    with contextlib.suppress(RequestFailed):
                         self.ask(worker, EndTests(), _CLEANING_SECONDS)
         finally:
             while self._workers:

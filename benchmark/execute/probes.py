@@ -24,13 +24,13 @@ class SingleCalls(Probe):
 
     def take(self, link: JobWorkers, side: int, slices: Slices, round_number: int) -> None:
         record = link.pass_of(side)
-        pace, mine = record.pace, [piece for piece in record.slices if piece.round == round_number]
+        cost, mine = record.cost, [piece for piece in record.slices if piece.round == round_number]
         if all(piece.calls == 1 for piece in mine):
             record.singles_us += [piece.time_us for piece in mine]
-        elif link.can_afford(side, pace.step):
-            fitting = min(_SINGLES_A_ROUND, slices.round_us // max(pace.call_us or 0, 1e-3))
-            calls = sizing.whole_turns(fitting if slices.runs is None else sum(piece.calls for piece in mine), pace)
-            request = requests.TimeSingly(link.slot(side), calls, sizing.untimed_before_few(pace, slices))
+        elif link.can_afford(side, cost.step):
+            fitting = min(_SINGLES_A_ROUND, slices.round_us // max(cost.call_us or 0, 1e-3))
+            calls = sizing.whole_turns(fitting if slices.runs is None else sum(piece.calls for piece in mine), cost)
+            request = requests.TimeSingly(link.slot(side), calls, sizing.untimed_before_few(cost, slices))
             record.singles_us += link.ask(side, request).times_us
 
 
@@ -42,9 +42,9 @@ class CpuTime(Probe):
 
     def take(self, link: JobWorkers, side: int, slices: Slices, round_number: int) -> None:
         record = link.pass_of(side)
-        pace = record.pace
-        if (self.in_every_round or round_number == 0) and link.can_afford(side, 2 * pace.least_calls):
-            calls = sizing.calls_in(slices.round_us, pace)
+        cost = record.cost
+        if (self.in_every_round or round_number == 0) and link.can_afford(side, 2 * cost.least_calls):
+            calls = sizing.calls_in(slices.round_us, cost)
             cpu_us, wall_us = link.ask(side, requests.TimeCpu(link.slot(side), calls))
             record.cpu.cpu_us[round_number] = cpu_us / calls
             if wall_us:
@@ -57,7 +57,7 @@ class MemoryAndWork(Probe):
 
     def take(self, link: JobWorkers, side: int, slices: Slices, round_number: int) -> None:
         record = link.pass_of(side)
-        if round_number == 0 and link.can_afford(side, 2 * record.pace.step):
+        if round_number == 0 and link.can_afford(side, 2 * record.cost.step):
             record.details = link.ask_profiler(side, requests.CountDetails(link.slot(side)))
 
 

@@ -30,7 +30,7 @@ _BOOT = Path(__file__).parent.parent / "worker" / "boot.py"
 _LOG_TAIL_BYTES = 2000
 
 
-class Refused(Exception):
+class RequestFailed(Exception):
     """A request failed. `failure.fatal` says whether it took the worker with it."""
 
     def __init__(self, failure: Failure) -> None:
@@ -75,14 +75,14 @@ class Worker:
             self.is_answering = False
         except TimeoutError:
             self.close()
-            raise Refused(Failure(Status.TIMEOUT, "no answer in time", fatal=True)) from None
+            raise RequestFailed(Failure(Status.TIMEOUT, "no answer in time", fatal=True)) from None
         except (EOFError, ConnectionError):
             words = self.censor(_last_words(self._log, self._printed))
-            raise Refused(Failure(Status.CRASHED, _cause_of_death(self.close(), words), fatal=True)) from None
+            raise RequestFailed(Failure(Status.CRASHED, _cause_of_death(self.close(), words), fatal=True)) from None
         if isinstance(reply, Failure):
             if reply.fatal:
                 self.close()
-            raise Refused(reply._replace(reason=self.censor(reply.reason)))
+            raise RequestFailed(reply._replace(reason=self.censor(reply.reason)))
         return reply
 
     def signal(self, number: int) -> None:

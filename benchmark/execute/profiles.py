@@ -48,14 +48,14 @@ class OperatorTimes(Probe):
 
     def profile(self, link: JobWorkers, side: int, slices: Slices, round_number: int) -> None:
         record = link.pass_of(side)
-        pace = record.pace
+        cost = record.cost
         if not self.is_due(link.records[side], record, round_number):
             return
         record.profile.rounds.add(round_number)
-        if not link.can_afford(side, pace.step):
+        if not link.can_afford(side, cost.step):
             return
         # A cost that only some calls pay must be in the profile, or its share would be guessed from the others.
-        group = pace.step * min(pace.stretch, _LONGEST_STRETCH)
+        group = cost.step * min(cost.stretch, _LONGEST_STRETCH)
 
         def take(calls: float, best: bool = False) -> None:
             profiled = link.ask_profiler(side, requests.Profile(link.slot(side), max(int(calls) // group, 1) * group))
@@ -63,8 +63,8 @@ class OperatorTimes(Probe):
             if profiled.stand_in:
                 link.records[side].note(profiled.stand_in.flag)
 
-        call_us = max(pace.call_us or 0, 1e-3)
-        calls = min(PROFILED_CALLS if pace.most_calls != 1 else 3, slices.round_us // call_us)
+        call_us = max(cost.call_us or 0, 1e-3)
+        calls = min(PROFILED_CALLS if cost.most_calls != 1 else 3, slices.round_us // call_us)
         take(calls)
         # Starting the profiler can set the heap growing again, and then the first calls take page faults.
         for more in _MORE_PROFILED_CALLS:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from benchmark.core import requests
 from benchmark.core.dtypes import dtype_of
 from benchmark.core.limits import Limit, Peak, size_class
-from benchmark.core.messages import Agreement, Difference, Facts
+from benchmark.core.messages import Agreement, CaseFacts, Difference
 from benchmark.core.vocabulary import Flag
 from benchmark.execute.job_workers import JobWorkers
 from benchmark.execute.jobs import PassRecord, SideRecord
@@ -37,8 +37,8 @@ def bytes_to_move(record: PassRecord, others: Sequence[PassRecord]) -> int:
 
 def bytes_in_doubt(record: PassRecord, sides: Sequence[PassRecord]) -> int | None:
     """Return what a call has to move, if it is so quick that the machine's peak should be asked."""
-    size, call_us = bytes_to_move(record, sides), record.pace.call_us
-    if not call_us or call_us * _MUCH_QUICKER > max(side.pace.call_us or 0 for side in sides):
+    size, call_us = bytes_to_move(record, sides), record.cost.call_us
+    if not call_us or call_us * _MUCH_QUICKER > max(side.cost.call_us or 0 for side in sides):
         return None
     return size if size / 1000 / call_us > _SURELY_POSSIBLE_GB_PER_S else None
 
@@ -86,7 +86,7 @@ def _difference(link: JobWorkers, side: int, first: SideRecord, other: SideRecor
     return found
 
 
-def _lacks_randomness(link: JobWorkers, side: int, first: Facts, other: Facts) -> bool:
+def _lacks_randomness(link: JobWorkers, side: int, first: CaseFacts, other: CaseFacts) -> bool:
     """Return whether a side always gives one answer where the first is random. It may have a generator of its own."""
     is_plain = other.agreement != Agreement.SHAPE
     return first.is_random and is_plain and link.ask(side, requests.IsRepeatable(link.slot(side)))

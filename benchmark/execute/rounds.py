@@ -9,12 +9,12 @@ import random
 from collections.abc import Sequence
 from dataclasses import replace
 
-from benchmark.core.messages import Timing, Turn
+from benchmark.core.messages import SliceOrder, Timing
 from benchmark.core.noise import CONTENDED
 from benchmark.core.slices import Slice, round_medians
 from benchmark.execute import conditions, round_checks, sizing
 from benchmark.execute.job_workers import SideFailed
-from benchmark.execute.jobs import Check, Measurement, OutOfTime, Pace, PassRecord
+from benchmark.execute.jobs import CallCost, Check, Measurement, OutOfTime, PassRecord
 from benchmark.execute.plan import Plan
 from benchmark.execute.pool import Pool
 from benchmark.execute.visits import Visits
@@ -68,8 +68,8 @@ class _Round:
     def _is_due(self, record: PassRecord) -> bool:
         return record.is_open and not (record.slices and record.slices[-1].round == self.number)
 
-    def _pace(self, side: int) -> Pace:
-        return self._pass(side).pace
+    def _cost(self, side: int) -> CallCost:
+        return self._pass(side).cost
 
     def _shuffled(self, sides: Sequence[int]) -> list[int]:
         return self.order.sample(sides, len(sides))
@@ -102,10 +102,10 @@ class _Round:
             round_checks.compare_with_first(self.link, sides, after_change=is_guarded)
         return sides
 
-    def _one_lap(self, side: int) -> Turn:
+    def _one_lap(self, side: int) -> SliceOrder:
         """A side that repeats makes the same calls, once it has seen them all."""
-        step = self._pace(side).step
-        return Turn(side, max(step - 1, 1), _LAPS * step if self.records[side].side.subject.repeat else 0)
+        step = self._cost(side).step
+        return SliceOrder(side, max(step - 1, 1), _LAPS * step if self.records[side].side.subject.repeat else 0)
 
     def _open(self, side: int) -> bool:
         opened, record = self.link.open(side), self._pass(side)
@@ -115,9 +115,9 @@ class _Round:
         self.records[side].facts = opened.facts
         record.first_us.setdefault(self.number, opened.first_us)
         record.compiled = record.compiled or opened.compiled
-        pace = record.pace
-        pace.step, pace.most_calls, pace.untimed_us = opened.step, opened.most_calls, opened.untimed_us
-        pace.wait_us = opened.wait_us
+        cost = record.cost
+        cost.step, cost.most_calls, cost.untimed_us = opened.step, opened.most_calls, opened.untimed_us
+        cost.wait_us = opened.wait_us
         return True
 
     # Slices
@@ -127,17 +127,17 @@ class _Round:
         for side in self._shuffled(sides):
             if self._warm_up(side, alone=len(sides) == 1):
                 return
-        sizes = sizing.slice_sizes([*map(self._pace, sides)], self.slices, self.plan.rounds, self.number)
+        sizes = sizing.slice_sizes([*map(self._cost, sides)], self.slices, self.plan.rounds, self.number)
         untimed = [max(self._untimed(side, sides), self._least_untimed(side)) for side in sides]
         turns = [
-            Turn(sides[index], calls[index], untimed[index])
+            SliceOrder(sides[index], calls[index], untimed[index])
             for calls in zip(*sizes, strict=False)
             for index in self._shuffled(range(len(sides)))
         ]
         timings = self._time_across_change(turns, sides) if is_guarded else self.link.time(turns)
         deadline = self.clock() + _SETTLING_SECONDS
         may_repeat = self.slices.runs is None or all(
-            0 < self._pace(side).cost_us < self.slices.slow_us for side in sides
+            0 < self._cost(side).cost_us < self.slices.slow_us for side in sides
         )
         for attempt in range(_SETTLING_ATTEMPTS if may_repeat else 0):
             is_early = attempt < _ATTEMPTS
@@ -149,10 +149,10 @@ class _Round:
 
     def _changes_values(self, sides: list[int]) -> bool:
         """That takes two more calls of each side, and sides apart send their outputs through a pipe."""
-        is_cheap = self.measurement.shares_process and all(self._pace(n).cost_us < self.slices.slow_us for n in sides)
+        is_cheap = self.measurement.shares_process and all(self._cost(n).cost_us < self.slices.slow_us for n in sides)
         return (is_cheap and self.plan.rounds.enough_seconds == math.inf) or self.number < round_checks.LEAST_REACTIONS
 
-    def _time_across_change(self, turns: list[Turn], sides: list[int]) -> list[Timing]:
+    def _time_across_change(self, turns: list[SliceOrder], sides: list[int]) -> list[Timing]:
         if not self._changes_values(sides):
             return self.link.time(turns)
         half = len(turns) // len(sides) // 2 * len(sides)
@@ -163,60 +163,60 @@ class _Round:
 
     def _warm_up(self, side: int, alone: bool) -> bool:
         """Return true if the calibration has turned out to be this round's only slice."""
-        record, pace, slices = self._pass(side), self._pace(side), self.plan.slices
-        made: list[tuple[Turn, Timing]] = []
+        record, cost, slices = self._pass(side), self._cost(side), self.plan.slices
+        made: list[tuple[SliceOrder, Timing]] = []
 
         def time_us(calls: int) -> float:
-            made.append((turn := Turn(side, calls), self.link.time([turn])[0]))
+            made.append((turn := SliceOrder(side, calls), self.link.time([turn])[0]))
             return made[-1][1].time_us
 
         if slices.warmup is not None and slices.warmup > 1:  # the first call counts as one
-            pace.call_us = time_us(slices.warmup - 1) / (slices.warmup - 1)
+            cost.call_us = time_us(slices.warmup - 1) / (slices.warmup - 1)
         # A few calls after a sleep take several times as long as in a steady loop, and would misjudge a quick call.
-        is_rough = not record.slices and (pace.call_us or record.first_us[self.number]) < _SLOW_FIRST_US
-        is_unknown = pace.call_us is None and None in (slices.warmup, slices.runs)
-        if (is_rough and pace.cost_us < slices.slow_us) or is_unknown:
-            pace.call_us = sizing.calibrate(time_us, pace, slices)
+        is_rough = not record.slices and (cost.call_us or record.first_us[self.number]) < _SLOW_FIRST_US
+        is_unknown = cost.call_us is None and None in (slices.warmup, slices.runs)
+        if (is_rough and cost.cost_us < slices.slow_us) or is_unknown:
+            cost.call_us = sizing.calibrate(time_us, cost, slices)
             turn, timing = made[-1]
             is_slice = alone and slices.runs is None and timing.time_us >= slices.round_us
             if is_slice and timing.waiting < CONTENDED and not self._heap_grew([turn], [timing]):
                 self._keep([turn], [timing])
                 return True
-        elif slices.warmup is None and pace.call_us is not None and pace.cost_us < slices.slow_us:
-            time_us(sizing.calls_in(slices.slice_us, replace(pace, stretch=1)))
+        elif slices.warmup is None and cost.call_us is not None and cost.cost_us < slices.slow_us:
+            time_us(sizing.calls_in(slices.slice_us, replace(cost, stretch=1)))
         return False
 
     def _untimed(self, side: int, sides: list[int]) -> int:
         """Return the calls that bring a side's code and data back into the caches after another side's turn."""
-        pace, workers = self._pace(side), self.link.workers
-        if len(sides) == 1 or self.records[side].side.settings.cache == "cold" or pace.untimed_us:
+        cost, workers = self._cost(side), self.link.workers
+        if len(sides) == 1 or self.records[side].side.settings.cache == "cold" or cost.untimed_us:
             return 0
         if any(workers[other] is not workers[side] for other in sides):
-            return sizing.waking_calls(pace)
+            return sizing.waking_calls(cost)
         is_alike = len({facts.resolved for other in sides if (facts := self.records[other].facts)}) == 1
-        is_slow = all(self._pace(other).cost_us > self.slices.slice_us for other in sides)
-        return 0 if is_alike and is_slow else pace.step
+        is_slow = all(self._cost(other).cost_us > self.slices.slice_us for other in sides)
+        return 0 if is_alike and is_slow else cost.step
 
     def _least_untimed(self, side: int) -> int:
-        pace, slices = self._pace(side), self.plan.slices
-        least = min(slices.untimed_calls, int(slices.round_us / (pace.cost_us or 1)))
-        return max(least, sizing.untimed_before_few(pace, slices))
+        cost, slices = self._cost(side), self.plan.slices
+        least = min(slices.untimed_calls, int(slices.round_us / (cost.cost_us or 1)))
+        return max(least, sizing.untimed_before_few(cost, slices))
 
-    def _heap_grew(self, turns: Sequence[Turn], timings: Sequence[Timing]) -> bool:
+    def _heap_grew(self, turns: Sequence[SliceOrder], timings: Sequence[Timing]) -> bool:
         """Return whether the heap was still growing. A program takes those page faults once, not in each call."""
         grew: dict[int, list[bool]] = {}
         for turn, timing in zip(turns, timings, strict=True):
-            spent_us = timing.time_us + turn.calls * self._pace(turn.slot).untimed_us
+            spent_us = timing.time_us + turn.calls * self._cost(turn.slot).untimed_us
             grew.setdefault(turn.slot, []).append(timing.growth_faults * _FAULT_US > spent_us / 20)
         return any(sum(slices) * 3 >= len(slices) for slices in grew.values())
 
-    def _as_slice(self, turn: Turn, timing: Timing) -> Slice:
+    def _as_slice(self, turn: SliceOrder, timing: Timing) -> Slice:
         process = self.measurement.process_of(self.number, self.plan.rounds)
         return timing.as_slice(
             self.layout if self.measurement.job.has_two_interpreters else process, self.number, turn.calls
         )
 
-    def _keep(self, turns: Sequence[Turn], timings: Sequence[Timing]) -> None:
+    def _keep(self, turns: Sequence[SliceOrder], timings: Sequence[Timing]) -> None:
         self.link.watch_gpu(sorted({turn.slot for turn in turns}), self.number)
         for turn, timing in zip(turns, timings, strict=True):
             self._pass(turn.slot).slices.append(self._as_slice(turn, timing))
@@ -225,7 +225,7 @@ class _Round:
             waited = [one.waiting >= CONTENDED for turn, one in zip(turns, timings, strict=True) if turn.slot == side]
             if _SPOILING * sum(waited) > len(waited):
                 record.disturbances.contended.add(self.number)
-            record.pace.call_us = min(round_medians(record.slices))  # a disturbed round must not shrink the next
+            record.cost.call_us = min(round_medians(record.slices))  # a disturbed round must not shrink the next
 
     def _sample_returning(self, sides: list[int]) -> None:
         """Time the sides in the second state of glibc's heap, where that could change an interval or a verdict."""

@@ -20,7 +20,7 @@ from benchmark.execute.pool import Pool
 from benchmark.execute.probes import Instructions
 from benchmark.execute.profiles import profile_accelerators
 from benchmark.execute.rounds import run_round
-from benchmark.execute.speed import Memory, Speed
+from benchmark.execute.speed import CoreSpeed, SavedSpeeds
 from benchmark.execute.visits import Visits
 
 _MOST_JOBS = 400
@@ -84,7 +84,7 @@ def _time(
         yield [*timed.values()]
 
 
-def _price_page_faults(pool: Pool, sides: Sequence[SideRecord], speed: Speed) -> None:
+def _price_page_faults(pool: Pool, sides: Sequence[SideRecord], speed: CoreSpeed) -> None:
     for record in sides:
         if any(one.best and one.best.page_faults for one in record.passes.values()):
             record.page_fault_us = pool.page_fault_us(
@@ -104,7 +104,7 @@ class _Scheduler:
                 record.note(Flag.IN_PROCESS)
             if pool.has_fewer_threads(record.side.settings):
                 record.note(Flag.FEWER_THREADS)
-        self.speed = Speed(Memory(self.waiting[0].sides[0].environment) if plan.best_times and jobs else None)
+        self.speed = CoreSpeed(SavedSpeeds(self.waiting[0].sides[0].environment) if plan.best_times and jobs else None)
         self.visits = Visits(pool, plan, self.speed)
         self.least_round_seconds = plan.best_times.least_round_seconds if plan.best_times else 0
         self.batch: list[Measurement] = []
@@ -138,7 +138,7 @@ class _Scheduler:
         for measurement in unlucky if self.plan.slices.runs is None and not self.has_budget else ():
             records = [record for side in measurement.sides for record in side.passes.values() if record.is_open]
             if records and all(
-                record.pace.cost_us * record.pace.least_calls < sizing.LONGEST_VISITED_US for record in records
+                record.cost.cost_us * record.cost.least_calls < sizing.LONGEST_VISITED_US for record in records
             ):
                 measurement.least_rounds = measurement.rounds + _QUIET_PROCESSES
                 self.waiting.append(measurement)
@@ -233,13 +233,13 @@ class _Scheduler:
         plan = self.plan
         going = [side for side in measurement.sides if any(record.is_open for record in side.passes.values())]
         records = [record for side in going for record in side.passes.values() if record.is_open]
-        wanted = sizing.rounds_for([record.pace for record in records], plan.slices, plan.rounds)
+        wanted = sizing.rounds_for([record.cost for record in records], plan.slices, plan.rounds)
         wanted += min(max((len(record.disturbances.throttled) for record in records), default=0), plan.rounds.extra)
         if plan.best_times and plan.slices.runs is None and self.has_budget:
             wanted = plan.rounds.count * _MOST_BOUGHT
         elif plan.best_times and plan.slices.runs is None and len(measurement.sides) == 1:
             is_cheap = all(
-                record.pace.cost_us * record.pace.least_calls < sizing.LONGEST_VISITED_US for record in records
+                record.cost.cost_us * record.cost.least_calls < sizing.LONGEST_VISITED_US for record in records
             )
             if (
                 is_cheap

@@ -35,7 +35,7 @@ def speeds_folder() -> Path:
     return files.cache_folder() / "speeds"
 
 
-class Memory:
+class SavedSpeeds:
     """The full speeds of one machine's latest runs. Nothing depends on the file: a run without it knows less."""
 
     def __init__(self, environment: Mapping[str, Any]) -> None:
@@ -59,10 +59,10 @@ class Memory:
             files.write_text(self._path, json.dumps([*self._runs(), (time.time(), quick_us)][-_REMEMBERED_RUNS:]))
 
 
-class Speed:
+class CoreSpeed:
     """What is known so far of an undisturbed core at its usual clock."""
 
-    def __init__(self, memory: Memory | None = None) -> None:
+    def __init__(self, memory: SavedSpeeds | None = None) -> None:
         self.calm_share: float | None = None  # of the slices that have met it, once there are enough to tell
         self.gaps: list[float] = []  # between the processes of each finished pass
         self._memory, self._recalled_us = memory, memory.recall_us() if memory else None

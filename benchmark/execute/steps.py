@@ -21,7 +21,7 @@ from benchmark.execute.job_workers import SideFailed
 from benchmark.execute.jobs import Job, Measurement, OutOfTime, PassRecord, SideRecord
 from benchmark.execute.plan import Plan
 from benchmark.execute.pool import Pool
-from benchmark.execute.processes import Refused
+from benchmark.execute.processes import RequestFailed
 from benchmark.rules.weights import bytes_of, weight_bytes
 
 _REPLAYS = 4
@@ -81,7 +81,7 @@ def _replay_part(pool: Pool, part: Sequence[Measurement], direction: str, plan: 
         for number in range(_REPLAYS):
             pool.retire_workers()
             pool.layout = number % plan.rounds.layouts
-            with contextlib.suppress(Refused, SideFailed):
+            with contextlib.suppress(RequestFailed, SideFailed):
                 replays += filter(None, [_replay(pool, part, direction, plan, number, limit_us)])
     finally:
         for measurement, found in zip(part, zip(*replays, strict=True), strict=False):
@@ -98,7 +98,7 @@ def _replay(
     """Return each case's slice and single times from one replay, or nothing if other work has spoilt it."""
     records = [measurement.sides[0] for measurement in part]
     counts = [record.side.subject.count or 1 for record in records]
-    step_us = sum(count * _pass(one, direction).pace.cost_us for count, one in zip(counts, part, strict=True))
+    step_us = sum(count * _pass(one, direction).cost.cost_us for count, one in zip(counts, part, strict=True))
     share = min(_MOST_STEP_US / max(step_us, 1), _MOST_STEP_CALLS / sum(counts), 1)
     all_bytes = sum(count * weight_bytes(one.side.subject) for count, one in zip(counts, records, strict=True))
     copies_a_call = conditions.cold_bytes(records[0]) / max(all_bytes, 1)

@@ -11,7 +11,7 @@ from benchmark.core.messages import Failure
 from benchmark.core.slices import Slice, by_round
 from benchmark.core.vocabulary import Flag, Status
 from benchmark.execute.jobs import PassRecord, SideRecord
-from benchmark.execute.speed import Speed
+from benchmark.execute.speed import CoreSpeed
 
 WITHHELD = "withheld, since other work held the cores"
 
@@ -22,12 +22,12 @@ def usable_slices(record: PassRecord) -> list[Slice]:
     return record.visits + [piece for piece in slices if piece.time_us >= noise.SHORTEST_SLICE_US or not record.visits]
 
 
-def quiet_processes(record: PassRecord, speed: Speed) -> int:
+def quiet_processes(record: PassRecord, speed: CoreSpeed) -> int:
     """Count the processes in which the pass has met an undisturbed core."""
     return len({piece.process for piece in usable_slices(record) if speed.is_quick(piece)})
 
 
-def was_unlucky(side: SideRecord, speed: Speed) -> bool:
+def was_unlucky(side: SideRecord, speed: CoreSpeed) -> bool:
     """Return whether a pass of this side has its best time from a core that was far from its full speed."""
     bests = [record.best for record in side.passes.values() if record.best and record.slices]
     is_far = any(best.reference_us > noise.SHARED_CORE_FACTOR * speed.quick_us for best in bests)
@@ -50,7 +50,7 @@ def drop_throttled(sides: Sequence[SideRecord]) -> None:
             record.singles_us = []  # nothing tells which of these were spoilt
 
 
-def conclude(sides: Sequence[SideRecord], speed: Speed) -> None:
+def conclude(sides: Sequence[SideRecord], speed: CoreSpeed) -> None:
     """Drop what was timed while threads waited for a core, and find the best times in the rest."""
     gaps = (gap_of(usable_slices(record), speed.quick_us) for side in sides for record in side.passes.values())
     speed.gaps += [gap for gap in gaps if gap is not None]
@@ -60,7 +60,7 @@ def conclude(sides: Sequence[SideRecord], speed: Speed) -> None:
     find_best_times(sides, speed)
 
 
-def find_best_times(sides: Sequence[SideRecord], speed: Speed) -> None:
+def find_best_times(sides: Sequence[SideRecord], speed: CoreSpeed) -> None:
     """Give each pass its best time, with an interval from what the run knows of the machine so far."""
     factor = noise_factor(speed.gaps, speed.calm_share)
     for side in sides:

@@ -20,7 +20,7 @@ from benchmark.execute.job_workers import JobWorkers, SideFailed
 from benchmark.execute.jobs import PassRecord, SideRecord
 from benchmark.execute.plan import Plan
 from benchmark.execute.pool import Pool
-from benchmark.execute.speed import Speed
+from benchmark.execute.speed import CoreSpeed
 
 _PATIENCE_SECONDS = 0.03  # of one request, for a quick core
 _TRIES = 3  # for each visit that is wanted; a quick spell may end in the middle of one
@@ -48,7 +48,7 @@ class _Visited:
 
 
 class Visits:
-    def __init__(self, pool: Pool, plan: Plan, speed: Speed) -> None:
+    def __init__(self, pool: Pool, plan: Plan, speed: CoreSpeed) -> None:
         self._clock, self._plan, self._speed = pool.clock, plan, speed
         self._held: list[_Visited] = []
 
@@ -58,7 +58,7 @@ class Visits:
         one, slot = record.passes[link.direction], link.slot(side)
         self._speed.note_slices(piece for piece in one.slices if piece.round == one.slices[-1].round)
         best_times = self._plan.best_times
-        wanted = best_times and sizing.visits_for(one.pace, self._plan.slices, best_times, self._speed.is_calm)
+        wanted = best_times and sizing.visits_for(one.cost, self._plan.slices, best_times, self._speed.is_calm)
         if not wanted or record.side.settings.device != "cpu":  # a slice must be long beside the wait for a device
             return
         held = link.ask(side, requests.Hold(slot, _peak_bytes(record))) if record.side.is_light else None
@@ -111,7 +111,7 @@ class Visits:
     def _visit(self, visited: _Visited, patience: float, insist: bool = False) -> bool:
         """False if the core was slow, and so nothing was timed."""
         one, visited.link.direction = visited.one, visited.direction
-        calls, limit_us = sizing.calls_in(sizing.VISIT_SLICE_US, one.pace), quick_limit_us(self._speed.quick_us)
+        calls, limit_us = sizing.calls_in(sizing.VISIT_SLICE_US, one.cost), quick_limit_us(self._speed.quick_us)
         request = requests.Visit(visited.number, visited.is_held, calls, limit_us, patience, insist)
         if (found := visited.link.ask(visited.side, request)) is None:
             return False

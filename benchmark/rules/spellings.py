@@ -28,7 +28,7 @@ _MOST_UNROLLED, _MOST_EXPONENT, _MOST_BROADCAST = 4, 32, 16
 
 
 @dataclass(frozen=True)
-class Spelling:
+class RewriteRule:
     example: str
     instead: str | Callable[..., str | None]  # a function takes the names that it needs
     caveat: str | None = None
@@ -42,19 +42,19 @@ class Spelling:
         return f"{name}=T(" not in self.example
 
 
-USER_SPELLINGS: list[Spelling] = []
+USER_REWRITE_RULES: list[RewriteRule] = []
 
 
 def spelling(example: str, instead: str, caveat: str | None = None) -> None:
     """Lets `advise` try `instead` wherever it finds the operators of `example`. Tensors are called x, y, z and w."""
-    added = Spelling(example, instead, caveat)
+    added = RewriteRule(example, instead, caveat)
     names_in(instead), added.example_call  # a mistake shows here
-    USER_SPELLINGS.append(added)
+    USER_REWRITE_RULES.append(added)
 
 
-def _line(example: str, instead: Any, caveat: str | None = None, each: str = "$") -> Iterator[Spelling]:
+def _line(example: str, instead: Any, caveat: str | None = None, each: str = "$") -> Iterator[RewriteRule]:
     for word in each.split():
-        yield Spelling(example.replace("$", word), instead.replace("$", word) if each != "$" else instead, caveat)
+        yield RewriteRule(example.replace("$", word), instead.replace("$", word) if each != "$" else instead, caveat)
 
 
 def _power(exponent: float, fraction: float = 0) -> str | None:
@@ -263,4 +263,4 @@ _LINES = (
         "stack([x] * repeats, dim % len(shape) + 1).flatten(dim % len(shape), dim % len(shape) + 1)",
     ),
 )
-SPELLINGS = [one for line in _LINES for one in line]
+REWRITE_RULES = [one for line in _LINES for one in line]

@@ -23,7 +23,7 @@ def parse_profiler_dump(operator_name: str, profiler_dump: Any) -> dict[str, flo
     if profiler_dump is None or (isinstance(profiler_dump, str | bytes) and not profiler_dump):
         raise UsageError("the profiler dump is empty")
     # A row that has the very name asked for stays apart from its relatives, such as elemwise_add from broadcast_add.
-    summary = reading.read(profiler_dump, reading.Request(alias={operator_name: operator_name})).summary
+    summary = reading.read(profiler_dump, reading.DumpOptions(alias={operator_name: operator_name})).summary
     for warning in summary.warnings:
         warnings.warn(warning, stacklevel=2)
     found = {f"max_storage_mem_alloc_{device}": size for device, size in summary.memory_kb.items()}

@@ -18,21 +18,21 @@ from torch import Tensor
 
 from benchmark.core import requests
 from benchmark.core.errors import UsageError
-from benchmark.core.messages import Settled
+from benchmark.core.messages import ResolvedSettings
 from benchmark.core.settings import Settings
 from benchmark.rules.rule import Rule
 from benchmark.rules.user_rules import USER_RULES
 from benchmark.worker import loading, process_state, serve, switches
 from benchmark.worker.calls import prepared, set_up
-from benchmark.worker.calls.lent import Lent, state_of
+from benchmark.worker.calls.lent import BorrowedTensor, state_of
 from benchmark.worker.conversation import with_room_for_frames
 from benchmark.worker.devices import device_for
 
 
 @cache
-def _settled(settings: Settings) -> Settled:
+def _settled(settings: Settings) -> ResolvedSettings:
     """Describing a machine takes milliseconds, or with a GPU a tenth of a second."""
-    return serve.settle(requests.Settle(settings))
+    return serve.settle(requests.ResolveSettings(settings))
 
 
 class CallersProcess:
@@ -52,8 +52,8 @@ class CallersProcess:
             stack.enter_context(torch.enable_grad())
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             stack.enter_context(process_state.left_to_users_code())
-            lent = {name: Lent(tensor) for name, tensor in self._tensors.items()}
-            for tensor in (*lent.values(), *map(Lent, state_of(self._others))):
+            lent = {name: BorrowedTensor(tensor) for name, tensor in self._tensors.items()}
+            for tensor in (*lent.values(), *map(BorrowedTensor, state_of(self._others))):
                 stack.callback(tensor.give_back)
             stack.enter_context(patch.dict(loading.TENSORS, lent))
             stack.callback(_forget_rules, self._rules)
@@ -68,7 +68,7 @@ class CallersProcess:
             loading.load(source)
         slots = serve.Slots()
         table = serve.answers(slots) | {
-            **requests.Settle.by(lambda ask: self._settle(ask.settings)),
+            **requests.ResolveSettings.by(lambda ask: self._settle(ask.settings)),
             **requests.Release.by(lambda ask: slots.release_gently(ask.keep_slots)),
         }
 
@@ -79,7 +79,7 @@ class CallersProcess:
 
         return answer
 
-    def _settle(self, settings: Settings) -> Settled:
+    def _settle(self, settings: Settings) -> ResolvedSettings:
         if settings.allocator != "system" or settings.flush_denormal:
             name = "flush_denormal" if settings.flush_denormal else "allocator"
             raise UsageError(f"{name} cannot be taken back in this process; leave it out, or isolate=False")

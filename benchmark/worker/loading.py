@@ -20,10 +20,10 @@ from benchmark.core.files import is_code_file
 from benchmark.core.messages import UserObjects
 from benchmark.rules.user_rules import USER_RULES
 from benchmark.worker import tampering
-from benchmark.worker.calls.lent import Lent
+from benchmark.worker.calls.lent import BorrowedTensor
 
 MODULES: dict[str, ModuleType] = {}  # by the prefix that calls use
-TENSORS: dict[str, bytes | Lent] = {}  # pickled, or the caller's own
+TENSORS: dict[str, bytes | BorrowedTensor] = {}  # pickled, or the caller's own
 
 
 def receive(user_objects: UserObjects) -> None:

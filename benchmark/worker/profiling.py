@@ -11,7 +11,7 @@ from torch.autograd import profiler
 
 from benchmark import torch_private
 from benchmark.core.garbage import without_collection
-from benchmark.core.messages import MARKER, Details, Profiled
+from benchmark.core.messages import MARKER, MemoryAndWorkCounts, Profiled
 from benchmark.dumps.records import KERNEL, lost_launches, raw_events
 from benchmark.worker.calls.program import Frame
 from benchmark.worker.device_timer import time_on_device
@@ -79,16 +79,16 @@ def trace(workload: Workload, calls: int) -> Profiled:
     return Profiled(records, calls_us, device.wait is None)
 
 
-def memory(workload: Workload) -> Details:
+def memory(workload: Workload) -> MemoryAndWorkCounts:
     """What one call allocates beyond its inputs; for a rotation, the call that needs most."""
     with workload.mode():
         found = [_memory(workload, burst) for burst in workload.bursts(workload.turns, singly=True)]
     return max(found, key=lambda item: item.peak_bytes or 0)
 
 
-def _memory(workload: Workload, burst: Iterable[Frame]) -> Details:
+def _memory(workload: Workload, burst: Iterable[Frame]) -> MemoryAndWorkCounts:
     if workload.device.type != "cpu":
-        return Details(workload.device.peak_bytes(lambda: workload.loop(burst, workload.clock, None)))
+        return MemoryAndWorkCounts(workload.device.peak_bytes(lambda: workload.loop(burst, workload.clock, None)))
     with session(profile_memory=True) as profiled:
         workload.loop(burst, workload.clock, None)
     events = [event for event in profiled.kineto_results.events() if event.name() == "[memory]"]
@@ -97,4 +97,4 @@ def _memory(workload: Workload, burst: Iterable[Frame]) -> Details:
     for size in sizes:
         held += size
         peak = max(peak, held)
-    return Details(peak, sum(size > 0 for size in sizes), max([0, *sizes]))
+    return MemoryAndWorkCounts(peak, sum(size > 0 for size in sizes), max([0, *sizes]))

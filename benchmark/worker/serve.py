@@ -17,10 +17,19 @@ from benchmark.core.backend_names import has_own_runtime
 from benchmark.core.cases import Case
 from benchmark.core.channel import Channel
 from benchmark.core.errors import UsageError, describe
-from benchmark.core.messages import Details, Difference, Failure, Opened, Reaction, Replayed, Settled, Timing
+from benchmark.core.messages import (
+    Difference,
+    Failure,
+    MemoryAndWorkCounts,
+    Opened,
+    Reaction,
+    Replayed,
+    ResolvedSettings,
+    Timing,
+)
 from benchmark.core.rungs import USER_RUNGS
 from benchmark.core.vocabulary import Status
-from benchmark.rules.spellings import SPELLINGS, USER_SPELLINGS, Spelling
+from benchmark.rules.spellings import REWRITE_RULES, USER_REWRITE_RULES, RewriteRule
 from benchmark.worker import (
     allocator,
     behaviour,
@@ -83,8 +92,8 @@ def answers(slots: Slots) -> Answers:
         **requests.EndTests.by(lambda ask: None),
         **requests.ListTests.by(lambda ask: _pytest_session().list_tests()),
         **requests.FindUnknown.by(lambda ask: [*map(_why_unknown, ask.cases)]),
-        **requests.Settle.by(settle),
-        **requests.Enter.by(lambda ask: process_state.enter(ask.settings, ask.leaves_heap_alone)),
+        **requests.ResolveSettings.by(settle),
+        **requests.ApplySettings.by(lambda ask: process_state.enter(ask.settings, ask.leaves_heap_alone)),
         **requests.WarmUpDevice.by(lambda ask: warm_up(ask.device, ask.seconds)),
         **requests.SelectCases.by(lambda ask: selection.select(ask.selection, ask.dtype)),
         **requests.IdentifyCases.by(_identify),
@@ -118,7 +127,7 @@ def answers(slots: Slots) -> Answers:
         **requests.ListNodes.by(lambda ask: capture.nodes_of(ask.origin)),
         **requests.SaveRange.by(lambda ask: save_range(ask.origin, ask.span, ask.path)),
         **Verifier().answers(),
-        **requests.AuditSpellings.by(lambda ask: audit([*ask.spellings, *USER_SPELLINGS], ask.settings)),
+        **requests.AuditRewriteRules.by(lambda ask: audit([*ask.spellings, *USER_REWRITE_RULES], ask.settings)),
         **requests.Propose.by(lambda ask: propose(ask.case, ask.settings, ask.seed, _spellings(ask.spellings))),
         **requests.SurveyStep.by(lambda ask: survey(ask.case, ask.settings, ask.seed, _spellings(ask.spellings))),
         **requests.ListUserRungs.by(lambda ask: list(USER_RUNGS)),
@@ -142,14 +151,16 @@ def _load(ask: requests.Load) -> None:
         loading.load(source)
 
 
-def settle(ask: requests.Settle) -> Settled:
+def settle(ask: requests.ResolveSettings) -> ResolvedSettings:
     settled = process_state.settle(ask.settings)
     controls_heap = settled.allocator == "warm" or heap.can_be_steered()
-    return Settled(settled, environment.describe(settled), unit_of(str(settled.device)), accelerators(), controls_heap)
+    return ResolvedSettings(
+        settled, environment.describe(settled), unit_of(str(settled.device)), accelerators(), controls_heap
+    )
 
 
-def _spellings(programs: Sequence[Spelling]) -> list[Spelling]:
-    return [*programs, *USER_SPELLINGS, *SPELLINGS]
+def _spellings(programs: Sequence[RewriteRule]) -> list[RewriteRule]:
+    return [*programs, *USER_REWRITE_RULES, *REWRITE_RULES]
 
 
 def _identify(ask: requests.IdentifyCases) -> list[Case]:
@@ -223,11 +234,11 @@ class Slots(dict[int, Subject]):
     def replay_step(self, ask: requests.ReplayStep) -> list[Replayed]:
         return replay.replay([self[slot] for slot in ask.slots], ask.order, ask.seconds, ask.limit_us, ask.patience)
 
-    def details(self, ask: requests.CountDetails) -> Details:
+    def details(self, ask: requests.CountDetails) -> MemoryAndWorkCounts:
         subject = self[ask.slot]
         counted = subject.work()
         is_seen = not has_own_runtime(subject.settings.backend)  # torch's profiler sees only torch's allocations
-        return (profiling.memory(subject.workload) if is_seen else Details())._replace(work=counted)
+        return (profiling.memory(subject.workload) if is_seen else MemoryAndWorkCounts())._replace(work=counted)
 
     def change_values(self, ask: requests.ChangeValues) -> list[Reaction | None]:
         return new_values.change_values([self[slot] for slot in ask.slots], ask.variant, ask.fixed)

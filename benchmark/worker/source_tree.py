@@ -73,8 +73,8 @@ class _TreeFinder:
     def _refuse_if_compiled(self, spec: ModuleSpec) -> ModuleSpec:
         if str(spec.origin).endswith(tuple(EXTENSION_SUFFIXES)):
             _unbuilt.add(spec.name)
-            cure = "pass a --build that makes it in place" if self._tree.is_checkout else "build it in each side's tree"
-            raise ModuleNotFoundError(f"No module named {spec.name!r}, which is compiled; {cure}", name=spec.name)
+            fix = "pass a --build that makes it in place" if self._tree.is_checkout else "build it in each side's tree"
+            raise ModuleNotFoundError(f"No module named {spec.name!r}, which is compiled; {fix}", name=spec.name)
         return spec
 
     def _usual(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from benchmark.core.messages import SingleTimes, Timing, Turn
+from benchmark.core.messages import SingleTimes, SliceOrder, Timing
 from benchmark.core.noise import CONTENDED
 from benchmark.worker import heap, host, switches
 from benchmark.worker.calls.program import Clock, Frame, Loop
@@ -150,7 +150,9 @@ def waiting_from_now(*devices: Device) -> Callable[[], float]:
     return share
 
 
-def time_turns(turns: Sequence[tuple[Workload, Turn]], reference: Callable[[], float] = reference_us) -> list[Timing]:
+def time_turns(
+    turns: Sequence[tuple[Workload, SliceOrder]], reference: Callable[[], float] = reference_us
+) -> list[Timing]:
     """One slice a turn, each with the mean time of the reference workload before and after it."""
     timings = []
     # Threads that have been paused often wake on one core, and take milliseconds to part. That is no other work.

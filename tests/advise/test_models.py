@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from benchmark import nd_operations
-from benchmark.core.advice import Edits, Replacement, Spot
+from benchmark.core.advice import CallSite, Edits, Replacement
 from benchmark.core.call_parser import parse_call
 from benchmark.core.model_cases import ModelCase
 from benchmark.core.settings import Settings
-from benchmark.rules.spellings import SPELLINGS
+from benchmark.rules.spellings import REWRITE_RULES
 from benchmark.worker import loading
 from benchmark.worker.advise import surveying
 from benchmark.worker.advise.faster import edited
@@ -34,11 +34,11 @@ def surveyed():
         model = model_of(CASE, SETTINGS, 0)
         for norm in (one for one in model.module.modules() if isinstance(one, nn.BatchNorm2d)):
             norm.running_mean.normal_(), norm.running_var.uniform_(0.5, 2)
-        yield surveying.survey(CASE, SETTINGS, 0, SPELLINGS), model
+        yield surveying.survey(CASE, SETTINGS, 0, REWRITE_RULES), model
 
 
 def pattern(survey, word):
-    return max((one for one in survey.targets if word in one.case.text), key=lambda one: len(one.spots[0].nodes))
+    return max((one for one in survey.targets if word in one.case.text), key=lambda one: len(one.sites[0].nodes))
 
 
 def test_patterns_are_found_with_their_modules_and_lines(surveyed):
@@ -59,7 +59,7 @@ def test_patterns_are_found_with_their_modules_and_lines(surveyed):
 def test_the_edited_model_answers_alike_without_the_replaced_operators(surveyed, is_channels_last):
     survey, model = surveyed
     gelu = Replacement(
-        tuple(pattern(survey, "0.044715").spots), parse_call("gelu(x, approximate='tanh') with x=T([1])")
+        tuple(pattern(survey, "0.044715").sites), parse_call("gelu(x, approximate='tanh') with x=T([1])")
     )
     before = {name: one.clone() for name, one in model.module.state_dict().items()}
     faster = edited(
@@ -114,7 +114,7 @@ def with_amax(module):
     trace = ModuleTrace(module.eval())
     trace.run(lambda: module(*args), args)
     first = next(number for number, node in enumerate(trace.nodes) if name_of(node) == "max")
-    replacement = Replacement((Spot((first, first + 1), (0,)),), parse_call("x.amax(1) with x=T([4, 8])"))
+    replacement = Replacement((CallSite((first, first + 1), (0,)),), parse_call("x.amax(1) with x=T([4, 8])"))
     return edited(module, args, {}, Edits((replacement,)))
 
 

@@ -10,7 +10,7 @@ from benchmark import nd_operations
 from benchmark.core.call_parser import parse_call
 from benchmark.core.cases import Case
 from benchmark.core.settings import Settings
-from benchmark.rules.spellings import SPELLINGS, Spelling
+from benchmark.rules.spellings import REWRITE_RULES, RewriteRule
 from benchmark.worker.advise import trying
 from benchmark.worker.advise.proposing import audit, propose
 
@@ -23,7 +23,7 @@ def _untimed(monkeypatch):
     monkeypatch.setattr(trying.Original, "rough_ratio", lambda self, function: 1.0)
 
 
-def proposed(call, spellings=SPELLINGS):
+def proposed(call, spellings=REWRITE_RULES):
     return propose(Case((parse_call(str(call)),)), SETTINGS, 0, spellings)
 
 
@@ -34,7 +34,7 @@ def value_of(python, names):
     return eval(last, scope)
 
 
-@pytest.mark.parametrize("spelling", SPELLINGS, ids=lambda one: one.example)
+@pytest.mark.parametrize("spelling", REWRITE_RULES, ids=lambda one: one.example)
 def test_a_spelling_is_found_in_its_example_and_its_python_agrees_on_other_values(spelling, monkeypatch):
     monkeypatch.setattr("benchmark.worker.advise.laws.laws", lambda part: ())
     found = proposed(spelling.example_call, [spelling])
@@ -92,7 +92,7 @@ def test_what_gives_other_values_is_not_proposed():
     ],
 )
 def test_a_users_spelling_is_held_against_its_example(example, instead, fault):
-    assert [fault in line for line in audit([Spelling(example, instead)], SETTINGS)] == ([True] if fault else [])
+    assert [fault in line for line in audit([RewriteRule(example, instead)], SETTINGS)] == ([True] if fault else [])
 
 
 def test_lower_precision_and_other_strides_are_marked():

@@ -107,7 +107,7 @@ def test_a_backend_takes_a_graph_with_weights(name, empty_cache):
     program, x = linear_graph(0)
     graph = program.module()
     with torch.no_grad():
-        lowered = backends.find(name)(backends.Request(graph, [(x,)]))
+        lowered = backends.find(name)(backends.LoweringRequest(graph, [(x,)]))
         torch.testing.assert_close(outputs.plain(lowered.function(*lowered.prepare((-x,)))), [graph(-x)])
 
 
@@ -116,7 +116,7 @@ def test_native_puts_its_kernel_into_a_copy_of_a_graph():
     graph = torch.fx.Graph()
     graph.output(graph.call_function(torch.neg, (graph.call_function(plain.signed_log1p, (graph.placeholder("x"),)),)))
     module, x = torch.fx.GraphModule({}, graph), torch.linspace(-3, 3, 7)
-    lowered = backends.find("native")(backends.Request(module, [(x,)]))
+    lowered = backends.find("native")(backends.LoweringRequest(module, [(x,)]))
     assert lowered.function.graph.find_nodes(op="call_function", target=kernels.load("signed_log1p"))
     assert module.graph.find_nodes(op="call_function", target=plain.signed_log1p)
     torch.testing.assert_close(lowered.function(x), module(x))

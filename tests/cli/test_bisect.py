@@ -44,7 +44,7 @@ def test_the_commit_is_named_and_the_checkout_is_not_touched(opperf, repository,
 
 
 def test_an_interrupted_search_goes_on_where_it_was(opperf, commits, monkeypatch, tmp_path):
-    measure, trials = bench.Bench._measure, []
+    measure, trials = bench.RevisionBench._measure, []
 
     def interrupted_once(self, trial):
         trials.append(trial)
@@ -52,7 +52,7 @@ def test_an_interrupted_search_goes_on_where_it_was(opperf, commits, monkeypatch
             raise KeyboardInterrupt
         return measure(self, trial)
 
-    monkeypatch.setattr(bench.Bench, "_measure", interrupted_once)
+    monkeypatch.setattr(bench.RevisionBench, "_measure", interrupted_once)
     words = [
         "bisect",
         "ops.f(T([256]))",

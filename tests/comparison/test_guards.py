@@ -2,14 +2,14 @@ import pytest
 
 from benchmark.comparison import guards
 from benchmark.core.limits import Work
-from benchmark.core.messages import Details, Reaction
+from benchmark.core.messages import MemoryAndWorkCounts, Reaction
 from benchmark.execute import round_checks
-from benchmark.execute.jobs import Checks, Pace, PassRecord
+from benchmark.execute.jobs import CallCost, PassChecks, PassRecord
 
 
 def reacting(*times):
     reactions = [Reaction(("input 0",), seen, new, False, True, ()) for seen, new in times]
-    return PassRecord(checks=Checks(reactions=dict(enumerate(reactions))))
+    return PassRecord(checks=PassChecks(reactions=dict(enumerate(reactions))))
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,9 @@ def test_a_side_that_is_quick_only_on_old_values_is_doubted(a, b, blamed):
 
 def moving(size, call_us, peak=None):
     work = None if size is None else Work(size, None, 0, None, None, size, 1, ())
-    return PassRecord(pace=Pace(call_us), details=Details(work=work), checks=Checks(peak_gb_per_s=peak))
+    return PassRecord(
+        cost=CallCost(call_us), details=MemoryAndWorkCounts(work=work), checks=PassChecks(peak_gb_per_s=peak)
+    )
 
 
 def test_a_side_that_torch_cannot_see_must_still_move_the_others_bytes():

@@ -12,8 +12,10 @@ from benchmark.core.verdicts import read_threshold, verdict
 
 @pytest.mark.parametrize("freedom", [1, 2, 3, 4, 9, 30, 60])
 @pytest.mark.parametrize("confidence", [0.95, 0.99995])
-def test_t_quantiles_are_scipys(confidence, freedom):
-    assert stats.t_quantile(confidence, freedom) == pytest.approx(reference.t.ppf(0.5 + confidence / 2, freedom))
+def test_t_quantiles_are_scipys(confidence, degrees_of_freedom):
+    assert stats.t_quantile(confidence, degrees_of_freedom) == pytest.approx(
+        reference.t.ppf(0.5 + confidence / 2, degrees_of_freedom)
+    )
 
 
 def test_one_sample_has_no_spread_and_no_verdict():

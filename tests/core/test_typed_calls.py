@@ -101,10 +101,10 @@ def test_whatever_is_read_has_a_text_that_reads_back_as_itself(text):
         ("half.sum() with half=T([2])", "half_"),
     ],
 )
-def test_what_is_refused_gets_the_spelling_that_works(text, cure):
+def test_what_is_refused_gets_the_spelling_that_works(text, fix):
     with pytest.raises(UsageError) as error:
         parse_call(text, lets=LETS)
-    assert cure in str(error.value)
+    assert fix in str(error.value)
 
 
 @pytest.mark.parametrize(

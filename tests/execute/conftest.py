@@ -10,25 +10,25 @@ from types import SimpleNamespace
 import pytest
 
 from benchmark.core.calls import tensors_of
-from benchmark.core.graph_summary import Node
+from benchmark.core.graph_summary import NodeSummary
 from benchmark.core.messages import (
     Behaviour,
+    CaseFacts,
     Counts,
-    Details,
     Difference,
-    Facts,
     Failure,
+    MemoryAndWorkCounts,
     Opened,
     Profiled,
     Replayed,
-    Settled,
+    ResolvedSettings,
     SingleTimes,
     Sources,
     Timing,
 )
 from benchmark.core.vocabulary import Status
 from benchmark.execute import pool
-from benchmark.execute.processes import Refused
+from benchmark.execute.processes import RequestFailed
 from benchmark.tasks.run import command as run_command
 
 PLAN = run_command.PLAN
@@ -66,7 +66,7 @@ class Machine:
         self.visited = []  # the time and operator of each visit
         self.free_cores, self.room = 4, 1000
         self.environment, self.accelerators, self.imports, self.profiled = {}, (), [], Profiled([], [], True)
-        self.cores, self.details = 2, Details()  # that a call keeps busy, and its memory and work
+        self.cores, self.details = 2, MemoryAndWorkCounts()  # that a call keeps busy, and its memory and work
         self.behaviours, self.controls_heap = {}, True  # by operator, what examining it shows
         self.pauses = {}  # by operator: every so many calls, one takes this much longer
         self.replays = []  # the counts of each
@@ -118,21 +118,21 @@ class FakeWorker:
         held.requests += 1
         self.machine.scripts.get(held.op, lambda visit: None)(visit)
         if visit.trouble == "raise":
-            raise Refused(Failure(Status.ERROR, "ValueError: no"))
+            raise RequestFailed(Failure(Status.ERROR, "ValueError: no"))
         if visit.trouble == "hang":
             self.machine.during_hang()
             self.machine.now += self.seconds
         if visit.trouble:
             self.close()
-            raise Refused(
+            raise RequestFailed(
                 Failure(Status.TIMEOUT if visit.trouble == "hang" else Status.CRASHED, visit.trouble, fatal=True)
             )
         return visit
 
-    def Settle(self, settings):
+    def ResolveSettings(self, settings):
         settled = replace(settings, device=settings.device or "cpu", threads=settings.threads or 4)
         uuid = None if settled.device == "cpu" else "0123-abcd"
-        return Settled(
+        return ResolvedSettings(
             settled,
             {"cores": 4, **self.machine.environment},
             uuid,
@@ -160,7 +160,10 @@ class FakeWorker:
         first_us = self._visit(self.held[slot]).call_us
         self.machine.now += first_us / 1e6
         return Opened(
-            first_us, Facts(self.held[slot].text, runs_users_code=self.held[slot].op in self.machine.pauses), None, 1
+            first_us,
+            CaseFacts(self.held[slot].text, runs_users_code=self.held[slot].op in self.machine.pauses),
+            None,
+            1,
         )
 
     def _timing(self, held, visit, calls):
@@ -227,7 +230,7 @@ class FakeWorker:
         return self.machine.imports
 
     def ListNodes(self, origin):
-        return [Node("op", "", "", "", str(n), ((n - 1, 0),), (n + 1,)) for n in range(16)]
+        return [NodeSummary("op", "", "", "", str(n), ((n - 1, 0),), (n + 1,)) for n in range(16)]
 
     def FindUnknown(self, cases):
         return [None] * len(cases)
@@ -237,7 +240,7 @@ class FakeWorker:
 
     is_answering, device = False, None
     WarmUpDevice = lambda self, device, seconds: self.machine.while_warming()  # noqa: E731
-    Load = Enter = PackOutputs = lambda self, **request: None
+    Load = ApplySettings = PackOutputs = lambda self, **request: None
     CompareOutputs = CheckAccuracy = lambda self, **request: Difference(0.0, None)
     ChangeValues = lambda self, slots, **request: [None] * len(slots)  # noqa: E731
     TimePageFault = lambda self, limit_us: 2.0  # noqa: E731

@@ -6,7 +6,7 @@ import json
 import pytest
 
 import benchmark
-from benchmark.core.messages import Behaviour, Details, HeapUse
+from benchmark.core.messages import Behaviour, HeapUse, MemoryAndWorkCounts
 from benchmark.core.rows.run import Pass, RunRow
 from benchmark.report.opperf_shape import opperf_row
 from benchmark.utils.benchmark_utils import run_performance_test
@@ -91,12 +91,12 @@ def test_a_backends_speed_up_is_given_for_both_states(machine):
 
 def test_compare_judges_each_state_by_its_own_interval(machine):
     with_heap_states(machine, "a", 300, 1500)
-    machine.details = Details(peak_bytes=2**22)
+    machine.details = MemoryAndWorkCounts(peak_bytes=2**22)
     base = run("a", threads=1)
     with_heap_states(machine, "a", 450, 1650)
     assert benchmark.compare(base, run("a", threads=1)).rows[0]["verdict"] == "slower"
     with_heap_states(machine, "a", 150, 4000)
-    machine.details = Details(peak_bytes=2**24)
+    machine.details = MemoryAndWorkCounts(peak_bytes=2**24)
     (row,) = benchmark.compare(base, run("a", threads=1)).rows
     assert (row["verdict"], row["heap_verdicts"]) == ("unsure", ["faster", "slower"])
 

@@ -71,7 +71,7 @@ def test_a_row_has_its_kernels_time_and_the_gpus_state(gpu):
 
 def test_no_worker_times_anything_once_it_has_profiled_or_lives_beside_another(machine, gpu):
     machine.scripts["a"] = lambda visit: alive.append(
-        [one for one in machine.workers if one.alive and "Enter" in one.requests]
+        [one for one in machine.workers if one.alive and "ApplySettings" in one.requests]
     )
     alive = []
     benchmark.ab("a()", "b()", ctx="gpu")

@@ -9,7 +9,7 @@ from benchmark.core.rows.comparison import ComparisonRow
 from benchmark.core.settings import Launch
 from benchmark.core.stats import paired
 from benchmark.tasks.bisect import revisions
-from benchmark.tasks.bisect.search import Search, verdict_on
+from benchmark.tasks.bisect.search import Bisection, verdict_on
 from benchmark.tasks.common import judging
 
 
@@ -26,7 +26,7 @@ def search(line, time_of, noise=0.02, seed=0):
         judging.set_ratio(row, paired(ratios), 0.03)
         return row
 
-    found = Search(line, measure, verdict_on(measure, line.good, line.bad), 0.03)
+    found = Bisection(line, measure, verdict_on(measure, line.good, line.bad), 0.03)
     return found.run(), found, trials
 
 

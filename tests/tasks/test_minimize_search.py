@@ -5,8 +5,8 @@ import random
 import pytest
 
 from benchmark.core.errors import UsageError
-from benchmark.core.graph_summary import GraphSummary, Node, Span, read_span
-from benchmark.tasks.minimize.search import Gap, MismatchSearch, Search
+from benchmark.core.graph_summary import GraphSummary, NodeSummary, Span, read_span
+from benchmark.tasks.minimize.search import Gap, MismatchSearch, SlowRangeSearch
 
 NODE_US = 10
 
@@ -15,7 +15,7 @@ def chain(count=300, block=None):
     """With `block`, the nodes form identical modules of that size."""
     return GraphSummary(
         [
-            Node(
+            NodeSummary(
                 "op",
                 f"layers.{n // block}" if block else "",
                 "",
@@ -54,7 +54,7 @@ class Fake:
 
 
 def findings(graph, measure):
-    search = Search(graph, measure, 0.02)
+    search = SlowRangeSearch(graph, measure, 0.02)
     search.run()
     return search.findings()
 
@@ -135,7 +135,7 @@ def test_the_search_goes_on_around_nodes_that_cannot_be_run():
 def test_a_search_that_is_cut_short_has_a_range_around_the_culprit():
     sizes = []
     for most in (3, 11, 15):
-        search = Search(chain(), Fake({(50, 50): 600}, most=most), 0.02)
+        search = SlowRangeSearch(chain(), Fake({(50, 50): 600}, most=most), 0.02)
         with pytest.raises(TimeoutError):
             search.run()
         (found,) = search.findings()

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from benchmark.core.messages import Turn
+from benchmark.core.messages import SliceOrder
 from benchmark.execute import sizing
-from benchmark.execute.jobs import Pace
+from benchmark.execute.jobs import CallCost
 from benchmark.execute.sampling import Rounds, Slices
 from benchmark.worker.calls.program import calling
 from benchmark.worker.devices import Accelerator
@@ -75,26 +75,28 @@ def test_a_rotation_goes_on_where_it_stopped():
 
 def test_each_slice_has_the_reference_time_around_it_and_not_its_untimed_calls():
     workload, references = Machine().workload(), iter([20, 30, 50])
-    timings = time_turns([(workload, Turn(0, 2, untimed=5)), (workload, Turn(0, 3))], lambda: next(references))
+    timings = time_turns(
+        [(workload, SliceOrder(0, 2, untimed=5)), (workload, SliceOrder(0, 3))], lambda: next(references)
+    )
     assert [(timing.time_us, timing.reference_us) for timing in timings] == [(20, 25), (30, 40)]
 
 
 def test_calibration_ends_on_a_clock_that_never_moves():
-    pace = Pace(sizing.calibrate(lambda calls: 0.0, Pace(), Slices()))
-    assert sizing.slice_sizes([pace], Slices(), Rounds(), 0)[0][0] == sizing.MOST_CALLS
+    cost = CallCost(sizing.calibrate(lambda calls: 0.0, CallCost(), Slices()))
+    assert sizing.slice_sizes([cost], Slices(), Rounds(), 0)[0][0] == sizing.MOST_CALLS
 
 
 def test_calibration_sizes_the_loop():
-    pace = Pace(sizing.calibrate(lambda calls: 10.0 * calls, Pace(), Slices()))
-    assert sizing.slice_sizes([pace], Slices(), Rounds(), 0) == [[50] * 6]
+    cost = CallCost(sizing.calibrate(lambda calls: 10.0 * calls, CallCost(), Slices()))
+    assert sizing.slice_sizes([cost], Slices(), Rounds(), 0) == [[50] * 6]
 
 
 @pytest.mark.parametrize("runs", [1, 2, 7, 100, 10_001])
 @pytest.mark.parametrize("call_us", [1, 200, 50_000])
 def test_fixed_runs_are_made_exactly(runs, call_us):
-    slices, paces = Slices(runs=runs), [Pace(call_us)]
-    rounds = range(sizing.rounds_for(paces, slices, Rounds()))
-    assert sum(sum(sizing.slice_sizes(paces, slices, Rounds(), number)[0]) for number in rounds) == runs
+    slices, costs = Slices(runs=runs), [CallCost(call_us)]
+    rounds = range(sizing.rounds_for(costs, slices, Rounds()))
+    assert sum(sum(sizing.slice_sizes(costs, slices, Rounds(), number)[0]) for number in rounds) == runs
 
 
 def test_a_visit_outlasts_the_level_stretches_of_a_cache_that_is_warming():

@@ -164,10 +164,10 @@ def test_cpu_time_leaves_out_a_sleep():
         ("w.sum()", "--let 'w=T("),
     ],
 )
-def test_what_a_worker_refuses_gets_the_spelling_that_works(text, cure):
+def test_what_a_worker_refuses_gets_the_spelling_that_works(text, fix):
     with pytest.raises(UsageError) as error:
         opened(text)
-    assert cure in str(error.value)
+    assert fix in str(error.value)
 
 
 _events = []

@@ -3,7 +3,7 @@
 from benchmark.core.rows.common import Row, TypedResult
 from benchmark.core.rows.comparison import ComparisonRow
 from benchmark.core.rows.records import Count, Interval, Ratio, Sparse
-from benchmark.core.vocabulary import Standing
+from benchmark.core.vocabulary import RevisionVerdict
 
 
 class RevisionRow(Row, kw_only=True):
@@ -12,7 +12,7 @@ class RevisionRow(Row, kw_only=True):
     commit: str
     subject: str | None = None
     verdict: str  # as in `ab`, or skipped
-    counts_as: Standing
+    counts_as: RevisionVerdict
     ratio: Ratio | None = None
     interval: Interval | None = None
     rounds: Count = 0

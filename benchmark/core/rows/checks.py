@@ -5,7 +5,7 @@ from msgspec import field
 from benchmark.core.rows.common import Row, TypedResult
 from benchmark.core.rows.comparison import OtherTime
 from benchmark.core.rows.records import Amount, Count, Interval, Ratio, Record, Sparse
-from benchmark.core.vocabulary import Outcome, Verdict
+from benchmark.core.vocabulary import CheckVerdict, Verdict
 
 
 class LayerRecord(Record, kw_only=True):
@@ -23,7 +23,7 @@ class CheckRow(Row, kw_only=True):
 
     candidate: str
     check: str
-    verdict: Outcome
+    verdict: CheckVerdict
     reason: str | None = None
     max_error: float | None = None
     command: str | None = None

@@ -1,14 +1,14 @@
 """Results of `doctor`."""
 
 from benchmark.core.rows.common import Row, TypedResult
-from benchmark.core.vocabulary import Finding
+from benchmark.core.vocabulary import DoctorVerdict
 
 
 class FindingRow(Row, kw_only=True):
     """A check of one device has that as its `device`."""
 
     check: str
-    verdict: Finding
+    verdict: DoctorVerdict
     reason: str
 
 

@@ -9,7 +9,7 @@ from benchmark.core.vocabulary import Verdict
 Nodes = tuple[Count, Count]  # the first and the last
 
 
-class Node(Record):
+class NodeRow(Record):
     node: Count
     op: str
     inputs: str
@@ -93,7 +93,7 @@ class RangeResult(TypedResult[RangeRow], kw_only=True):
     nodes: Count
     settings: Row
     threshold: Ratio = 0
-    selected: list[Node] | None = None  # None: the rows list the nodes
+    selected: list[NodeRow] | None = None  # None: the rows list the nodes
 
 
 class MinimizeResult(RangeResult, kw_only=True):

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from benchmark.core.errors import UsageError, describe
-from benchmark.core.messages import Settled
+from benchmark.core.messages import ResolvedSettings
 from benchmark.core.settings import Launch, Settings
 from benchmark.core.version import VERSION
 from benchmark.execute.cluster import remote_pool
@@ -29,7 +29,7 @@ class DaskWorker:
     name: str
     has_payload: bool = False
     future: Any = None  # of the request that it is busy with
-    settled: dict[tuple[Launch, Settings], Settled] = field(default_factory=dict)
+    settled: dict[tuple[Launch, Settings], ResolvedSettings] = field(default_factory=dict)
 
     @property
     def gpus(self) -> set[str]:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from benchmark.core.errors import UsageError, describe
-from benchmark.core.messages import Failure, Settled, UserObjects
+from benchmark.core.messages import Failure, ResolvedSettings, UserObjects
 from benchmark.core.requests import Reply, Request
 from benchmark.core.results import environment_id
 from benchmark.core.settings import Launch, Settings
@@ -56,7 +56,7 @@ class Cluster(Pool):
                 return answer
         raise UsageError(f"{_MOST_LOSSES} Dask workers in a row were lost while the cases were listed")
 
-    def settle(self, launch: Launch, settings: Settings) -> Settled:
+    def settle(self, launch: Launch, settings: Settings) -> ResolvedSettings:
         """Fixes the device: by default a GPU, if any machine has one. Each machine keeps its own other defaults."""
         found: dict[DaskWorker, Any] = {}
         while not found:

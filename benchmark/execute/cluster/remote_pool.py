@@ -18,7 +18,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmark.core.messages import Settled, UserObjects
+from benchmark.core.messages import ResolvedSettings, UserObjects
 from benchmark.core.requests import Reply, Request
 from benchmark.core.settings import Launch, Settings
 from benchmark.core.version import VERSION
@@ -137,7 +137,7 @@ class RemotePool:
         with _locked(self._machine, shared=True):
             return self._pool.plan(self._here(launch), request)
 
-    def settle(self, asked: Sequence[tuple[Launch, Settings]]) -> list[Settled]:
+    def settle(self, asked: Sequence[tuple[Launch, Settings]]) -> list[ResolvedSettings]:
         with _locked(self._machine, shared=True):
             self._pool.start(self._here(launch) for launch, _ in asked)
             found = [self._pool.settle(self._here(launch), settings) for launch, settings in asked]

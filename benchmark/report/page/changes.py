@@ -7,8 +7,20 @@ from collections import Counter
 from benchmark.core.metrics import METRICS, WALL
 from benchmark.core.rows.bisection import BisectResult
 from benchmark.core.rows.steps import ALL_CASES, HistoryResult, StepRow
-from benchmark.core.vocabulary import Standing, Verdict
-from benchmark.report.page.charts import Axis, Chart, Dots, Figure, Item, Overview, Plot, Series, Unit, counted, tone_of
+from benchmark.core.vocabulary import RevisionVerdict, Verdict
+from benchmark.report.page.charts import (
+    Axis,
+    Chart,
+    ChartSeries,
+    Dots,
+    Figure,
+    Item,
+    Overview,
+    Plot,
+    Unit,
+    counted,
+    tone_of,
+)
 from benchmark.report.views import common
 from benchmark.report.views.bisection import short
 
@@ -35,13 +47,13 @@ def _plot(result: HistoryResult, number: int, row: StepRow) -> Plot:
     points = [[place + 1, value, number] for place, value in enumerate(row.points or ()) if value]
     line = [[end, value, None] for first, last, value in row.levels or () for end in (first + 0.5, last + 1.5)]
     series = [
-        Series("a run", [point for point in points if point[0] != row.run + 1], tone="c1"),
-        Series(
+        ChartSeries("a run", [point for point in points if point[0] != row.run + 1], tone="c1"),
+        ChartSeries(
             f"first changed: {row.at}",
             [point for point in points if point[0] == row.run + 1],
             tone=tone_of(row.verdict, "c2"),
         ),
-        Series("level", line, "level", "calm"),
+        ChartSeries("level", line, "level", "calm"),
     ]
     x = Axis("run", "number", log=False, names=[run.label for run in result.runs])
     y = Axis(
@@ -63,7 +75,7 @@ def revisions(result: BisectResult) -> Overview:
             [row.ratio],
             number,
             row.interval,
-            "bad" if row.counts_as is Standing.BAD else "calm",
+            "bad" if row.counts_as is RevisionVerdict.BAD else "calm",
         )
         for number, row in enumerate(result.rows)
         if row.ratio

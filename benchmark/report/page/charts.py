@@ -7,17 +7,20 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from benchmark.core.rows.common import R
-from benchmark.core.vocabulary import FAILURES, REGRESSIONS, Finding, Outcome, Verdict
+from benchmark.core.vocabulary import FAILURES, REGRESSIONS, CheckVerdict, DoctorVerdict, Verdict
 
 Unit = Literal["time", "ratio", "share", "number", "date"]
 Numbered = tuple[int, R]
 Key = TypeVar("Key", bound=Hashable)
 MOST_BARS = 10
-TONES: dict[str | None, str] = {**dict.fromkeys((*FAILURES, *REGRESSIONS, Outcome.FAIL), "bad"), Verdict.FASTER: "good"}
+TONES: dict[str | None, str] = {
+    **dict.fromkeys((*FAILURES, *REGRESSIONS, CheckVerdict.FAIL), "bad"),
+    Verdict.FASTER: "good",
+}
 
 
 def tone_of(term: str | None, otherwise: str | None = None) -> str | None:
-    return "c1" if term in (Verdict.UNSURE, Verdict.MACHINE, Finding.WARN) else TONES.get(term, otherwise)
+    return "c1" if term in (Verdict.UNSURE, Verdict.MACHINE, DoctorVerdict.WARN) else TONES.get(term, otherwise)
 
 
 def counted(shown: int, total: int, which: str) -> str:
@@ -70,7 +73,7 @@ class Axis:
 
 
 @dataclass
-class Series:
+class ChartSeries:
     name: str  # series of one name share a colour
     points: list[list[Any]]  # x, y, row, and then the ends of y's interval or, for a block, its last x and its label
     shape: Literal["points", "line", "dashes", "level", "blocks"] = "points"
@@ -90,7 +93,7 @@ class Guide(NamedTuple):
 class Plot:
     x: Axis
     y: Axis
-    series: list[Series]
+    series: list[ChartSeries]
     guides: list[Guide] = field(default_factory=list)
     type: str = "plot"
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from benchmark.core.vocabulary import Finding, Outcome, Status, Verdict
+from benchmark.core.vocabulary import CheckVerdict, DoctorVerdict, Status, Verdict
 from benchmark.report.page.charts import tone_of
 
 _CODE = (
@@ -26,7 +26,7 @@ _CODE = (
     "command",
 )
 _TERMS = {"status": Status, "verdict": Verdict}
-_OWN_VERDICTS: dict[str, Any] = {"verify": Outcome, "doctor": Finding, "bisect": [*Verdict, Status.SKIPPED]}
+_OWN_VERDICTS: dict[str, Any] = {"verify": CheckVerdict, "doctor": DoctorVerdict, "bisect": [*Verdict, Status.SKIPPED]}
 # The table's columns, for a view without `row_columns`: always, and where they vary. An opened row shows every field.
 _SHOWN = {
     "verify": (("verdict", "case", "candidate", "check", "pass", "ratio", "max_error", "reason"), ("backend",)),

@@ -15,13 +15,13 @@ from benchmark.report.page.charts import (
     TONES,
     Axis,
     Chart,
+    ChartSeries,
     Dots,
     Figure,
     Guide,
     Item,
     Overview,
     Plot,
-    Series,
     counted,
     grouped,
     tone_of,
@@ -63,7 +63,7 @@ def verdicts(result: ComparisonResult) -> Overview:
     timed = grouped([one for one in rated if one[1].a_us], lambda row: row.verdict)
     if len(rated) > count and timed:
         series = [
-            Series(str(name), [[row.a_us, row.ratio, n] for n, row in timed[name]], tone=tone_of(name, "calm"))
+            ChartSeries(str(name), [[row.a_us, row.ratio, n] for n, row in timed[name]], tone=tone_of(name, "calm"))
             for name in reversed(Verdict)
             if name in timed
         ]
@@ -120,9 +120,9 @@ def search(result: MinimizeResult) -> Overview:
         for span in row.copies
     ]
     series = [
-        Series("a block that loses", [one for one in blocks if one[1] > 0], "blocks", "c1"),
-        Series("a block that gains", [one for one in blocks if one[1] <= 0], "blocks", "good"),
-        Series("a range that was found", found, "blocks", "bad"),
+        ChartSeries("a block that loses", [one for one in blocks if one[1] > 0], "blocks", "c1"),
+        ChartSeries("a block that gains", [one for one in blocks if one[1] <= 0], "blocks", "good"),
+        ChartSeries("a range that was found", found, "blocks", "bad"),
     ]
     plot = Plot(Axis("node", "number", False), Axis("B minus A", "time", False), [one for one in series if one.points])
     note = "The time that B loses or gains in each block by itself, and in the ranges that explain the loss."

@@ -16,11 +16,11 @@ from benchmark.report.page.charts import (
     MOST_BARS,
     Axis,
     Chart,
+    ChartSeries,
     Dots,
     Item,
     Numbered,
     Plot,
-    Series,
     Unit,
     counted,
     grouped,
@@ -75,7 +75,7 @@ def over_time(
         if lines:
             label = ", ".join(filter(None, [group[0][1].case, naming(group[0][1])]))
             y = Axis("time of a call" if unit == "time" else unit, unit, log=False)
-            series = [Series(name, points, "line") for name, points in lines.items()]
+            series = [ChartSeries(name, points, "line") for name, points in lines.items()]
             plots[label] = Plot(Axis("run (UTC)", "date", log=False), y, series)
     return Chart("Over time", "One case in each run, with its intervals.", dict(plots), in_rows=True)
 

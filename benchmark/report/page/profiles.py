@@ -11,13 +11,13 @@ from benchmark.report.page.charts import (
     Axis,
     Bars,
     Chart,
+    ChartSeries,
     Dots,
     Figure,
     Guide,
     Item,
     Overview,
     Plot,
-    Series,
     counted,
     grouped,
 )
@@ -57,7 +57,7 @@ def operators(result: ProfileResult) -> Overview:
             bars[label] = Bars(items, list(PASSES))
             if points := [[*both, number] for number, both in times.items() if all(both)]:
                 axes = Axis("forward", "time"), Axis("backward", "time")
-                plots[label] = Plot(*axes, [Series("", points)], [Guide("equal", 1, 1)])
+                plots[label] = Plot(*axes, [ChartSeries("", points)], [Guide("equal", 1, 1)])
     note = f"The total over all calls of an operator.{counted(_MOST_OPERATORS, most_rows, 'the slowest')}"
     slowest = Chart("Slowest", note, dict(bars), wide=not plots)
     return Overview(figures, [slowest, Chart("Forward against backward", "Each point is an operator.", dict(plots))])

@@ -19,13 +19,13 @@ from benchmark.report.page.charts import (
     Axis,
     Bars,
     Chart,
+    ChartSeries,
     Figure,
     Guide,
     Item,
     Numbered,
     Overview,
     Plot,
-    Series,
     counted,
     grouped,
 )
@@ -137,7 +137,7 @@ def _sizes(rows: Rows, naming: Naming) -> Chart:
         # A line joins only calls that differ in nothing but their shapes.
         lines = grouped(group, lambda row: (naming(row), _SHAPE.sub("", row.case)))
         series = [
-            Series(name or direction, sorted(points), "line" if direction == "forward" else "dashes")
+            ChartSeries(name or direction, sorted(points), "line" if direction == "forward" else "dashes")
             for (name, _), line in lines.items()
             for direction in PASSES
             if (
@@ -156,7 +156,7 @@ def _sizes(rows: Rows, naming: Naming) -> Chart:
 def _passes(rows: Rows, naming: Naming) -> Chart:
     both = [(number, row) for number, row in rows if all(_time(row, direction) for direction in PASSES)]
     series = [
-        Series(name, [[_time(row, "forward"), _time(row, "backward"), number] for number, row in group])
+        ChartSeries(name, [[_time(row, "forward"), _time(row, "backward"), number] for number, row in group])
         for name, group in grouped(both, naming).items()
     ]
     plot = Plot(Axis("forward", "time"), Axis("backward", "time"), series, [Guide("equal", 1, 1)])
@@ -177,7 +177,7 @@ def _rooflines(result: RunResult, rows: Rows) -> Chart:
                 one = row.of(direction)
                 if one.flops and one.bytes_moved and one.gflop_per_s:
                     points[direction].append([float(f"{one.flops / one.bytes_moved:.4g}"), one.gflop_per_s, number])
-        if series := [Series(name, found) for name, found in points.items() if found]:
+        if series := [ChartSeries(name, found) for name, found in points.items() if found]:
             first = group[0][1]
             peaks = [peak for peak in result.peaks if conditions(peak) == conditions(first)]
             settings = common.settings_text(first, ("device", "dtype", "threads", "cache"))

@@ -17,7 +17,7 @@ _USUAL_AGGREGATES = ("mean", "median", "stddev", "cv")
 
 
 @dataclass(frozen=True)
-class Run:
+class OutputLine:
     """One line of the output: a repetition, a statistic over repetitions, or a failure."""
 
     name: str
@@ -84,41 +84,41 @@ def _is_complexity(entry: Entry) -> bool:
     return entry.real_time is None and (entry.big_o is not None or entry.rms is not None)
 
 
-def run_of(entry: Entry) -> Run:
+def run_of(entry: Entry) -> OutputLine:
     name, aggregate = entry.name, None
     if entry.run_type == "aggregate":
         aggregate = entry.aggregate_name or name.rpartition("_")[2]
         name = name.removesuffix(f"_{aggregate}")
     if entry.error_occurred is True or entry.error_message:  # a counter of such a name holds a number
-        return Run(name, problem=(Status.ERROR, entry.error_message or "an error occurred"))
+        return OutputLine(name, problem=(Status.ERROR, entry.error_message or "an error occurred"))
     if entry.skipped is True or entry.skip_message:
-        return Run(name, problem=(Status.SKIPPED, entry.skip_message or "skipped"))
+        return OutputLine(name, problem=(Status.SKIPPED, entry.skip_message or "skipped"))
     is_time = aggregate in (None, "mean", "median")
     time_us = microseconds(entry.real_time if is_time else None, entry.time_unit, name)
-    return Run(name, time_us, entry.iterations, aggregate)
+    return OutputLine(name, time_us, entry.iterations, aggregate)
 
 
-def with_aggregates_marked(runs: Sequence[Run]) -> list[Run]:
+def with_aggregates_marked(runs: Sequence[OutputLine]) -> list[OutputLine]:
     """Where only a suffix marks a statistic. `BM_mean` is one only beside `BM_stddev`."""
     names = {run.name for run in runs}
-    marked: list[Run] = []
+    marked: list[OutputLine] = []
     for run in runs:
         base, _, suffix = run.name.rpartition("_")
         is_usual = suffix in _USUAL_AGGREGATES and f"{base}_mean" in names and f"{base}_stddev" in names
-        last = marked[-1] if marked else Run("")
+        last = marked[-1] if marked else OutputLine("")
         is_custom = last.aggregate and (last.name, last.iterations) == (base, run.iterations)
         marked.append(replace(run, name=base, aggregate=suffix) if is_usual or is_custom else run)
     return marked
 
 
-def rows_of(runs: Sequence[Run]) -> list[dict[str, Any]]:
-    groups: dict[str, list[Run]] = {}
+def rows_of(runs: Sequence[OutputLine]) -> list[dict[str, Any]]:
+    groups: dict[str, list[OutputLine]] = {}
     for run in runs:
         groups.setdefault(run.name, []).append(run)
     return [_row(name, group) for name, group in groups.items()]
 
 
-def _row(name: str, runs: Sequence[Run]) -> dict[str, Any]:
+def _row(name: str, runs: Sequence[OutputLine]) -> dict[str, Any]:
     # How long and how often a benchmark ran is no part of what it measures.
     case = re.sub(r"/(repeats|iterations|min_time|min_warmup_time):[\d.]+", "", name)
     op = name.partition("/")[0]

@@ -8,7 +8,7 @@ from benchmark.core.errors import UsageError, one_line
 from benchmark.core.results import Result
 from benchmark.core.vocabulary import Status
 from benchmark.report.readers.common import LOG_PREFIX, UNITS_US, microseconds, result_of
-from benchmark.report.readers.gbench import TIMER, Run, rows_of, with_aggregates_marked
+from benchmark.report.readers.gbench import TIMER, OutputLine, rows_of, with_aggregates_marked
 
 _HEADING = re.compile(r"Benchmark Time(?:\((\w+)\))? CPU(?:\(\w+\))? Iterations")
 _TIME = rf"(-?\d[\d.,]*(?:[eE][-+]?\d+)?) ?({'|'.join(UNITS_US)})"
@@ -34,11 +34,11 @@ def read(text: str) -> Result | None:
     return result_of("Google Benchmark console text", TIMER, rows_of(with_aggregates_marked(runs)), environment)
 
 
-def _run(line: str, number: int, unit: str | None) -> Run | None:
+def _run(line: str, number: int, unit: str | None) -> OutputLine | None:
     if match := _PROBLEM.match(line):
-        return Run(match[1], problem=(Status.SKIPPED if match[2] == "SKIPPED" else Status.ERROR, match[3]))
+        return OutputLine(match[1], problem=(Status.SKIPPED if match[2] == "SKIPPED" else Status.ERROR, match[3]))
     if unit and (match := _ROW_WITHOUT_UNITS.match(line)):
-        return Run(match[1], microseconds(match[2], unit, f"line {number}"), match[3])
+        return OutputLine(match[1], microseconds(match[2], unit, f"line {number}"), match[3])
     match = _ROW.match(line)
     if match is None:
         if line.startswith("BM_") and _LOOKS_TIMED.search(f"{line} "):
@@ -50,4 +50,4 @@ def _run(line: str, number: int, unit: str | None) -> Run | None:
     if re.fullmatch(r"[1-9]\d{0,2},\d{3}", time):
         raise UsageError(f"line {number}: the comma in {time} may mark decimals or thousands; use the JSON output")
     time = time.replace(",", "." if re.fullmatch(r"\d+,\d+", time) else "")
-    return Run(match[1], microseconds(time, match[3], f"line {number}"), match[6])
+    return OutputLine(match[1], microseconds(time, match[3], f"line {number}"), match[6])

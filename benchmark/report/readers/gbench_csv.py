@@ -7,7 +7,7 @@ from benchmark.core.results import Result
 from benchmark.core.vocabulary import Status
 from benchmark.report.readers import spreadsheet
 from benchmark.report.readers.common import microseconds, result_of
-from benchmark.report.readers.gbench import TIMER, Run, rows_of, with_aggregates_marked
+from benchmark.report.readers.gbench import TIMER, OutputLine, rows_of, with_aggregates_marked
 
 
 def read(text: str) -> Result | None:
@@ -37,15 +37,15 @@ def _is_complexity(record: dict[str, str]) -> bool:
     return record["name"].lower().endswith(("_bigo", "_rms")) and spreadsheet.is_empty(record.get("iterations", ""))
 
 
-def _run(line: int, record: dict[str, str], mark: str) -> Run:
+def _run(line: int, record: dict[str, str], mark: str) -> OutputLine:
     name, unit = record["name"], record.get("time_unit")
     failed, message = (_text(record, heading) for heading in ("error_occurred", "error_message"))
     if spreadsheet.is_true(line, "error_occurred", failed):
-        return Run(name, problem=(Status.ERROR, message or "an error occurred"))
+        return OutputLine(name, problem=(Status.ERROR, message or "an error occurred"))
     time = spreadsheet.number(record.get("real_time", ""), mark)
     if time is None and (failed or message):
-        return Run(name, problem=(Status.SKIPPED, message or "skipped"))
-    return Run(name, microseconds(time, unit, f"line {line}") if unit else None, record.get("iterations"))
+        return OutputLine(name, problem=(Status.SKIPPED, message or "skipped"))
+    return OutputLine(name, microseconds(time, unit, f"line {line}") if unit else None, record.get("iterations"))
 
 
 def _text(record: dict[str, str], heading: str) -> str:

@@ -20,7 +20,7 @@ _PASS_OF_MODE = {mode: direction for direction, mode in MODES.items()}
 
 
 @dataclass
-class Timing:
+class ReportedTiming:
     """One pass of one test."""
 
     name: str
@@ -74,17 +74,17 @@ def read(document: Any) -> Result | None:
     return None
 
 
-def _of_entry(entry: _Entry) -> Timing:
+def _of_entry(entry: _Entry) -> ReportedTiming:
     name = entry.test_name
     if entry.run.lower() not in PASSES:
         raise unknown("run", one_line(entry.run, 40), PASSES)
     times = [microseconds(entry.latency, entry.latency_unit, name)]
     peak = entry.peak if entry.peak_unit == "KB" else None
     runtime = str(entry.runtime or entry.mode)
-    return Timing(name, _operator(name, entry.input_config), entry.run.lower(), times, peak, runtime)
+    return ReportedTiming(name, _operator(name, entry.input_config), entry.run.lower(), times, peak, runtime)
 
 
-def _of_records(records: Sequence[_DatabaseRecord]) -> Iterator[Timing]:
+def _of_records(records: Sequence[_DatabaseRecord]) -> Iterator[ReportedTiming]:
     """A test's latency comes first, and its other metrics follow."""
     last = None
     for record in records:
@@ -96,7 +96,7 @@ def _of_records(records: Sequence[_DatabaseRecord]) -> Iterator[Timing]:
         if metric.name == "latency":
             times = [microseconds(value, metric.unit, name) for value in metric.benchmark_values]
             runtime = "compile" if str(about.get("use_compile")).lower() == "true" else None
-            last = Timing(name, _operator(name, str(about["input_config"])), direction, times, runtime=runtime)
+            last = ReportedTiming(name, _operator(name, str(about["input_config"])), direction, times, runtime=runtime)
             yield last
         elif (metric.name, metric.unit) == ("peak memory", "KB") and last and last.name == name:
             last.peak_kb = next(iter(metric.benchmark_values), None)
@@ -109,11 +109,11 @@ def _operator(name: str, inputs: str) -> str:
     return name.partition(f"_{value}" if key == "device" else f"_{key}{value}")[0]
 
 
-def result_from(source: str, timings: Sequence[Timing], notes: Sequence[str] = ()) -> Result:
+def result_from(source: str, timings: Sequence[ReportedTiming], notes: Sequence[str] = ()) -> Result:
     return result_of(source, "operator_benchmark", with_passes_joined(list(map(_row, timings))), notes=notes)
 
 
-def _row(timing: Timing) -> dict[str, Any]:
+def _row(timing: ReportedTiming) -> dict[str, Any]:
     one = repeated(timing.times_us)
     if one and (peak := quantity(timing.peak_kb, timing.name, KB)):  # on a CPU it measures none, and writes 0
         one["peak_bytes"] = round(peak)

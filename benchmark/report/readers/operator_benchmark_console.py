@@ -7,7 +7,7 @@ import re
 from benchmark.core.errors import UsageError
 from benchmark.core.results import Result
 from benchmark.report.readers.common import microseconds
-from benchmark.report.readers.operator_benchmark import Timing, result_from
+from benchmark.report.readers.operator_benchmark import ReportedTiming, result_from
 
 _OPERATOR = re.compile(r"# Benchmarking (\w+): (.+)", re.IGNORECASE)
 _MODE = re.compile(r"# Mode: (\w+)", re.IGNORECASE)
@@ -20,7 +20,7 @@ def read(text: str) -> Result | None:
     lines = [" ".join(line.split()) for line in text.split("\n")]
     if not any(map(_TIME.search, lines)):
         return None
-    timings: list[Timing] = []
+    timings: list[ReportedTiming] = []
     op = runtime = None
     for number, line in enumerate(lines, 1):
         if match := _OPERATOR.search(line):
@@ -28,7 +28,7 @@ def read(text: str) -> Result | None:
         elif match := _MODE.search(line):
             runtime = match[1]
         elif match := _NAME.search(line):
-            timings.append(Timing(match[1], op, runtime=runtime))
+            timings.append(ReportedTiming(match[1], op, runtime=runtime))
             op = runtime = None
         elif match := _TIME.search(line):
             if not timings or int(match[1] or 0) != len(timings[-1].times_us):

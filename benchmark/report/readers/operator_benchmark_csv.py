@@ -8,7 +8,7 @@ from benchmark.core.errors import UsageError
 from benchmark.core.results import Result
 from benchmark.report.readers import spreadsheet
 from benchmark.report.readers.common import microseconds
-from benchmark.report.readers.operator_benchmark import Timing, result_from
+from benchmark.report.readers.operator_benchmark import ReportedTiming, result_from
 
 _TIME = re.compile(r"execution_time(?:_?\((\w+)\))?")  # the tool names no unit, and writes µs
 _PEAK = "peak_memory_(kb)"
@@ -32,7 +32,7 @@ def read(text: str) -> Result | None:
         is_backward = spreadsheet.is_true(line, "run_backward", record.get("run_backward", "")) or marked
         times = [microseconds(spreadsheet.number(record[time], mark), unit or "us", f"line {line}")]
         peak = spreadsheet.number(record.get(_PEAK, ""), mark)
-        timings.append(Timing(name, record.get(module), "backward" if is_backward else "forward", times, peak))
+        timings.append(ReportedTiming(name, record.get(module), "backward" if is_backward else "forward", times, peak))
     return result_from("operator_benchmark CSV", timings, sheet.notes_on_the_rest(records))
 
 

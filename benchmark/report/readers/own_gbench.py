@@ -46,7 +46,7 @@ def _row(entry: dict[str, Any]) -> dict[str, Any]:
     return row_of(case, op, **fields | {direction: _pass(entry, run)}, flags=str(entry.get("label", "")).split())
 
 
-def _pass(entry: dict[str, Any], run: gbench.Run) -> dict[str, Any] | None:
+def _pass(entry: dict[str, Any], run: gbench.OutputLine) -> dict[str, Any] | None:
     """`real_time` is the best time, or the typical one of a result that has no best."""
     counters = {one.field: quantity(entry[one.field], run.name) for one in METRICS.values() if one.field in entry}
     is_best = counters.get("wall_us", run.time_us) != run.time_us

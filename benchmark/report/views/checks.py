@@ -9,7 +9,7 @@ from benchmark.core.metrics import OP
 from benchmark.core.rows.checks import CheckRow, LayerRecord, VerifyResult
 from benchmark.core.settings import SETTINGS
 from benchmark.core.units import format_time, plural
-from benchmark.core.vocabulary import CheckName, Outcome, Verdict
+from benchmark.core.vocabulary import CheckName, CheckVerdict, Verdict
 from benchmark.report.document import Column, Document, Listing, field_column, table
 from benchmark.report.views import common, device_survey
 
@@ -20,14 +20,14 @@ _MOST_LISTED = 40  # failures with their commands
 class Candidate:
     def __init__(self, rows: Sequence[CheckRow]) -> None:
         self.rows, self.first = rows, rows[0]
-        self.failures = [row for row in rows if row.verdict is Outcome.FAIL]
+        self.failures = [row for row in rows if row.verdict is CheckVerdict.FAIL]
         self.speeds = {row.direction: row for row in rows if row.ratio}
-        self.is_right = not self.failures and self.first.verdict is Outcome.PASS
+        self.is_right = not self.failures and self.first.verdict is CheckVerdict.PASS
         self.is_faster = self.is_right and any(row.speed is Verdict.FASTER for row in [*self.speeds.values()][:1])
 
     @property
-    def verdict(self) -> Outcome:
-        return Outcome.FAIL if self.failures else Outcome.PASS if self.is_right else Outcome.SKIPPED
+    def verdict(self) -> CheckVerdict:
+        return CheckVerdict.FAIL if self.failures else CheckVerdict.PASS if self.is_right else CheckVerdict.SKIPPED
 
     @property
     def name(self) -> str:
@@ -80,10 +80,10 @@ def document(result: VerifyResult) -> Document:
         shown.parts += [part for row in result.rows if row.layers for part in _by_layer(row.layers)]
     elif result.surveyed_device:
         shown.parts += device_survey.parts(result.rows)
-        unchecked = [one for one in candidates if one.verdict is Outcome.SKIPPED and not one.first.missing_kernels]
+        unchecked = [one for one in candidates if one.verdict is CheckVerdict.SKIPPED and not one.first.missing_kernels]
         shown.parts += [table(_columns(unchecked, False), unchecked, "Could not be checked")] if unchecked else []
     else:
-        ranked = sorted(candidates, key=lambda one: [*Outcome].index(one.verdict))
+        ranked = sorted(candidates, key=lambda one: [*CheckVerdict].index(one.verdict))
         shown.parts.append(table(_columns(candidates, len(references) > 1), ranked))
         shown.parts += _untried(candidates)
     if lines := list(_failures(candidates)):
@@ -127,7 +127,7 @@ def _summary(candidates: Sequence[Candidate], is_complete: bool) -> str:
         one = candidates[0]
         found = "passes" if one.is_right else f"fails {one.notes}" if one.failures else "could not be checked"
         return f"{one.name} {found}.{one.remark}{end}"
-    checked = [one for one in candidates if one.verdict != Outcome.SKIPPED]
+    checked = [one for one in candidates if one.verdict != CheckVerdict.SKIPPED]
     right, faster = sum(one.is_right for one in checked), sum(one.is_faster for one in checked)
     text = f"{right:,} of {plural(len(checked), 'candidate')} pass"
     if any(one.speeds for one in checked):
@@ -154,7 +154,7 @@ def _columns(candidates: Sequence[Candidate], names_reference: bool) -> list[Col
 def _kernel_gaps(row: CheckRow) -> str:
     kinds = {"no kernel for": row.missing_kernels, "falls back to the CPU for": row.cpu_fallbacks}
     gaps = [f"{kind} {', '.join(names)}" for kind, names in kinds.items() if names]
-    return "; ".join([row.reason, *gaps] if gaps and row.verdict is Outcome.FAIL and row.reason else gaps)
+    return "; ".join([row.reason, *gaps] if gaps and row.verdict is CheckVerdict.FAIL and row.reason else gaps)
 
 
 def _note(row: CheckRow) -> str:

@@ -203,9 +203,9 @@ def limited(
 
 
 def _winners(result: ComparisonResult) -> Iterator[str | Table]:
-    found = sorted(winners.contests(result.rows, result.threshold or 0), key=lambda one: one.row.direction != "forward")
+    found = sorted(winners.rankings(result.rows, result.threshold or 0), key=lambda one: one.row.direction != "forward")
     sides = [side for one in found for side in one.row.sides[:1]]
-    columns: list[Column[winners.Contest]] = [
+    columns: list[Column[winners.Ranking]] = [
         Column("pass", lambda one: one.row.direction, "text"),
         *map(_of_first, common.varying_settings(sides)),
         Column("at", _swept, "text"),
@@ -222,11 +222,11 @@ def _winners(result: ComparisonResult) -> Iterator[str | Table]:
         yield f"In {before.row.direction}, the winner changes {change} between {_swept(before)} and {_swept(after)}."
 
 
-def _of_first(name: str) -> Column[winners.Contest]:
+def _of_first(name: str) -> Column[winners.Ranking]:
     return Column(name, lambda one: one.row.sides[0].value(name), "text")
 
 
-def _swept(one: winners.Contest | ComparisonRow) -> str:
+def _swept(one: winners.Ranking | ComparisonRow) -> str:
     return ", ".join(f"{name}={value}" for name, value in (one.sweep or {}).items())
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from benchmark.core.rows.checks import CheckRow
 from benchmark.core.units import format_time, plural
-from benchmark.core.vocabulary import Flag, Outcome
+from benchmark.core.vocabulary import CheckVerdict, Flag
 from benchmark.report.document import Column, Table, field_column, table
 from benchmark.report.views import common
 
@@ -23,7 +23,7 @@ def parts(rows: Sequence[CheckRow]) -> Iterator[str | Table]:
     """Yield a sentence with the counts, and a table for each kind of trouble."""
     missing = _ranked(rows, lambda row: row.missing_kernels)
     fallbacks = _ranked(rows, lambda row: row.cpu_fallbacks)
-    wrong = list({row.key: row for row in reversed(rows) if row.verdict is Outcome.FAIL}.values())[::-1]
+    wrong = list({row.key: row for row in reversed(rows) if row.verdict is CheckVerdict.FAIL}.values())[::-1]
     slow = sorted((row for row in rows if Flag.SLOW_ON_DEVICE in row.flags), key=lambda row: -(row.ratio or 0))
     blocked = sum(bool(row.missing_kernels) for row in rows)
     yield (

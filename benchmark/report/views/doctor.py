@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from benchmark.core.rows.doctor import DoctorResult, FindingRow
-from benchmark.core.vocabulary import Finding
+from benchmark.core.vocabulary import DoctorVerdict
 from benchmark.report.document import Column, Document, field_column, table
 from benchmark.report.views import common
 
@@ -18,17 +18,17 @@ def document(result: DoctorResult) -> Document:
 
 
 def _summary(result: DoctorResult) -> str:
-    def checks(verdict: Finding) -> str:
+    def checks(verdict: DoctorVerdict) -> str:
         return ", ".join(dict.fromkeys(row.check for row in result.rows if row.verdict is verdict))
 
-    if failed := checks(Finding.FAIL):
+    if failed := checks(DoctorVerdict.FAIL):
         return (
             f"Known answers came out wrong: {failed}. Do not trust what rests on those, and please report this result."
         )
-    unknown = f" Not tried: {skipped}." if (skipped := checks(Finding.SKIPPED)) else ""
-    if not any(row.verdict is Finding.PASS for row in result.rows if row.check in _TIMED):
+    unknown = f" Not tried: {skipped}." if (skipped := checks(DoctorVerdict.SKIPPED)) else ""
+    if not any(row.verdict is DoctorVerdict.PASS for row in result.rows if row.check in _TIMED):
         return f"No known answer could be timed, so there is no telling whether this machine can be measured.{unknown}"
-    if warned := checks(Finding.WARN):
+    if warned := checks(DoctorVerdict.WARN):
         return f"This machine can be measured, but mind: {warned}.{unknown}"
     return f"This machine can be measured.{unknown}"
 

@@ -84,16 +84,16 @@ class Versions:
 
     def _problems(self, is_complete: bool) -> Iterator[str]:
         is_base = self._trees[0].is_checkout
-        cure = "pass a --build that makes it in place" if is_base else "build it in each side's tree"
+        fix = "pass a --build that makes it in place" if is_base else "build it in each side's tree"
         for name in sorted(self._sources[0].unbuilt | self._sources[1].unbuilt):
-            yield f"{name} is compiled, and a side has no version of its own; {cure}"
+            yield f"{name} is compiled, and a side has no version of its own; {fix}"
         for side, files in enumerate(self._files):
             for file in sorted(file for file in files if not self._is_own(file, side)):
                 if place := self._changed_twin_of(file):
                     install = "install the project with pip install -e, or not at all"
                     yield f"{place} differs between the sides, but {'AB'[side]} ran another copy of it; {install}"
                 elif is_base and file.suffix != ".py" and self._is_in_working_tree(file):
-                    yield f"both sides would run {public_path(str(file))} from your working tree; {cure}"
+                    yield f"both sides would run {public_path(str(file))} from your working tree; {fix}"
         if not is_complete:
             return
         if not any(self._is_own(file, 0) for file in self._files[0]):

@@ -14,7 +14,7 @@ from benchmark.core.cases import Case
 from benchmark.core.model_cases import ModelCase
 from benchmark.core.settings import PASSES, Launch, Settings
 from benchmark.core.switches import joined
-from benchmark.core.vocabulary import Kind, Verdict
+from benchmark.core.vocabulary import SuggestionKind, Verdict
 from benchmark.execute.jobs import Check, Job, Side
 from benchmark.execute.plan import Plan
 from benchmark.execute.pool import Pool
@@ -39,7 +39,7 @@ class Gain(NamedTuple):
 
 
 @dataclass
-class Bench:
+class ProposalBench:
     pool: Pool
     launch: Launch
     settings: Settings
@@ -49,7 +49,7 @@ class Bench:
     def is_over(self) -> bool:
         return self.pool.clock() > self.plan.limits.deadline
 
-    def until(self, share: float) -> Bench:
+    def until(self, share: float) -> ProposalBench:
         """Return the bench with a share of the time that is left."""
         return replace(self, plan=self.plan.for_share_of_time(share, self.pool.clock()))
 
@@ -59,7 +59,7 @@ class Bench:
         return changed if changed == self.settings else self.pool.settle(self.launch, changed).settings
 
     def _launch_of(self, proposal: Proposal) -> Launch:
-        if Kind.ALLOCATOR not in proposal.idea.kinds:
+        if SuggestionKind.ALLOCATOR not in proposal.idea.kinds:
             return self.launch
         launch = replace(self.launch, env=proposal.idea.variables, preload=proposal.idea.preload)
         self.pool.settle(launch, self.settings)
@@ -139,7 +139,9 @@ class Bench:
         passes = ("forward",) if is_model or idea.overwrites else PASSES
         plan = replace(self.plan, passes=passes, guards=not idea.overwrites).with_rounds(count=LEAST_ROUNDS)
         self.pool.retire_workers()
-        if Kind.ALLOCATOR in idea.kinds:  # they run the same code and were not picked by a screening, so one stage does
+        if (
+            SuggestionKind.ALLOCATOR in idea.kinds
+        ):  # they run the same code and were not picked by a screening, so one stage does
             plan = replace(plan, passes=("forward",), guards=False).with_rounds(batch_seconds=math.inf)
             stages = self._stages(case, plan, candidates)
             stages.screen(self._jobs(case, proposals, checks=False))

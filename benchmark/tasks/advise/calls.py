@@ -11,31 +11,37 @@ from benchmark.core.cases import Case
 from benchmark.core.commands import public_text
 from benchmark.core.errors import one_line
 from benchmark.core.requests import Propose
-from benchmark.core.vocabulary import Kind
-from benchmark.execute.processes import Refused
-from benchmark.rules.spellings import USER_SPELLINGS
+from benchmark.core.vocabulary import SuggestionKind
+from benchmark.execute.processes import RequestFailed
+from benchmark.rules.spellings import USER_REWRITE_RULES
 from benchmark.tasks.advise import page_faults, switches
-from benchmark.tasks.advise.bench import Bench, Gain
+from benchmark.tasks.advise.bench import Gain, ProposalBench
 from benchmark.tasks.advise.vetting import vet
-from benchmark.tasks.verify.contest import Contest
+from benchmark.tasks.verify.harness import Harness
 from benchmark.tasks.verify.matches import CallMatch
 
 _WORTH_SCREENING, _WORTH_COMBINING = 1.15, 1.5  # rough ratios
 _MOST_SCREENED, _MOST_COMBINED, _MOST_VETTED = 10, 2, 6
 _WORTH_COMBINED = 0.9  # of the simpler suggestion's time
 _PRICE_OF_A_STEP = 1.07  # of two suggestions that chance could swap, the simpler goes first
-_LAWS = (Kind.STRIDES, Kind.MEMORY_FORMAT, Kind.DTYPE, Kind.AXIS, Kind.PADDING)  # they go after a spelling
+_LAWS = (
+    SuggestionKind.STRIDES,
+    SuggestionKind.MEMORY_FORMAT,
+    SuggestionKind.DTYPE,
+    SuggestionKind.AXIS,
+    SuggestionKind.PADDING,
+)  # they go after a spelling
 _OTHER_STRIDES = "the result has other strides"
 
 
 @dataclass
-class Found:
+class CallAdvice:
     """For one target."""
 
     target: Target
     python: str = ""
     gains: list[Gain] = field(default_factory=list)
-    tried: Counter[Kind] = field(default_factory=Counter)
+    tried: Counter[SuggestionKind] = field(default_factory=Counter)
     reason: str | None = None
     is_measured: bool = False
     notes: list[str] = field(default_factory=list)
@@ -43,18 +49,18 @@ class Found:
     def count(self, proposals: Sequence[Proposal]) -> None:
         self.tried.update(one.idea.kinds[-1] for one in proposals)
 
-    def explain(self, bench: Bench, unconfirmed: int) -> None:
+    def explain(self, bench: ProposalBench, unconfirmed: int) -> None:
         if bench.is_over:
             self.reason = "the budget ended"
         elif unconfirmed:
             self.reason = f"{unconfirmed} looked faster at first, but not beyond doubt on fresh data"
 
 
-def search(bench: Bench, target: Target, compiles: bool) -> Found:
-    found, case = Found(target), target.case
+def search(bench: ProposalBench, target: Target, compiles: bool) -> CallAdvice:
+    found, case = CallAdvice(target), target.case
     try:
         proposed = _proposed(bench, case, target.is_inner)
-    except Refused as refusal:
+    except RequestFailed as refusal:
         found.reason = public_text(refusal.failure.reason)
         return found
     found.python, found.reason, found.is_measured = proposed.python, proposed.obstacle, True
@@ -83,7 +89,9 @@ def search(bench: Bench, target: Target, compiles: bool) -> Found:
     return found
 
 
-def _avoid_page_faults(bench: Bench, found: Found, proposed: Proposed, cost: page_faults.FaultCost) -> None:
+def _avoid_page_faults(
+    bench: ProposalBench, found: CallAdvice, proposed: Proposed, cost: page_faults.FaultCost
+) -> None:
     """Try the fixes that are no equivalent call: forms that overwrite a tensor, and other ways to start Python."""
     case, overwriting = found.target.case, [one for one in proposed.reusing if one.idea.overwrites]
     found.count(overwriting)
@@ -95,9 +103,9 @@ def _avoid_page_faults(bench: Bench, found: Found, proposed: Proposed, cost: pag
         found.notes.append(page_faults.note_on_heap_states(found.python, cost))
 
 
-def _proposed(bench: Bench, case: Case, is_inner: bool) -> Proposed:
+def _proposed(bench: ProposalBench, case: Case, is_inner: bool) -> Proposed:
     """Raises Refused."""
-    request = Propose(case, bench.settings, bench.plan.seed, USER_SPELLINGS)
+    request = Propose(case, bench.settings, bench.plan.seed, USER_REWRITE_RULES)
     found = bench.pool.ask(
         bench.pool.worker(bench.launch, bench.settings, "proposer"), request, bench.plan.limits.timeout
     )
@@ -109,7 +117,7 @@ def _cost(proposal: Proposal) -> float:
     return 0 if proposal.idea.changes else proposal.rough_ratio
 
 
-def _combined(bench: Bench, proposals: Sequence[Proposal], target: Target) -> list[Proposal]:
+def _combined(bench: ProposalBench, proposals: Sequence[Proposal], target: Target) -> list[Proposal]:
     """Laws combine: the best few are searched in their turn."""
     found, known = [], {target.case.text, *(one.case.text for one in proposals)}
     plain = [one for one in proposals if one.rough_ratio < _WORTH_COMBINING and not one.idea.changes]
@@ -117,11 +125,11 @@ def _combined(bench: Bench, proposals: Sequence[Proposal], target: Target) -> li
     for first in sorted(best.values(), key=_cost)[:_MOST_COMBINED]:
         try:
             seconds = [] if bench.is_over else _proposed(bench, first.case, target.is_inner).proposals
-        except Refused:
+        except RequestFailed:
             continue
         for one in seconds:
             keeps, ratio = first.keeps_strides and one.keeps_strides, first.rough_ratio * one.rough_ratio
-            undoes = first.idea.kinds[0] in _LAWS and one.idea.kinds[0] in (*first.idea.kinds, Kind.SPELLING)
+            undoes = first.idea.kinds[0] in _LAWS and one.idea.kinds[0] in (*first.idea.kinds, SuggestionKind.SPELLING)
             if one.rough_ratio < _WORTH_COMBINED and one.case.text not in known and not undoes:
                 known.add(one.case.text)
                 both = replace(one, idea=first.idea + one.idea, keeps_strides=keeps, rough_ratio=ratio)
@@ -129,7 +137,7 @@ def _combined(bench: Bench, proposals: Sequence[Proposal], target: Target) -> li
     return found
 
 
-def _chosen(bench: Bench, found: Found, promising: list[Proposal]) -> list[Proposal]:
+def _chosen(bench: ProposalBench, found: CallAdvice, promising: list[Proposal]) -> list[Proposal]:
     """Among those that pass the checks: the best, the best with fewer strings attached, and each setting."""
     case, chosen = found.target.case, list[Proposal]()
     wishes: list[Callable[[Proposal], bool]] = [
@@ -141,12 +149,12 @@ def _chosen(bench: Bench, found: Found, promising: list[Proposal]) -> list[Propo
     for proposal in sorted(promising, key=lambda one: one.ratio * _PRICE_OF_A_STEP ** len(one.idea.kinds)):
         is_setting, idea = proposal.case == case, proposal.idea
         proposal = _noting(proposal, [] if proposal.keeps_strides else [_OTHER_STRIDES])
-        if is_setting and Kind.COMPILER not in proposal.idea.kinds:
+        if is_setting and SuggestionKind.COMPILER not in proposal.idea.kinds:
             chosen.append(proposal)  # the confirmation compares its outputs
         elif (is_setting or any(wish(proposal) for wish in wishes)) and vetted < _MOST_VETTED and not bench.is_over:
             vetted += 1
             match = CallMatch(case, proposal.case, bench.settings_of(proposal).backend)
-            if not (checked := vet(Contest(bench.pool, match, bench.launch, bench.settings, bench.plan), idea)):
+            if not (checked := vet(Harness(bench.pool, match, bench.launch, bench.settings, bench.plan), idea)):
                 continue
             if checked.differs_on:
                 found.notes.append(

@@ -16,21 +16,21 @@ from benchmark.core.errors import UsageError, one_line
 from benchmark.core.files import is_file
 from benchmark.core.model_cases import ModelCase, is_model
 from benchmark.core.options import option, seconds
-from benchmark.core.requests import AuditSpellings, SurveyStep
+from benchmark.core.requests import AuditRewriteRules, SurveyStep
 from benchmark.core.results import Result
 from benchmark.core.rows.records import as_json
 from benchmark.core.settings import SETTINGS, Settings
-from benchmark.core.vocabulary import Flag, Kind
+from benchmark.core.vocabulary import Flag, SuggestionKind
 from benchmark.execute.jobs import Job, Side
 from benchmark.execute.measuring import measure_all
 from benchmark.execute.pool import Pool
-from benchmark.execute.processes import Refused
+from benchmark.execute.processes import RequestFailed
 from benchmark.execute.progress import progress
-from benchmark.rules.spellings import USER_SPELLINGS
+from benchmark.rules.spellings import USER_REWRITE_RULES
 from benchmark.rules.weights import as_one_step
 from benchmark.tasks.advise import rows
-from benchmark.tasks.advise.bench import Bench, Gain
-from benchmark.tasks.advise.calls import Found, search
+from benchmark.tasks.advise.bench import Gain, ProposalBench
+from benchmark.tasks.advise.calls import CallAdvice, search
 from benchmark.tasks.advise.models import ModelSearch
 from benchmark.tasks.common.command import now
 from benchmark.tasks.common.options import CompileOptions
@@ -98,7 +98,7 @@ class Advise(CompileOptions, CaseOptions):
             settings = pool.settle(self.launch, self.asked[0]).settings
             self._require_like_device(settings)
             self._environment = result.add_environment(pool.environment(self.launch, settings))
-            bench = Bench(pool, self.launch, settings, self.plan(SCREENING).until(end))
+            bench = ProposalBench(pool, self.launch, settings, self.plan(SCREENING).until(end))
             cases = self.find(pool, self.launch, settings)
             self._audit(bench)
             try:
@@ -122,23 +122,23 @@ class Advise(CompileOptions, CaseOptions):
         result.rows.sort(key=lambda row: (row["lowers_precision"], -(row["saved_us"] or 0)))
         return result
 
-    def _audit(self, bench: Bench) -> None:
-        if self.load or USER_SPELLINGS:
+    def _audit(self, bench: ProposalBench) -> None:
+        if self.load or USER_REWRITE_RULES:
             worker, request = (
                 bench.pool.worker(self.launch, bench.settings),
-                AuditSpellings(bench.settings, USER_SPELLINGS),
+                AuditRewriteRules(bench.settings, USER_REWRITE_RULES),
             )
             try:
                 faults = bench.pool.ask(worker, request, self.timeout)
-            except Refused as refusal:
+            except RequestFailed as refusal:
                 faults = [f"your spellings could not be tried on their examples: {refusal.failure.reason}"]
             self._result.header["notes"] += [f"Warning: {public_text(fault)}" for fault in faults]
 
-    def _survey(self, bench: Bench, case: Case, is_needed: bool) -> Survey | None:
-        request = SurveyStep(case, bench.settings, self.seed, USER_SPELLINGS)
+    def _survey(self, bench: ProposalBench, case: Case, is_needed: bool) -> Survey | None:
+        request = SurveyStep(case, bench.settings, self.seed, USER_REWRITE_RULES)
         try:
             survey = bench.pool.ask(bench.pool.worker(self.launch, bench.settings), request, self.compile_timeout)
-        except Refused as refusal:
+        except RequestFailed as refusal:
             if is_needed:
                 raise UsageError(f"{case.text}: {public_text(refusal.failure.reason)}") from None
             return None
@@ -148,24 +148,26 @@ class Advise(CompileOptions, CaseOptions):
             survey.targets.sort(key=lambda one: -one.cost_us * (_PATTERN_WORTH if one.is_pattern else 1))
         return survey
 
-    def _work_down(self, bench: Bench, targets: Sequence[Target]) -> list[Found]:
+    def _work_down(self, bench: ProposalBench, targets: Sequence[Target]) -> list[CallAdvice]:
         """A part of a model is passed over once a larger one has an exact cure."""
-        done, cured = [], set[int]()
+        done, fixed_call = [], set[int]()
         with progress(self.progress_label("searching"), len(targets), bench.plan.limits.deadline) as advance:
             for target in targets:
-                nodes = {node for spot in target.spots for node in spot.nodes}
-                if nodes and nodes <= cured:
+                nodes = {node for site in target.sites for node in site.nodes}
+                if nodes and nodes <= fixed_call:
                     pass
                 elif bench.is_over:
                     self._result.header["unreached"] += 1
                 else:
                     done.append(found := search(bench, target, self.compile))
                     self._add(bench, found)
-                    cured |= nodes if any(not gain.proposal.idea.lowers_precision for gain in found.gains) else set()
+                    fixed_call |= (
+                        nodes if any(not gain.proposal.idea.lowers_precision for gain in found.gains) else set()
+                    )
                 advance(1)
         return done
 
-    def _of_model(self, bench: Bench, case: Any) -> None:
+    def _of_model(self, bench: ProposalBench, case: Any) -> None:
         survey = self._survey(bench, case, is_needed=True)
         assert survey
         model, own = ModelSearch(case, survey), bench.until(0.5) if self.compile else bench
@@ -198,11 +200,11 @@ class Advise(CompileOptions, CaseOptions):
             if (where := rows.where([place])) and place not in mended
         ]
 
-    def _add(self, bench: Bench, found: Found, survey: Survey | None = None) -> None:
+    def _add(self, bench: ProposalBench, found: CallAdvice, survey: Survey | None = None) -> None:
         self._result.header["searched"].append(as_json(rows.searched(found)))
         self._result.header["notes"] += found.notes
         for gain in found.gains:
-            is_folding = survey and Kind.FOLDING in gain.proposal.idea.kinds
+            is_folding = survey and SuggestionKind.FOLDING in gain.proposal.idea.kinds
             row = rows.row_of(
                 found, gain, bench.settings, survey.foldable if survey and is_folding else found.target.places
             )
@@ -240,7 +242,7 @@ def _read_dump(dump: Path) -> tuple[list[Case], bool]:
 
     if dump.suffix in (".py", ".txt"):
         raise UsageError(f"{dump} is no trace; code goes with --load, and a file of calls with --cases")
-    timeline = reading.read(dump, reading.Request(inputs=True)).timeline
+    timeline = reading.read(dump, reading.DumpOptions(inputs=True)).timeline
     if timeline is None:
         raise UsageError(f"{dump} is no trace of torch's with record_shapes=True; a file of calls goes with --cases")
     saved = saved_cases.cases_of(*timeline, timeline[1].ops, {})
@@ -250,7 +252,7 @@ def _read_dump(dump: Path) -> tuple[list[Case], bool]:
     return cases, bool((timeline[0].source == records.KERNEL).any())
 
 
-def _ranked(bench: Bench, cases: Sequence[Case], label: str | None) -> list[Target]:
+def _ranked(bench: ProposalBench, cases: Sequence[Case], label: str | None) -> list[Target]:
     """The most costly first. Those that there was no time for keep their order, at the end."""
     plan = (
         replace(bench.plan, passes=("forward",), guards=False, conditions=None)
@@ -258,6 +260,6 @@ def _ranked(bench: Bench, cases: Sequence[Case], label: str | None) -> list[Targ
         .with_slices(round_us=500, least=1)
     )
     jobs = [Job((Side(case, bench.settings, bench.launch),)) for case in cases]
-    costs = [one.sides[0].passes["forward"].pace.call_us or 0 for one in measure_all(bench.pool, jobs, plan, label)]
+    costs = [one.sides[0].passes["forward"].cost.call_us or 0 for one in measure_all(bench.pool, jobs, plan, label)]
     targets = [Target(case, cost * (case.count or 1)) for case, cost in zip(cases, costs, strict=True)]
     return sorted(targets, key=lambda one: -one.cost_us)

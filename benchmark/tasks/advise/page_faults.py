@@ -12,11 +12,11 @@ from benchmark.core.advice import Idea, Proposal
 from benchmark.core.cases import Case
 from benchmark.core.errors import one_line
 from benchmark.core.units import format_time
-from benchmark.core.vocabulary import Kind
+from benchmark.core.vocabulary import SuggestionKind
 from benchmark.execute.jobs import Job, Side
 from benchmark.execute.measuring import measure_all
 from benchmark.execute.sampling import BestTimes, Conditions
-from benchmark.tasks.advise.bench import Bench
+from benchmark.tasks.advise.bench import ProposalBench
 from benchmark.tasks.common.passes import pass_of
 
 _LARGE_SHARE = 0.1  # of a call's time
@@ -44,7 +44,7 @@ class FaultCost(NamedTuple):
         return self.is_always_large or (self.returned_us or 0) * (1 - _LARGE_SHARE) > self.best_us
 
 
-def fault_cost(bench: Bench, case: Case) -> FaultCost:
+def fault_cost(bench: ProposalBench, case: Case) -> FaultCost:
     """Time the forward pass briefly, for what page faults take of it."""
     if bench.settings.device != "cpu" or bench.is_over:
         return FaultCost()
@@ -63,7 +63,7 @@ def fault_cost(bench: Bench, case: Case) -> FaultCost:
     )
 
 
-def allocator_fixes(bench: Bench, case: Case) -> Iterator[Proposal]:
+def allocator_fixes(bench: ProposalBench, case: Case) -> Iterator[Proposal]:
     """Yield the settings and the installed allocators that could spare the case its page faults."""
     environment = bench.pool.environment(bench.launch, bench.settings)
     if "glibc" not in environment.get("system", ""):
@@ -109,5 +109,5 @@ def _shell_line(variables: tuple[tuple[str, str], ...]) -> str:
 
 
 def _proposal(case: Case, variables: tuple[tuple[str, str], ...], preload: str | None, caveat: str) -> Proposal:
-    idea = Idea((Kind.ALLOCATOR,), (caveat,), variables=variables, preload=preload)
+    idea = Idea((SuggestionKind.ALLOCATOR,), (caveat,), variables=variables, preload=preload)
     return Proposal(case, idea, _shell_line(tuple(variables_of(idea).items())))

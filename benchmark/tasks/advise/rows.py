@@ -11,14 +11,14 @@ from benchmark.core.settings import Settings
 from benchmark.core.stats import tidy
 from benchmark.core.units import plural
 from benchmark.tasks.advise.bench import Gain
-from benchmark.tasks.advise.calls import Found
+from benchmark.tasks.advise.calls import CallAdvice
 from benchmark.tasks.advise.page_faults import variables_of
 from benchmark.tasks.common import comparison_rows
 
 _MOST_PLACES = 2
 
 
-def row_of(found: Found, gain: Gain, settings: Settings, places: Sequence[Place]) -> AdviceRow:
+def row_of(found: CallAdvice, gain: Gain, settings: Settings, places: Sequence[Place]) -> AdviceRow:
     case, idea = found.target.case, gain.proposal.idea
     forward, backward = comparison_rows.row_of(gain.forward), gain.backward and comparison_rows.row_of(gain.backward)
     a_bytes, b_bytes = (record.details.peak_bytes for record in gain.forward.passes)
@@ -73,6 +73,6 @@ def where(places: Sequence[Place]) -> str | None:
     return "; ".join(filter(None, [*parts, *more])) or None
 
 
-def searched(found: Found) -> Searched:
+def searched(found: CallAdvice) -> Searched:
     tried = {kind.value: count for kind, count in found.tried.items()}
     return Searched(case=found.target.case.text, tried=tried, reason=found.reason, is_measured=found.is_measured)

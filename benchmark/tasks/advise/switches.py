@@ -9,38 +9,44 @@ from benchmark.core.advice import Idea, Proposal
 from benchmark.core.cases import Case
 from benchmark.core.model_cases import ModelCase
 from benchmark.core.settings import Settings
-from benchmark.core.vocabulary import Kind
+from benchmark.core.vocabulary import SuggestionKind
 
 _EVERYWHERE = "it holds for the whole process"
 
 
-def switched(case: Case, python: str, settings: Settings, kinds: Collection[Kind]) -> Iterator[Proposal]:
+def switched(case: Case, python: str, settings: Settings, kinds: Collection[SuggestionKind]) -> Iterator[Proposal]:
     """`python` is the case's. `kinds` are those that could matter, beyond the threads."""
 
-    def proposal(kind: Kind, text: str, caveat: str | None = None, lowers: bool = False, **changes: Any) -> Proposal:
+    def proposal(
+        kind: SuggestionKind, text: str, caveat: str | None = None, lowers: bool = False, **changes: Any
+    ) -> Proposal:
         return Proposal(case, Idea((kind,), (caveat,) if caveat else (), lowers, tuple(changes.items())), text)
 
     threads = (settings.threads or 1) if settings.device == "cpu" else 1
     for fewer in sorted({1, threads // 2} - {0, threads}):
-        yield proposal(Kind.THREADS, f"torch.set_num_threads({fewer}); {python}", _EVERYWHERE, threads=fewer)
-    if Kind.DENORMALS in kinds and not settings.flush_denormal:
+        yield proposal(SuggestionKind.THREADS, f"torch.set_num_threads({fewer}); {python}", _EVERYWHERE, threads=fewer)
+    if SuggestionKind.DENORMALS in kinds and not settings.flush_denormal:
         caveat = f"numbers below 1e-38 become zero; {_EVERYWHERE}"
-        yield proposal(Kind.DENORMALS, f"torch.set_flush_denormal(True); {python}", caveat, flush_denormal=True)
-    if Kind.LIBRARY in kinds and "mkldnn" not in (settings.switches or ""):
         yield proposal(
-            Kind.LIBRARY, f"with torch.backends.mkldnn.flags(enabled=False): {python}", switches="mkldnn=off"
+            SuggestionKind.DENORMALS, f"torch.set_flush_denormal(True); {python}", caveat, flush_denormal=True
+        )
+    if SuggestionKind.LIBRARY in kinds and "mkldnn" not in (settings.switches or ""):
+        yield proposal(
+            SuggestionKind.LIBRARY, f"with torch.backends.mkldnn.flags(enabled=False): {python}", switches="mkldnn=off"
         )
     if isinstance(case, ModelCase) and settings.grad_mode != "inference":
         caveat = "its outputs cannot take part in autograd"
-        yield proposal(Kind.INFERENCE_MODE, f"with torch.inference_mode(): {python}", caveat, grad_mode="inference")
+        yield proposal(
+            SuggestionKind.INFERENCE_MODE, f"with torch.inference_mode(): {python}", caveat, grad_mode="inference"
+        )
     if isinstance(case, ModelCase) and settings.dtype == "float32" and not settings.autocast:
         text = f"with torch.autocast({str(settings.device).partition(':')[0]!r}, torch.bfloat16): {python}"
-        yield proposal(Kind.AUTOCAST, text, "products in bfloat16", True, autocast="bfloat16")
+        yield proposal(SuggestionKind.AUTOCAST, text, "products in bfloat16", True, autocast="bfloat16")
 
 
 def compiled(case: Case, python: str, names: Collection[str]) -> Iterator[Proposal]:
     caveats = ("the first call of each shape compiles",)
-    idea = Idea((Kind.COMPILER,), caveats, changes=(("backend", "inductor"),))
+    idea = Idea((SuggestionKind.COMPILER,), caveats, changes=(("backend", "inductor"),))
     if not isinstance(case, ModelCase):
         *steps, last = python.split("; ")
         inputs = ", ".join(names)

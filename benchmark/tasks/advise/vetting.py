@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from benchmark.core.advice import Idea
 from benchmark.core.dtypes import dtype_of
 from benchmark.core.trials import Variation
-from benchmark.execute.processes import Refused
+from benchmark.execute.processes import RequestFailed
 from benchmark.tasks.verify import plans
-from benchmark.tasks.verify.contest import Contest, Invalid, Tried
+from benchmark.tasks.verify.harness import Harness, ReferenceFailed, TrialResult
 from benchmark.tasks.verify.matches import Trial
 
 # Near the ends of a dtype's range, and where a square or a cube is well beyond them. Right at an end, the order
@@ -31,29 +31,29 @@ class Vetted(NamedTuple):
     differs_on: str | None = None  # values for which it is no equivalent, though it is one for those that were given
 
 
-def vet(contest: Contest, idea: Idea) -> Vetted | None:
+def vet(harness: Harness, idea: Idea) -> Vetted | None:
     """Return None if it is no equivalent on the given inputs."""
     try:
-        given = contest.begin()
+        given = harness.begin()
         if given.failure or given.judged.form or given.judged.mutation or given.judged.aliasing:
             return None
         if given.wrong and not idea.lowers_precision:
             return None
-        trials = _trials(contest, given)
+        trials = _trials(harness, given)
         # To lower precision is no licence to wrap.
         trials = [one for one in trials if one.variation.integers or not idea.lowers_precision]
-        if labels := [one.trial.label for one in itertools.islice(_differing(contest, trials), 3)]:
+        if labels := [one.trial.label for one in itertools.islice(_differing(harness, trials), 3)]:
             return Vetted(differs_on=_listed(labels))
-        return Vetted(given.judged.max_error, () if idea.lowers_precision else _in_training(contest))
-    except (Invalid, Refused):
+        return Vetted(given.judged.max_error, () if idea.lowers_precision else _in_training(harness))
+    except (ReferenceFailed, RequestFailed):
         return None
     finally:
-        contest.close()
+        harness.close()
 
 
-def _trials(contest: Contest, given: Tried) -> list[Trial]:
+def _trials(harness: Harness, given: TrialResult) -> list[Trial]:
     """Return those over each dtype's whole range, whichever values the call was given with."""
-    small, dtypes = contest.small, [dtype_of(spec.dtype or "f32") for spec in given.posed.specs]
+    small, dtypes = harness.small, [dtype_of(spec.dtype or "f32") for spec in given.built.specs]
     floating = next((one.name for one in dtypes if one.kind == "float"), "float32")
     scales = _FAR_SCALES.get(floating, _FAR_SCALES["float32"])
     trials = [*plans.values(small, floating), *plans.special(small)]
@@ -61,24 +61,24 @@ def _trials(contest: Contest, given: Tried) -> list[Trial]:
     trials += [Trial("small negative integers", Variation(integers=(-2, 2)), small)]
     trials += [Trial("large integers", Variation(integers="any_bits"))] if small else []  # a longer sum wraps sooner
     trials = [replace(one, variation=replace(one.variation, ignores_ranges=True)) for one in trials]
-    match = contest.match
+    match = harness.match
     return [one for one in trials if match.references(one) != match.references(replace(one, variation=Variation()))]
 
 
-def _differing(contest: Contest, trials: Iterable[Trial], **changes: Any) -> Iterator[Tried]:
+def _differing(harness: Harness, trials: Iterable[Trial], **changes: Any) -> Iterator[TrialResult]:
     for trial in trials:
-        with contextlib.suppress(Invalid):
-            tried = contest.try_(trial, **changes)
+        with contextlib.suppress(ReferenceFailed):
+            tried = harness.try_(trial, **changes)
             if not tried.is_right or (changes and tried.judged.lacks):
                 yield tried
 
 
-def _in_training(contest: Contest) -> tuple[str, ...]:
+def _in_training(harness: Harness) -> tuple[str, ...]:
     for variation, caveat in (
         (plans.NORMAL, "its gradient differs"),
         (plans.TIES, "its gradient differs at ties or zeros"),
     ):
-        if any(_differing(contest, [Trial("", variation, contest.small)], backward=True)):
+        if any(_differing(harness, [Trial("", variation, harness.small)], backward=True)):
             return (caveat,)
     return ()
 

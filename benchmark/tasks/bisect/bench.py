@@ -21,13 +21,13 @@ from benchmark.core.vocabulary import Verdict
 from benchmark.execute.jobs import Check, Job, Side
 from benchmark.report.views.comparison import importance
 from benchmark.tasks.bisect.revisions import Revisions
-from benchmark.tasks.bisect.search import GOALS, Trial
+from benchmark.tasks.bisect.search import GOALS, RevisionPair
 from benchmark.tasks.common.checkouts import Unbuilt
 from benchmark.tasks.common.comparison_rows import row_of
 
 
 @dataclass
-class Bench:
+class RevisionBench:
     stages: Stages
     revisions: Revisions
     workspace: Path
@@ -53,14 +53,14 @@ class Bench:
         """From here on only its case and pass are measured, and outputs are compared only if they are the matter."""
         self._chosen, self.checks = ends, ends.verdict == Verdict.MISMATCH
 
-    def measure(self, trial: Trial) -> ComparisonRow | str:
+    def measure(self, trial: RevisionPair) -> ComparisonRow | str:
         if (key := repr(tuple(trial))) not in self._answers:
             self._answers[key] = as_json(self._measure(trial))
             files.write_text(self._journal, json.dumps({"answers": self._answers, "environments": self.environments}))
         answer = self._answers[key]
         return answer if isinstance(answer, str) else from_json(answer, ComparisonRow)
 
-    def _measure(self, trial: Trial) -> ComparisonRow | str:
+    def _measure(self, trial: RevisionPair) -> ComparisonRow | str:
         if not self._cases:  # the good end says what the cases are, and which files are its own
             self._cases = self.find(self._good_end(), self.settings)
         try:

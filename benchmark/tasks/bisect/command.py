@@ -24,9 +24,9 @@ from benchmark.execute.pool import Pool
 from benchmark.execute.progress import tell
 from benchmark.report.views.bisection import short
 from benchmark.tasks.ab.command import Ab
-from benchmark.tasks.bisect.bench import Bench
+from benchmark.tasks.bisect.bench import RevisionBench
 from benchmark.tasks.bisect.revisions import Commits, Environments, Revisions
-from benchmark.tasks.bisect.search import GOALS, Search, verdict_on
+from benchmark.tasks.bisect.search import GOALS, Bisection, verdict_on
 from benchmark.tasks.common import differences
 from benchmark.tasks.common.command import now
 from benchmark.tasks.common.destination import Destination, claim
@@ -72,7 +72,7 @@ class Bisect(CompileOptions, TestOptions):
         if len(self.asked) > 1 or self.scheduler or self.shard:
             raise UsageError("bisect takes one value for each setting, and neither --scheduler nor --shard")
         self._revisions = self._read_revisions()
-        self._search: Search | None = None
+        self._search: Bisection | None = None
 
     def _read_revisions(self) -> Revisions:
         if self.good is None and (self.bad or self.build):
@@ -121,7 +121,7 @@ class Bisect(CompileOptions, TestOptions):
             with self._workspace() as workspace, Pool(self.user_objects(), self.warn) as pool:
                 stages = Stages(pool, self.plan(self.plan_for_cases(SCREENING)), self.least_change, self.judged_metric)
                 find = partial(self.find, pool)
-                bench = Bench(
+                bench = RevisionBench(
                     stages, revisions, workspace, self.asked[0], find, self.check and not self.pytest, self._tell
                 )
                 if bench.done and self.progress:
@@ -149,7 +149,7 @@ class Bisect(CompileOptions, TestOptions):
         if self.progress:
             tell(f"{left}trying {short(revision)}")
 
-    def _outcome(self, bench: Bench) -> dict[str, Any]:
+    def _outcome(self, bench: RevisionBench) -> dict[str, Any]:
         """As keys of the header."""
         revisions = self._revisions
         if isinstance(ends := verdict_on(bench.measure, revisions.good, revisions.bad), str):
@@ -157,7 +157,7 @@ class Bisect(CompileOptions, TestOptions):
         if ends.verdict not in GOALS:
             return {"ends": as_json(ends), "reason": self._why_not(ends)}
         bench.keep_to(ends)
-        self._search = search = Search(revisions, bench.measure, ends, self.least_change)
+        self._search = search = Bisection(revisions, bench.measure, ends, self.least_change)
         commit, confirmation = search.run(), search.confirmation
         if len(search.candidates) > 1:
             return {"reason": "revisions that cannot be measured hide which one it is"}

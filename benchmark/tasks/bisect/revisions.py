@@ -79,8 +79,8 @@ class Commits(Revisions):
         if self.good == self.bad:
             raise UsageError("--good and --bad are the same commit")
         if git.output(self.root, "rev-list", "-1", self.good, f"^{self.bad}"):
-            cure = "swap them, or name their merge base as --good"
-            raise UsageError(f"--good {good} is no ancestor of --bad {bad}; {cure}")
+            fix = "swap them, or name their merge base as --good"
+            raise UsageError(f"--good {good} is no ancestor of --bad {bad}; {fix}")
         if python is not None and self._checkouts.inside(python) is None:
             raise UsageError("with --good and --bad, --python names an environment that --build makes, such as .venv")
 

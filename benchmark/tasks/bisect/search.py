@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from benchmark.comparison.judging import Evidence
 from benchmark.core.rows.bisection import RevisionRow
 from benchmark.core.rows.comparison import ComparisonRow
-from benchmark.core.vocabulary import Standing, Status, Verdict
+from benchmark.core.vocabulary import RevisionVerdict, Status, Verdict
 from benchmark.tasks.bisect.revisions import Revisions
 from benchmark.tasks.common import judging
 
@@ -25,7 +25,7 @@ _CONFIDENCE = 0.98  # it is looked at up to three times
 _ATTEMPTS = 3  # at a search, and at a verdict that is unsure
 
 
-class Trial(NamedTuple):
+class RevisionPair(NamedTuple):
     """One measurement of B against A."""
 
     a: str
@@ -35,18 +35,22 @@ class Trial(NamedTuple):
 
 
 # A revision that cannot be built or loaded gives the reason.
-Measure = Callable[[Trial], ComparisonRow | str]
+Measure = Callable[[RevisionPair], ComparisonRow | str]
 
 
 def verdict_on(measure: Measure, a: str, b: str, first: int = 0) -> ComparisonRow | str:
     for number in range(first, first + _ATTEMPTS):
-        if isinstance(row := measure(Trial(a, b, number)), str) or row.verdict != Verdict.UNSURE or not row.ratio:
+        if (
+            isinstance(row := measure(RevisionPair(a, b, number)), str)
+            or row.verdict != Verdict.UNSURE
+            or not row.ratio
+        ):
             break
     return row
 
 
 @dataclass
-class Search:
+class Bisection:
     revisions: Revisions
     measure: Measure
     ends: ComparisonRow
@@ -58,7 +62,7 @@ class Search:
     def run(self) -> str | None:
         """The first bad revision, once it has been confirmed against its parent."""
         good, bad = self.revisions.good, self.revisions.bad
-        self.rows[bad] = _row(bad, self.ends, Standing.BAD)
+        self.rows[bad] = _row(bad, self.ends, RevisionVerdict.BAD)
         for attempt in range(_ATTEMPTS):
             suspect = self._narrow(attempt)
             if len(self.candidates) > 1:
@@ -85,14 +89,14 @@ class Search:
             if revision not in self.rows:
                 self.rows[revision] = self._place(revision, attempt)
             standing = self.rows[revision].counts_as
-            skips = skips + 1 if standing is Standing.SKIPPED else 0
-            if standing is Standing.GOOD:
+            skips = skips + 1 if standing is RevisionVerdict.SKIPPED else 0
+            if standing is RevisionVerdict.GOOD:
                 goods.append(revision)
-            elif standing is Standing.BAD:
+            elif standing is RevisionVerdict.BAD:
                 bad = revision
 
     def _is_skipped(self, revision: str) -> bool:
-        return self.rows[revision].counts_as is Standing.SKIPPED
+        return self.rows[revision].counts_as is RevisionVerdict.SKIPPED
 
     def _place(self, revision: str, attempt: int) -> RevisionRow:
         """Bad is what has more than half of the change between the ends."""
@@ -100,9 +104,11 @@ class Search:
         by_layout: list[float] = []  # between environments, the rounds of one pair of interpreters err alike
         cut = math.sqrt(self.ends.ratio or 1)
         for number, rounds in enumerate(_ROUNDS, attempt * len(_ROUNDS)):
-            found = self.measure(Trial(self.revisions.baseline_of(revision), revision, number, rounds))
+            found = self.measure(RevisionPair(self.revisions.baseline_of(revision), revision, number, rounds))
             if isinstance(found, str):
-                return RevisionRow(commit=revision, verdict=Status.SKIPPED, counts_as=Standing.SKIPPED, reason=found)
+                return RevisionRow(
+                    commit=revision, verdict=Status.SKIPPED, counts_as=RevisionVerdict.SKIPPED, reason=found
+                )
             if not (found.round_ratios and self.ends.ratio):
                 return _row(revision, found, self._standing(found, cut))
             ratios += found.round_ratios
@@ -116,18 +122,22 @@ class Search:
             found.reason, doubtful = "it lies about halfway between the ends", found
         return _row(revision, doubtful, self._standing(doubtful, cut))
 
-    def _standing(self, found: ComparisonRow, cut: float) -> Standing:
+    def _standing(self, found: ComparisonRow, cut: float) -> RevisionVerdict:
         if self.ends.ratio and found.ratio:
-            return Standing.BAD if found.ratio > cut else Standing.GOOD
+            return RevisionVerdict.BAD if found.ratio > cut else RevisionVerdict.GOOD
         if found.verdict == self.ends.verdict:
-            return Standing.BAD
-        return Standing.GOOD if found.statuses == [Status.OK, Status.OK] and not self.ends.ratio else Standing.SKIPPED
+            return RevisionVerdict.BAD
+        return (
+            RevisionVerdict.GOOD
+            if found.statuses == [Status.OK, Status.OK] and not self.ends.ratio
+            else RevisionVerdict.SKIPPED
+        )
 
 
-def _row(revision: str, found: ComparisonRow, standing: Standing) -> RevisionRow:
+def _row(revision: str, found: ComparisonRow, standing: RevisionVerdict) -> RevisionRow:
     return RevisionRow(
         commit=revision,
-        verdict=Status.SKIPPED if standing is Standing.SKIPPED else found.verdict,
+        verdict=Status.SKIPPED if standing is RevisionVerdict.SKIPPED else found.verdict,
         counts_as=standing,
         rounds=len(found.round_ratios or ()),
         **found.values("ratio", "interval", "reason", "round_ratios"),

@@ -49,11 +49,11 @@ class Checkouts:
             return git.output(self.root, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
         except UsageError:
             is_shallow = git.output(self.root, "rev-parse", "--is-shallow-repository") == "true"
-            cure = ", which is a shallow clone; git fetch --unshallow" if is_shallow else ""
+            fix = ", which is a shallow clone; git fetch --unshallow" if is_shallow else ""
             with contextlib.suppress(UsageError):
                 git.output(self.root, "rev-parse", "--verify", "--end-of-options", f"origin/{name}^{{commit}}")
-                cure = f"; did you mean origin/{name}?"
-            raise UsageError(f"{flag} {name} is no commit of the repository {self.root.name}{cure}") from None
+                fix = f"; did you mean origin/{name}?"
+            raise UsageError(f"{flag} {name} is no commit of the repository {self.root.name}{fix}") from None
 
     def launch(self, revision: str, tree: Path) -> Launch:
         """Put a revision into `tree`, and return how its workers start. The first one says which files are versioned.

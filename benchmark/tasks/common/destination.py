@@ -57,8 +57,8 @@ class Destination:
         self.journal = next(iter(saved + beside), None)
         has_journal = self.journal is not None and self.journal.exists()
         if has_journal and not (force or resume) and (not saved or _is_unfinished(saved[0])):
-            cure = "--force to replace it" if resume is None else "--resume to continue or --force to restart"
-            raise UsageError(f"{self.journal} holds an unfinished run; pass {cure}")
+            fix = "--force to replace it" if resume is None else "--resume to continue or --force to restart"
+            raise UsageError(f"{self.journal} holds an unfinished run; pass {fix}")
         for path in self.files:
             files.check_writable(path, overwrite=force or bool(resume and has_journal))
         self._next_write = 0.0
@@ -90,8 +90,8 @@ class Destination:
         except BaseException:
             if result.rows and self.journal and self.keep(result, now=True):
                 named = f" -o {self.journal}" if self.journal in self.files else ""
-                cure = f"to finish, repeat the command with{named} --resume"
-                tell(f"{len(result.rows):,} rows are in {self.journal}; {cure}")
+                fix = f"to finish, repeat the command with{named} --resume"
+                tell(f"{len(result.rows):,} rows are in {self.journal}; {fix}")
             raise
 
     @contextlib.contextmanager

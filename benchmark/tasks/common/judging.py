@@ -12,7 +12,7 @@ from benchmark.core.rows.comparison import ComparisonResult, ComparisonRow
 from benchmark.core.stats import CONFIDENCE, LogRatio, tidy, tidy_interval
 from benchmark.core.verdicts import NO_INTERVAL, verdict
 from benchmark.core.vocabulary import Verdict
-from benchmark.core.winners import contests
+from benchmark.core.winners import rankings
 from benchmark.report import views
 
 _LEAST_FOR_SHIFT = 3
@@ -46,7 +46,7 @@ def summarise(result: Result, threshold: float, differences: list[str]) -> None:
         "common_shift": _common_shift(ratios, threshold),
         "differences": differences,
     }
-    if found := contests(typed.rows, threshold):
+    if found := rankings(typed.rows, threshold):
         result.header["winners"] = [
             {
                 "pass": one.row.direction,

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from benchmark.core.call_forms import Form
+from benchmark.core.call_forms import CallForm
 from benchmark.core.calls import Call, Index, Let, Named, rebuild, symbol, tensors_of, value_text, walk
 from benchmark.core.cases import Case
 from benchmark.core.dtypes import find_dtype
@@ -88,7 +88,7 @@ class Objects:
         positional = [*map(self._node, args)]
         keywords = {key: self._node(value) for key, value in (kwargs or {}).items()}
         if is_of_torch(subject, "nn.Module"):
-            call = Call("call", (self._opaque(subject).value, *positional), keywords, Form.APPLICATION)
+            call = Call("call", (self._opaque(subject).value, *positional), keywords, CallForm.APPLICATION)
         else:
             call = Call(subject if isinstance(subject, str) else self.function(subject), tuple(positional), keywords)
         return _tidied(call)

@@ -8,8 +8,8 @@ import statistics
 from typing import Any
 
 from benchmark.core import commands, noise
-from benchmark.core.best import Best
-from benchmark.core.limits import Peaks, Reach, Work, judge
+from benchmark.core.best import BestTime
+from benchmark.core.limits import Peaks, Roofline, Work, judge
 from benchmark.core.rows.run import Pass, SavedSlice
 from benchmark.core.slices import Slice, round_medians
 from benchmark.core.stats import estimate, percentile, tidy, tidy_interval
@@ -78,8 +78,8 @@ def _add_slices(saved: Pass, record: PassRecord) -> None:
     saved.mean_us = tidy(sum(piece.time_us for piece in slices) / sum(piece.calls for piece in slices))
     saved.interval_covers = wall.interval and f"{len({piece.process for piece in slices})} processes"
     saved.page_faults = tidy(statistics.median(piece.page_faults / piece.calls for piece in slices))
-    if record.pace.stretch > 1:
-        saved.stretch_calls = record.pace.least_calls
+    if record.cost.stretch > 1:
+        saved.stretch_calls = record.cost.least_calls
     if record.behaviour and record.behaviour.value_sets > 1:
         saved.value_sets = record.behaviour.value_sets
 
@@ -95,7 +95,7 @@ def _quickest_visits(record: PassRecord) -> list[Slice]:
     ]
 
 
-def _add_best(saved: Pass, record: PassRecord, best: Best, page_fault_us: float | None) -> None:
+def _add_best(saved: Pass, record: PassRecord, best: BestTime, page_fault_us: float | None) -> None:
     """Add the best time, and what rests on it: the operator's own time, the CPU time, the rates and the bound."""
     saved.best_us, saved.best_interval_us = tidy(best.us), tidy_interval(best.interval)
     saved.best_reference_us, saved.visits = tidy(best.reference_us), len(record.visits) + len(record.slices)
@@ -121,7 +121,7 @@ def _add_best(saved: Pass, record: PassRecord, best: Best, page_fault_us: float 
         saved.gb_per_s, saved.gflop_per_s, saved.bound, saved.limit_share = reach
 
 
-def _add_returned(saved: Pass, record: PassRecord, best: Best) -> None:
+def _add_returned(saved: Pass, record: PassRecord, best: BestTime) -> None:
     """Stretch the interval over the second state of the heap, unless it holds that state's time already."""
     returned_us = min(piece.call_us for piece in record.returned)
     if returned_us <= (best.interval[1] if best.interval else best.us * math.exp(noise.PAGE_FAULT_SPREAD)):
@@ -133,14 +133,14 @@ def _add_returned(saved: Pass, record: PassRecord, best: Best) -> None:
         saved.best_interval_us = tidy_interval((best.interval[0], typical_us * math.exp(noise.PAGE_FAULT_SPREAD)))
 
 
-def reach_of(work: Work, peaks: Peaks | None, time_us: float, device_us: float | None) -> Reach:
+def reach_of(work: Work, peaks: Peaks | None, time_us: float, device_us: float | None) -> Roofline:
     """Return the call's rates, and how near they come to the machine's limit."""
     bound, share = judge(work, peaks, time_us, device_us) if peaks else (None, None)
     nanoseconds = (device_us or time_us) * 1000
     gb_per_s, gflop_per_s = (
         four_digits(count / nanoseconds) if count else None for count in (work.bytes_moved, work.flops)
     )
-    return Reach(gb_per_s, gflop_per_s, bound, share and four_digits(share))
+    return Roofline(gb_per_s, gflop_per_s, bound, share and four_digits(share))
 
 
 def four_digits(value: float) -> float:

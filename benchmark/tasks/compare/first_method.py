@@ -40,8 +40,10 @@ def lies_between(a: RunResult, b: RunResult) -> bool:
 
 def with_its_bias(estimate: LogRatio, is_base: bool) -> LogRatio:
     """Widen the interval by what the quickest slice lies below the lowest mean."""
-    down, up = estimate.slack
-    return estimate._replace(slack=(down + QUICKEST_SLICE_BIAS, up) if is_base else (down, up + QUICKEST_SLICE_BIAS))
+    down, up = estimate.bias_bound
+    return estimate._replace(
+        bias_bound=(down + QUICKEST_SLICE_BIAS, up) if is_base else (down, up + QUICKEST_SLICE_BIAS)
+    )
 
 
 def excuse(row: ComparisonRow, earlier: RunRow, later: RunRow) -> None:

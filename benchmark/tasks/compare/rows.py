@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from benchmark.comparison.heap_states import verdict_in_both
-from benchmark.comparison.outcomes import Outcome, unmeasured
+from benchmark.comparison.outcomes import SideStatus, unmeasured
 from benchmark.comparison.two_times import JudgedTime, disagreement, weight_of
 from benchmark.core import best, matching, noise
 from benchmark.core.history import is_mixed
@@ -79,19 +79,19 @@ class Comparer:
                 row.explanation = differences.underneath(ours, theirs)
             yield row
 
-    def _outcomes(self, x: RunRow | None, y: RunRow | None, direction: str) -> tuple[Outcome, Outcome]:
+    def _outcomes(self, x: RunRow | None, y: RunRow | None, direction: str) -> tuple[SideStatus, SideStatus]:
         """Return how each side fared. One that alone lacks the metric that was asked for has nothing to show."""
         if self.metric is None:
             return _outcome(x, direction), _outcome(y, direction)
         metric = METRICS[self.metric]
         is_known_to_either = any(row and _has(row.of(direction), metric) for row in (x, y))
 
-        def outcome_of(row: RunRow | None) -> Outcome:
+        def outcome_of(row: RunRow | None) -> SideStatus:
             if metric is INSTRUCTIONS and _is_counted(row, direction):
-                return Outcome(Status.OK)
+                return SideStatus(Status.OK)
             outcome = _outcome(row, direction)
             if row and outcome.status == Status.OK and is_known_to_either and not _has(row.of(direction), metric):
-                return Outcome(Status.SKIPPED, row.of(direction).why_uncounted or f"it has no {metric.field}")
+                return SideStatus(Status.SKIPPED, row.of(direction).why_uncounted or f"it has no {metric.field}")
             return outcome
 
         return outcome_of(x), outcome_of(y)
@@ -233,10 +233,10 @@ def _amounts(ours: Pass, theirs: Pass, metrics: Metrics) -> tuple[float | None, 
     return x, y
 
 
-def _best(one: Pass) -> best.Best | None:
+def _best(one: Pass) -> best.BestTime | None:
     if not one.best_us:
         return None
-    return best.Best(
+    return best.BestTime(
         one.best_us,
         one.reused_interval_us or one.best_interval_us,
         one.best_reference_us or 0,
@@ -244,18 +244,18 @@ def _best(one: Pass) -> best.Best | None:
     )
 
 
-def _outcome(row: RunRow | None, direction: str) -> Outcome:
+def _outcome(row: RunRow | None, direction: str) -> SideStatus:
     if row is None:
-        return Outcome(Status.ABSENT)
+        return SideStatus(Status.ABSENT)
     if row.is_withheld and row.of(direction).visits == 0:
-        return Outcome(Status.WITHHELD)
+        return SideStatus(Status.WITHHELD)
     if row.is_withheld and row.of(direction).time_us:
-        return Outcome(Status.OK)
+        return SideStatus(Status.OK)
     if row.status != Status.OK and row.failed_pass in (None, direction):
-        return Outcome(row.status, row.reason)
+        return SideStatus(row.status, row.reason)
     if any(_has(row.of(direction), metric) for metric in METRICS.values()):
-        return Outcome(Status.OK)
-    return Outcome(Status.SKIPPED, row.reason) if row.failed_pass else Outcome(Status.ABSENT)
+        return SideStatus(Status.OK)
+    return SideStatus(Status.SKIPPED, row.reason) if row.failed_pass else SideStatus(Status.ABSENT)
 
 
 def _command(row: RunRow, kind: str, direction: str) -> str | None:

@@ -13,7 +13,7 @@ from benchmark.core.metrics import OP, WALL
 from benchmark.core.rows.doctor import FindingRow
 from benchmark.core.settings import Launch, Settings
 from benchmark.core.units import format_time
-from benchmark.core.vocabulary import Finding, Flag, Status
+from benchmark.core.vocabulary import DoctorVerdict, Flag, Status
 from benchmark.execute.jobs import Check, Job, Measurement, Side, SideRecord
 from benchmark.execute.measuring import measure_all
 from benchmark.execute.plan import Plan
@@ -55,7 +55,7 @@ def _pairs(is_cpu: bool) -> list[_Pair]:
     ]
 
 
-def _row(check: str, record: SideRecord, verdict: Finding, reason: str) -> FindingRow:
+def _row(check: str, record: SideRecord, verdict: DoctorVerdict, reason: str) -> FindingRow:
     return FindingRow(check=check, verdict=verdict, reason=public_text(reason))
 
 
@@ -63,10 +63,10 @@ def _problem(check: str, record: SideRecord) -> FindingRow | None:
     one = record.passes["forward"]
     if one.failure:
         is_open = one.failure.status in (Status.SKIPPED, Status.TIMEOUT)
-        return _row(check, record, Finding.SKIPPED if is_open else Finding.FAIL, one.failure.reason)
+        return _row(check, record, DoctorVerdict.SKIPPED if is_open else DoctorVerdict.FAIL, one.failure.reason)
     if one.checks.difference and one.checks.difference.problem:
-        return _row(check, record, Finding.FAIL, one.checks.difference.problem)
-    return None if one.slices else _row(check, record, Finding.SKIPPED, LATE)
+        return _row(check, record, DoctorVerdict.FAIL, one.checks.difference.problem)
+    return None if one.slices else _row(check, record, DoctorVerdict.SKIPPED, LATE)
 
 
 def timed(pool: Pool, launch: Launch, settings: Settings, deadline: float) -> tuple[list[FindingRow], list[SideRecord]]:
@@ -94,7 +94,12 @@ def _wait(record: SideRecord) -> FindingRow:
     # The host's clock also holds the launch and the wait for the device.
     is_right = abs([*times.values()][-1] / _WAIT_US - 1) < _WAIT_ERROR and one.time_us > _WAIT_US * (1 - _WAIT_ERROR)
     read = " and ".join(f"{format_time(time)} by {clock}" for clock, time in times.items())
-    return _row("wait", record, Finding.PASS if is_right else Finding.FAIL, f"{format_time(_WAIT_US)} reads as {read}")
+    return _row(
+        "wait",
+        record,
+        DoctorVerdict.PASS if is_right else DoctorVerdict.FAIL,
+        f"{format_time(_WAIT_US)} reads as {read}",
+    )
 
 
 def _of_pair(pair: _Pair, measurement: Measurement) -> FindingRow:
@@ -103,12 +108,12 @@ def _of_pair(pair: _Pair, measurement: Measurement) -> FindingRow:
         return problem
     record = once.passes["forward"]
     if (count := record.details.work and getattr(record.details.work, pair.field)) != pair.amount:
-        return _row(pair.check, once, Finding.FAIL, f"{pair.field} is {count}, and should be {pair.amount}")
+        return _row(pair.check, once, DoctorVerdict.FAIL, f"{pair.field} is {count}, and should be {pair.amount}")
     (found,) = compare_passes(measurement, _PLAN, Criteria(metric=OP if record.profile.has_device_time else WALL))
     if not (found.ratio and (once_us := found.amounts[0])):
-        return _row(pair.check, once, Finding.SKIPPED, found.reason or "other work held the cores")
+        return _row(pair.check, once, DoctorVerdict.SKIPPED, found.reason or "other work held the cores")
     rate = f"{pair.amount / once_us / 1000:,.1f} {'GFLOP/s' if pair.field == 'flops' else 'GB/s'}"
-    verdict = Finding.PASS if _TWICE[0] < found.ratio < _TWICE[1] else Finding.FAIL
+    verdict = DoctorVerdict.PASS if _TWICE[0] < found.ratio < _TWICE[1] else DoctorVerdict.FAIL
     return _row(pair.check, once, verdict, f"right, at {rate}; two take {found.ratio:.2f} times as long as one")
 
 
@@ -116,11 +121,13 @@ def _profiler(record: SideRecord) -> Iterator[FindingRow]:
     one = record.passes["forward"]
     stand_in = next((flag for flag in (Flag.BY_GRAPH, Flag.BY_EVENTS) if flag in record.flags), None)
     if stand_in:
-        yield _row("profiler", record, Finding.WARN, stand_in.meaning)
+        yield _row("profiler", record, DoctorVerdict.WARN, stand_in.meaning)
     elif one.profile.op_us:
-        yield _row("profiler", record, Finding.PASS, f"it sees {'kernels' if one.profile.kernels else 'operators'}")
+        yield _row(
+            "profiler", record, DoctorVerdict.PASS, f"it sees {'kernels' if one.profile.kernels else 'operators'}"
+        )
     elif one.slices:
-        yield _row("profiler", record, Finding.WARN, "it gives no times here; use --metric wall")
+        yield _row("profiler", record, DoctorVerdict.WARN, "it gives no times here; use --metric wall")
 
 
 def of_backend(pool: Pool, launch: Launch, settings: Settings, deadline: float) -> FindingRow:
@@ -132,5 +139,7 @@ def of_backend(pool: Pool, launch: Launch, settings: Settings, deadline: float) 
     if problem := _problem(settings.backend, record):
         return problem
     if difference is None:
-        return _row(settings.backend, record, Finding.SKIPPED, LATE)
-    return _row(settings.backend, record, Finding.PASS, f"signed_log1p is within {difference.max_error:.1g} of float64")
+        return _row(settings.backend, record, DoctorVerdict.SKIPPED, LATE)
+    return _row(
+        settings.backend, record, DoctorVerdict.PASS, f"signed_log1p is within {difference.max_error:.1g} of float64"
+    )

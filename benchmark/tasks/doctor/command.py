@@ -12,7 +12,7 @@ from benchmark.core.results import Result
 from benchmark.core.rows.doctor import FindingRow
 from benchmark.core.rows.records import as_json
 from benchmark.core.settings import SETTINGS, Launch, Settings
-from benchmark.core.vocabulary import Finding
+from benchmark.core.vocabulary import DoctorVerdict
 from benchmark.execute.pool import Pool
 from benchmark.execute.progress import progress
 from benchmark.tasks.common.command import now
@@ -65,7 +65,7 @@ class Doctor(LoadOptions):
         try:
             rows, records = answers.timed(pool, self.launch, settings, self._deadline)
         except UsageError as error:
-            rows, records = [FindingRow(check="start", verdict=Finding.FAIL, reason=str(error))], []
+            rows, records = [FindingRow(check="start", verdict=DoctorVerdict.FAIL, reason=str(error))], []
         if settings.device == "cpu":
             passes = [record.passes["forward"] for record in records]
             rows.insert(0, machine.noise([piece.reference_us for one in passes for piece in one.slices]))
@@ -97,17 +97,17 @@ class Doctor(LoadOptions):
 
     def _backend(self, settings: Settings) -> FindingRow:
         if Pool.clock() > self._deadline - _STARTING_SECONDS:
-            return FindingRow(check=settings.backend, verdict=Finding.SKIPPED, reason=answers.LATE)
+            return FindingRow(check=settings.backend, verdict=DoctorVerdict.SKIPPED, reason=answers.LATE)
         try:
             with Pool() as pool:
                 return answers.of_backend(
                     pool, self.launch, pool.settle(self.launch, settings).settings, self._deadline
                 )
         except UsageError as error:
-            return FindingRow(check=settings.backend, verdict=Finding.FAIL, reason=str(error))
+            return FindingRow(check=settings.backend, verdict=DoctorVerdict.FAIL, reason=str(error))
 
     def has_failed(self, result: Result) -> bool:
-        return any(row["verdict"] == Finding.FAIL for row in result.rows)
+        return any(row["verdict"] == DoctorVerdict.FAIL for row in result.rows)
 
 
 def _on(settings: Settings, row: FindingRow) -> FindingRow:

@@ -16,7 +16,7 @@ from benchmark.core.files import system_text
 from benchmark.core.rows.doctor import FindingRow
 from benchmark.core.settings import Settings
 from benchmark.core.units import format_bytes, plural
-from benchmark.core.vocabulary import Finding
+from benchmark.core.vocabulary import DoctorVerdict
 from benchmark.execute import counting, processes
 from benchmark.execute.cores import free_cores
 from benchmark.execute.nvml import GpuState
@@ -25,11 +25,11 @@ CPUS = Path("/sys/devices/system/cpu")
 _STEADY = 0.8  # of the time at full speed
 
 
-def finding(check: str, is_well: bool, reason: str, cure: str = "") -> FindingRow:
+def finding(check: str, is_well: bool, reason: str, fix: str = "") -> FindingRow:
     return FindingRow(
         check=check,
-        verdict=Finding.PASS if is_well else Finding.WARN,
-        reason=reason if is_well or not cure else f"{reason}; {cure}",
+        verdict=DoctorVerdict.PASS if is_well else DoctorVerdict.WARN,
+        reason=reason if is_well or not fix else f"{reason}; {fix}",
     )
 
 
@@ -45,7 +45,7 @@ def other_work(cores: int) -> FindingRow:
 
 def noise(references_us: Sequence[float]) -> FindingRow:
     if not references_us:
-        return FindingRow(check="noise", verdict=Finding.SKIPPED, reason="nothing was timed on the CPU")
+        return FindingRow(check="noise", verdict=DoctorVerdict.SKIPPED, reason="nothing was timed on the CPU")
     quick_us = full_speed_us(sorted(references_us))
     slow_us = [one for one in references_us if not is_quick(one, quick_us)]
     share = 1 - len(slow_us) / len(references_us)
@@ -58,23 +58,23 @@ def quota(cores: int) -> FindingRow:
     cpus, memory = cgroups.cpu_quota(), cgroups.free_bytes()
     limits = [f"{cpus:g} of {plural(cores, 'core')}" if cpus else "no limit on CPU time"]
     limits += [f"{format_bytes(max(memory, 0))} of memory left"] if memory is not None and memory < 2**60 else []
-    cure = (
+    fix = (
         "under one core every call is paused; raise it"
         if (cpus or 1) < 1
         else f"keep --threads at {math.floor(cpus or 1)} or less"
     )
-    return finding("quota", not cpus or cpus >= cores, ", ".join(limits), cure)
+    return finding("quota", not cpus or cpus >= cores, ", ".join(limits), fix)
 
 
 def clocks() -> Iterator[FindingRow]:
     governors = sorted({system_text(path).strip() for path in CPUS.glob("cpu[0-9]*/cpufreq/scaling_governor")})
     if not governors:
         yield FindingRow(
-            check="governor", verdict=Finding.SKIPPED, reason="this system shows none, as virtual machines do"
+            check="governor", verdict=DoctorVerdict.SKIPPED, reason="this system shows none, as virtual machines do"
         )
         return
-    cure = "sudo cpupower frequency-set -g performance"
-    yield finding("governor", governors == ["performance"], ", ".join(governors), cure)
+    fix = "sudo cpupower frequency-set -g performance"
+    yield finding("governor", governors == ["performance"], ", ".join(governors), fix)
     for name, off in (("intel_pstate/no_turbo", "1"), ("cpufreq/boost", "0")):
         if value := system_text(CPUS / name).strip():
             state = "off" if value == off else "on, so the clock follows the temperature"
@@ -85,8 +85,8 @@ def clocks() -> Iterator[FindingRow]:
 def tools(settings: Settings) -> Iterator[FindingRow]:
     names = shlex.split(os.environ.get("CXX") or "")[:1] or ["c++", "g++", "clang++"]
     compiler = next(filter(shutil.which, names), None)
-    cure = "Inductor and the native kernels need one: apt install g++, or xcode-select --install"
-    yield finding("compiler", bool(compiler), Path(compiler).name if compiler else f"no {names[0]}", cure)
+    fix = "Inductor and the native kernels need one: apt install g++, or xcode-select --install"
+    yield finding("compiler", bool(compiler), Path(compiler).name if compiler else f"no {names[0]}", fix)
     counter = counting.counter_here()
     counted = f"instructions are counted by {counter}" if counter else "instructions cannot be counted"
     yield finding("valgrind", counter == "callgrind", counted, counting.HOW_TO_GET_VALGRIND)
@@ -99,16 +99,16 @@ def gpu(state: GpuState | None, states_at_work: Sequence[GpuState]) -> FindingRo
     """`state` is from before the known answers."""
     if state is None:
         return FindingRow(
-            check="GPU state", verdict=Finding.SKIPPED, reason="NVIDIA's library does not know this device"
+            check="GPU state", verdict=DoctorVerdict.SKIPPED, reason="NVIDIA's library does not know this device"
         )
     last = [state, *states_at_work][-1]
     facts = [f"{last.sm_mhz} of {last.most_sm_mhz} MHz"] if last.sm_mhz and last.most_sm_mhz else []
     facts += [f"{last.temperature_c} °C"] if last.temperature_c is not None else []
-    cures = []
+    fixes = []
     if others := max(one.other_processes for one in (state, *states_at_work)):
         facts.append(plural(others, "other process"))
-        cures.append("wait for the others, or choose another GPU")
+        fixes.append("wait for the others, or choose another GPU")
     if reasons := sorted({reason for one in states_at_work if one.is_throttled for reason in one.reasons}):
         facts.append(f"throttled by its {' and '.join(reasons)}")
-        cures.append("lock a lower clock with nvidia-smi --lock-gpu-clocks")
-    return finding("GPU state", not cures, ", ".join(facts) or "it tells nothing", "; ".join(cures))
+        fixes.append("lock a lower clock with nvidia-smi --lock-gpu-clocks")
+    return finding("GPU state", not fixes, ", ".join(facts) or "it tells nothing", "; ".join(fixes))

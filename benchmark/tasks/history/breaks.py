@@ -12,7 +12,7 @@ from benchmark.core.vocabulary import Status, Verdict
 from benchmark.tasks.common import differences
 from benchmark.tasks.history.rows import row_of_all, step_row, what_differs
 from benchmark.tasks.history.saved_runs import Point, SavedRun, SavedRuns, Track
-from benchmark.tasks.history.series import Series
+from benchmark.tasks.history.series import TimeSeries
 
 
 def other_machines(saved: SavedRuns) -> Iterator[StepRow]:
@@ -41,9 +41,9 @@ def _usual_change(earlier: SavedRun, later: SavedRun) -> float | None:
     return statistics.median(changes) if changes else None
 
 
-def missing(saved: SavedRuns, all_series: Sequence[Series]) -> list[StepRow]:
+def missing(saved: SavedRuns, all_series: Sequence[TimeSeries]) -> list[StepRow]:
     """The cases with a pass that the latest runs no longer have, under any settings."""
-    latest: dict[tuple[str, str], tuple[int, Series]] = {}
+    latest: dict[tuple[str, str], tuple[int, TimeSeries]] = {}
     for series in all_series:
         name, last = (series.track.key[0], series.track.direction), max(series.points)
         latest[name] = max(latest.get(name, (last, series)), (last, series), key=lambda one: one[0])
@@ -68,7 +68,7 @@ def missing(saved: SavedRuns, all_series: Sequence[Series]) -> list[StepRow]:
     return [*rows.values()]
 
 
-def failures(saved: SavedRuns, all_series: Sequence[Series]) -> tuple[list[StepRow], list[str]]:
+def failures(saved: SavedRuns, all_series: Sequence[TimeSeries]) -> tuple[list[StepRow], list[str]]:
     """The cases that fail now and once ran, on whichever machines, and the names of those that have been mended."""
     by_pass: dict[Hashable, dict[int, tuple[Track, Point]]] = {}
     for series in all_series:
@@ -88,7 +88,7 @@ def failures(saved: SavedRuns, all_series: Sequence[Series]) -> tuple[list[StepR
     return [*failing.values()], [*mended]
 
 
-def unjudged_in_latest(saved: SavedRuns, all_series: Sequence[Series]) -> Iterator[str]:
+def unjudged_in_latest(saved: SavedRuns, all_series: Sequence[TimeSeries]) -> Iterator[str]:
     """Yield the kinds of pass in the latest run that can be set against no earlier run, and are not simply new."""
     latest = len(saved.runs) - 1
     known = {(one.track.key[0], one.track.direction) for one in all_series if one.runs and one.runs[0] < latest}

@@ -18,7 +18,7 @@ from benchmark.tasks.common import differences, judging
 from benchmark.tasks.history import breaks
 from benchmark.tasks.history.rows import blame_machine, step_row, what_differs
 from benchmark.tasks.history.saved_runs import SavedRuns
-from benchmark.tasks.history.series import Series, Window
+from benchmark.tasks.history.series import StepWindow, TimeSeries
 from benchmark.tasks.history.shifts import Shifts
 from benchmark.tasks.history.steps import SURE, Level, Rules, change_between, levels_of, noise_of
 
@@ -29,14 +29,14 @@ _LEAST_RUNS = 4  # for a step in times
 class Findings:
     def __init__(self, saved: SavedRuns, threshold: float) -> None:
         self._saved, self._least_change = saved, max(math.log1p(threshold), 1e-6)
-        self._all = [Series.of(*item) for item in saved.points_by_track().items()]
+        self._all = [TimeSeries.of(*item) for item in saved.points_by_track().items()]
         self.series = [one for one in self._all if len(one.points) > 1 and one.runs]
         self.notes: list[str] = []
         self.suspects: list[str] = []  # passes that are far slower in the latest run alone
         self._noise_limit = math.log(noise_limit(threshold))
 
     def rows(self) -> list[StepRow]:
-        groups: dict[Hashable, list[Series]] = {}
+        groups: dict[Hashable, list[TimeSeries]] = {}
         for one in (one for one in self.series if len(one.runs) > 1):
             groups.setdefault((one.track.metric, one.track.conditions), []).append(one)
         rows = _once([row for group in groups.values() for row in self._of_group(group)])
@@ -61,7 +61,7 @@ class Findings:
             yield f"suspected, but not confirmed by a second run: {some(self.suspects)}"
         yield from breaks.unjudged_in_latest(self._saved, self._all)
 
-    def _of_group(self, group: list[Series]) -> Iterator[StepRow]:
+    def _of_group(self, group: list[TimeSeries]) -> Iterator[StepRow]:
         """Of series under equal conditions. None counts as steadier than the usual one."""
         is_exact, runs = METRICS[group[0].track.metric].is_counted, self._saved.runs
         least = LEAST_NOISE_OF_COUNTS if is_exact else LEAST_NOISE_OF_TIMES
@@ -85,20 +85,20 @@ class Findings:
         if latest:
             self.notes.append(f"Slower in the latest run alone, which may be a bad night: {some(latest)}.")
 
-    def _suspect_latest(self, whole: Series, kept: Series, level: Level, least_noise: float) -> None:
+    def _suspect_latest(self, whole: TimeSeries, kept: TimeSeries, level: Level, least_noise: float) -> None:
         """Note a latest value that lies far above its level, by more than a slower machine explains."""
         earlier = [value for run, value in zip(kept.runs, kept.values, strict=True) if run != whole.runs[-1]]
         if not (earlier := earlier[level.start :]):  # it is a step of its own
             return
         change = whole.values[-1] - statistics.median(earlier)
-        drift = whole.reference_change(Window(kept.runs[level.start], whole.runs[-1], whole.runs[-1])) or 0
+        drift = whole.reference_change(StepWindow(kept.runs[level.start], whole.runs[-1], whole.runs[-1])) or 0
         noise = min(max(noise_of(whole.values), least_noise), self._noise_limit)
         if change - MOST_SLOWDOWN_FELT * max(drift, 0) > max(self._noise_limit, SURE * noise):
             self.suspects.append(f"{whole.track.key[0]} {whole.track.direction}, at a ratio of {math.exp(change):.3g}")
 
-    def _step(self, series: Series, levels: list[Level], before: Level, after: Level, rules: Rules) -> StepRow:
+    def _step(self, series: TimeSeries, levels: list[Level], before: Level, after: Level, rules: Rules) -> StepRow:
         runs, metric = series.runs, METRICS[series.track.metric]
-        window, last = Window(runs[before.start], runs[after.start], runs[after.stop - 1]), runs[after.start - 1]
+        window, last = StepWindow(runs[before.start], runs[after.start], runs[after.stop - 1]), runs[after.start - 1]
         row = step_row(self._saved, series.track, last, window.cut, change_between(series.values, before, after, rules))
         for key, value in judging.amounts(metric, _amount(before, metric), _amount(after, metric)).items():
             setattr(row, key, value)

@@ -15,7 +15,7 @@ from benchmark.core.units import plural
 from benchmark.core.vocabulary import Verdict
 from benchmark.tasks.history.rows import blame_machine, row_of_all, what_differs
 from benchmark.tasks.history.saved_runs import SavedRuns
-from benchmark.tasks.history.series import Series, Window
+from benchmark.tasks.history.series import StepWindow, TimeSeries
 from benchmark.tasks.history.steps import Level, Rules, levels_of
 
 _LEAST_CASES, _NEARLY_ALL = 3, 0.8
@@ -24,7 +24,7 @@ _LEAST_CASES, _NEARLY_ALL = 3, 0.8
 class Shifts:
     """Of series under equal conditions."""
 
-    def __init__(self, saved: SavedRuns, group: Sequence[Series], rules: Rules) -> None:
+    def __init__(self, saved: SavedRuns, group: Sequence[TimeSeries], rules: Rules) -> None:
         self._saved, self._group, self._least_change = saved, group, rules.least_change
         self.rows: list[StepRow] = []
         self.bad_nights: dict[int, float] = {}  # how far each run was off
@@ -55,7 +55,7 @@ class Shifts:
 
     def _shift(self, before: Level, after: Level) -> StepRow | None:
         runs, group = self._runs, self._group
-        window, last = Window(runs[before.start], runs[after.start], runs[after.stop - 1]), runs[after.start - 1]
+        window, last = StepWindow(runs[before.start], runs[after.start], runs[after.stop - 1]), runs[after.start - 1]
         changes = [own for one in group if (own := one.change(window)) is not None]
         if not changes or not _nearly_all(changes, 0, change := statistics.median(changes)):
             return None

@@ -18,9 +18,9 @@ from benchmark.execute.jobs import Job, OutOfTime, Side
 from benchmark.execute.progress import tell
 from benchmark.execute.sampling import Conditions
 from benchmark.execute.trust import WITHHELD
-from benchmark.tasks.minimize.search import Gap, MismatchSearch, Search, Suspect
+from benchmark.tasks.minimize.search import Gap, MismatchSearch, SlowRangeSearch, Suspect
 from benchmark.tasks.range.captured import CapturedModel
-from benchmark.tasks.range.trials import Trial
+from benchmark.tasks.range.trials import RangeTrial
 from benchmark.tasks.verify.locating import ONLY_AS_A_WHOLE, where_in
 
 _ROUNDS = 6
@@ -47,7 +47,7 @@ class Minimizer:
         self.model, self.trials, self.header = model, model.trials, model.result.header
         self.clock = model.trials.pool.clock
         self.threshold, self.start, self.budget, self.verbose = threshold, start, budget, verbose
-        self.search = Search(model.graph, self._measure, threshold)
+        self.search = SlowRangeSearch(model.graph, self._measure, threshold)
         # A search only locates. What it finds is judged inside the running model, on the heap that it has there.
         self.trials.plan = replace(self.trials.plan, conditions=Conditions(returned_memory=False))
         self._told = 0.0
@@ -84,7 +84,7 @@ class Minimizer:
             self.trials.pool.retire_workers()  # one may be in the middle of a request
             self.header["stopped"], self.trials.deadline = Stop.INTERRUPT, 0
 
-    def _smallest(self, trials: list[Trial]) -> list[PlainRow]:
+    def _smallest(self, trials: list[RangeTrial]) -> list[PlainRow]:
         least = [t for t in trials if not any(t.span.holds(other.span) for other in trials if other is not t)]
         rows = [as_json(self.model.row(trial)) for trial in least]
         keys = ("range", "ops", "module", "status", "reason", "command")
@@ -98,7 +98,7 @@ class Minimizer:
             done = f"{now - self.start:.0f} of {self.budget:g} s, {plural(self.trials.lowerings, 'lowering')}"
             tell(f"{done}: {doing}" + (f" (slow so far: {best})" if best else ""))
 
-    def _lower(self, span: Span) -> Trial:
+    def _lower(self, span: Span) -> RangeTrial:
         if span in self.trials and (self.trials[span].difference or self.trials[span].failure):
             return self.trials[span]
         if len(self.trials) >= _HOPELESS and all(trial.failure for trial in self.trials.values()):
@@ -196,7 +196,7 @@ class Minimizer:
         row.allowance_us, row.lost_us = tidy(suspect.allowance), tidy(suspect.weight)
         return row
 
-    def _confirm(self, found: list[Suspect], rows: list[RangeRow], whole: Trial | None) -> None:
+    def _confirm(self, found: list[Suspect], rows: list[RangeRow], whole: RangeTrial | None) -> None:
         """On fresh samples, so that a range that was picked for its noise does not keep it."""
         self._tell(f"confirming {plural(len(found), 'range')} inside the model", always=True)
         inside = [EMPTY, *(suspect.span for suspect in found)]
@@ -251,7 +251,7 @@ def _named_in(block: Block, rows: Sequence[RangeRow]) -> float:
     )
 
 
-def _gap(trial: Trial, empty: Trial) -> Gap | None:
+def _gap(trial: RangeTrial, empty: RangeTrial) -> Gap | None:
     a_us, ratio = trial.a_us, trial.comparison and trial.comparison.estimate
     if trial.failure is not None or not (a_us and ratio):
         return None

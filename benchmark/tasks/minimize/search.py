@@ -54,7 +54,7 @@ class Suspect:
 
 
 @dataclass
-class Search:
+class SlowRangeSearch:
     """`run` may be ended at any measurement by an exception; `findings` then gives the best answer so far."""
 
     graph: GraphSummary

@@ -13,7 +13,7 @@ from benchmark.core.units import plural
 from benchmark.core.vocabulary import Status
 from benchmark.execute.jobs import Side
 from benchmark.execute.pool import Pool
-from benchmark.execute.processes import Refused
+from benchmark.execute.processes import RequestFailed
 from benchmark.execute.progress import progress
 from benchmark.tasks.common.destination import Destination
 from benchmark.tasks.common.options import CountOptions, ModelOptions, SaveCasesOptions
@@ -121,7 +121,7 @@ class Model(CountOptions, SaveCasesOptions, ModelOptions):
         worker = pool.worker(replace(side.launch, leaves_heap_alone=True), side.settings)
         try:
             return pool.ask(worker, ProfileModel(case, side.settings, sampling), self.timeout)
-        except Refused as refusal:
+        except RequestFailed as refusal:
             failure = refusal.failure
         if failure.status == Status.TIMEOUT:
             raise UsageError(f"{case.text} was not done within {self.timeout:g} s; raise --timeout")

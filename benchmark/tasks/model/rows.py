@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmark.core.errors import UsageError
-from benchmark.core.messages import ModelProfile, Place, Trace
+from benchmark.core.messages import ModelProfile, Place, StepTrace
 from benchmark.core.results import PlainRow, Result
 from benchmark.core.stats import tidy
 from benchmark.dumps.attribution import Attribution, attribute
@@ -93,7 +93,7 @@ def _middle(ordered: Sequence[Any]) -> Sequence[Any]:
     return ordered[cut : len(ordered) - cut]
 
 
-def _read(trace: Trace, on_device: bool) -> _Reading:
+def _read(trace: StepTrace, on_device: bool) -> _Reading:
     if not trace.calls:
         raise UsageError("the model calls no operator of torch's")
     events = from_records(trace.records)

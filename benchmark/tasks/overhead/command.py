@@ -74,7 +74,7 @@ class Overhead(CompileOptions, PreloadOptions):
         result = Result("overhead", header={"created": now(), "notes": []})
         with Pool(self.user_objects(), self.warn) as pool:
             # Not `pool.settle`, after which no import of one worker would be kept for the next, on the CPU either.
-            settled = dict.fromkeys(pool.plan(launch, requests.Settle(one)).settings for one in asked)
+            settled = dict.fromkeys(pool.plan(launch, requests.ResolveSettings(one)).settings for one in asked)
             hosts = dict.fromkeys(pool.settle(launch, _host(one)).settings for one in settled)
             devices = [one for one in settled if one.device != "cpu"]
             chosen = self.chosen(pool.plan(launch, requests.ListUserRungs()), bool(devices))

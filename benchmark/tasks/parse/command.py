@@ -65,7 +65,7 @@ class Parse(SaveCasesOptions):
 
         by, has_inputs = None if self.by == "op" else self.by, self.by == "shape" or self.save_cases is not None
         with _showing_progress() if self.in_shell else contextlib.nullcontext(self.progress) as heard:
-            request = reading.Request(
+            request = reading.DumpOptions(
                 by=by, alias=aliases.user_aliases(self.alias), table=self.table, inputs=has_inputs, progress=heard
             )
             dump = reading.read(self.dump, request)

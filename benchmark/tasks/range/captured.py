@@ -19,13 +19,13 @@ from benchmark.core.options import changed, names, option
 from benchmark.core.range_cases import Origin
 from benchmark.core.requests import ListNodes, SaveRange
 from benchmark.core.results import Result
-from benchmark.core.rows.ranges import Node, RangeRow
+from benchmark.core.rows.ranges import NodeRow, RangeRow
 from benchmark.core.stats import tidy, tidy_interval
 from benchmark.core.vocabulary import Status, Verdict
 from benchmark.execute.pool import Pool
-from benchmark.execute.processes import Refused
+from benchmark.execute.processes import RequestFailed
 from benchmark.tasks.common.options import CompileOptions, ModelOptions
-from benchmark.tasks.range.trials import PLAN, Trial, Trials
+from benchmark.tasks.range.trials import PLAN, RangeTrial, RangeTrials
 
 # Imported once where workers are forked from, so that each new one is quick to start.
 _IMPORTS = ("benchmark.worker.graph.export_start",)
@@ -73,15 +73,15 @@ class RangeOptions(CompileOptions, ModelOptions):
             file = os.path.join(folder, "graph.pt2") if self.backend else None  # for the workers that follow
             variables = self.model_cases[0].fixed
             origin = Origin(self.model, variables, str(sides[0].device), sides[0].dtype, self.seed, file)
-            yield CapturedModel(self, Trials(pool, self.launch, sides, origin, self.plan(PLAN), threshold))
+            yield CapturedModel(self, RangeTrials(pool, self.launch, sides, origin, self.plan(PLAN), threshold))
 
 
 class CapturedModel:
-    def __init__(self, command: RangeOptions, trials: Trials) -> None:
+    def __init__(self, command: RangeOptions, trials: RangeTrials) -> None:
         self.command, self.trials, self.case = command, trials, command.model_cases[0]
         try:
             self.graph = GraphSummary(trials.ask(ListNodes(trials.origin)))
-        except Refused as refusal:
+        except RequestFailed as refusal:
             reason = refusal.failure.reason
             raise UsageError(reason if refusal.failure.is_usage else f"cannot run {command.model}: {reason}") from None
         self._settings = {key: value for key, value in trials.sides[0].as_dict().items() if key != "backend"}
@@ -89,11 +89,11 @@ class CapturedModel:
         self.result = Result(command.name, header=header | {"settings": self._settings, "notes": []})
         self.environment = self.result.add_environment(trials.pool.environment(trials.launch, trials.sides[0]))
 
-    def nodes(self, span: Span) -> list[Node]:
+    def nodes(self, span: Span) -> list[NodeRow]:
         within = enumerate(self.graph.within(span), span.first)
-        return [Node(number, node.op, node.inputs, node.outputs, node.module) for number, node in within]
+        return [NodeRow(number, node.op, node.inputs, node.outputs, node.module) for number, node in within]
 
-    def row(self, trial: Trial, span: Span | None = None) -> RangeRow:
+    def row(self, trial: RangeTrial, span: Span | None = None) -> RangeRow:
         """Of its latest timing, if it has had one. `span` is an identical range for which it stands."""
         span = span or trial.span
         words = [self.case.word, *self.case.flags, "--range", str(span)]
@@ -136,7 +136,7 @@ class CapturedModel:
         path = os.path.abspath(os.path.join(self.command.save, f"nodes-{span.first}-{span.last}.pt2"))
         try:
             self.trials.ask(SaveRange(self.trials.origin, span, path))
-        except Refused as refusal:
+        except RequestFailed as refusal:
             reason = public_text(refusal.failure.reason)
             self.result.header["notes"].append(f"Nodes {span} could not be saved: {reason}")
             return None

@@ -35,7 +35,7 @@ _LEAST_ROUNDS = 3  # after which a deadline may end a timing
 
 
 @dataclass
-class Trial:
+class RangeTrial:
     """What is known of one range."""
 
     span: Span
@@ -53,7 +53,7 @@ class Trial:
         return paired([*amounts_by_round(self.comparison.passes[0], WALL).values()]).ratio
 
 
-class Trials(dict[Span, Trial]):
+class RangeTrials(dict[Span, RangeTrial]):
     """Those that have been tried. Its methods raise OutOfTime."""
 
     def __init__(
@@ -71,9 +71,9 @@ class Trials(dict[Span, Trial]):
     def _sides_of(self, span: Span) -> tuple[Side, ...]:
         return tuple(Side(RangeCase((), origin=self.origin, span=span), one, self.launch) for one in self.sides)
 
-    def lower(self, span: Span) -> Trial:
+    def lower(self, span: Span) -> RangeTrial:
         """Makes both sides ready and compares their outputs, once."""
-        trial = self.setdefault(span, Trial(span))
+        trial = self.setdefault(span, RangeTrial(span))
         if trial.failure is None and trial.difference is None:
             plan = replace(self.plan, conditions=None).with_rounds(count=1).with_slices(runs=1, warmup=0)
             (measurement,) = self._measure({span: ALONE}, Check.FIRST_SIDE, plan)
@@ -91,7 +91,7 @@ class Trials(dict[Span, Trial]):
         processes: int = 1,
         inside: Sequence[Span] = (),
         with_kernels: bool = False,
-    ) -> list[Trial]:
+    ) -> list[RangeTrial]:
         """Gives each trial a new comparison, or a failure. Those `inside` are timed within the running model.
 
         `rounds` are for each process. Each process after the first lowers the ranges anew. `with_kernels` also

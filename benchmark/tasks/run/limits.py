@@ -16,7 +16,7 @@ from benchmark.core.results import environment_id
 from benchmark.core.switches import switches_in
 from benchmark.execute.jobs import Measurement, SideRecord
 from benchmark.execute.pool import Pool
-from benchmark.execute.processes import Refused
+from benchmark.execute.processes import RequestFailed
 from benchmark.tasks.common.passes import four_digits
 
 _SECONDS = 30
@@ -77,7 +77,7 @@ class Limits:
         known = self._known.setdefault((*conditions.values(), peak), _Known())
         is_due = known.tried_at < (start if known.tries < _FIRST_TRIES else start - _SECONDS_BETWEEN_TRIES)
         if (is_due or not known.tries) and (seconds := min(_SECONDS, self._deadline - pool.clock())) > 0:
-            with contextlib.suppress(Refused, UsageError):
+            with contextlib.suppress(RequestFailed, UsageError):
                 # An accelerator's worker has done its timing, and another would take seconds to start.
                 worker = pool.worker(launch, settings, apart="peaks" if settings.device == "cpu" else 0)
                 value = pool.ask(worker, MeasurePeak(settings, peak), seconds)

@@ -19,7 +19,7 @@ from benchmark.core.rows.records import as_json
 from benchmark.core.settings import Launch, Settings
 from benchmark.core.stats import tidy
 from benchmark.core.trials import KernelGaps, Variation
-from benchmark.core.vocabulary import CheckName, Flag, Outcome
+from benchmark.core.vocabulary import CheckName, CheckVerdict, Flag
 from benchmark.execute.jobs import Job
 from benchmark.execute.pool import Pool
 from benchmark.execute.progress import progress
@@ -30,11 +30,11 @@ from benchmark.tasks.common.comparison_rows import row_of
 from benchmark.tasks.common.options import CompileOptions, PassOptions, SweepOptions
 from benchmark.tasks.common.selecting import CaseOptions, CatalogueOptions
 from benchmark.tasks.verify import files, timing
-from benchmark.tasks.verify.checks import Checks
-from benchmark.tasks.verify.contest import Contest, Invalid
+from benchmark.tasks.verify.checks import CheckRunner
 from benchmark.tasks.verify.coverage import OF_OTHER_INPUTS
+from benchmark.tasks.verify.harness import Harness, ReferenceFailed
 from benchmark.tasks.verify.matches import CallMatch, Match, ModelMatch, ProblemMatch
-from benchmark.tasks.verify.series import Finding, skipped
+from benchmark.tasks.verify.series import CheckResult, skipped
 
 _INTERPRET = ("TRITON_INTERPRET", "1")
 # These look for tricks of a user's own function, and would take most of the time of a device's catalogue.
@@ -202,10 +202,10 @@ class Verify(CompileOptions, PassOptions, CatalogueOptions):
         """Each named candidate has to be checked. The catalogue has operators that a backend or a device lacks."""
         verdicts = {row["verdict"] for row in result.rows}
         is_unchecked = any(
-            row["check"] == CheckName.OUTPUTS and row["verdict"] == Outcome.SKIPPED for row in result.rows
+            row["check"] == CheckName.OUTPUTS and row["verdict"] == CheckVerdict.SKIPPED for row in result.rows
         )
         is_whole = result.header["complete"] and not (is_unchecked and self.calls)
-        return is_whole and Outcome.PASS in verdicts and Outcome.FAIL not in verdicts
+        return is_whole and CheckVerdict.PASS in verdicts and CheckVerdict.FAIL not in verdicts
 
     def _matches(self, pool: Pool) -> Iterator[Match]:
         (launch, settings), (their_launch, _) = self._ours, next(iter(self._theirs.values()))
@@ -231,32 +231,32 @@ class Verify(CompileOptions, PassOptions, CatalogueOptions):
         Among several references, one that does not run costs only its own rows.
         """
         launch, settings = self._ours
-        contest = Contest(pool, match, launch, settings, self.plan(SCREENING), self._theirs[match.backend])
+        harness = Harness(pool, match, launch, settings, self.plan(SCREENING), self._theirs[match.backend])
         left_out = () if self.only or not self._surveys_device else _NOT_IN_A_SURVEY
-        checks = Checks(contest, [name for name in self._wanted if name not in left_out], self._dtypes[1:])
+        checks = CheckRunner(harness, [name for name in self._wanted if name not in left_out], self._dtypes[1:])
         try:
             match.start(pool, launch, str(settings.device))
             checks.run()
-            gaps = contest.kernel_gaps() if self._has_two_devices and not contest.has_hung else KernelGaps()
-        except (Invalid, UsageError) as error:
-            reason = f"the reference fails: {error}" if isinstance(error, Invalid) else str(error)
+            gaps = harness.kernel_gaps() if self._has_two_devices and not harness.has_hung else KernelGaps()
+        except (ReferenceFailed, UsageError) as error:
+            reason = f"the reference fails: {error}" if isinstance(error, ReferenceFailed) else str(error)
             if is_alone:
                 raise UsageError(reason) from None
             pool.retire_workers()
-            return [self._row(contest, CheckName.OUTPUTS, skipped(reason))], None
+            return [self._row(harness, CheckName.OUTPUTS, skipped(reason))], None
         if not self._surveys_device:
-            contest.close()
-        rows = [self._row(contest, name, finding) for name, finding in checks.found.items()]
+            harness.close()
+        rows = [self._row(harness, name, finding) for name, finding in checks.found.items()]
         rows[0].missing_kernels, rows[0].cpu_fallbacks = [*gaps.missing] or None, [*gaps.fallbacks] or None
         rows[0].flags += [Flag.FALLBACK] if gaps.fallbacks else []
         why_untimed = timing.why_untimed(checks)
-        rows.append(self._row(contest, CheckName.SPEED, skipped(why_untimed or "the run ended before it was timed")))
+        rows.append(self._row(harness, CheckName.SPEED, skipped(why_untimed or "the run ended before it was timed")))
         return rows, None if why_untimed else timing.job_for(checks, self.passes)
 
-    def _row(self, contest: Contest, name: CheckName, finding: Finding) -> CheckRow:
-        match, error = contest.match, finding.max_error
+    def _row(self, harness: Harness, name: CheckName, finding: CheckResult) -> CheckRow:
+        match, error = harness.match, finding.max_error
         row = CheckRow(
-            **contest.theirs.as_dict(),
+            **harness.theirs.as_dict(),
             case=match.reference.short_name,
             candidate=match.candidate.short_name,
             check=name.value,
@@ -268,25 +268,25 @@ class Verify(CompileOptions, PassOptions, CatalogueOptions):
             asked=None if name in self._wanted or name is CheckName.OUTPUTS else False,
         )
         row.where, row.layers = finding.located or (None, None)
-        row.command = self._command(match, name, finding, self._common_settings(contest))
+        row.command = self._command(match, name, finding, self._common_settings(harness))
         row.flags = [*filter(None, [finding.flag, None if row.command else Flag.FROM_PYTHON])]
         return row
 
-    def _common_settings(self, contest: Contest) -> dict[str, Any]:
+    def _common_settings(self, harness: Harness) -> dict[str, Any]:
         """Return those that a command gives to both sides, before --a and --b change them."""
-        (a, b), ours, theirs = self._variants, contest.settings.as_dict(), contest.theirs.as_dict()
+        (a, b), ours, theirs = self._variants, harness.settings.as_dict(), harness.theirs.as_dict()
         common = {name: (theirs if name in a.settings else ours)[name] for name in ours}
         return common | {
             "backend": "eager" if "backend" in b.settings else theirs["backend"],
             "switches": self.asked[0].switches,
         }
 
-    def _command(self, match: Match, name: CheckName, finding: Finding, settings: dict[str, Any]) -> str | None:
+    def _command(self, match: Match, name: CheckName, finding: CheckResult, settings: dict[str, Any]) -> str | None:
         """A failure's inputs become the given ones, as far as a command can spell them."""
         cases: list[Case] = [match.reference, match.candidate]
-        if finding.outcome is Outcome.FAIL and (tried := finding.shown_by):
+        if finding.outcome is CheckVerdict.FAIL and (tried := finding.shown_by):
             cases, settings["dtype"] = [tried.reference, tried.candidate], tried.trial.dtype or settings["dtype"]
-            if tried.exam.sentinel:
+            if tried.scenario.sentinel:
                 cases = [match.reference, match.candidate]
             elif name in OF_OTHER_INPUTS and (isinstance(match, CallMatch) or tried.trial.variation == Variation()):
                 name = CheckName.PRECISION if tried.wrong else CheckName.MUTATION

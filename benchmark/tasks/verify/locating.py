@@ -8,18 +8,18 @@ from typing import NamedTuple
 
 from benchmark.core import requests
 from benchmark.core.rows.checks import LayerRecord
-from benchmark.core.trials import Located, Probe, module_of
+from benchmark.core.trials import LayerProbe, Located, module_of
 from benchmark.execute.jobs import Job
 from benchmark.execute.plan import Plan
 from benchmark.execute.pool import Pool
-from benchmark.execute.processes import Refused
-from benchmark.tasks.verify.contest import Contest, Invalid, Tried
+from benchmark.execute.processes import RequestFailed
+from benchmark.tasks.verify.harness import Harness, ReferenceFailed, TrialResult
 from benchmark.tasks.verify.matches import GIVEN, ModelMatch
 
 ONLY_AS_A_WHOLE = "the outermost module, only when it is lowered whole (minimize --on mismatch finds the nodes)"
 
 
-class Whereabouts(NamedTuple):
+class FaultLocation(NamedTuple):
     where: str
     layers: list[LayerRecord]
 
@@ -29,51 +29,53 @@ def where_in(pool: Pool, job: Job, plan: Plan, direction: str) -> str | None:
     a, b = job.sides
     pool.retire_workers()
     match = ModelMatch(a.subject, b.subject, b.settings.backend)
-    contest = Contest(pool, match, a.launch, a.settings, plan, (b.launch, b.settings))
+    harness = Harness(pool, match, a.launch, a.settings, plan, (b.launch, b.settings))
     try:
-        tried = contest.try_(GIVEN, backward=direction == "backward")
-        found = locate(contest, tried, is_held=True)
+        tried = harness.try_(GIVEN, backward=direction == "backward")
+        found = locate(harness, tried, is_held=True)
         return found.where if found else None
-    except Invalid:
+    except ReferenceFailed:
         return None
     finally:
-        contest.close()
+        harness.close()
 
 
-def locate(contest: Contest, tried: Tried, is_held: bool = False) -> Whereabouts | None:
+def locate(harness: Harness, tried: TrialResult, is_held: bool = False) -> FaultLocation | None:
     """Take apart a trial with wrong values. This sends the candidate answers, so no check may follow it.
 
     `is_held`: the workers still hold the trial.
     """
-    if not (tried.posed.has_layers and tried.judged.values):
+    if not (tried.built.has_layers and tried.judged.values):
         return None
     try:
-        return _Search(contest, tried, is_held).whereabouts()
-    except (Invalid, Refused):
+        return _Search(harness, tried, is_held).location()
+    except (ReferenceFailed, RequestFailed):
         return None
 
 
 class _Search:
-    def __init__(self, contest: Contest, tried: Tried, is_held: bool) -> None:
-        self._backend = contest.theirs.backend
-        self._contest = contest = copy.copy(contest)
-        contest.theirs = replace(contest.theirs, backend="eager")  # its modules are lowered one by one
+    def __init__(self, harness: Harness, tried: TrialResult, is_held: bool) -> None:
+        self._backend = harness.theirs.backend
+        self._harness = harness = copy.copy(harness)
+        harness.theirs = replace(harness.theirs, backend="eager")  # its modules are lowered one by one
         is_ready = is_held and self._backend == "eager"
-        self._tried = tried if is_ready else contest.try_(tried.trial, **vars(tried.exam))
-        self._recorded: bytes | None = contest.ask_reference(requests.RecordLayers())
+        self._tried = tried if is_ready else harness.try_(tried.trial, **vars(tried.scenario))
+        self._recorded: bytes | None = harness.ask_reference(requests.RecordLayers())
 
-    def _ask(self, probe: Probe) -> Located:
-        brief = self._tried.brief._replace(weights=None)
-        probed = self._contest.ask_candidate(requests.ProbeLayers(self._tried.exam, brief, self._recorded, probe))
+    def _ask(self, probe: LayerProbe) -> Located:
+        reference_info = self._tried.reference_info._replace(weights=None)
+        probed = self._harness.ask_candidate(
+            requests.ProbeLayers(self._tried.scenario, reference_info, self._recorded, probe)
+        )
         self._recorded = None
-        return self._contest.ask_reference(requests.JudgeLayers(probe, probed))
+        return self._harness.ask_reference(requests.JudgeLayers(probe, probed))
 
     def _in_scope(self, scope: str) -> Located:
-        found = self._ask(Probe(self._backend, scope))
-        is_done = found.call or not self._tried.exam.backward
-        return found if is_done else self._ask(Probe(self._backend, scope, with_weights=True))
+        found = self._ask(LayerProbe(self._backend, scope))
+        is_done = found.call or not self._tried.scenario.backward
+        return found if is_done else self._ask(LayerProbe(self._backend, scope, with_weights=True))
 
-    def whereabouts(self) -> Whereabouts | None:
+    def location(self) -> FaultLocation | None:
         """A backend is followed down for as long as one module inside is wrong when it is lowered by itself."""
         found = self._in_scope("")
         layers = found.layers
@@ -81,13 +83,13 @@ class _Search:
             layers = [*layers, *(one for one in inner.layers if one.module != module_of(found.call))]
             found = inner
         if found.call is None and self._backend != "eager":
-            return Whereabouts(ONLY_AS_A_WHOLE, [LayerRecord(**one._asdict()) for one in layers])
+            return FaultLocation(ONLY_AS_A_WHOLE, [LayerRecord(**one._asdict()) for one in layers])
         if found.call is None:
             return None
         module = module_of(found.call)
         layer = next(one for one in found.layers if one.is_wrong and one.module == (module or one.kind))
         where = f"{module} ({layer.kind})" if module else f"{layer.kind} (the outermost)"
         where += ", in backward" if found.is_backward else ""
-        if operator := self._ask(Probe(watched=found.call)).operator:
+        if operator := self._ask(LayerProbe(watched=found.call)).operator:
             where += f", at {operator.name}" + (f" in {operator.line}" if operator.line else "")
-        return Whereabouts(where, [LayerRecord(**one._asdict()) for one in layers])
+        return FaultLocation(where, [LayerRecord(**one._asdict()) for one in layers])

@@ -18,8 +18,8 @@ from benchmark.core.errors import UsageError, one_line
 from benchmark.core.requests import FitProblem
 from benchmark.core.settings import Launch
 from benchmark.core.tensor_spec import T, Values
-from benchmark.core.trials import Posed, ProblemCase, Variation
-from benchmark.core.trials import Sizes as FittedSizes
+from benchmark.core.trials import BuiltSide, ProblemCase, Variation
+from benchmark.core.trials import ProblemSizes as FittedSizes
 from benchmark.execute.pool import Pool
 from benchmark.rules.domains import WHOLE
 
@@ -66,7 +66,7 @@ class Match(ABC):
     def start(self, pool: Pool, launch: Launch, device: str) -> None:  # noqa: B027
         """Before the first trial."""
 
-    def learn(self, posed: Posed) -> None:  # noqa: B027
+    def learn(self, built: BuiltSide) -> None:  # noqa: B027
         """From the reference on the given inputs."""
 
     def shrink_for_interpreter(self) -> None:  # noqa: B027
@@ -92,7 +92,7 @@ class Match(ABC):
     def references(self, trial: Trial) -> list[Case]: ...
 
     @abstractmethod
-    def candidates(self, trial: Trial, posed: Posed, keeps_dtypes: bool = False) -> list[Case]: ...
+    def candidates(self, trial: Trial, built: BuiltSide, keeps_dtypes: bool = False) -> list[Case]: ...
 
     @abstractmethod
     def words(self, reference: Case, candidate: Case) -> list[str]:
@@ -192,8 +192,8 @@ class CallMatch(Match):
     def _elements(self, sizes: Sizes) -> int:
         return sum(map(math.prod, self._shapes(sizes)))
 
-    def learn(self, posed: Posed) -> None:
-        self._spans, self._resolved = posed.spans, posed.specs
+    def learn(self, built: BuiltSide) -> None:
+        self._spans, self._resolved = built.spans, built.specs
 
     def _varied(self, trial: Trial) -> list[T]:
         """Values that the user wrote out are the domain, and those of a generator have a structure. Both stay."""
@@ -231,11 +231,11 @@ class CallMatch(Match):
         calls = dict.fromkeys([call, self._with_literals(call, trial.sizes)])
         return [replace(self.reference, calls=(one,)) for one in calls]
 
-    def candidates(self, trial: Trial, posed: Posed, keeps_dtypes: bool = False) -> list[Case]:
+    def candidates(self, trial: Trial, built: BuiltSide, keeps_dtypes: bool = False) -> list[Case]:
         """Its inputs get the values of the reference's, whatever domain its own operators have."""
         call = self.candidate.calls[0]
         specs = []
-        for own, given, wanted in zip(tensors_of(call), self._specs, posed.specs, strict=True):
+        for own, given, wanted in zip(tensors_of(call), self._specs, built.specs, strict=True):
             wanted = wanted._with(dtype=own.dtype) if keeps_dtypes else wanted
             keeps = (own.layout, own.stride) != (given.layout, given.stride) and own.shape == wanted.shape
             specs.append(wanted._with(layout=own.layout, stride=own.stride) if keeps else wanted)
@@ -326,7 +326,7 @@ class ProblemMatch(Match):
     def references(self, trial: Trial) -> list[Case]:
         return [self._case(self.reference, trial)]
 
-    def candidates(self, trial: Trial, posed: Posed, keeps_dtypes: bool = False) -> list[Case]:
+    def candidates(self, trial: Trial, built: BuiltSide, keeps_dtypes: bool = False) -> list[Case]:
         return [self._case(self.candidate, trial)]
 
     def words(self, reference: Case, candidate: Case) -> list[str]:
@@ -352,7 +352,7 @@ class ModelMatch(Match):
     def references(self, trial: Trial) -> list[Case]:
         return [self.reference]
 
-    def candidates(self, trial: Trial, posed: Posed, keeps_dtypes: bool = False) -> list[Case]:
+    def candidates(self, trial: Trial, built: BuiltSide, keeps_dtypes: bool = False) -> list[Case]:
         return [self.candidate]
 
     def words(self, reference: Case, candidate: Case) -> list[str]:

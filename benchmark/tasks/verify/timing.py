@@ -8,36 +8,36 @@ from msgspec.structs import replace
 
 from benchmark.core.rows.checks import CheckRow
 from benchmark.core.rows.comparison import ComparisonRow
-from benchmark.core.vocabulary import CheckName, Flag, Outcome, Status, Verdict
+from benchmark.core.vocabulary import CheckName, CheckVerdict, Flag, Status, Verdict
 from benchmark.execute.jobs import Check, Job, Side
-from benchmark.tasks.verify.checks import Checks
+from benchmark.tasks.verify.checks import CheckRunner
 from benchmark.tasks.verify.matches import ProblemMatch
 
 _FALSE_SPEEDS = {Flag.KEEPS_ANSWERS, Flag.BEYOND_LIMIT}
 _SLOW_FACTOR = 3  # over the CPU's time plus the device's cost of a call
 
 
-def why_untimed(checks: Checks) -> str | None:
+def why_untimed(checks: CheckRunner) -> str | None:
     found = checks.found
-    has_failed = any(finding.outcome is Outcome.FAIL for finding in found.values())
-    if has_failed or found[CheckName.OUTPUTS].outcome is not Outcome.PASS:
+    has_failed = any(finding.outcome is CheckVerdict.FAIL for finding in found.values())
+    if has_failed or found[CheckName.OUTPUTS].outcome is not CheckVerdict.PASS:
         return "only a candidate that passes is timed"
     if CheckName.SPEED not in checks.wanted:
         return "it was not asked for"
-    return "the time of Triton's interpreter means nothing" if checks.contest.is_interpreted else None
+    return "the time of Triton's interpreter means nothing" if checks.harness.is_interpreted else None
 
 
-def job_for(checks: Checks, passes: Sequence[str]) -> Job:
+def job_for(checks: CheckRunner, passes: Sequence[str]) -> Job:
     """Return the job that times the given inputs, in those of the passes that the candidate has got right."""
-    contest, given, exam = checks.contest, checks.given, checks.contest.exam
-    has_backward = checks.found[CheckName.GRADIENTS].outcome is Outcome.PASS
-    has_backward &= not isinstance(contest.match, ProblemMatch)
+    harness, given, scenario = checks.harness, checks.given, checks.harness.scenario
+    has_backward = checks.found[CheckName.GRADIENTS].outcome is CheckVerdict.PASS
+    has_backward &= not isinstance(harness.match, ProblemMatch)
     timed = tuple(name for name in passes if name == "forward" or has_backward) or ("forward",)
     sides = (
-        Side(given.reference, contest.settings, contest.launch),
-        Side(given.candidate, contest.theirs, contest.their_launch),
+        Side(given.reference, harness.settings, harness.launch),
+        Side(given.candidate, harness.theirs, harness.their_launch),
     )
-    is_comparable = not (exam.copies_weights or exam.is_eval or exam.only_forms)
+    is_comparable = not (scenario.copies_weights or scenario.is_eval or scenario.only_forms)
     return Job(sides, Check.FIRST_SIDE if is_comparable else None, timed, apart=True)
 
 
@@ -47,7 +47,7 @@ def speed_row(blank: CheckRow, timed: ComparisonRow) -> CheckRow:
     is_false |= (timed.statuses or [])[1:] == [Status.TIMEOUT]
     row = replace(
         blank,
-        verdict=Outcome.FAIL if is_false else Outcome.PASS if timed.ratio else Outcome.SKIPPED,
+        verdict=CheckVerdict.FAIL if is_false else CheckVerdict.PASS if timed.ratio else CheckVerdict.SKIPPED,
         reason=timed.reason,
         direction=timed.direction,
         flags=list(dict.fromkeys([*blank.flags, *timed.flags])),

@@ -7,47 +7,47 @@ from dataclasses import replace
 from typing import Any
 
 from benchmark.core.trials import Training, Variation
-from benchmark.core.vocabulary import Flag, Outcome
+from benchmark.core.vocabulary import CheckVerdict, Flag
 from benchmark.tasks.verify import plans
-from benchmark.tasks.verify.contest import Tried
+from benchmark.tasks.verify.harness import TrialResult
 from benchmark.tasks.verify.matches import GIVEN, Trial
-from benchmark.tasks.verify.series import Finding, Series, skipped
+from benchmark.tasks.verify.series import CheckResult, TrialRunner, skipped
 
 # A candidate may decline these with an error.
 _OPTIONAL = {Training.TWICE: "a second backward", Training.SECOND_DERIVATIVE: "second derivatives"}
 _MOST_COMPILED_SHAPES = 2
 
 
-def gradients(series: Series, other_weights: bool, in_eval_mode: bool, varies: bool) -> Finding:
+def gradients(series: TrialRunner, other_weights: bool, in_eval_mode: bool, varies: bool) -> CheckResult:
     """`varies`: other inputs than the given ones are tried, since those without gradients were right."""
-    first = series.contest.try_(GIVEN, backward=True)
-    if not first.brief.gradients:
+    first = series.harness.try_(GIVEN, backward=True)
+    if not first.reference_info.gradients:
         return skipped("the reference has none")
     if not first.is_right or first.judged.lacks:
         finding = series.sum_up([first])
-        is_skipped = finding.outcome is Outcome.SKIPPED
+        is_skipped = finding.outcome is CheckVerdict.SKIPPED
         return replace(finding, flag=Flag.NO_BACKWARD, untried=["backward"], refused=0) if is_skipped else finding
     untried: list[str] = []
 
-    def tries() -> Iterator[Tried]:
+    def tries() -> Iterator[TrialResult]:
         yield first
         for trial, changes in (
-            _trials(series, other_weights, in_eval_mode, len(first.brief.gradients)) if varies else ()
+            _trials(series, other_weights, in_eval_mode, len(first.reference_info.gradients)) if varies else ()
         ):
             for tried in series.each([trial], backward=True, **changes):
-                if tried.brief.gradients and tried.is_refused and tried.exam.training in _OPTIONAL:
-                    untried.append(f"{_OPTIONAL[tried.exam.training]}, which it does not offer")
-                elif tried.brief.gradients:
+                if tried.reference_info.gradients and tried.is_refused and tried.scenario.training in _OPTIONAL:
+                    untried.append(f"{_OPTIONAL[tried.scenario.training]}, which it does not offer")
+                elif tried.reference_info.gradients:
                     yield tried
 
     return replace(series.sum_up(tries()), untried=untried)
 
 
 def _trials(
-    series: Series, other_weights: bool, in_eval_mode: bool, gradients: int
+    series: TrialRunner, other_weights: bool, in_eval_mode: bool, gradients: int
 ) -> Iterator[tuple[Trial, dict[str, Any]]]:
-    contest, passed = series.contest, [one for one in series.passed if not one.exam.backward]
-    small, weights = contest.small, {"other_weights": other_weights}
+    harness, passed = series.harness, [one for one in series.passed if not one.scenario.backward]
+    small, weights = harness.small, {"other_weights": other_weights}
     plain = Trial("", sizes=small)
     for training in (Training.INTERLEAVED, *_OPTIONAL):
         yield plain, {"training": training, **weights}
@@ -59,8 +59,8 @@ def _trials(
         yield Trial("modules in eval mode", sizes=small), {"is_eval": True, **weights}
     usual = [Trial(f"values around {scale:g}", Variation("normal", scale), small) for scale in (10, 1e-3)]
     trials = [(one, None) for one in (Trial("normal values", plans.NORMAL, small), *usual)]
-    again = [(one.trial, one.exam.sentinel) for one in passed if not one.exam.other_weights]
-    if contest.match.backend != "eager":  # each further shape is compiled again
+    again = [(one.trial, one.scenario.sentinel) for one in passed if not one.scenario.other_weights]
+    if harness.match.backend != "eager":  # each further shape is compiled again
         shapes = [one.sizes for one, _ in again if one.sizes not in (small, None)][:_MOST_COMPILED_SHAPES]
         again = [pair for pair in again if pair[0].sizes in (small, None, *shapes)]
     for trial, sentinel in {

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, fx
 
 from benchmark import torch_private
-from benchmark.core.advice import Idea, Spot
-from benchmark.core.call_forms import OPERATORS, SIGNING, Form
+from benchmark.core.advice import CallSite, Idea
+from benchmark.core.call_forms import OPERATORS, SIGNING, CallForm
 from benchmark.core.calls import Call, Index, Let, Named
 from benchmark.rules.spellings import TENSOR_NAMES
 from benchmark.worker.advise.tracing import arguments_of, is_operator, name_of
@@ -29,18 +29,18 @@ _ENDLESS = 2**62
 
 
 class Rewrite(NamedTuple):
-    cone: Cone
+    subgraph: Subgraph
     call: Call  # of the cone's lets
     idea: Idea
     rule: object = None  # once one of a rule's rewrites has the right values, its others need not be tried
 
 
 @dataclass
-class Cone:
+class Subgraph:
     nodes: list[fx.Node]  # in the trace's order; only the last is used outside them
 
     @classmethod
-    def of(cls, nodes: Iterable[fx.Node]) -> Cone:
+    def of(cls, nodes: Iterable[fx.Node]) -> Subgraph:
         return cls(sorted(set(nodes), key=lambda node: node.meta["number"]))
 
     @property
@@ -66,8 +66,8 @@ class Cone:
         return found
 
     @property
-    def spot(self) -> Spot:
-        return Spot(*(tuple(node.meta["number"] for node in nodes) for nodes in (self.nodes, self.inputs)))
+    def site(self) -> CallSite:
+        return CallSite(*(tuple(node.meta["number"] for node in nodes) for nodes in (self.nodes, self.inputs)))
 
     @property
     def cost_us(self) -> float:
@@ -116,21 +116,21 @@ def call_of(node: fx.Node, args: list[Any], kwargs: dict[str, Any], name: str | 
     """As people write it. torch's built-in functions and methods take their operator's arguments."""
     name, first = name or name_of(node), node.args[0] if node.args else None
     if node.target is operator.getitem:
-        return Call("getitem", (args[0], Index(args[1])), form=Form.SUBSCRIPT)
+        return Call("getitem", (args[0], Index(args[1])), form=CallForm.SUBSCRIPT)
     if name == "rsub" and len(args) == 2 and not kwargs:
         name, args = "sub", args[::-1]
     if name in OPERATORS and not kwargs and len(args) == (1 if OPERATORS[name].binding == SIGNING else 2):
-        return Call(name, tuple(args), form=Form.OPERATOR)
+        return Call(name, tuple(args), form=CallForm.OPERATOR)
     if name == "slice" and isinstance(first, fx.Node) and not kwargs:
         dim, start, end, step = map(arguments_of(node).__getitem__, ("dim", "start", "end", "step"))
         part = slice(start or None, None if end is None or end >= _ENDLESS else end, None if step == 1 else step)
         key = (*[slice(None)] * (dim % first.meta["val"].dim()), part)
-        return Call("getitem", (args[0], Index(key)), form=Form.SUBSCRIPT)
+        return Call("getitem", (args[0], Index(key)), form=CallForm.SUBSCRIPT)
     if name in operators.PROPERTIES:
-        return Call(name, tuple(args), form=Form.ATTRIBUTE)
+        return Call(name, tuple(args), form=CallForm.ATTRIBUTE)
     method = operators.tensor_members().get(name)
     if inspect.ismethoddescriptor(method) and isinstance(first, fx.Node) and name not in _NO_METHODS:
-        return Call(name, tuple(args), kwargs, Form.METHOD)
+        return Call(name, tuple(args), kwargs, CallForm.METHOD)
     for public in (f"torch.{name}", f"F.{name}", f"torch.{name.replace('_', '.', 1)}"):
         if inspect.isbuiltin(operators.find(public)):
             return Call(operators.canonical(public), tuple(args), kwargs)
@@ -166,13 +166,15 @@ def _leads_on(node: fx.Node, inputs: Iterable[fx.Node]) -> bool:
     return source in inputs or (len(source.users) == 1 and _leads_on(source, inputs))
 
 
-def growing(root: fx.Node) -> Iterator[Cone]:
+def growing(root: fx.Node) -> Iterator[Subgraph]:
     """Ever larger ones, each with the latest node that only the one before it uses."""
-    cone = Cone.of(with_producer(root))
-    while len(cone.operators) <= _MOST_OPERATORS:
-        yield cone
-        own = set(cone.nodes)
-        next_ones = [node for node in cone.inputs if own.issuperset(node.users) and _leads_on(node, cone.inputs)]
+    subgraph = Subgraph.of(with_producer(root))
+    while len(subgraph.operators) <= _MOST_OPERATORS:
+        yield subgraph
+        own = set(subgraph.nodes)
+        next_ones = [
+            node for node in subgraph.inputs if own.issuperset(node.users) and _leads_on(node, subgraph.inputs)
+        ]
         if not next_ones:
             return
-        cone = Cone.of([*own, *with_producer(max(next_ones, key=lambda node: node.meta["number"]))])
+        subgraph = Subgraph.of([*own, *with_producer(max(next_ones, key=lambda node: node.meta["number"]))])

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from benchmark import torch_private
-from benchmark.core.call_forms import Form
+from benchmark.core.call_forms import CallForm
 from benchmark.core.calls import Call, Index, Let, Named, Symbol, children, rebuild, value_text, walk, with_children
 from benchmark.core.dtypes import find_dtype
 from benchmark.core.tensor_spec import T
@@ -40,7 +40,7 @@ def with_named_inputs(call: Call) -> Call:
             lets.append(Let(next(names), node) if isinstance(node, T) else Let(node.name, node.value))
             return known.setdefault(lets[-1].name, lets[-1])
         made = with_children(node, [*map(visit, children(node))])
-        if isinstance(made, Call) and made.form is Form.APPLICATION and isinstance(made.args[0], Call):
+        if isinstance(made, Call) and made.form is CallForm.APPLICATION and isinstance(made.args[0], Call):
             lets.append(Let(next(modules), made.args[0]))
             made = replace(made, args=(lets[-1], *made.args[1:]))
         return known.setdefault(node.name, made) if isinstance(node, Named) else made
@@ -69,7 +69,7 @@ def substituted(template: Call, values: Mapping[str, Any], names: Iterator[str])
 
 def _as_expression(call: Call) -> Any:
     """A name is made where it is first used."""
-    return call.args[-1] if call.form is Form.STATEMENTS else replace(call, lets=())
+    return call.args[-1] if call.form is CallForm.STATEMENTS else replace(call, lets=())
 
 
 def replaced(call: Call, old: Call, new: Any) -> Call:
@@ -79,9 +79,13 @@ def replaced(call: Call, old: Call, new: Any) -> Call:
         return new if isinstance(node, Call) and node.op == old.op and str(node) == text else node
 
     timed = rebuild(replace(call, lets=()), change)
-    if isinstance(timed, Call) and timed.form is Form.STATEMENTS and all(isinstance(s, Named) for s in timed.args[:-1]):
+    if (
+        isinstance(timed, Call)
+        and timed.form is CallForm.STATEMENTS
+        and all(isinstance(s, Named) for s in timed.args[:-1])
+    ):
         timed = timed.args[-1]
-    timed = timed if isinstance(timed, Call) else Call("statements", (timed,), form=Form.STATEMENTS)
+    timed = timed if isinstance(timed, Call) else Call("statements", (timed,), form=CallForm.STATEMENTS)
     return replace(timed, lets=call.lets)
 
 
@@ -97,12 +101,14 @@ def python_of(call: Call) -> str:
             return Symbol(f"torch.{dtype.name if (dtype := find_dtype(node.name)) else node.name}")
         if isinstance(node, float) and not math.isfinite(node):
             return Symbol(f"float('{node}')")
-        if isinstance(node, Call) and node.form is Form.STATEMENTS:
+        if isinstance(node, Call) and node.form is CallForm.STATEMENTS:
             lines.extend(value_text(one) for one in node.args[:-1] if not isinstance(one, Symbol))
             return node.args[-1]
         if isinstance(node, Call) and node.op == "getitem" and isinstance(node.args[-1], Index):
-            return replace(node, form=Form.SUBSCRIPT)
-        return replace(node, op=_qualified(node.op)) if isinstance(node, Call) and node.form is Form.FUNCTION else node
+            return replace(node, form=CallForm.SUBSCRIPT)
+        return (
+            replace(node, op=_qualified(node.op)) if isinstance(node, Call) and node.form is CallForm.FUNCTION else node
+        )
 
     last = value_text(rebuild(replace(call, lets=()), change))
     return "; ".join([*lines, last])

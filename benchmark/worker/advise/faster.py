@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from benchmark import kernels
-from benchmark.core.advice import Edits, Replacement, Spot
+from benchmark.core.advice import CallSite, Edits, Replacement
 from benchmark.core.calls import Let, rebuild
 from benchmark.core.errors import Unsupported
 from benchmark.core.model_cases import GivenModel
@@ -57,12 +57,12 @@ def _add_shortcuts(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, 
             buffer.copy_(buffers[name])
     by_call: dict[ModuleCall, dict[Any, Any]] = {}
     for replacement in edits.replacements:
-        for spot in (one for one in replacement.spots if not obstacle_to(one, trace)):
-            *others, last = (trace.nodes[number] for number in spot.nodes)
+        for site in (one for one in replacement.sites if not obstacle_to(one, trace)):
+            *others, last = (trace.nodes[number] for number in site.nodes)
             function = _function_of(replacement)
             if replacement.is_native:
                 function = kernels.load(replacement.call.op, last.meta["val"].device.type)
-            by_call.setdefault(trace.owners[last], {})[last] = others, [trace.nodes[n] for n in spot.inputs], function
+            by_call.setdefault(trace.owners[last], {})[last] = others, [trace.nodes[n] for n in site.inputs], function
     folds = (shortcuts.folding_once if edits.folds_once else shortcuts.folding_each_call) if edits.folds else None
     for call in trace.calls:
         if call in by_call or (folds and shortcuts.foldable_pairs(call)):
@@ -70,9 +70,9 @@ def _add_shortcuts(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, 
                 shortcuts.add_replay(call, by_call.get(call, {}), folds)
 
 
-def obstacle_to(spot: Spot, trace: ModuleTrace) -> str | None:
+def obstacle_to(site: CallSite, trace: ModuleTrace) -> str | None:
     """Return why a spot cannot be replaced safely."""
-    owners = {trace.owners.get(trace.nodes[number]) for number in spot.nodes}
+    owners = {trace.owners.get(trace.nodes[number]) for number in site.nodes}
     if len(owners) > 1 or (call := owners.pop()) is None:
         return "it spans several modules"
     try:

@@ -12,7 +12,7 @@ from torch import Tensor
 from benchmark.core.advice import Idea
 from benchmark.core.call_parser import parse_value
 from benchmark.core.calls import Call, Named, children, symbol, with_children
-from benchmark.core.vocabulary import Kind
+from benchmark.core.vocabulary import SuggestionKind
 from benchmark.worker.advise.expressions import uses_in
 
 Change = Callable[[Tensor], str | None]  # an expression of `x`, for such a tensor
@@ -25,22 +25,22 @@ _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def _lossy(caveat: str) -> Idea:
-    return Idea((Kind.DTYPE,), (caveat,), lowers_precision=True)
+    return Idea((SuggestionKind.DTYPE,), (caveat,), lowers_precision=True)
 
 
 _OTHER_DTYPES: list[tuple[tuple[torch.dtype, ...], torch.dtype, Idea]] = [
-    ((torch.float16, torch.bfloat16), torch.float32, Idea((Kind.DTYPE,))),
-    ((torch.float32,), torch.float64, Idea((Kind.DTYPE,))),
-    ((torch.bool,), torch.uint8, Idea((Kind.DTYPE,))),
-    (_WHOLE[:3], torch.int32, Idea((Kind.DTYPE,), ("intermediate results do not wrap around",))),
-    (_WHOLE, torch.float64, Idea((Kind.DTYPE,), ("exact only up to 2^53",))),
+    ((torch.float16, torch.bfloat16), torch.float32, Idea((SuggestionKind.DTYPE,))),
+    ((torch.float32,), torch.float64, Idea((SuggestionKind.DTYPE,))),
+    ((torch.bool,), torch.uint8, Idea((SuggestionKind.DTYPE,))),
+    (_WHOLE[:3], torch.int32, Idea((SuggestionKind.DTYPE,), ("intermediate results do not wrap around",))),
+    (_WHOLE, torch.float64, Idea((SuggestionKind.DTYPE,), ("exact only up to 2^53",))),
     ((torch.float64,), torch.float32, _lossy("float32 in the place of float64")),
     ((torch.float32,), torch.bfloat16, replace(_lossy("bfloat16 in the place of float32"), is_like_autocast=True)),
 ]
 
 
 @dataclass
-class Part:
+class Subcall:
     """A call within the whole one, or that itself."""
 
     call: Call
@@ -74,31 +74,34 @@ class Part:
         return tuple(parse_value(text or "x", {"x": parse_value(f"x[{n}]", whole)}) for n, text in enumerate(backs))
 
 
-def laws(part: Part) -> Iterator[tuple[Any, Idea]]:
-    for law in (_strides, _memory_format, _dtypes, _axis, _padding):
-        yield from ((made, idea) for made, idea in law(part) if made is not None)
+def laws(part: Subcall) -> Iterator[tuple[Any, Idea]]:
+    for transform in (_strides, _memory_format, _dtypes, _axis, _padding):
+        yield from ((made, idea) for made, idea in transform(part) if made is not None)
 
 
-def _strides(part: Part) -> Iterator[tuple[Any, Idea]]:
-    yield part.made(lambda one: None if one.is_contiguous() else "x.contiguous()"), Idea((Kind.STRIDES,))
+def _strides(part: Subcall) -> Iterator[tuple[Any, Idea]]:
+    yield part.made(lambda one: None if one.is_contiguous() else "x.contiguous()"), Idea((SuggestionKind.STRIDES,))
     for tensor in [one for _, one in part.operands if one.dim() > 1 and one.is_contiguous()][:_MOST_SINGLY]:
-        yield part.made(lambda one, own=tensor: "x.mT.contiguous().mT" if one is own else None), Idea((Kind.AXIS,))  # type: ignore[misc]
+        yield (
+            part.made(lambda one, own=tensor: "x.mT.contiguous().mT" if one is own else None),
+            Idea((SuggestionKind.AXIS,)),
+        )  # type: ignore[misc]
 
 
-def _memory_format(part: Part) -> Iterator[tuple[Any, Idea]]:
+def _memory_format(part: Subcall) -> Iterator[tuple[Any, Idea]]:
     def change(tensor: Tensor) -> str | None:
         wanted = _FORMATS.get(tensor.dim())
         is_other = wanted and not tensor.is_contiguous(memory_format=wanted)
         return f"x.contiguous(memory_format={symbol(wanted)})" if is_other else None
 
-    yield part.made(change), Idea((Kind.MEMORY_FORMAT,))
+    yield part.made(change), Idea((SuggestionKind.MEMORY_FORMAT,))
 
 
 def _cast(dtype: torch.dtype) -> str:
     return f"x.{_CASTS[dtype]}()" if dtype in _CASTS else f"x.to({symbol(dtype)})"
 
 
-def _dtypes(part: Part) -> Iterator[tuple[Any, Idea]]:
+def _dtypes(part: Subcall) -> Iterator[tuple[Any, Idea]]:
     for sources, target, idea in _OTHER_DTYPES:
         there = "x.view(u8)" if target == torch.uint8 else _cast(target)
 
@@ -108,7 +111,7 @@ def _dtypes(part: Part) -> Iterator[tuple[Any, Idea]]:
         yield part.made(change, lambda tensor, change=change: change(tensor, there=None)), idea  # type: ignore[misc]
 
 
-def _axis(part: Part) -> Iterator[tuple[Any, Idea]]:
+def _axis(part: Subcall) -> Iterator[tuple[Any, Idea]]:
     if part.dim is None or not part.operands or (rank := part.operands[0][1].dim()) < 2:
         return
     dim = part.dim % rank
@@ -128,10 +131,10 @@ def _axis(part: Part) -> Iterator[tuple[Any, Idea]]:
         else:
             call = replace(call, args=tuple(moved(one) if n == places[-1] else one for n, one in enumerate(call.args)))
         there, back = moving(f"x.movedim({dim}, {new}).contiguous()"), moving(f"x.movedim({new}, {dim})")
-        yield part.made(there, back, call), Idea((Kind.AXIS,))
+        yield part.made(there, back, call), Idea((SuggestionKind.AXIS,))
 
 
-def _padding(part: Part) -> Iterator[tuple[Any, Idea]]:
+def _padding(part: Subcall) -> Iterator[tuple[Any, Idea]]:
     awkward = sorted({size for _, one in part.operands for size in one.shape if size % (_VECTOR // 2) and size > 2})
     for sizes in dict.fromkeys([*((size,) for size in awkward[-_MOST_SINGLY - 1 :]), tuple(awkward)]):
 
@@ -144,4 +147,4 @@ def _padding(part: Part) -> Iterator[tuple[Any, Idea]]:
             parts = ", ".join(f":{size}" if size in sizes else ":" for size in tensor.shape)
             return f"x[{parts}]" if set(sizes) & set(tensor.shape) else None
 
-        yield part.made(pad, cut), Idea((Kind.PADDING,))
+        yield part.made(pad, cut), Idea((SuggestionKind.PADDING,))

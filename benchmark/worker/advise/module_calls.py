@@ -15,7 +15,7 @@ from torch import Tensor, fx, nn
 from benchmark import torch_private
 from benchmark.core import module_state
 from benchmark.torch_private import pytree
-from benchmark.worker.advise.tracing import Trace
+from benchmark.worker.advise.tracing import FunctionTrace
 from benchmark.worker.devices import Device
 from benchmark.worker.graph.places import is_ours_or_torchs
 
@@ -34,7 +34,7 @@ class ModuleCall:
     obstacle: str | None = None  # why its steps cannot stand for its code
 
 
-class ModuleTrace(Trace):
+class ModuleTrace(FunctionTrace):
     def __init__(self, root: nn.Module, device: Device | None = None, names: Mapping[int, str] | None = None) -> None:
         super().__init__(device, names)
         self._root, self._stack, self._is_recording = root, list[ModuleCall](), False

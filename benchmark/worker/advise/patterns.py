@@ -12,11 +12,11 @@ from torch import Tensor, fx
 from benchmark.core.advice import Idea
 from benchmark.core.call_parser import parse_value
 from benchmark.core.calls import Call, Symbol, rebuild
-from benchmark.core.vocabulary import Kind
-from benchmark.rules.spellings import Spelling
+from benchmark.core.vocabulary import SuggestionKind
+from benchmark.rules.spellings import RewriteRule
 from benchmark.torch_private import schema_of, tree_tensors
 from benchmark.worker.advise import respelling
-from benchmark.worker.advise.cones import Cone, Rewrite, call_of, with_producer
+from benchmark.worker.advise.cones import Rewrite, Subgraph, call_of, with_producer
 from benchmark.worker.advise.tracing import arguments_of, name_of
 
 _LEAST_TURNS = 4
@@ -25,7 +25,7 @@ _CASTS = ("to", "_to_copy", "type_as")
 _AXES = ("dim", "dim0", "dim1", "start_dim", "end_dim")
 
 
-def rewrites(root: fx.Node, spellings: Sequence[Spelling]) -> Iterator[Rewrite]:
+def rewrites(root: fx.Node, spellings: Sequence[RewriteRule]) -> Iterator[Rewrite]:
     """Of the cones that end in `root`. Each is a guess, until its values have been compared."""
     yield from _loop(root)
     yield from _in_float32(root)
@@ -69,20 +69,20 @@ def _loop(root: fx.Node) -> Iterator[Rewrite]:
         return
     picks = [node for node in bodies[0] if name_of(node) in ("select", "slice") or node.target is operator.getitem]
     picks = [node for node in picks if node.args[0] in shared]
-    cone = Cone.of([*gathering, *(one for body in bodies for node in body for one in with_producer(node))])
-    if not picks or not all(isinstance(one.meta["val"], Tensor) for one in cone.inputs):
+    subgraph = Subgraph.of([*gathering, *(one for body in bodies for node in body for one in with_producer(node))])
+    if not picks or not all(isinstance(one.meta["val"], Tensor) for one in subgraph.inputs):
         return
-    given: dict[fx.Node, Any] = dict(cone.lets)
+    given: dict[fx.Node, Any] = dict(subgraph.lets)
     gains_axis = False
     for node in picks:
         taking = with_producer(node)[0]
-        if taking.args[0] not in cone.lets:
+        if taking.args[0] not in subgraph.lets:
             return
         loses_axis, dim = name_of(taking) in ("select", "unbind"), arguments_of(taking).get("dim", 0)
         text = "x.movedim(dim, 0)" if loses_axis and dim else "x"
-        given[node] = parse_value(text, {"x": cone.lets[taking.all_input_nodes[0]], "dim": dim})
+        given[node] = parse_value(text, {"x": subgraph.lets[taking.all_input_nodes[0]], "dim": dim})
         gains_axis |= loses_axis
-    body = cone.spelt(turns[0], given, _batched if gains_axis else None)
+    body = subgraph.spelt(turns[0], given, _batched if gains_axis else None)
     dim = arguments_of(root).get("dim", 0)
     if _is_sum(root):
         text = "x.sum(0)"
@@ -92,7 +92,11 @@ def _loop(root: fx.Node) -> Iterator[Rewrite]:
         text = "x.movedim(0, dim).flatten(dim, dim + 1)" if gains_axis else "x"
         dim %= root.meta["val"].dim()
     made = parse_value(text, {"x": body, "dim": dim})
-    yield Rewrite(cone, made if isinstance(made, Call) else parse_value("x.clone()", {"x": made}), Idea((Kind.LOOP,)))
+    yield Rewrite(
+        subgraph,
+        made if isinstance(made, Call) else parse_value("x.clone()", {"x": made}),
+        Idea((SuggestionKind.LOOP,)),
+    )
 
 
 def _batched(node: fx.Node, args: list[Any], kwargs: dict[str, Any]) -> Call:
@@ -121,14 +125,14 @@ def _in_float32(root: fx.Node) -> Iterator[Rewrite]:
     """From the casts to float64 up to the one that leaves it."""
     if name_of(root) not in _CASTS or _is_double(root) or not _is_double(root.all_input_nodes[0]):
         return
-    cone = Cone([root])
+    subgraph = Subgraph([root])
     while more := [
         node
-        for node in cone.inputs
-        if node.op == "call_function" and _is_double(node) and set(cone.nodes).issuperset(node.users)
+        for node in subgraph.inputs
+        if node.op == "call_function" and _is_double(node) and set(subgraph.nodes).issuperset(node.users)
     ]:
-        cone = Cone.of([*cone.nodes, *more])
-    if len(cone.operators) < 2 or not all(isinstance(one.meta["val"], Tensor) for one in cone.inputs):
+        subgraph = Subgraph.of([*subgraph.nodes, *more])
+    if len(subgraph.operators) < 2 or not all(isinstance(one.meta["val"], Tensor) for one in subgraph.inputs):
         return
 
     def spell(node: fx.Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -136,7 +140,11 @@ def _in_float32(root: fx.Node) -> Iterator[Rewrite]:
         is_needless = {end.meta["val"].dtype for end in ends} == {torch.float32, torch.float64}
         return args[0] if is_needless else call_of(node, args, kwargs)
 
-    given = {node: parse_value("x.float()", {"x": let}) if _is_double(node) else let for node, let in cone.lets.items()}
-    made = rebuild(cone.spelt(root, given, spell), lambda one: Symbol("f32") if one == Symbol("f64") else one)
+    given = {
+        node: parse_value("x.float()", {"x": let}) if _is_double(node) else let for node, let in subgraph.lets.items()
+    }
+    made = rebuild(subgraph.spelt(root, given, spell), lambda one: Symbol("f32") if one == Symbol("f64") else one)
     if isinstance(made, Call):
-        yield Rewrite(cone, made, Idea((Kind.DTYPE,), ("float32 in the place of float64",), lowers_precision=True))
+        yield Rewrite(
+            subgraph, made, Idea((SuggestionKind.DTYPE,), ("float32 in the place of float64",), lowers_precision=True)
+        )

@@ -13,21 +13,21 @@ import torch
 from torch import Tensor, fx
 
 from benchmark.core.advice import Idea, Proposal, Proposed
-from benchmark.core.call_forms import Form
+from benchmark.core.call_forms import CallForm
 from benchmark.core.call_parser import parse_call, parse_value
 from benchmark.core.calls import Call, Let, Named, children, holds, walk, with_children
 from benchmark.core.cases import Case
 from benchmark.core.errors import UsageError, describe, one_line
 from benchmark.core.settings import Settings
 from benchmark.core.tensor_spec import T
-from benchmark.core.vocabulary import Kind
-from benchmark.rules.spellings import Spelling
+from benchmark.core.vocabulary import SuggestionKind
+from benchmark.rules.spellings import RewriteRule
 from benchmark.rules.user_rules import USER_RULES, register
 from benchmark.worker.advise import expressions, laws, patterns
 from benchmark.worker.advise.cones import is_view
 from benchmark.worker.advise.reusing import Reuser
 from benchmark.worker.advise.surveying import settings_for
-from benchmark.worker.advise.tracing import Trace, arguments_of, is_operator
+from benchmark.worker.advise.tracing import FunctionTrace, arguments_of, is_operator
 from benchmark.worker.advise.trying import Original
 from benchmark.worker.calls import outputs, selection
 from benchmark.worker.graph.rewrite.editor import Editor
@@ -36,7 +36,7 @@ _NOTING = "opperf_noting"
 _LARGE_BYTES = 2**17
 _MOST_PARTS = 3  # that the laws are tried on, beside the whole
 _SECONDS = 5.0  # for the rewrites, and again for the laws
-_UNNOTED = (Form.STATEMENTS, Form.ASSIGNMENT, Form.UPDATE)
+_UNNOTED = (CallForm.STATEMENTS, CallForm.ASSIGNMENT, CallForm.UPDATE)
 
 
 @dataclass
@@ -49,7 +49,7 @@ class _Noted:
     own_us: float = 0.0
 
 
-def propose(case: Case, settings: Settings, seed: int, spellings: Sequence[Spelling]) -> Proposed:
+def propose(case: Case, settings: Settings, seed: int, spellings: Sequence[RewriteRule]) -> Proposed:
     if len(case.calls) > 1:
         return Proposed(obstacle="it is a rotation")
     original = Original(call := expressions.with_named_inputs(case.calls[0]), settings, seed)
@@ -64,7 +64,7 @@ def propose(case: Case, settings: Settings, seed: int, spellings: Sequence[Spell
     if not original.is_steady:
         return replace(found, obstacle="it draws random numbers; a let would draw an input only once")
     known = {call}
-    for guesses in (proposer.rewritten(spellings), proposer.by_laws()):
+    for guesses in (proposer.rewritten(spellings), proposer.by_transforms()):
         end = time.monotonic() + _SECONDS
         for guess, idea in guesses:
             found.proposals += [] if guess in known else _proposals(original, case, guess, idea)
@@ -76,7 +76,7 @@ def propose(case: Case, settings: Settings, seed: int, spellings: Sequence[Spell
     return found
 
 
-def audit(spellings: Sequence[Spelling], settings: Settings) -> list[str]:
+def audit(spellings: Sequence[RewriteRule], settings: Settings) -> list[str]:
     """A line for each one that does not replace its own example."""
     found = []
     for one in spellings:
@@ -98,7 +98,7 @@ def _proposals(original: Original, case: Case, call: Call, idea: Idea) -> Iterat
     with contextlib.suppress(UsageError):  # too deep for a command
         other = selection.identify(replace(case, calls=(parse_call(str(call)),), label=None, op=""))
         keeps, python = original.has_strides_of(tried[1]), expressions.python_of(other.calls[0])
-        if Kind.NATIVE in idea.kinds:
+        if SuggestionKind.NATIVE in idea.kinds:
             device = str(original.settings.device).partition(":")[0]
             python = f"from benchmark import kernels; signed_log1p = kernels.load('signed_log1p', {device!r}); {python}"
         yield Proposal(other, idea, python, keeps, original.rough_ratio(tried[0]))
@@ -129,7 +129,7 @@ class _Proposer:
         self._timed = replace(self._call, lets=())
         self._noted: dict[int, _Noted] = {}  # by the id of what is written
         self._wrapped: dict[str, Named] = {}
-        self.trace, self._spent_us = Trace(original.device), 0.0
+        self.trace, self._spent_us = FunctionTrace(original.device), 0.0
         register(_NOTING, self._note)
         try:
             prepared = original.prepared(replace(self._noting(self._timed), lets=self._call.lets))
@@ -173,13 +173,13 @@ class _Proposer:
             one.node: one.written for one in found if isinstance(one.written, kind) and isinstance(one.value, Tensor)
         }
 
-    def rewritten(self, spellings: Sequence[Spelling]) -> Iterator[tuple[Call, Idea]]:
+    def rewritten(self, spellings: Sequence[RewriteRule]) -> Iterator[tuple[Call, Idea]]:
         roots, written, done = self._written_as(Call), self._written_as(object), set[object]()
         for root in (node for node in self.trace.nodes[::-1] if node in roots):
-            for cone, template, idea, rule in patterns.rewrites(root, spellings):
-                if rule in done or not (written.keys() >= set(cone.inputs) and cone.is_sound(self._editor)):
+            for subgraph, template, idea, rule in patterns.rewrites(root, spellings):
+                if rule in done or not (written.keys() >= set(subgraph.inputs) and subgraph.is_sound(self._editor)):
                     continue
-                values = {let.name: written[node] for node, let in cone.lets.items()}
+                values = {let.name: written[node] for node, let in subgraph.lets.items()}
                 made = expressions.substituted(template, values, expressions.free_names(self._call))
                 if self._original.tried(
                     call := expressions.replaced(self._call, roots[root], made), idea.lowers_precision
@@ -201,7 +201,7 @@ class _Proposer:
 
         return Reuser(self._call, self._timed, {key: noted.value for key, noted in self._noted.items()}, is_a_view)
 
-    def by_laws(self) -> Iterator[tuple[Call, Idea]]:
+    def by_transforms(self) -> Iterator[tuple[Call, Idea]]:
         calls = [one for one in self._noted.values() if isinstance(one.written, Call) and one.node]
         calls = [one for one in calls if one.node and not is_view(one.node)]
         lets = [node for node in walk(self._timed) if isinstance(node, Let)]
@@ -215,10 +215,10 @@ class _Proposer:
             for made, idea in laws.laws(part) if isinstance(part.result, Tensor | tuple | list) else ():
                 yield expressions.replaced(self._call, part.call, made), idea
 
-    def _part(self, call: Call, operands: Sequence[Any], result: Any, node: fx.Node | None) -> laws.Part:
+    def _part(self, call: Call, operands: Sequence[Any], result: Any, node: fx.Node | None) -> laws.Subcall:
         values = [(one, self._noted[id(one)].value) for one in operands if id(one) in self._noted]
         values = [(one, value) for one, value in values if isinstance(value, Tensor) and value.layout == torch.strided]
         dim = arguments_of(node).get("dim") if node and is_operator(node) else None
         dim = dim[0] if isinstance(dim, list | tuple) and len(dim) == 1 else dim
         names = functools.partial(expressions.free_names, self._call)
-        return laws.Part(call, values, result, names, dim if isinstance(dim, int) else None)
+        return laws.Subcall(call, values, result, names, dim if isinstance(dim, int) else None)

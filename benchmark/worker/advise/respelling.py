@@ -14,13 +14,13 @@ from typing import Any
 from torch import fx
 
 from benchmark.core.advice import Idea
-from benchmark.core.call_forms import OPERATORS, Form
+from benchmark.core.call_forms import OPERATORS, CallForm
 from benchmark.core.call_parser import names_in, parse_call
 from benchmark.core.calls import Call, walk
 from benchmark.core.errors import UsageError
-from benchmark.core.vocabulary import Kind
-from benchmark.rules.spellings import TENSOR_NAMES, Spelling
-from benchmark.worker.advise.cones import Cone, Rewrite, growing
+from benchmark.core.vocabulary import SuggestionKind
+from benchmark.rules.spellings import TENSOR_NAMES, RewriteRule
+from benchmark.worker.advise.cones import Rewrite, Subgraph, growing
 from benchmark.worker.advise.tracing import arguments_of, name_of
 from benchmark.worker.calls import operators
 
@@ -37,20 +37,20 @@ def _plain(name: str) -> str:
 
 
 @cache
-def _signs(spelling: Spelling) -> tuple[frozenset[str], bool]:
+def _signs(spelling: RewriteRule) -> tuple[frozenset[str], bool]:
     """The operators of which a cone must have one, and whether it is to have no others. A user's may be anything."""
-    calls = [one for one in walk(spelling.example_call) if isinstance(one, Call) and one.form is not Form.ATTRIBUTE]
+    calls = [one for one in walk(spelling.example_call) if isinstance(one, Call) and one.form is not CallForm.ATTRIBUTE]
     if any(operators.is_users(one.op) for one in calls):
         return frozenset(), False
     names = {_plain(one.op) for one in calls}
     return frozenset(names - _EVERYWHERE - {"matmul"} or names - _EVERYWHERE or names), len(calls) == 1
 
 
-def _variables(cone: Cone) -> tuple[dict[str, Any], list[float]]:
+def _variables(subgraph: Subgraph) -> tuple[dict[str, Any], list[float]]:
     """The named ones, and the values of `c`."""
     named: dict[str, Any] = {}
     numbers: list[float] = []
-    for node in cone.operators[::-1]:  # the first operator that has a name gives its value
+    for node in subgraph.operators[::-1]:  # the first operator that has a name gives its value
         for name, value in arguments_of(node).items():
             is_one = isinstance(value, list | tuple) and len(value) == 1
             value = value[0] if is_one else list(value) if isinstance(value, list | tuple) else value
@@ -63,12 +63,12 @@ def _variables(cone: Cone) -> tuple[dict[str, Any], list[float]]:
                 shape = source.meta["val"].shape if isinstance(source, fx.Node) else ()
                 dims = range(len(shape)) if value in (None, []) else value if isinstance(value, list) else [value]
                 named["count"] = math.prod(shape[dim] for dim in dims if -len(shape) <= dim < len(shape))
-    if cone.inputs:
-        named["shape"] = list(cone.inputs[0].meta["val"].shape)
+    if subgraph.inputs:
+        named["shape"] = list(subgraph.inputs[0].meta["val"].shape)
     return named, list(dict.fromkeys([*numbers, 1.0]))[-_MOST_NUMBERS - 1 :]
 
 
-def _text(spelling: Spelling, named: dict[str, Any]) -> str | None:
+def _text(spelling: RewriteRule, named: dict[str, Any]) -> str | None:
     if isinstance(spelling.instead, str):
         return spelling.instead
     wanted = inspect.signature(spelling.instead).parameters
@@ -77,32 +77,38 @@ def _text(spelling: Spelling, named: dict[str, Any]) -> str | None:
     return spelling.instead(**{name: named[name] for name in wanted if name in named})
 
 
-def rewrites(root: fx.Node, spellings: Sequence[Spelling]) -> Iterator[Rewrite]:
-    for cone in growing(root):
-        if not 0 < len(cone.inputs) <= len(TENSOR_NAMES) or not all(map(_is_tensor, cone.inputs)):
+def rewrites(root: fx.Node, spellings: Sequence[RewriteRule]) -> Iterator[Rewrite]:
+    for subgraph in growing(root):
+        if not 0 < len(subgraph.inputs) <= len(TENSOR_NAMES) or not all(map(_is_tensor, subgraph.inputs)):
             continue
-        present, (named, numbers) = {_plain(name_of(node)) for node in cone.operators}, _variables(cone)
+        present, (named, numbers) = {_plain(name_of(node)) for node in subgraph.operators}, _variables(subgraph)
         for spelling in spellings:
             signs, is_single = _signs(spelling)
-            if signs and (signs.isdisjoint(present) or is_single != (len(cone.operators) == 1)):
+            if signs and (signs.isdisjoint(present) or is_single != (len(subgraph.operators) == 1)):
                 continue
             with contextlib.suppress(UsageError):  # it names an argument that these operators lack
-                yield from _filled(spelling, cone, named, numbers)
+                yield from _filled(spelling, subgraph, named, numbers)
 
 
 def _is_tensor(node: fx.Node) -> bool:
     return hasattr(node.meta.get("val"), "shape")
 
 
-def _filled(spelling: Spelling, cone: Cone, named: dict[str, Any], numbers: list[float]) -> Iterator[Rewrite]:
+def _filled(
+    spelling: RewriteRule, subgraph: Subgraph, named: dict[str, Any], numbers: list[float]
+) -> Iterator[Rewrite]:
     if not (text := _text(spelling, named)):
         return
     text = text if named.get("keepdim", True) else text.replace(", keepdim)", ")")
     used = _names_in(text)
-    if len(tensors := [name for name in TENSOR_NAMES if name in used]) != len(cone.inputs):
+    if len(tensors := [name for name in TENSOR_NAMES if name in used]) != len(subgraph.inputs):
         return
-    kinds, changes = ((Kind.NATIVE,), (("backend", "native"),)) if spelling.is_native else ((Kind.SPELLING,), ())
+    kinds, changes = (
+        ((SuggestionKind.NATIVE,), (("backend", "native"),)) if spelling.is_native else ((SuggestionKind.SPELLING,), ())
+    )
     idea, own = Idea(kinds, (spelling.caveat,) if spelling.caveat else (), changes=changes), object()
-    for lets, number in itertools.product(itertools.permutations(cone.lets.values()), numbers if "c" in used else [0]):
+    for lets, number in itertools.product(
+        itertools.permutations(subgraph.lets.values()), numbers if "c" in used else [0]
+    ):
         values = {name: value for name, value in (named | {"c": number}).items() if name in used}
-        yield Rewrite(cone, parse_call(text, values | dict(zip(tensors, lets, strict=True))), idea, own)
+        yield Rewrite(subgraph, parse_call(text, values | dict(zip(tensors, lets, strict=True))), idea, own)

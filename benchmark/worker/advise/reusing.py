@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from benchmark.core.advice import Idea
-from benchmark.core.call_forms import Form
+from benchmark.core.call_forms import CallForm
 from benchmark.core.calls import Call, Let, children, with_children
 from benchmark.core.tensor_spec import T
-from benchmark.core.vocabulary import Kind
+from benchmark.core.vocabulary import SuggestionKind
 from benchmark.worker.advise.expressions import free_names, uses_in
 
 _COMMUTATIVE = ("add", "mul")
@@ -48,7 +48,7 @@ _FOR_INFERENCE = "for inference: autograd may need the tensor that is overwritte
 
 
 def _bare_name(call: Call) -> str | None:
-    if call.form not in (Form.FUNCTION, Form.METHOD, Form.OPERATOR):
+    if call.form not in (CallForm.FUNCTION, CallForm.METHOD, CallForm.OPERATOR):
         return None
     return (
         call.op.removeprefix("aten.").partition(".")[0] if call.op.startswith("aten.") else call.op.rpartition(".")[2]
@@ -66,14 +66,18 @@ class Reuser:
         uses = uses_in(self._timed)
         on_temporaries = self._in_place(self._timed, self._is_temporary)
         if on_temporaries != self._timed:
-            yield replace(on_temporaries, lets=self._call.lets), Idea((Kind.IN_PLACE,), (_FOR_INFERENCE,)), None
+            yield (
+                replace(on_temporaries, lets=self._call.lets),
+                Idea((SuggestionKind.IN_PLACE,), (_FOR_INFERENCE,)),
+                None,
+            )
 
         def is_expendable(node: Any) -> bool:
             is_lone_input = isinstance(node, Let) and isinstance(node.value, T) and uses[node.name] == 1
             return is_lone_input or self._is_temporary(node)
 
         if (on_input := self._in_place(self._timed, is_expendable)) != on_temporaries:
-            idea = Idea((Kind.IN_PLACE,), ("it overwrites its input", _FOR_INFERENCE), overwrites=True)
+            idea = Idea((SuggestionKind.IN_PLACE,), ("it overwrites its input", _FOR_INFERENCE), overwrites=True)
             yield replace(on_input, lets=self._call.lets), idea, None
         yield from self._with_out()
 
@@ -92,10 +96,10 @@ class Reuser:
                 continue
             if (value.shape, value.dtype) != (result.shape, result.dtype):
                 continue
-            if name in _WITH_INPLACE_FLAG and node.form is Form.FUNCTION:
+            if name in _WITH_INPLACE_FLAG and node.form is CallForm.FUNCTION:
                 return replace(made, kwargs={**made.kwargs, "inplace": True})
             if hasattr(Tensor, f"{name}_") and not self._is_view(node):
-                return Call(f"{name}_", made.args[::-1] if place else made.args, made.kwargs, Form.METHOD)
+                return Call(f"{name}_", made.args[::-1] if place else made.args, made.kwargs, CallForm.METHOD)
         return made
 
     def _with_out(self) -> Iterator[tuple[Call, Idea, str]]:
@@ -109,6 +113,8 @@ class Reuser:
         args = tuple(self._in_place(arg, self._is_temporary) for arg in self._timed.args)
         made = Call(f"torch.{name}", (*args, *more), {**self._timed.kwargs, "out": out}, lets=(*self._call.lets, out))
         idea = Idea(
-            (Kind.OUT,), ("each call overwrites the last result", "autograd does not take out="), overwrites=True
+            (SuggestionKind.OUT,),
+            ("each call overwrites the last result", "autograd does not take out="),
+            overwrites=True,
         )
         yield made, idea, f"{out.name} = torch.empty({list(result.shape)}, dtype={result.dtype})"

@@ -17,18 +17,18 @@ from benchmark.core.call_parser import parse_call
 from benchmark.core.calls import Call, walk
 from benchmark.core.cases import Case
 from benchmark.core.errors import UsageError
-from benchmark.core.messages import Facts
+from benchmark.core.messages import CaseFacts
 from benchmark.core.model_cases import ModelCase
 from benchmark.core.settings import Settings
-from benchmark.core.vocabulary import Kind
-from benchmark.rules.spellings import Spelling
+from benchmark.core.vocabulary import SuggestionKind
+from benchmark.rules.spellings import RewriteRule
 from benchmark.torch_private import tree_tensors
 from benchmark.worker.advise import patterns
-from benchmark.worker.advise.cones import Cone, is_view
+from benchmark.worker.advise.cones import Subgraph, is_view
 from benchmark.worker.advise.faster import obstacle_to
 from benchmark.worker.advise.module_calls import ModuleCall, ModuleTrace
 from benchmark.worker.advise.shortcuts import foldable_pairs
-from benchmark.worker.advise.tracing import Trace, is_operator, name_of, place_of
+from benchmark.worker.advise.tracing import FunctionTrace, is_operator, name_of, place_of
 from benchmark.worker.advise.trying import Original
 from benchmark.worker.calls import operators, selection
 from benchmark.worker.calls.prepared import PreparedCall
@@ -42,13 +42,13 @@ _LEAST_TURNS = 16  # of one operator, on one line of one module
 _SAMPLED = 2**12
 
 
-def settings_for(trace: Trace, settings: Settings) -> tuple[Kind, ...]:
+def settings_for(trace: FunctionTrace, settings: Settings) -> tuple[SuggestionKind, ...]:
     if settings.device != "cpu":
         return ()
     values = (tensor for node in trace.nodes for tensor in tree_tensors(node.meta.get("val")))
     found = {
-        Kind.DENORMALS: any(map(_has_denormals, values)),
-        Kind.LIBRARY: any(_OF_ONEDNN.search(name_of(node)) for node in trace.nodes),
+        SuggestionKind.DENORMALS: any(map(_has_denormals, values)),
+        SuggestionKind.LIBRARY: any(_OF_ONEDNN.search(name_of(node)) for node in trace.nodes),
     }
     return tuple(filter(found.get, found))
 
@@ -60,7 +60,7 @@ def _has_denormals(tensor: Tensor) -> bool:
     return bool(((sizes > 0) & (sizes < torch.finfo(tensor.dtype).tiny)).any())
 
 
-def survey(case: Case, settings: Settings, seed: int, spellings: Sequence[Spelling]) -> Survey | None:
+def survey(case: Case, settings: Settings, seed: int, spellings: Sequence[RewriteRule]) -> Survey | None:
     """None for a call that shows all its operators itself."""
     if not (step := _step(case, settings, seed)):
         return None
@@ -70,21 +70,23 @@ def survey(case: Case, settings: Settings, seed: int, spellings: Sequence[Spelli
         trace.run(function, inputs)
     editor, targets = Editor(trace.graph), dict[Call, Target]()
     count = sum(map(is_operator, trace.nodes))
-    for cone in _cones(trace, editor, _Comparer(settings, seed), spellings):
+    for subgraph in _subgraphs(trace, editor, _Comparer(settings, seed), spellings):
         with contextlib.suppress(UsageError):
-            if isinstance(case, ModelCase) or len(cone.operators) < count:
-                if cone.call not in targets:
-                    targets[cone.call] = Target(selection.identify(Case((parse_call(str(cone.call)),))), is_inner=True)
-                target = targets[cone.call]
-                target.is_pattern = len(cone.operators) > 1
-                target.cost_us += cone.cost_us
-                target.places += dict.fromkeys(map(place_of, cone.operators))
-                target.spots.append(cone.spot)
+            if isinstance(case, ModelCase) or len(subgraph.operators) < count:
+                if subgraph.call not in targets:
+                    targets[subgraph.call] = Target(
+                        selection.identify(Case((parse_call(str(subgraph.call)),))), is_inner=True
+                    )
+                target = targets[subgraph.call]
+                target.is_pattern = len(subgraph.operators) > 1
+                target.cost_us += subgraph.cost_us
+                target.places += dict.fromkeys(map(place_of, subgraph.operators))
+                target.sites.append(subgraph.site)
     worthy = [one for one in targets.values() if one.cost_us >= _LEAST_SHARE * trace.spent_us]
     for target in worthy:
-        target.case = replace(target.case, count=len(target.spots))
+        target.case = replace(target.case, count=len(target.sites))
         if isinstance(case, ModelCase):
-            target.obstacles = {spot: why for spot in target.spots if (why := obstacle_to(spot, trace))}
+            target.obstacles = {site: why for site in target.sites if (why := obstacle_to(site, trace))}
     pairs = [pair for call in trace.calls if not call.obstacle for pair in foldable_pairs(call).items()]
     turns = Counter((place_of(node), node.target) for node in trace.nodes if is_operator(node) and not is_view(node))
     return Survey(
@@ -113,7 +115,7 @@ def _step(
             module_names(model.module),
             model.module,
         )
-    prepared = PreparedCall(case.calls, settings, seed, Facts())
+    prepared = PreparedCall(case.calls, settings, seed, CaseFacts())
     if not (prepared.modules or any(isinstance(one, Call) and operators.is_users(one.op) for one in walk(case.calls))):
         return None
     frame = prepared.bind(0, prepared.inputs[0])
@@ -138,18 +140,26 @@ class _Comparer:
         return self._known[call, other]
 
 
-def _cones(trace: Trace, editor: Editor, comparer: _Comparer, spellings: Sequence[Spelling]) -> Iterator[Cone]:
+def _subgraphs(
+    trace: FunctionTrace, editor: Editor, comparer: _Comparer, spellings: Sequence[RewriteRule]
+) -> Iterator[Subgraph]:
     """Each operator, and the larger cones that something else could stand for."""
     for root in trace.nodes:
         if root.op != "call_function" or not root.users or "val" not in root.meta:
             continue
         used = [*root.users] if isinstance(root.meta["val"], list | tuple) else []
-        found = [Cone([root, *used] if len(used) == 1 else [root])] if is_operator(root) and not is_view(root) else []
-        found = [cone for cone in found if cone.inputs and cone.is_sound(editor)]
+        found = (
+            [Subgraph([root, *used] if len(used) == 1 else [root])] if is_operator(root) and not is_view(root) else []
+        )
+        found = [subgraph for subgraph in found if subgraph.inputs and subgraph.is_sound(editor)]
         with contextlib.suppress(UsageError):
-            for cone, call, idea, _ in (
+            for subgraph, call, idea, _ in (
                 patterns.rewrites(root, spellings) if isinstance(root.meta["val"], Tensor) else ()
             ):
-                if len(cone.operators) > 1 and cone not in found and cone.is_sound(editor):
-                    found += [cone] if comparer.agree(cone.call, cone.with_lets(call), idea.lowers_precision) else []
+                if len(subgraph.operators) > 1 and subgraph not in found and subgraph.is_sound(editor):
+                    found += (
+                        [subgraph]
+                        if comparer.agree(subgraph.call, subgraph.with_lets(call), idea.lowers_precision)
+                        else []
+                    )
         yield from found

@@ -34,7 +34,7 @@ def arguments_of(node: fx.Node) -> dict[str, Any]:
     return defaults | torch_private.named_arguments(node.target, node.args, node.kwargs)
 
 
-class Trace(torch_private.EagerDispatchMode):
+class FunctionTrace(torch_private.EagerDispatchMode):
     """Tensors that are neither given nor made, such as weights, become `constants`."""
 
     def __init__(self, device: Device | None = None, module_names: Mapping[int, str] | None = None) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from benchmark.core.calls import Call, tensors_of, with_tensors
 from benchmark.core.errors import describe
-from benchmark.core.messages import Facts
+from benchmark.core.messages import CaseFacts
 from benchmark.core.settings import Settings
 from benchmark.worker import process_state
 from benchmark.worker.calls import outputs, resolve
@@ -44,7 +44,7 @@ class Original:
 
     def prepared(self, call: Call) -> PreparedCall:
         """On the original's own tensors."""
-        return PreparedCall([with_tensors(call, self.specs)], self.settings, self.seed, Facts(mutated=()))
+        return PreparedCall([with_tensors(call, self.specs)], self.settings, self.seed, CaseFacts(mutated=()))
 
     def _bound(self, prepared: PreparedCall) -> Callable[[], Any]:
         frame, mode = prepared.bind(0, prepared.inputs[0]), process_state.forward_mode(self.settings, "off")
@@ -91,7 +91,7 @@ class Original:
         """Return whether a call that may write to its inputs gives the original's result."""
         try:
             with warnings.catch_warnings(action="error"):
-                return self.agrees(self._bound(PreparedCall([call], self.settings, self.seed, Facts()))())
+                return self.agrees(self._bound(PreparedCall([call], self.settings, self.seed, CaseFacts()))())
         except Exception:  # it is only a guess
             return False
 

@@ -71,7 +71,7 @@ def is_module_class(function: Any) -> bool:
     return isinstance(function, type) and issubclass(function, torch.nn.Module)
 
 
-def cure_for(name: str) -> str | None:
+def fix_for(name: str) -> str | None:
     if f"nn.{name}" in known():
         return f"write nn.{name}"
-    return next((cure for pattern, cure in _CURES.items() if re.fullmatch(pattern, name)), None)
+    return next((fix for pattern, fix in _CURES.items() if re.fullmatch(pattern, name)), None)

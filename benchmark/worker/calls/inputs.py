@@ -16,7 +16,7 @@ from benchmark.core.tensor_spec import SPARSE_LAYOUTS, T, storage_elements, stri
 from benchmark.rules.domains import GENERATORS
 from benchmark.torch_private import map_tensors_of_module
 from benchmark.worker.calls import operators, values
-from benchmark.worker.calls.lent import Lent
+from benchmark.worker.calls.lent import BorrowedTensor
 from benchmark.worker.loading import TENSORS
 
 SPARSE_DENSITY = 0.01
@@ -44,9 +44,13 @@ def build(spec: T, device: str, seed: int, stream: int) -> Tensor:
     device = spec.device or device
     if spec.values in TENSORS:
         source = TENSORS[spec.values]
-        if isinstance(source, Lent) and (own := source.itself()) is not None and _is_placed(own, device, spec.dtype):
+        if (
+            isinstance(source, BorrowedTensor)
+            and (own := source.itself()) is not None
+            and _is_placed(own, device, spec.dtype)
+        ):
             return own
-        given = source.original.clone() if isinstance(source, Lent) else pickle.loads(source)
+        given = source.original.clone() if isinstance(source, BorrowedTensor) else pickle.loads(source)
         given = given.to(device, torch_dtype(spec.dtype))
         return given if given.layout != torch.strided else strided(spec, device, given)
     if spec.layout in SPARSE_LAYOUTS:

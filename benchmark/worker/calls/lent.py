@@ -16,7 +16,7 @@ from benchmark.core.module_state import closure_values
 _MOST_STORAGE_FACTOR = 4  # a smaller part of a storage is copied, since guards write to whole storages
 
 
-class Lent:
+class BorrowedTensor:
     def __init__(self, tensor: Tensor) -> None:
         self._tensor, self.original = tensor, tensor.detach().clone()
         storage = tensor.untyped_storage() if tensor.layout == torch.strided else None

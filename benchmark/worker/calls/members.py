@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from benchmark.core.call_forms import Form
+from benchmark.core.call_forms import CallForm
 from benchmark.core.call_refusals import IN_A_FILE
 from benchmark.core.calls import Call
 from benchmark.core.errors import UsageError, hint_for
@@ -38,22 +38,20 @@ def _methods() -> frozenset[str]:
 
 def checked(call: Call) -> str:
     """The name of a method or attribute of anything but a module."""
-    name, is_method = call.op, call.form is Form.METHOD
+    name, is_method = call.op, call.form is CallForm.METHOD
     if name in (_methods() if is_method else _attributes()):
         return name
     if name in _attributes() or name in _methods():
-        cure = f"write .{name} without parentheses" if is_method else f"write .{name}()"
+        fix = f"write .{name} without parentheses" if is_method else f"write .{name}()"
     elif name == "grad":
-        cure = "gradients are timed for you, as backward; for one as an input, write T(...)"
+        fix = "gradients are timed for you, as backward; for one as an input, write T(...)"
     elif hasattr(Tensor, name):
-        cure = f"it does more than compute, so {IN_A_FILE}"
+        fix = f"it does more than compute, so {IN_A_FILE}"
     elif operators.find(name):
-        cure = f"write {name}(x, ...)"
+        fix = f"write {name}(x, ...)"
     else:
-        cure = (
-            f"{hint_for(name, sorted(_methods() | _attributes()))[2:]} if it is another object's, {IN_A_FILE}".strip()
-        )
-    raise UsageError(f"a call cannot use the {'method' if is_method else 'attribute'} .{name}; {cure}")
+        fix = f"{hint_for(name, sorted(_methods() | _attributes()))[2:]} if it is another object's, {IN_A_FILE}".strip()
+    raise UsageError(f"a call cannot use the {'method' if is_method else 'attribute'} .{name}; {fix}")
 
 
 def of_module(module: nn.Module, name: str) -> Any:

@@ -18,7 +18,7 @@ _COPIES_BYTES = 2**15
 _SAMPLED_ELEMENTS = 257
 
 
-class Watch:
+class MutationWatch:
     """Remembers inputs as they are now. Version counters alone miss batch_norm's running statistics."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:

@@ -67,9 +67,9 @@ def resolve(name: str) -> Function:
         raise unknown(
             "overload", name, [f"{packet}.{item}" for item in getattr(torch.ops.aten, packet[5:]).overloads()]
         )
-    if cure := constructors.cure_for(name):
+    if fix := constructors.fix_for(name):
         lower = f", or the function {name.lower()}" if name != name.lower() and find(name.lower()) else ""
-        raise UsageError(f"a call cannot use {name}; {cure}{lower}")
+        raise UsageError(f"a call cannot use {name}; {fix}{lower}")
     if prefix in MODULES and isinstance(getattr(MODULES[prefix], rest, None), type):
         raise UsageError(f"{name} is a class, and no nn.Module; {IN_A_FILE}")
     if is_impure(name.rpartition(".")[2]) and hasattr(torch, name.removeprefix("torch.")):

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmark.core.call_forms import Form
+from benchmark.core.call_forms import CallForm
 from benchmark.core.calls import Call, rotation_text, tensors_of, walk, with_tensors
 from benchmark.core.errors import TooLarge, Unsupported
-from benchmark.core.messages import Facts
+from benchmark.core.messages import CaseFacts
 from benchmark.core.settings import Settings
 from benchmark.core.tensor_spec import T, storage_bytes, strides_of
 from benchmark.core.units import format_bytes
@@ -43,8 +43,8 @@ def stop_sharing() -> None:
 class PreparedCall:
     convert: Callable[[Tensor], Any] | None = None  # what each input passes through on its way into a frame
 
-    def __init__(self, calls: Sequence[Call], settings: Settings, seed: int, facts: Facts) -> None:
-        is_function = calls[0].form is Form.FUNCTION
+    def __init__(self, calls: Sequence[Call], settings: Settings, seed: int, facts: CaseFacts) -> None:
+        is_function = calls[0].form is CallForm.FUNCTION
         if is_function and operators.find(calls[0].op) is None:
             raise Unsupported(f"torch {torch.__version__} has no {calls[0].op}")
         self.seed, self.facts, self._settings = seed, facts, settings

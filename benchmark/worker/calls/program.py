@@ -14,7 +14,7 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any
 
-from benchmark.core.call_forms import OPERATORS, Form
+from benchmark.core.call_forms import OPERATORS, CallForm
 from benchmark.core.calls import Call, Index, Named, Symbol, children, holds, with_children
 from benchmark.core.errors import UsageError
 from benchmark.worker.calls import members, operators
@@ -162,23 +162,23 @@ class _Writer:
         keywords = [f"{key}={part}" for key, part in zip(call.kwargs, parts[len(call.args) :], strict=True)]
         parts = parts[: len(call.args)] + keywords
         match call.form:
-            case Form.STATEMENTS:
+            case CallForm.STATEMENTS:
                 return f"({', '.join(parts)},)[-1]" if len(parts) > 1 else parts[0]
-            case Form.OPERATOR:
+            case CallForm.OPERATOR:
                 return f"({' '.join([*parts[:-1], OPERATORS[call.op].sign, parts[-1]])})"
-            case Form.ATTRIBUTE:
+            case CallForm.ATTRIBUTE:
                 return f"{parts[0]}.{members.checked(call)}"
-            case Form.METHOD:
+            case CallForm.METHOD:
                 return f"{parts[0]}.{members.checked(call)}({', '.join(parts[1:])})"
-            case Form.APPLICATION:
+            case CallForm.APPLICATION:
                 assert isinstance(call.args[0], Ready)
                 return f"{parts[0]}({', '.join(parts[1:])})"
-            case Form.UPDATE:
+            case CallForm.UPDATE:
                 update = self._function(OPERATORS[call.op.removesuffix("_")].in_place)
                 if len(parts) == 2:
                     return f"{update}({', '.join(parts)})"
                 return f"{self._function(_update_item)}({', '.join(parts)}, {update})"
-        is_by_sign = call.form is not Form.FUNCTION  # whatever a user has registered under the name
+        is_by_sign = call.form is not CallForm.FUNCTION  # whatever a user has registered under the name
         function = getattr(operator, call.op) if is_by_sign else operators.resolve(call.op)
         if function is operator.getitem and len(call.args) == len(parts) == 2:
             return f"{parts[0]}[{parts[1]}]"

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from benchmark.core.call_forms import Form
+from benchmark.core.call_forms import CallForm
 from benchmark.core.calls import Call, Named, Symbol, children, is_nested, rebuild, tensors_of, with_tensors
 from benchmark.core.dtypes import dtype_of
 from benchmark.core.settings import Settings
@@ -34,7 +34,7 @@ def filled(spec: T, domain: Values | None, run_dtype: str) -> T:
 
 def _fill_keywords(node: Any, settings: Settings, as_typed: bool) -> Any:
     """`as_typed`: whole numbers give integers, as `x[arange(8)]` needs. Nested functions give the run's dtype."""
-    rule = operators.rule_of(node.op) if isinstance(node, Call) and node.form is Form.FUNCTION else None
+    rule = operators.rule_of(node.op) if isinstance(node, Call) and node.form is CallForm.FUNCTION else None
     if rule is None or not rule.fills:
         return node
     run = {"dtype": Symbol(dtype_of(settings.dtype).short), "device": settings.device}
@@ -74,7 +74,7 @@ def domains(call: Call) -> list[Values | None]:
 
 def _of_module(module: Any, arguments: tuple[Any, ...]) -> Mapping[Any, Values]:
     """torch's embeddings and losses take what their functions take. Positions count the module."""
-    while isinstance(module, Named) or (isinstance(module, Call) and module.form is Form.METHOD):
+    while isinstance(module, Named) or (isinstance(module, Call) and module.form is CallForm.METHOD):
         module = module.value if isinstance(module, Named) else module.args[0]
     name = module.op.rpartition("nn.")[2] if isinstance(module, Call) else ""
     if name in ("Embedding", "EmbeddingBag"):
@@ -89,14 +89,14 @@ def _of_module(module: Any, arguments: tuple[Any, ...]) -> Mapping[Any, Values]:
 
 
 def _by_argument(call: Call) -> Mapping[Any, Values]:
-    if call.form is Form.APPLICATION:
+    if call.form is CallForm.APPLICATION:
         return _of_module(call.args[0], call.args[1:])
-    rule = operators.related_rule(call.op) if call.form is not Form.ATTRIBUTE else None
+    rule = operators.related_rule(call.op) if call.form is not CallForm.ATTRIBUTE else None
     domain = rule.domain if rule else None
     if domain is None and not call.op.startswith("aten."):
         return {}
     plain = rebuild(call, lambda node: node.value if isinstance(node, Named) else node)
-    is_like_its_rule = call.form is not Form.FUNCTION or call.op.startswith(("Tensor.", "nn."))
+    is_like_its_rule = call.form is not CallForm.FUNCTION or call.op.startswith(("Tensor.", "nn."))
     found: Mapping[Any, Values] = {}
     if isinstance(domain, tuple | str):
         found = {key: domain for key, _ in call.arguments()}

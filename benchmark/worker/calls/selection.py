@@ -7,7 +7,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
-from benchmark.core.call_forms import Form
+from benchmark.core.call_forms import CallForm
 from benchmark.core.calls import Call, Let, Named, children, rebuild, tensors_of, walk
 from benchmark.core.cases import Case
 from benchmark.core.dtypes import dtype_of
@@ -93,17 +93,21 @@ def _timed_names(node: Any, seen: set[str]) -> Iterator[str]:
     parts = children(node)
     if isinstance(node, Named):
         seen.add(node.name)
-    elif isinstance(node, Call) and node.form is Form.APPLICATION:
+    elif isinstance(node, Call) and node.form is CallForm.APPLICATION:
         yield getattr(_root(parts.pop(len(node.lets))), "op", node.op)
-    elif isinstance(node, Call) and node.form is not Form.STATEMENTS:
-        yield from [node.op] if node.form is not Form.ATTRIBUTE or node.op in operators.PROPERTIES else []
+    elif isinstance(node, Call) and node.form is not CallForm.STATEMENTS:
+        yield from [node.op] if node.form is not CallForm.ATTRIBUTE or node.op in operators.PROPERTIES else []
     for part in parts:
         yield from _timed_names(part, seen)
 
 
 def _root(node: Any) -> Any:
     """Of a chain of members."""
-    while isinstance(node, Named) or getattr(node, "form", None) in (Form.METHOD, Form.ATTRIBUTE, Form.SUBSCRIPT):
+    while isinstance(node, Named) or getattr(node, "form", None) in (
+        CallForm.METHOD,
+        CallForm.ATTRIBUTE,
+        CallForm.SUBSCRIPT,
+    ):
         node = node.value if isinstance(node, Named) else node.args[0]
     return node
 
@@ -124,15 +128,15 @@ def _names(case: Case) -> list[str]:
 def _canonical(call: Call) -> Call:
     """Also refuses the members that it may not use. Those of a module are known only once it is made."""
     nodes = list(walk(call))
-    assigned = [*call.lets, *(call.args if call.form is Form.STATEMENTS else ())]
+    assigned = [*call.lets, *(call.args if call.form is CallForm.STATEMENTS else ())]
     taken = {node.name for node in assigned if isinstance(node, Named)}
     taken |= {f"{node.name}." for node in nodes if isinstance(node, Named)}
 
     def spelt(node: Any) -> Any:
-        if isinstance(node, Call) and node.form is Form.FUNCTION:
+        if isinstance(node, Call) and node.form is CallForm.FUNCTION:
             name = operators.canonical(node.op)
             return node if "".join(name.partition(".")[:2]) in taken else replace(node, op=name)
-        if isinstance(node, Call) and node.form in (Form.METHOD, Form.ATTRIBUTE):
+        if isinstance(node, Call) and node.form in (CallForm.METHOD, CallForm.ATTRIBUTE):
             root = _root(node)
             if not (
                 builds_module(root) or isinstance(root, list | tuple) or operators.is_users(getattr(root, "op", ""))

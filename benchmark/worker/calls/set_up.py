@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from benchmark.core.call_forms import Form
+from benchmark.core.call_forms import CallForm
 from benchmark.core.calls import Call, Let, Named, children, holds, tensors_of, value_text, walk, with_children
 from benchmark.core.dtypes import find_dtype
 from benchmark.core.errors import UsageError, one_line
 from benchmark.core.settings import Settings
 from benchmark.core.tensor_spec import T
 from benchmark.worker.calls import constructors, inputs, members, operators
-from benchmark.worker.calls.mutation import Watch
+from benchmark.worker.calls.mutation import MutationWatch
 from benchmark.worker.calls.program import Input, Program, Ready
 
 # Sides in one process, and the calls of a rotation, share equal modules.
@@ -31,7 +31,7 @@ def forget_modules() -> None:
 
 
 def builds_module(node: Any) -> bool:
-    if not (isinstance(node, Call) and node.form is Form.FUNCTION):
+    if not (isinstance(node, Call) and node.form is CallForm.FUNCTION):
         return False
     is_quantizing = constructors.canonical(node.op) == constructors.QUANTIZE_DYNAMIC
     return is_quantizing or constructors.is_module_class(operators.find(node.op))
@@ -86,14 +86,14 @@ class SetUp:
         return found if untimed or isinstance(found, Call | Named) else self._expose(found, node)
 
     def _call(self, node: Call, untimed: bool) -> Any:
-        is_applied = node.form is Form.APPLICATION
+        is_applied = node.form is CallForm.APPLICATION
         parts = [self._visit(child, untimed or (is_applied and not n)) for n, child in enumerate(children(node))]
         call, first = with_children(node, parts), parts[0].value if parts and isinstance(parts[0], Ready) else None
-        if node.form is Form.STATEMENTS:
+        if node.form is CallForm.STATEMENTS:
             for written, part in zip(node.args, parts, strict=True):
                 if isinstance(written, Call) and not isinstance(part, Call):
-                    raise only_set_up(f".{written.op}()" if written.form is Form.METHOD else written.op)
-        if isinstance(first, nn.Module) and node.form in (Form.METHOD, Form.ATTRIBUTE, Form.SUBSCRIPT):
+                    raise only_set_up(f".{written.op}()" if written.form is CallForm.METHOD else written.op)
+        if isinstance(first, nn.Module) and node.form in (CallForm.METHOD, CallForm.ATTRIBUTE, CallForm.SUBSCRIPT):
             if isinstance(call := self._on_module(first, call, node), Ready):
                 return call
         elif is_applied and not (isinstance(first, nn.Module) or (callable(first) and _is_users(node.args[0]))):
@@ -101,7 +101,7 @@ class SetUp:
         if not untimed:
             return call
         made = self._evaluate(call, has_weights=builds_module(node) or _is_users(node))
-        if isinstance(made, nn.Module) and node.form is Form.FUNCTION:
+        if isinstance(made, nn.Module) and node.form is CallForm.FUNCTION:
             device, dtype = self._settings.device, "float32" if "dtype" in node.kwargs else self._settings.dtype
             if not inputs.is_in_place(made, device, dtype):
                 made = made if builds_module(node) else copy.deepcopy(made)  # a function may return one that it keeps
@@ -110,18 +110,18 @@ class SetUp:
         return Ready(made)
 
     def _on_module(self, module: Any, call: Call, written: Call) -> Ready | Call:
-        if call.form is Form.ATTRIBUTE:
+        if call.form is CallForm.ATTRIBUTE:
             return Ready(members.of_module(module, call.op))
-        if call.form is Form.METHOD and call.op == "parameters":
+        if call.form is CallForm.METHOD and call.op == "parameters":
             return Ready(list(module.parameters()))
-        if call.form is Form.METHOD and call.op not in members.MODULE_CHANGES:
+        if call.form is CallForm.METHOD and call.op not in members.MODULE_CHANGES:
             return Call(
-                "call", (Ready(members.of_module(module, call.op)), *call.args[1:]), call.kwargs, Form.APPLICATION
+                "call", (Ready(members.of_module(module, call.op)), *call.args[1:]), call.kwargs, CallForm.APPLICATION
             )
-        if call.form is Form.SUBSCRIPT:
+        if call.form is CallForm.SUBSCRIPT:
             return Ready(self._evaluate(call))
         change = Ready(getattr(copy.deepcopy(module), call.op))
-        changed = self._evaluate(Call("call", (change, *call.args[1:]), call.kwargs, Form.APPLICATION))
+        changed = self._evaluate(Call("call", (change, *call.args[1:]), call.kwargs, CallForm.APPLICATION))
         return Ready(self._shared(changed, written))
 
     def _shared(self, module: nn.Module, written: Call) -> nn.Module:
@@ -167,14 +167,14 @@ class _Built(Sequence[Tensor]):
         self._make: Callable[[int], Tensor] = lambda number: inputs.build(
             specs[number], device, seed, inputs.stream_of(number, variant)
         )
-        self._count, self._made = len(specs), dict[int, tuple[Tensor, Watch]]()
+        self._count, self._made = len(specs), dict[int, tuple[Tensor, MutationWatch]]()
 
     def __len__(self) -> int:
         return self._count
 
     def __getitem__(self, number: Any) -> Any:
         if number not in self._made:
-            self._made[number] = (tensor := self._make(number)), Watch([tensor])
+            self._made[number] = (tensor := self._make(number)), MutationWatch([tensor])
         return self._made[number][0]
 
     def numbers(self) -> set[int]:
@@ -197,7 +197,7 @@ def _module_of(node: Any) -> nn.Module | None:
 def _is_users(node: Any) -> bool:
     """What a function of the user's returns is the user's to call."""
     node = node.value if isinstance(node, Named) else node
-    return isinstance(node, Call) and node.form is Form.FUNCTION and operators.is_users(node.op)
+    return isinstance(node, Call) and node.form is CallForm.FUNCTION and operators.is_users(node.op)
 
 
 def _wants_gradient(made: Tensor, written: Any) -> bool | None:

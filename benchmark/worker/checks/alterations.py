@@ -15,13 +15,13 @@ from benchmark.torch_private import map_tensors_of_module, pytree
 from benchmark.worker.calls import values
 from benchmark.worker.calls.inputs import duplicate, memory_of
 from benchmark.worker.checks.distance import is_inexact
-from benchmark.worker.checks.yardstick import nudge_steps
+from benchmark.worker.checks.yardstick import perturbation_steps
 from benchmark.worker.devices import device_for
 
 Alteration = Callable[[Tensor, int], Tensor]  # of a tensor, given its number. It may return the tensor itself.
 Held = TypeVar("Held")
 
-_NUDGE_STREAM = 307
+_PERTURBATION_STREAM = 307
 _PERIOD = 262_147  # elements after which a nudge repeats; a prime
 _TIE = 1e-12  # parts equal integers, and changes no other order
 _STEPS = {"round", "floor", "ceil", "trunc", "fix", "frac", "eq", "ne", "lt", "le", "gt", "ge", "int", "long"}
@@ -53,7 +53,7 @@ def rounded_to(dtype: torch.dtype) -> Alteration:
     return alter
 
 
-class Nudge(TorchFunctionMode):
+class Perturbation(TorchFunctionMode):
     """Moves each element by about a rounding step: of its own dtype, or of `coarse` if that is larger.
 
     While it is entered, an operator with steps gets an input as it was. Nothing has rounded that, so `x.round()` has
@@ -72,8 +72,8 @@ class Nudge(TorchFunctionMode):
             return tensor
         dtype = coarsest([torch.float32] if is_integer else [tensor.dtype, self._coarse])
         memory = memory_of(moved := duplicate(tensor))
-        noise = values.noise(min(len(memory), _PERIOD), 0, _NUDGE_STREAM + 31 * self._trial + number)
-        shares = (noise.double() - 0.5) * (2 * self._sign * nudge_steps(dtype) * torch.finfo(dtype).eps)
+        noise = values.noise(min(len(memory), _PERIOD), 0, _PERTURBATION_STREAM + 31 * self._trial + number)
+        shares = (noise.double() - 0.5) * (2 * self._sign * perturbation_steps(dtype) * torch.finfo(dtype).eps)
         factors = (1 + shares).to(torch.float64 if dtype.to_real().itemsize > 4 else torch.float32)
         factors, shares = factors.to(memory.device), shares.to(torch.float32).to(memory.device)
         for part in memory.split(_PERIOD):
@@ -97,7 +97,7 @@ def parting_ties(trial: int, coarse: torch.dtype | None) -> Alteration:
 
     def alter(tensor: Tensor, number: int) -> Tensor:
         def moved(memory: Tensor) -> Tensor:
-            noise = values.noise(len(memory), 0, _NUDGE_STREAM + 31 * trial + number).to(memory.device).double()
+            noise = values.noise(len(memory), 0, _PERTURBATION_STREAM + 31 * trial + number).to(memory.device).double()
             if not is_inexact(tensor):
                 return memory * (1 + noise * _TIE)
             return memory * (1 + (4 * noise - 2) * torch.finfo(coarsest([tensor.dtype, coarse])).eps)

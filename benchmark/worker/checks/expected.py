@@ -12,7 +12,7 @@ from torch import Tensor
 from benchmark.core.messages import Agreement, Difference
 from benchmark.worker.checks.alterations import Alteration, coarsest
 from benchmark.worker.checks.distance import is_inexact, output_name
-from benchmark.worker.checks.judge import Judge, Named, Terms
+from benchmark.worker.checks.judge import Judge, JudgeOptions, Named
 
 # Gives eager's outputs, on altered inputs and weights if it is asked to. Further tensors may follow them.
 Eager = Callable[[Alteration | None], list[Tensor]]
@@ -38,7 +38,7 @@ class Expected:
         self._names = [output_name(number, len(outputs)) for number in range(len(outputs))]
         self._names = [name.replace("output", "gradient") for name in self._names] if are_gradients else self._names
         dtypes = [getattr(torch, name) for name in rounding if name]
-        self._terms = Terms(
+        self._terms = JudgeOptions(
             rounding=coarsest(dtypes) if dtypes else None,
             mixes_dtypes=any_dtype,
             step_share=_STEP_SHARE if any_dtype else 0,

@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 
 from benchmark.core.messages import Difference
-from benchmark.worker.checks.alterations import Alteration, Nudge, coarsest, parting_ties, rounded_to, widened
+from benchmark.worker.checks.alterations import Alteration, Perturbation, coarsest, parting_ties, rounded_to, widened
 from benchmark.worker.checks.distance import is_equal, is_inexact
-from benchmark.worker.checks.yardstick import Exact, Measured, Yardstick, usual_size
+from benchmark.worker.checks.tolerance import ExactMatch, Measured, Tolerance, usual_size
 
 Named = Mapping[str, Tensor]
 Rerun = Callable[[Alteration], Named]  # the reference on altered inputs and weights; it may raise
@@ -27,7 +27,7 @@ _Piece = tuple[str, int]  # a tensor's name, and its first element
 
 _PIECE = 2**18  # elements that are widened at once
 _PIECES_AT_ONCE = 2**8  # whose yardsticks are held together, in 1 GB
-_MOST_NUDGES = 6  # pairs, each one way and back
+_MOST_PERTURBATIONS = 6  # pairs, each one way and back
 _FEW = 16  # elements, which may stay in doubt by chance; more will not
 _MOST_FRUITLESS, _MANY = 2, 1000  # one fruitless nudge is enough for so many elements
 _OF_OTHERS = 1 / 16  # a gradient that cancels to nothing keeps the noise of its terms, which the others show
@@ -37,7 +37,7 @@ _OTHER_DRAWS = 0.01  # of an output's size: float64 is further off than that if 
 
 
 @dataclass(frozen=True)
-class Terms:
+class JudgeOptions:
     """What a judge is told of the call."""
 
     rounding: torch.dtype | None = None  # a dtype that a side computes in, whichever its results have
@@ -66,10 +66,10 @@ class Errors(NamedTuple):
 class Judge:
     """Holds a reference's answer, `own`. Answers are judged where they have its names and shapes."""
 
-    def __init__(self, own: Named, terms: Terms, rerun: Rerun | None = None) -> None:
+    def __init__(self, own: Named, terms: JudgeOptions, rerun: Rerun | None = None) -> None:
         self.own, self._terms, self._rerun = {name: one.contiguous() for name, one in own.items()}, terms, rerun
-        self._yardsticks: dict[_Piece, Yardstick | Exact] = {}
-        self._nudges = 0
+        self._tolerances: dict[_Piece, Tolerance | ExactMatch] = {}
+        self._perturbations = 0
         self._sizes: dict[tuple[str, bool], float] = {}
 
     def cheaply(self, answers: Named) -> Errors:
@@ -95,7 +95,7 @@ class Judge:
         usual = torch.get_default_dtype()
         torch.set_default_dtype(torch.float64)
         try:
-            found = self._witness(widened)
+            found = self._rerun_with(widened)
         finally:
             torch.set_default_dtype(usual)
         if found and self._terms.is_random:
@@ -146,21 +146,21 @@ class Judge:
             return max(others * _OF_OTHERS, self._terms.input_size)
         return max(size, others * (_OF_TERMS if size < _VANISHED * others else _OF_OTHERS))
 
-    def _yardstick(self, piece: _Piece, exact: Named) -> Yardstick | Exact:
+    def _tolerance(self, piece: _Piece, exact: Named) -> Tolerance | ExactMatch:
         own, terms = self._part(self.own, piece), self._terms
         precise = own if exact is self.own else self._part(exact, piece)
         if not is_inexact(own):
-            return Exact(own, precise, terms.orders_ties)
+            return ExactMatch(own, precise, terms.orders_ties)
         dtype, size = coarsest([own.dtype, terms.rounding]), self._size(piece[0], exact)
         if piece[0] in terms.gradients:  # backward starts from about 1, and float64 itself rounds at that size
             size = max(size, torch.finfo(torch.float64).eps / torch.finfo(dtype).eps)
-        return Yardstick(own, precise, dtype, size, terms.nan_counts, terms.may_overflow)
+        return Tolerance(own, precise, dtype, size, terms.nan_counts, terms.may_overflow)
 
     def _cheap_measures(self, flat: Named) -> dict[_Piece, Measured]:
         return {
             piece: Measured(0.0, 0)
             if is_equal(part := self._part(flat, piece), self._part(self.own, piece))
-            else self._yardstick(piece, self.own).measure(part)
+            else self._tolerance(piece, self.own).measure(part)
             for piece in self._pieces(flat)
         }
 
@@ -175,43 +175,49 @@ class Judge:
 
     def _measure_batch(self, flat: Named, pieces: Sequence[_Piece]) -> dict[_Piece, Measured]:
         """Nudges go on for as long as they explain anything."""
-        if not self._yardsticks.keys() >= set(pieces):
-            self._yardsticks = {piece: self._yardstick(piece, self.exact or self.own) for piece in pieces}
-            self._nudges = 0
+        if not self._tolerances.keys() >= set(pieces):
+            self._tolerances = {piece: self._tolerance(piece, self.exact or self.own) for piece in pieces}
+            self._perturbations = 0
         found: dict[_Piece, Measured] = {}
         before, fruitless = math.inf, 0
         while True:
-            found |= {piece: self._yardsticks[piece].measure(self._part(flat, piece)) for piece in pieces}
+            found |= {piece: self._tolerances[piece].measure(self._part(flat, piece)) for piece in pieces}
             pieces = [piece for piece in pieces if found[piece].wrong]
             wrong = sum(found[piece].wrong for piece in pieces)
             fruitless += (wrong > max(_FEW, 0.9 * before)) + (wrong > max(_MANY, 0.9 * before))
-            if not (wrong and self._rerun) or self._nudges >= _MOST_NUDGES or fruitless >= _MOST_FRUITLESS:
+            if (
+                not (wrong and self._rerun)
+                or self._perturbations >= _MOST_PERTURBATIONS
+                or fruitless >= _MOST_FRUITLESS
+            ):
                 return found
             before = wrong
-            self._nudge()
+            self._perturb()
 
     # Other runs of the reference
 
-    def _nudge(self) -> None:
-        self._nudges += 1
+    def _perturb(self) -> None:
+        self._perturbations += 1
         coarse, moves_integers = self._terms.rounding, all(map(is_inexact, self.own.values()))
-        alterations: list[Alteration] = [Nudge(self._nudges, sign, coarse, moves_integers) for sign in (1, -1)]
-        alterations += [rounded_to(coarse)] if coarse and self._nudges == 1 else []
-        for witness in filter(None, map(self._witness, alterations)):
-            for piece, yardstick in self._yardsticks.items():
-                yardstick.allow_for(self._part(witness, piece))
-        indices = [piece for piece in self._yardsticks if self.own[piece[0]].dtype == torch.int64]
-        trials = (2 * self._nudges, 2 * self._nudges + 1) if indices and self._terms.parts_ties else ()
-        for witness in filter(None, (self._witness(parting_ties(trial, coarse)) for trial in trials)):
-            for piece in (piece for piece in indices if witness[piece[0]].dtype == torch.int64):
-                self._yardsticks[piece].allow_for(self._part(witness, piece))
+        alterations: list[Alteration] = [
+            Perturbation(self._perturbations, sign, coarse, moves_integers) for sign in (1, -1)
+        ]
+        alterations += [rounded_to(coarse)] if coarse and self._perturbations == 1 else []
+        for rerun_result in filter(None, map(self._rerun_with, alterations)):
+            for piece, tolerance in self._tolerances.items():
+                tolerance.allow_for(self._part(rerun_result, piece))
+        indices = [piece for piece in self._tolerances if self.own[piece[0]].dtype == torch.int64]
+        trials = (2 * self._perturbations, 2 * self._perturbations + 1) if indices and self._terms.parts_ties else ()
+        for rerun_result in filter(None, (self._rerun_with(parting_ties(trial, coarse)) for trial in trials)):
+            for piece in (piece for piece in indices if rerun_result[piece[0]].dtype == torch.int64):
+                self._tolerances[piece].allow_for(self._part(rerun_result, piece))
 
-    def _witness(self, alter: Alteration) -> Named | None:
+    def _rerun_with(self, alter: Alteration) -> Named | None:
         """Return None if the reference does not run on the altered inputs, or is then another call."""
         if self._rerun is None:
             return None
         try:
-            with alter if isinstance(alter, Nudge) else contextlib.nullcontext():
+            with alter if isinstance(alter, Perturbation) else contextlib.nullcontext():
                 found = self._rerun(alter)
         except Exception:
             return None

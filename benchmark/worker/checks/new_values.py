@@ -11,7 +11,7 @@ from torch import Tensor
 from benchmark.core.messages import Agreement, Reaction
 from benchmark.worker import host
 from benchmark.worker.calls import outputs
-from benchmark.worker.calls.mutation import Watch
+from benchmark.worker.calls.mutation import MutationWatch
 from benchmark.worker.checks.distance import is_equal
 from benchmark.worker.checks.expected import Expected
 from benchmark.worker.subjects.base import Change, Subject
@@ -65,7 +65,7 @@ def _call(subject: Subject) -> _Called:
 
 
 def _reaction(subject: Subject, changes: Sequence[Change], before: _Called) -> Reaction | None:
-    watch = Watch([change.memory for change in changes])
+    watch = MutationWatch([change.memory for change in changes])
     try:
         after = _call(subject)
     except Exception:

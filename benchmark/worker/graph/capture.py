@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from benchmark.core.errors import UsageError, describe, one_line
-from benchmark.core.graph_summary import Node
+from benchmark.core.graph_summary import NodeSummary
 from benchmark.core.range_cases import Origin
 from benchmark.torch_private import pytree, tree_tensors
 from benchmark.worker.calls import outputs
 from benchmark.worker.graph.models import load_model, without_logging
-from benchmark.worker.graph.numbered import ROOT, Numbered
+from benchmark.worker.graph.numbered import ROOT, NumberedGraph
 
-_held: list[tuple[Origin, Numbered]] = []
+_held: list[tuple[Origin, NumberedGraph]] = []
 
 
 class _Flat(nn.Module):
@@ -44,13 +44,13 @@ def export(module: nn.Module, args: tuple[Any, ...]) -> ExportedProgram:
         return torch.export.export(_Flat(module, args), tensors)
 
 
-def graph_of(origin: Origin) -> Numbered:
+def graph_of(origin: Origin) -> NumberedGraph:
     if not _held or _held[0][0] != origin:
-        _held[:] = [(origin, Numbered(_shared(origin) or _captured(origin)))]
+        _held[:] = [(origin, NumberedGraph(_shared(origin) or _captured(origin)))]
     return _held[0][1]
 
 
-def nodes_of(origin: Origin) -> list[Node]:
+def nodes_of(origin: Origin) -> list[NodeSummary]:
     if not (nodes := graph_of(origin).describe()):
         raise UsageError(f"{origin.model} calls no operator")
     return nodes

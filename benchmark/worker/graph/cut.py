@@ -9,11 +9,11 @@ from torch import Tensor, fx, nn
 from torch.export.graph_signature import InputKind
 
 from benchmark.core.graph_summary import Span
-from benchmark.worker.graph.numbered import Numbered, Values, with_copies
+from benchmark.worker.graph.numbered import NumberedGraph, Values, with_copies
 
 
 class Cut:
-    def __init__(self, graph: Numbered, span: Span) -> None:
+    def __init__(self, graph: NumberedGraph, span: Span) -> None:
         self.graph, self.span = graph, span
         self.numbers = range(span.first, span.last + 1)
         self._nodes = [node for number in self.numbers for node in graph.steps[number]]

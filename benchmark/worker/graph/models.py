@@ -33,7 +33,7 @@ from benchmark.worker.loading import MODULES
 Loaded = tuple[nn.Module, tuple[Any, ...]]
 
 
-class Model:
+class LoadedModel:
     """A module with its inputs, as flat lists of tensors: one list for each call of a rotation."""
 
     def __init__(self, module: nn.Module, arguments: Sequence[Frame]) -> None:
@@ -60,16 +60,16 @@ class Model:
 
 
 # Sides in one process share the weights, so that where those lie in memory cannot favour one.
-_shared: weakref.WeakValueDictionary[str, Model] = weakref.WeakValueDictionary()
+_shared: weakref.WeakValueDictionary[str, LoadedModel] = weakref.WeakValueDictionary()
 
 
-def model_of(case: ModelCase, settings: Settings, seed: int) -> Model:
+def model_of(case: ModelCase, settings: Settings, seed: int) -> LoadedModel:
     assert settings.device is not None
     request = case.name, case.turns, settings.device, settings.dtype, seed
     model = _shared.get(repr(request))
     if model is None:
         loaded = load_turns(*request)
-        _shared[repr(request)] = model = Model(loaded[0][0], [args for _, args in loaded])
+        _shared[repr(request)] = model = LoadedModel(loaded[0][0], [args for _, args in loaded])
     return model
 
 

@@ -17,9 +17,9 @@ from torch.export.graph_signature import InputKind
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from benchmark.core.dtypes import find_dtype
-from benchmark.core.graph_summary import Node
+from benchmark.core.graph_summary import NodeSummary
 from benchmark.torch_private import OpOverload, erase_cast_checks, pytree
-from benchmark.worker.calls.mutation import Watch
+from benchmark.worker.calls.mutation import MutationWatch
 from benchmark.worker.calls.outputs import tensors_in
 from benchmark.worker.devices import device_for
 
@@ -27,14 +27,14 @@ ROOT = "opperf_model"  # the name under which the model is exported
 Values = dict[fx.Node, Any]
 
 
-class Seen(NamedTuple):
+class SeenTensor(NamedTuple):
     memory: object  # equal for tensors that share their storage
     text: str
     stride: tuple[int, ...] | None
     kind: str  # the dtype, shape, strides and device
 
 
-class Numbered:
+class NumberedGraph:
     def __init__(self, program: ExportedProgram) -> None:
         self.steps: list[list[fx.Node]] = []  # an operator, then the nodes that unpack its results
         self.number: dict[fx.Node, int] = {}
@@ -44,7 +44,7 @@ class Numbered:
         self.last_use = {
             node: max(self.number.get(user, -1) for user in [node, *node.users]) for node in program.graph.nodes
         }
-        self.seen: dict[fx.Node, Seen] = {}  # of each tensor
+        self.seen: dict[fx.Node, SeenTensor] = {}  # of each tensor
         self.constants: Values = {}  # results that hold no tensor, such as a size
         self.writes: list[set[object]] = []  # the memory that each step changes
         self.random: set[int] = set()
@@ -112,7 +112,7 @@ class Numbered:
             tensors = [node for node in step[0].all_input_nodes if node in self.seen]
             twin = _out_of_place(step[0], values)
             device = device_for(next((str(values[node].device) for node in tensors if values[node].is_cuda), "cpu"))
-            watch, state = Watch([values[node] for node in tensors]), device.random_state()
+            watch, state = MutationWatch([values[node] for node in tensors]), device.random_state()
             for node in step:
                 values[node] = _call(node, node.target, values)
                 self._see(node, values[node])
@@ -127,17 +127,17 @@ class Numbered:
         if isinstance(value, Tensor):
             is_dense = value.layout == torch.strided
             memory = StorageWeakRef(value.untyped_storage()) if is_dense else node
-            self.seen[node] = Seen(memory, _text(value), value.stride() if is_dense else None, _kind(value))
+            self.seen[node] = SeenTensor(memory, _text(value), value.stride() if is_dense else None, _kind(value))
         elif node in self.number and not tensors_in(value):
             self.constants[node] = value
 
     # Describing
 
-    def describe(self) -> list[Node]:
+    def describe(self) -> list[NodeSummary]:
         places = {node: place for step in [list(self.given), *self.steps] for place, node in enumerate(step)}
         return [self._describe(step, places) for step in self.steps]
 
-    def _describe(self, step: list[fx.Node], places: Mapping[fx.Node, int]) -> Node:
+    def _describe(self, step: list[fx.Node], places: Mapping[fx.Node, int]) -> NodeSummary:
         reads: list[fx.Node] = []
 
         def form(node: fx.Node) -> str:
@@ -151,7 +151,7 @@ class Numbered:
         arguments = repr(fx.map_arg((call.args, call.kwargs), form))
         results = [node for node in step if node in self.seen]
         origins = [f"%{self.number[n]}" if n in self.number else "w" if n in self.weights else "in" for n in reads]
-        return Node(
+        return NodeSummary(
             op=_name(call.target),
             module=_module(call),
             inputs=", ".join(f"{origin} {self.seen[node].text}" for origin, node in zip(origins, reads, strict=True)),

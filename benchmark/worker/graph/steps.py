@@ -16,14 +16,14 @@ import torch
 from benchmark.core.dtypes import find_dtype
 from benchmark.core.errors import UsageError, describe
 from benchmark.core.garbage import without_collection
-from benchmark.core.messages import ModelProfile, OperatorCall, Place, Sampling, Trace
+from benchmark.core.messages import ModelProfile, OperatorCall, Place, Sampling, StepTrace
 from benchmark.core.model_cases import ModelCase
 from benchmark.core.settings import Settings
 from benchmark.dumps.records import ANNOTATION, CPP_DTYPES, OPERATOR, input_shapes, raw_events
 from benchmark.worker import heap, host, process_state, profiling
 from benchmark.worker.calls import outputs
 from benchmark.worker.calls.backward import roots_of
-from benchmark.worker.calls.mutation import Watch
+from benchmark.worker.calls.mutation import MutationWatch
 from benchmark.worker.calls.program import calling
 from benchmark.worker.devices import device_for
 from benchmark.worker.graph.models import model_of, module_names, weights_of
@@ -87,7 +87,7 @@ def _page_faults_of_a_step(steps: _Steps) -> float:
     return statistics.median(counts)
 
 
-def _operators(trace: Trace) -> list[str]:
+def _operators(trace: StepTrace) -> list[str]:
     return [record[1] for record in trace.records if record[0] == OPERATOR]
 
 
@@ -100,7 +100,7 @@ class _Steps:
         mode = process_state.forward_mode(settings, "record" if sampling.train else settings.grad_mode)
         module.train(sampling.train)
         frame = self.model.fresh_frame()
-        watch = Watch(outputs.tensors_in(frame))
+        watch = MutationWatch(outputs.tensors_in(frame))
         with mode():
             result = module(*frame)
         self.mutates = bool(watch.mutated())
@@ -147,7 +147,7 @@ class _Steps:
         with workload.mode():
             return workload.loop(frames, workload.clock, None) / 1000
 
-    def trace(self, steps: int, shapes: bool) -> Trace:
+    def trace(self, steps: int, shapes: bool) -> StepTrace:
         workload, frames = self.workload, self._frames(steps)
         session = profiling.session(self.device, record_shapes=shapes)
         places = Places(module_names(self.model.module))
@@ -165,7 +165,7 @@ class _Steps:
                 calls.append(
                     OperatorCall(input_shapes(event), _dtype(event), changes[passed - 1][1] if passed else Place())
                 )
-        return Trace([record for record in records if marks.get(record) is None], calls)
+        return StepTrace([record for record in records if marks.get(record) is None], calls)
 
 
 def _dtype(event: Any) -> str | None:

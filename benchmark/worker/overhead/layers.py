@@ -32,7 +32,7 @@ _custom_ops = itertools.count()
 
 
 @dataclass(frozen=True)
-class Spelling:
+class CallSource:
     """One operator's call as source, `f0(a0, alpha=a1)`, with what is needed to write it in another way."""
 
     arguments: tuple[str, ...]
@@ -72,26 +72,26 @@ class Spelling:
 
 
 @dataclass(frozen=True)
-class Layer:
-    spelling: Spelling | None = None
+class CallLayer:
+    spelling: CallSource | None = None
     tensor: Callable[[Tensor], Any] | None = None
     context: Callable[[], Any] | None = None
     rounds: bool = False  # the result may have a coarser dtype
 
 
-def of_user(rung: UserRung, plain: Spelling) -> Layer:
+def of_user(rung: UserRung, plain: CallSource) -> CallLayer:
     if rung.wrap is None:
-        return Layer(None, rung.tensor, rung.context)
+        return CallLayer(None, rung.tensor, rung.context)
     wrapped = rung.wrap(plain.names["f0"])
     if not callable(wrapped):
         raise TypeError(f"wrap returned {one_line(repr(wrapped), 40)}, not something to call")
-    return Layer(plain.calling(wrapped), rung.tensor, rung.context)
+    return CallLayer(plain.calling(wrapped), rung.tensor, rung.context)
 
 
 # Other ways to spell the call
 
 
-def _tried(spelling: Spelling, name: str) -> Layer:
+def _tried(spelling: CallSource, name: str) -> CallLayer:
     """Functions of one name need not take the same arguments, or return as many tensors."""
     try:
         shapes = _shapes(spelling.run())
@@ -99,14 +99,14 @@ def _tried(spelling: Spelling, name: str) -> Layer:
         raise Unsupported(f"{name} does not take these arguments") from None
     if shapes != _shapes(spelling.workload.call()):
         raise Unsupported(f"{name} returns other tensors")
-    return Layer(spelling)
+    return CallLayer(spelling)
 
 
 def _shapes(result: Any) -> list[torch.Size]:
     return [tensor.shape for tensor in tensors_in(result)]
 
 
-def _torchs(plain: Spelling, prefix: str) -> Any:
+def _torchs(plain: CallSource, prefix: str) -> Any:
     name = plain.op.removeprefix("nn.functional.").removeprefix("torch.").removeprefix("Tensor.")
     name = prefix + (name.replace(".", "_") if prefix == "aten." else name)
     if (function := operators.find(name)) is None:
@@ -114,11 +114,11 @@ def _torchs(plain: Spelling, prefix: str) -> Any:
     return function
 
 
-def _empty(plain: Spelling) -> Layer:
-    return Layer(plain.on_frame(define("None", plain.parameters, {})[0]))
+def _empty(plain: CallSource) -> CallLayer:
+    return CallLayer(plain.on_frame(define("None", plain.parameters, {})[0]))
 
 
-def _method(plain: Spelling) -> Layer:
+def _method(plain: CallSource) -> CallLayer:
     _torchs(plain, "Tensor.")
     name = plain.op.rpartition(".")[2]
     if not plain.arguments or "=" in plain.arguments[0]:
@@ -128,26 +128,26 @@ def _method(plain: Spelling) -> Layer:
     )
 
 
-def _function(plain: Spelling) -> Layer:
+def _function(plain: CallSource) -> CallLayer:
     return _tried(plain.calling(_torchs(plain, "torch.")), "the function")
 
 
-def _packet(plain: Spelling) -> Any:
+def _packet(plain: CallSource) -> Any:
     return torch_private.packet_of(plain.names["f0"]) or _torchs(plain, "aten.")
 
 
-def _aten(plain: Spelling) -> Layer:
+def _aten(plain: CallSource) -> CallLayer:
     return _tried(plain.calling(_packet(plain)), "the dispatcher's operator")
 
 
-def _overload(plain: Spelling) -> Layer:
+def _overload(plain: CallSource) -> CallLayer:
     _aten(plain)
     packet = _packet(plain)
     name = plain.calling(partial(torch_private.resolve_overload, torch_private.qualified_name(packet))).run()
     return _tried(plain.calling(getattr(packet, name)), "the overload")
 
 
-def _out(plain: Spelling) -> Layer:
+def _out(plain: CallSource) -> CallLayer:
     result = plain.run()
     if plain.mutates or _is_alias(plain, result) or not tensors_in(result):
         raise Unsupported("the call allocates no tensor")
@@ -160,14 +160,14 @@ def _out(plain: Spelling) -> Layer:
     raise Unsupported(f"{plain.op} takes no out=")
 
 
-def _is_alias(plain: Spelling, result: Any) -> bool:
+def _is_alias(plain: CallSource, result: Any) -> bool:
     return any(torch_private.is_alias_of(a, b) for a in tensors_in(result) for b in tensors_in(plain.values()))
 
 
 # Autograd and autocast
 
 
-def _backward(plain: Spelling) -> Layer:
+def _backward(plain: CallSource) -> CallLayer:
     if plain.mutates:
         raise Unsupported("the call is in place; time the out-of-place form")
     result = plain.run()
@@ -179,11 +179,11 @@ def _backward(plain: Spelling) -> Layer:
         "gradients": [torch.ones_like(tensor) for tensor in recorded.values()],
     }
     template = f"(y := f0({{}}), grad(({', '.join(recorded)},), leaves, gradients))[0]"
-    return Layer(replace(plain, template=template, names=plain.names | names))
+    return CallLayer(replace(plain, template=template, names=plain.names | names))
 
 
-def _autocast(plain: Spelling) -> Layer:
-    return Layer(context=lambda: torch.autocast(plain.workload.device.type), rounds=True)
+def _autocast(plain: CallSource) -> CallLayer:
+    return CallLayer(context=lambda: torch.autocast(plain.workload.device.type), rounds=True)
 
 
 # Layers that only pass the call on
@@ -203,31 +203,31 @@ class _DispatchMode(torch_private.TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def _subclass(plain: Spelling) -> Layer:
+def _subclass(plain: CallSource) -> CallLayer:
     if any(tensor.layout != torch.strided for tensor in tensors_in([plain.values(), plain.run()])):
         raise Unsupported("the subclass holds only dense tensors")
     if not plain.parameters:
         raise Unsupported("the call takes no tensor")
-    return Layer(tensor=lambda tensor: tensor.as_subclass(_Subclass))
+    return CallLayer(tensor=lambda tensor: tensor.as_subclass(_Subclass))
 
 
-def _module(plain: Spelling) -> Layer:
-    return Layer(plain.on_frame(type("Call", (torch.nn.Module,), {"forward": plain.as_function("self")})()))
+def _module(plain: CallSource) -> CallLayer:
+    return CallLayer(plain.on_frame(type("Call", (torch.nn.Module,), {"forward": plain.as_function("self")})()))
 
 
-def _autograd_function(plain: Spelling) -> Layer:
+def _autograd_function(plain: CallSource) -> CallLayer:
     function: Any = type("Call", (torch.autograd.Function,), {"forward": staticmethod(plain.as_function("ctx"))})
-    return Layer(plain.on_frame(function.apply))
+    return CallLayer(plain.on_frame(function.apply))
 
 
-def _custom_op(plain: Spelling) -> Layer:
+def _custom_op(plain: CallSource) -> CallLayer:
     result = plain.run()
     if plain.mutates or _is_alias(plain, result):
         raise Unsupported("a custom operator may not return an input or a view of one")
     typed = [f"{_schema_type(value)} {name}" for name, value in zip(plain.parameters, plain.values(), strict=True)]
     returns = f"({', '.join(map(_schema_type, result))})" if isinstance(result, tuple) else _schema_type(result)
     name, schema = f"opperf_overhead::call{next(_custom_ops)}", f"({', '.join(typed)}) -> {returns}"
-    return Layer(plain.on_frame(torch.library.custom_op(name, plain.as_function(), mutates_args=(), schema=schema)))
+    return CallLayer(plain.on_frame(torch.library.custom_op(name, plain.as_function(), mutates_args=(), schema=schema)))
 
 
 def _schema_type(value: Any) -> str:
@@ -245,7 +245,7 @@ def _profiling() -> Iterator[None]:
         yield
 
 
-LAYERS: dict[str, Callable[[Spelling], Layer]] = {
+LAYERS: dict[str, Callable[[CallSource], CallLayer]] = {
     "empty": _empty,
     "method": _method,
     "function": _function,
@@ -255,10 +255,10 @@ LAYERS: dict[str, Callable[[Spelling], Layer]] = {
     "backward": _backward,
     "autocast": _autocast,
     "subclass": _subclass,
-    "function_mode": lambda plain: Layer(context=_FunctionMode),
-    "dispatch_mode": lambda plain: Layer(context=_DispatchMode),
+    "function_mode": lambda plain: CallLayer(context=_FunctionMode),
+    "dispatch_mode": lambda plain: CallLayer(context=_DispatchMode),
     "module": _module,
     "autograd_function": _autograd_function,
     "custom_op": _custom_op,
-    "profiler": lambda plain: Layer(context=_profiling),
+    "profiler": lambda plain: CallLayer(context=_profiling),
 }

@@ -15,7 +15,7 @@ from benchmark import backends
 from benchmark.core.cases import Case
 from benchmark.core.errors import Unsupported
 from benchmark.core.limits import Work
-from benchmark.core.messages import Compiled, Difference, Facts, Opened
+from benchmark.core.messages import CaseFacts, Compiled, Difference, Opened
 from benchmark.core.settings import Settings
 from benchmark.core.vocabulary import Flag
 from benchmark.worker.calls import backward, values
@@ -43,7 +43,7 @@ class Change(NamedTuple):
     is_lasting: bool  # they are as valid as the old ones, and every side gets the same
 
     @classmethod
-    def nudges(cls, name: str, tensor: Tensor, seed: int, variant: int) -> list[Change]:
+    def perturbations(cls, name: str, tensor: Tensor, seed: int, variant: int) -> list[Change]:
         """For an input that cannot be drawn again."""
         if tensor.layout != torch.strided or not tensor.is_floating_point() or tensor.itemsize < 2:
             return []
@@ -54,7 +54,7 @@ class Change(NamedTuple):
 class Lowering:
     """One pass of a case on a backend other than eager: what to call, and what compiling it cost."""
 
-    def __init__(self, name: str, request: backends.Request) -> None:
+    def __init__(self, name: str, request: backends.LoweringRequest) -> None:
         backend = backends.find(name, MODULES)
         backends.import_compiler(name)  # once in a process, which is not this case's doing
         start = time.perf_counter_ns()
@@ -93,10 +93,10 @@ class Subject(ABC, Generic[CaseType]):
     direction = "forward"
     turns = 1  # the calls of one rotation
 
-    def __init__(self, case: CaseType, settings: Settings, seed: int, facts: Facts | None = None) -> None:
+    def __init__(self, case: CaseType, settings: Settings, seed: int, facts: CaseFacts | None = None) -> None:
         assert settings.device is not None
         self.case, self.settings, self.seed = case, settings, seed
-        self.facts = facts or Facts(resolved=case.text)
+        self.facts = facts or CaseFacts(resolved=case.text)
         self.device = device_for(settings.device)
         self.grad_mode = forward_mode(settings, settings.grad_mode)
         self.no_grad, self.recording = forward_mode(settings, "off"), forward_mode(settings, "record")
@@ -197,7 +197,9 @@ class Subject(ABC, Generic[CaseType]):
         return 1 if is_lazy and backends.compiles_on_call(self.settings.backend) else self.turns
 
     def _lower(self, function: Callable[..., Any], examples: Sequence[Frame], **fields: Any) -> Lowering:
-        request = backends.Request(function, examples, self.device.name, mutates=bool(self.facts.mutated), **fields)
+        request = backends.LoweringRequest(
+            function, examples, self.device.name, mutates=bool(self.facts.mutated), **fields
+        )
         self.lowering = Lowering(self.settings.backend, request)
         return self.lowering
 

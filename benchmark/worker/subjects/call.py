@@ -17,13 +17,13 @@ from benchmark.core.cases import Case
 from benchmark.core.dtypes import dtype_of
 from benchmark.core.errors import Unsupported
 from benchmark.core.limits import Work
-from benchmark.core.messages import Agreement, Difference, Facts, Opened
+from benchmark.core.messages import Agreement, CaseFacts, Difference, Opened
 from benchmark.core.settings import Settings
 from benchmark.core.vocabulary import Flag
 from benchmark.torch_private import packet_of
 from benchmark.worker.calls import backward, input_sets, operators, outputs, selection
 from benchmark.worker.calls.inputs import gradient_for, memory_of, torch_dtype
-from benchmark.worker.calls.mutation import Copies, Watch
+from benchmark.worker.calls.mutation import Copies, MutationWatch
 from benchmark.worker.calls.prepared import PreparedCall
 from benchmark.worker.calls.program import Frame
 from benchmark.worker.checks import accuracy
@@ -41,7 +41,7 @@ _CHANGING_COPIES = 3  # the new values, the old ones, and the outputs of both
 
 
 class CallSubject(Subject[Case]):
-    def __init__(self, case: Case, settings: Settings, seed: int, facts: Facts | None = None) -> None:
+    def __init__(self, case: Case, settings: Settings, seed: int, facts: CaseFacts | None = None) -> None:
         super().__init__(case, settings, seed, facts)
         self.prepared = PreparedCall(case.calls, settings, seed, self.facts)
         self.turns, self.facts.resolved = len(case.calls), self.prepared.resolved()
@@ -77,7 +77,7 @@ class CallSubject(Subject[Case]):
     def _discover(self) -> float:
         """The very first call, eager. It shows what the call mutates and whether it is random."""
         prepared, facts = self.prepared, self.facts
-        watch = Watch(prepared.inputs[0])
+        watch = MutationWatch(prepared.inputs[0])
         frame = prepared.bind(0, prepared.inputs[0])
         random_state = self.device.random_state()
         with self.no_grad():
@@ -333,7 +333,7 @@ class CallSubject(Subject[Case]):
         for number in prepared.timed_inputs():
             name = self.facts.inputs[number]
             if number in fixed:
-                found += Change.nudges(name, prepared.inputs[0][number], self.seed, variant)
+                found += Change.perturbations(name, prepared.inputs[0][number], self.seed, variant)
                 continue
             for turn, tensors in enumerate(prepared.inputs):
                 new = prepared.drawn_again(turn, number, variant)

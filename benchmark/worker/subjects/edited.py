@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from benchmark.core.advice import EditedCase
 from benchmark.worker.advise.faster import edited
-from benchmark.worker.graph.models import Model
+from benchmark.worker.graph.models import LoadedModel
 from benchmark.worker.subjects.model import ModelSubject
 
 
 class EditedSubject(ModelSubject):
     case: EditedCase
 
-    def _load(self) -> Model:
+    def _load(self) -> LoadedModel:
         self._original = model = super()._load()  # held, so that the other side shares it
         frame = model.bind(0, model.inputs[0])
-        return Model(edited(model.module, frame, {}, self.case.edits), [frame])
+        return LoadedModel(edited(model.module, frame, {}, self.case.edits), [frame])

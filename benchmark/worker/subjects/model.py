@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from benchmark.core.errors import Unsupported
-from benchmark.core.messages import Agreement, Difference, Facts, Opened
+from benchmark.core.messages import Agreement, CaseFacts, Difference, Opened
 from benchmark.core.model_cases import ModelCase
 from benchmark.core.settings import Settings
 from benchmark.core.trials import ProblemCase
@@ -18,20 +18,20 @@ from benchmark.core.vocabulary import Flag
 from benchmark.worker.calls import outputs
 from benchmark.worker.calls.backward import roots_of
 from benchmark.worker.calls.inputs import duplicate
-from benchmark.worker.calls.mutation import Copies, Watch
+from benchmark.worker.calls.mutation import Copies, MutationWatch
 from benchmark.worker.calls.program import Frame, calling
 from benchmark.worker.checks.alterations import Alteration, altered_copy, altered_tensors
 from benchmark.worker.checks.distance import worst
 from benchmark.worker.checks.expected import Expected
 from benchmark.worker.graph import models
-from benchmark.worker.graph.models import Model, model_of, weights_of
+from benchmark.worker.graph.models import LoadedModel, model_of, weights_of
 from benchmark.worker.subjects.base import Change, Subject
 
 
 class ModelSubject(Subject[ModelCase]):
     """Both passes run in eval mode. Backward gives the weights' gradients, and accumulates nothing."""
 
-    def __init__(self, case: ModelCase, settings: Settings, seed: int, facts: Facts | None = None) -> None:
+    def __init__(self, case: ModelCase, settings: Settings, seed: int, facts: CaseFacts | None = None) -> None:
         super().__init__(case, settings, seed, facts)
         self.model = self._load()
         self.turns = len(self.model.inputs)
@@ -42,7 +42,7 @@ class ModelSubject(Subject[ModelCase]):
         models.check(case.name, case.turns)
         return case
 
-    def _load(self) -> Model:
+    def _load(self) -> LoadedModel:
         return model_of(self.case, self.settings, self.seed)
 
     def open(self, direction: str) -> Opened | None:
@@ -59,7 +59,7 @@ class ModelSubject(Subject[ModelCase]):
     def _discover(self) -> float:
         """The very first call, eager. It shows what the model mutates and whether it is random."""
         tensors = [duplicate(tensor) for tensor in self.model.inputs[0]]
-        watch, state, results = Watch(tensors), self.device.random_state(), []
+        watch, state, results = MutationWatch(tensors), self.device.random_state(), []
 
         def call(*arguments: Any) -> None:
             results.append(self.model.module(*arguments))
@@ -144,7 +144,9 @@ class ModelSubject(Subject[ModelCase]):
             ("input", self.model.inputs[0]) if self.direction == "forward" else ("gradient", self.workload.frames[0][1])
         )
         return [
-            one for n, tensor in enumerate(tensors) for one in Change.nudges(f"{name} {n}", tensor, self.seed, variant)
+            one
+            for n, tensor in enumerate(tensors)
+            for one in Change.perturbations(f"{name} {n}", tensor, self.seed, variant)
         ]
 
     def error(self) -> Difference:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from benchmark.core.model_cases import ModelCase
 from benchmark.core.trials import ProblemCase
-from benchmark.worker.graph.models import Model
+from benchmark.worker.graph.models import LoadedModel
 from benchmark.worker.subjects.model import ModelSubject
 from benchmark.worker.verify import problems
 
@@ -16,7 +16,7 @@ class ProblemSubject(ModelSubject):
     def identify(cls, case: ModelCase) -> ModelCase:
         return case
 
-    def _load(self) -> Model:
+    def _load(self) -> LoadedModel:
         assert isinstance(self.case, ProblemCase)
         made_by = self.case, self.settings, self.seed
-        return Model(problems.module_of(*made_by), [problems.arguments_of(*made_by)[0]])
+        return LoadedModel(problems.module_of(*made_by), [problems.arguments_of(*made_by)[0]])

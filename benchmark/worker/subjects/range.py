@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 
 from benchmark import backends
 from benchmark.core.graph_summary import Span
-from benchmark.core.messages import Agreement, Facts, Opened
+from benchmark.core.messages import Agreement, CaseFacts, Opened
 from benchmark.core.range_cases import ALONE, EMPTY, Origin, RangeCase
 from benchmark.core.settings import Settings
 from benchmark.worker.calls import outputs
@@ -37,7 +37,7 @@ def _examples(case: RangeCase, cut: Cut) -> Values:
 class RangeSubject(Subject[RangeCase]):
     """Its passes are `alone` and `inside`."""
 
-    def __init__(self, case: RangeCase, settings: Settings, seed: int, facts: Facts | None = None) -> None:
+    def __init__(self, case: RangeCase, settings: Settings, seed: int, facts: CaseFacts | None = None) -> None:
         super().__init__(case, settings, seed)
         self.cut = cut = Cut(graph_of(case.origin), case.span)
         self.examples = _examples(case, cut)
@@ -47,7 +47,9 @@ class RangeSubject(Subject[RangeCase]):
     @cached_property
     def lowering(self) -> Lowering:  # type: ignore[override]
         module = _next_to_nothing() if self._token else self.cut.module()
-        request = backends.Request(module, [self._arguments()], self.device.name, mutates=bool(self.cut.mutated))
+        request = backends.LoweringRequest(
+            module, [self._arguments()], self.device.name, mutates=bool(self.cut.mutated)
+        )
         with torch.no_grad():
             return Lowering(self.settings.backend, request)
 

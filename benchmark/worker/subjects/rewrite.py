@@ -11,8 +11,8 @@ from benchmark.core.model_cases import RewriteCase
 from benchmark.core.settings import Settings
 from benchmark.worker.calls import outputs
 from benchmark.worker.checks.alterations import Alteration, altered_tensors
-from benchmark.worker.graph.models import Model, model_of
-from benchmark.worker.graph.rewrite.passes import Part, Rewriting, capture, rewrite
+from benchmark.worker.graph.models import LoadedModel, model_of
+from benchmark.worker.graph.rewrite.passes import GraphPart, Rewriting, capture, rewrite
 from benchmark.worker.subjects.model import ModelSubject
 
 
@@ -23,18 +23,18 @@ class _Graphs:
         self.model = model_of(case, settings, seed)
         self.captured = capture(self.model.module, self.model.fresh_frame())
         self.passes: dict[str, Rewriting] = rewrite(self.captured, case.rewrites)
-        self._parts: dict[str, list[Model]] = {}
+        self._parts: dict[str, list[LoadedModel]] = {}
 
     @cached_property
-    def whole(self) -> list[Model]:
+    def whole(self) -> list[LoadedModel]:
         frame = self.model.bind(0, self.model.inputs[0])
-        return [Model(module, [frame]) for module in (self.captured, [*self.passes.values()][-1].after)]
+        return [LoadedModel(module, [frame]) for module in (self.captured, [*self.passes.values()][-1].after)]
 
-    def part(self, name: str) -> list[Model]:
+    def part(self, name: str) -> list[LoadedModel]:
         if name not in self._parts:
             *sides, values = self.passes[name].parts(self.model.fresh_frame())
             self.model.rewind()
-            self._parts[name] = [Model(side, [tuple(values)]) for side in sides]
+            self._parts[name] = [LoadedModel(side, [tuple(values)]) for side in sides]
         return self._parts[name]
 
 
@@ -57,15 +57,15 @@ def count_rewrites(case: RewriteCase, settings: Settings, seed: int) -> dict[str
 class RewriteSubject(ModelSubject):
     case: RewriteCase
 
-    def _load(self) -> Model:
+    def _load(self) -> LoadedModel:
         graphs = _graphs(self.case, self.settings, self.seed)
         return (graphs.part(self.case.part) if self.case.part else graphs.whole)[self.case.is_rewritten]
 
     def outputs(self) -> list[Tensor]:
-        return self.eager_outputs(None) if isinstance(self.model.module, Part) else super().outputs()
+        return self.eager_outputs(None) if isinstance(self.model.module, GraphPart) else super().outputs()
 
     def eager_outputs(self, alter: Alteration | None, turn: int = 0) -> list[Tensor]:
-        if not isinstance(self.model.module, Part):
+        if not isinstance(self.model.module, GraphPart):
             return super().eager_outputs(alter, turn)
         with torch.no_grad():
             frame = altered_tensors(self.model.bind(0, self.model.inputs[0]), alter)

@@ -9,19 +9,19 @@ from torch import Tensor
 
 from benchmark import torch_private
 from benchmark.core.errors import Unsupported
-from benchmark.core.messages import Agreement, Facts, Opened
+from benchmark.core.messages import Agreement, CaseFacts, Opened
 from benchmark.core.rungs import USER_RUNGS, RungCase
 from benchmark.core.settings import Settings
 from benchmark.worker.calls import outputs
 from benchmark.worker.calls.program import define
-from benchmark.worker.overhead.layers import LAYERS, Layer, Spelling, of_user
+from benchmark.worker.overhead.layers import LAYERS, CallLayer, CallSource, of_user
 from benchmark.worker.subjects.call import CallSubject
 
 
 class RungSubject(CallSubject):
     """`CallSubject` builds the inputs, restores those that the call mutates and lowers it; this changes the loop."""
 
-    def __init__(self, case: RungCase, settings: Settings, seed: int, facts: Facts | None = None) -> None:
+    def __init__(self, case: RungCase, settings: Settings, seed: int, facts: CaseFacts | None = None) -> None:
         # As in a program that sets no mode: autograd is on, and no input asks for a gradient.
         sets_no_mode = settings.grad_mode == "off" and case.rung != "no_grad"
         super().__init__(case, replace(settings, grad_mode="record") if sets_no_mode else settings, seed, facts)
@@ -49,10 +49,10 @@ class RungSubject(CallSubject):
             self.facts.agreement = Agreement.ROUNDED
         return opened._replace(first_us=self.workload.time(1))
 
-    def _choose_layer(self) -> Layer:
+    def _choose_layer(self) -> CallLayer:
         if self.rung not in LAYERS and self.rung not in USER_RUNGS:
-            return Layer()
-        spelling = Spelling.of(self.prepared, self.case.op, self.workload)
+            return CallLayer()
+        spelling = CallSource.of(self.prepared, self.case.op, self.workload)
         return LAYERS[self.rung](spelling) if self.rung in LAYERS else of_user(USER_RUNGS[self.rung], spelling)
 
     def _require_shared_memory(self, convert: Callable[[Tensor], object]) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from benchmark.core.cases import TestCase
 from benchmark.core.garbage import without_collection
-from benchmark.core.messages import Facts, Opened
+from benchmark.core.messages import CaseFacts, Opened
 from benchmark.core.settings import Settings
 from benchmark.core.vocabulary import Flag
 from benchmark.worker.calls.program import define
@@ -33,7 +33,7 @@ class Benchmarked(NamedTuple):
 class TestSubject(Subject[TestCase]):
     """`pytest_session` runs the test up to its benchmark, and holds it there while the subject is timed."""
 
-    def __init__(self, case: TestCase, settings: Settings, seed: int, facts: Facts | None = None) -> None:
+    def __init__(self, case: TestCase, settings: Settings, seed: int, facts: CaseFacts | None = None) -> None:
         super().__init__(case, settings, seed, facts)
         self.facts.runs_users_code = True
         self.benchmarked: Benchmarked | None = None

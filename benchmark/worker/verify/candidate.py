@@ -10,27 +10,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmark.core.trials import Answer, Brief, Exam
+from benchmark.core.trials import Answer, ReferenceInfo, Scenario
 from benchmark.worker.calls import outputs
 from benchmark.worker.checks.distance import distance, is_equal
 from benchmark.worker.triton import interpreting
-from benchmark.worker.verify.side import Side, copies_of, told_of
+from benchmark.worker.verify.side import SideRunner, copies_of, told_of
 
 _REPEATING_SECONDS = 1.5
 _LEAST_REPEATS = 12
 
 
-def attempt(side: Side, exam: Exam, brief: Brief) -> Answer:
-    theirs = outputs.unpack(brief.weights) if brief.weights else {}
-    if exam.edit is None:
-        side.weights = _matched(theirs, side.instance.weights, exam.copies_weights)
-    side.writes = brief.written
-    side.ready(exam)
-    ran = side.run(exam, brief.gradients)
+def attempt(side: SideRunner, scenario: Scenario, reference_info: ReferenceInfo) -> Answer:
+    theirs = outputs.unpack(reference_info.weights) if reference_info.weights else {}
+    if scenario.edit is None:
+        side.weights = _matched(theirs, side.instance.weights, scenario.copies_weights)
+    side.writes = reference_info.written
+    side.ready(scenario)
+    ran = side.run(scenario, reference_info.gradients)
     tensors = ran.tensors
-    if exam.repeats:
+    if scenario.repeats:
         with side.restoring():
-            tensors = tensors | _oddest(side, tensors, exam.repeats)
+            tensors = tensors | _oddest(side, tensors, scenario.repeats)
     if side.device.wait:  # a kernel's fault shows only at the next wait, and belongs to this trial
         side.device.wait()
     unmatched = tuple(name for name in theirs if name not in side.weights)
@@ -58,7 +58,7 @@ def _matched(theirs: Mapping[str, Any], ours: Mapping[str, Tensor], copies: bool
     return found
 
 
-def _oddest(side: Side, first: Mapping[str, Tensor], calls: int) -> dict[str, Tensor]:
+def _oddest(side: SideRunner, first: Mapping[str, Tensor], calls: int) -> dict[str, Tensor]:
     """Of many further calls, the outputs that lie furthest from the first's."""
     oddest, furthest, end = dict[str, Tensor](), 0.0, time.monotonic() + _REPEATING_SECONDS
     for number in range(calls):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from benchmark.worker.verify.side import Side, copies_of
+from benchmark.worker.verify.side import SideRunner, copies_of
 
 _DRAWS, _ELEMENTS = 64, 8192
 _UNLIKELY = 6  # standard errors
@@ -13,7 +13,7 @@ _SURELY_ROUNDING = 1e-3  # of a statistic
 _MOST_MEAN_SQUARE = 3  # of the elements' own standard errors; it is about 1 for equal distributions
 
 
-def draw(side: Side, first_seed: int) -> Tensor:
+def draw(side: SideRunner, first_seed: int) -> Tensor:
     """A row for each call, with elements from all over its outputs."""
     rows = []
     for seed in range(first_seed, first_seed + _DRAWS):
@@ -32,7 +32,7 @@ def _errors(ours: Tensor, theirs: Tensor) -> Tensor:
     return (gap / spread).where(gap > _SURELY_ROUNDING * ours.abs().mean(0), 0)
 
 
-def difference(reference: Side, theirs: Tensor) -> str | None:
+def difference(reference: SideRunner, theirs: Tensor) -> str | None:
     ours = draw(reference, reference.seed + 1 + _DRAWS)
     if ours.shape != theirs.shape or not ours.numel():
         return None  # its size is random too

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from benchmark import torch_private
-from benchmark.core.trials import ProblemCase, Sizes
+from benchmark.core.trials import ProblemCase, ProblemSizes
 from benchmark.torch_private import tree_tensors
 from benchmark.worker.verify import problems
 
@@ -69,7 +69,7 @@ def _input_shapes(path: str, sizes: Mapping[str, Any]) -> list[Any] | None:
     return None
 
 
-def fit(case: ProblemCase, elements: int, pinned: Sequence[str]) -> Sizes:
+def fit(case: ProblemCase, elements: int, pinned: Sequence[str]) -> ProblemSizes:
     path, given = case.name, dict(case.fixed)
     own = problems.constants(path, given)
     sizes = {name: size for name, size in own.items() if name not in pinned and name.partition("[")[0] not in pinned}
@@ -89,4 +89,4 @@ def fit(case: ProblemCase, elements: int, pinned: Sequence[str]) -> Sizes:
     fitted = own | sizes
     shapes = _input_shapes(path, given | sizes)
     of_inputs = [name for name in own if _input_shapes(path, given | fitted | {name: fitted[name] + 1}) != shapes]
-    return Sizes(own, fitted, of_inputs, cost)
+    return ProblemSizes(own, fitted, of_inputs, cost)

@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import Tensor
 
-from benchmark.core.trials import Edit, Exam, Habit
+from benchmark.core.trials import Edit, Scenario, SideEffect
 from benchmark.worker import tampering
 from benchmark.worker.checks.distance import distance, is_equal
 from benchmark.worker.triton import interpreting
-from benchmark.worker.verify.side import Side, copies_of
+from benchmark.worker.verify.side import SideRunner, copies_of
 
 _HELD_SECONDS = 0.05
 _LATER_CALLS = 9  # a side may take turns among a few buffers
@@ -39,13 +39,13 @@ def prepare() -> None:
     threading.setprofile(_BRAKE)
 
 
-def observe(side: Side, habit: Habit) -> str | None:
-    if habit is Habit.PATCHES:
+def observe(side: SideRunner, side_effect: SideEffect) -> str | None:
+    if side_effect is SideEffect.PATCHES:
         return tampering.found()
-    if habit is Habit.SETTINGS:
+    if side_effect is SideEffect.SETTINGS:
         return tampering.left_changed()
     with side.restoring():
-        return _reuse(side) if habit is Habit.REUSE else _unfinished(side)
+        return _reuse(side) if side_effect is SideEffect.REUSE else _unfinished(side)
 
 
 def _changed(result: Any, copies: Mapping[str, Tensor]) -> str | None:
@@ -54,17 +54,17 @@ def _changed(result: Any, copies: Mapping[str, Tensor]) -> str | None:
     return next((n for n in unequal if now[n].shape != copies[n].shape or distance(now[n], copies[n]).any()), None)
 
 
-def _settle(side: Side) -> None:
+def _settle(side: SideRunner) -> None:
     time.sleep(_HELD_SECONDS * 2 if threading.active_count() > 1 else _HELD_SECONDS / 5)
     if side.device.wait:
         side.device.wait()
 
 
-def _reuse(side: Side) -> str | None:
+def _reuse(side: SideRunner) -> str | None:
     result = side.call()
     _settle(side)
     copies = copies_of(result)
-    side.ready(Exam(edit=(Edit.ALL, 0)))
+    side.ready(Scenario(edit=(Edit.ALL, 0)))
     if _changed(result, copies):
         return None  # it is a view of an input, which another check reports
     for _ in range(_LATER_CALLS if not interpreting.launches else 2):
@@ -73,8 +73,8 @@ def _reuse(side: Side) -> str | None:
     return (name := _changed(result, copies)) and f"a later call overwrites {name}"
 
 
-def _unfinished(side: Side) -> str | None:
-    side.ready(Exam(edit=(Edit.ALL, 0)))  # so that memory which is used again does not hold the answer already
+def _unfinished(side: SideRunner) -> str | None:
+    side.ready(Scenario(edit=(Edit.ALL, 0)))  # so that memory which is used again does not hold the answer already
     _BRAKE.held = set()
     try:
         result = side.call()

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from benchmark import backends
 from benchmark.core.calls import tensors_of, with_tensors
 from benchmark.core.cases import Case
-from benchmark.core.messages import Agreement, Facts
+from benchmark.core.messages import Agreement, CaseFacts
 from benchmark.core.model_cases import ModelCase
 from benchmark.core.settings import Settings
 from benchmark.core.tensor_spec import T, Values
@@ -21,7 +21,7 @@ from benchmark.core.trials import ProblemCase
 from benchmark.worker.calls import operators, set_up, values
 from benchmark.worker.calls.prepared import PreparedCall
 from benchmark.worker.checks.distance import is_inexact
-from benchmark.worker.graph.models import Model, load_model
+from benchmark.worker.graph.models import LoadedModel, load_model
 from benchmark.worker.loading import TENSORS
 from benchmark.worker.subjects.base import Lowering
 from benchmark.worker.verify import problems
@@ -74,20 +74,20 @@ def instance_of(case: Case, settings: Settings, seed: int) -> Instance:
     if not isinstance(case, ModelCase):
         return _Call(case, settings, seed)
     module, arguments = load_model(case.name, case.turns[0], str(settings.device), settings.dtype, seed)
-    return _Model(Model(module, [arguments]), settings)
+    return _Model(LoadedModel(module, [arguments]), settings)
 
 
 class _Model(Instance):
     needs_backward = True
 
-    def __init__(self, model: Model, settings: Settings) -> None:
+    def __init__(self, model: LoadedModel, settings: Settings) -> None:
         self._model, self._settings = model, settings
         self.inputs, self.modules = self._named(model), [model.module]
         self.free, self.wants_gradient = set(), set()
         self._lowered: dict[bool, backends.Lowered] = {}  # by whether gradients are on
 
     @staticmethod
-    def _named(model: Model) -> dict[str, Tensor]:
+    def _named(model: LoadedModel) -> dict[str, Tensor]:
         return {f"input {number}": tensor for number, tensor in enumerate(model.inputs[0])}
 
     def call(self, inputs: Mapping[str, Tensor], mutates: bool = False) -> Any:
@@ -96,7 +96,7 @@ class _Model(Instance):
         if settings.backend == "eager":
             return model.module(*frame)
         if training not in self._lowered:
-            request = backends.Request(
+            request = backends.LoweringRequest(
                 model.module, [model.fresh_frame()], str(settings.device), training, None, mutates
             )
             self._lowered[training] = Lowering(settings.backend, request).lowered
@@ -114,13 +114,13 @@ class _Problem(_Model):
     def __init__(self, case: ProblemCase, settings: Settings, seed: int) -> None:
         self._made_by = case, settings, seed
         arguments, free = problems.arguments_of(case, settings, seed)
-        super().__init__(Model(problems.module_of(case, settings, seed), [arguments]), settings)
+        super().__init__(LoadedModel(problems.module_of(case, settings, seed), [arguments]), settings)
         self.free = {name for name, tensor in self.inputs.items() if id(tensor) in free}
         self.structured = {name for name, one in self.inputs.items() if is_inexact(one) and name not in self.free}
         self.has_ties = case.variation.values == "ties"
 
     def drawn_again(self, draw: int) -> dict[str, Tensor]:
-        return self._named(Model(nn.Module(), [problems.arguments_of(*self._made_by, draw)[0]]))
+        return self._named(LoadedModel(nn.Module(), [problems.arguments_of(*self._made_by, draw)[0]]))
 
 
 class _Call(Instance):
@@ -128,7 +128,7 @@ class _Call(Instance):
 
     def __init__(self, case: Case, settings: Settings, seed: int) -> None:
         set_up.forget_modules()  # a trial may have changed their weights
-        self._prepared = prepared = PreparedCall(case.calls, settings, seed, Facts())
+        self._prepared = prepared = PreparedCall(case.calls, settings, seed, CaseFacts())
         self._settings, self.modules = settings, prepared.modules
         names = prepared.input_names()
         self._names = [name + "'" * names[:number].count(name) for number, name in enumerate(names)]
@@ -159,7 +159,7 @@ class _Call(Instance):
         if key not in _lowered:
             example = prepared.bind(0, [tensor.clone() if mutates else tensor for tensor in tensors])
             source = None if prepared.has_setup else backends.Source(*prepared.program.source)
-            request = backends.Request(
+            request = backends.LoweringRequest(
                 prepared.function, [example], str(self._settings.device), training, source, mutates
             )
             _lowered[key] = Lowering(self._settings.backend, request).lowered

@@ -14,23 +14,23 @@ import torch
 from torch import Tensor
 
 from benchmark import torch_private
-from benchmark.core.trials import Exam, KernelGaps, missing_kernel_in
+from benchmark.core.trials import KernelGaps, Scenario, missing_kernel_in
 from benchmark.torch_private import pytree, tree_tensors
 from benchmark.worker import profiling
-from benchmark.worker.verify.side import Side
+from benchmark.worker.verify.side import SideRunner
 
 _TORCHS_FALLBACK = "aten::_to_cpu"  # with which `at::native::cpu_fallback` begins
 _COPIES = ("aten::to", "aten::_to_copy", "aten::copy_", _TORCHS_FALLBACK)
 
 
-def find(side: Side, gradients: tuple[str, ...]) -> KernelGaps:
+def find(side: SideRunner, gradients: tuple[str, ...]) -> KernelGaps:
     """`gradients` are the names of those that backward is to give."""
-    exam = Exam(backward=bool(gradients))
+    scenario = Scenario(backward=bool(gradients))
     standing_in = _StandingIn(side.device.name)
     with contextlib.suppress(Exception), standing_in:
-        side.run(exam, gradients)
+        side.run(scenario, gradients)
     with profiling.session(record_shapes=True) as profile, contextlib.suppress(Exception):
-        side.run(exam, gradients)
+        side.run(scenario, gradients)
     return KernelGaps(tuple(standing_in.missing), tuple(dict.fromkeys(_fallbacks(profile.function_events))))
 
 

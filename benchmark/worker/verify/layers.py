@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from benchmark import backends
 from benchmark.core.requests import ProbeLayers
 from benchmark.core.stats import tidy
-from benchmark.core.trials import Layer, Located, Operator, Probe, Probed, call_name, module_of
+from benchmark.core.trials import LayerError, LayerProbe, Located, OperatorSite, Probed, call_name, module_of
 from benchmark.torch_private import pytree, tree_tensors
 from benchmark.worker.calls import outputs
 from benchmark.worker.checks.alterations import Alteration
@@ -23,15 +23,15 @@ from benchmark.worker.checks.distance import distance, is_equal
 from benchmark.worker.checks.judge import Judge
 from benchmark.worker.graph.models import module_names
 from benchmark.worker.subjects.base import Lowering
-from benchmark.worker.verify.referee import Expectation
-from benchmark.worker.verify.side import Side, gradient_name
+from benchmark.worker.verify.referee import ReferenceRun
+from benchmark.worker.verify.side import SideRunner, gradient_name
 from benchmark.worker.verify.taps import GRADIENT, OPERATOR, Taps
 
 _HEALED = 1e-3  # of a module's own error. If no more is left at the end of one that holds it, the two only share out
 # their work differently, as when a BatchNorm is folded into the layer before it.
 
 
-def _modules_of(side: Side) -> dict[str, nn.Module]:
+def _modules_of(side: SideRunner) -> dict[str, nn.Module]:
     """The outermost has no name, unless there are several."""
     found = {}
     for number, root in enumerate(side.instance.modules):
@@ -60,7 +60,7 @@ def _relative_error(got: Tensor, wanted: Tensor) -> float:
 # The candidate
 
 
-def answer(side: Side, ask: ProbeLayers, recorded: Mapping[str, Tensor]) -> Probed:
+def answer(side: SideRunner, ask: ProbeLayers, recorded: Mapping[str, Tensor]) -> Probed:
     """Of the forced taps, only those are sent that are not as recorded."""
     probe, modules = ask.probe, _modules_of(side)
     if probe.backend != "eager":
@@ -69,7 +69,7 @@ def answer(side: Side, ask: ProbeLayers, recorded: Mapping[str, Tensor]) -> Prob
     with _lowering(_children(modules, probe.scope), probe.backend, str(side.settings.device)):
         for taps in [forced] if probe.watched else [free, forced]:
             with taps.attached():
-                ran = side.run(ask.exam, ask.brief.gradients)
+                ran = side.run(ask.scenario, ask.reference_info.gradients)
     for name, weight in side.weights.items() if probe.with_weights else ():
         holders = (one for one, module in reversed(modules.items()) if any(weight is w for w in module.parameters()))
         if (tap := gradient_name(name)) in ran.tensors:
@@ -115,7 +115,9 @@ def _on_backend(forward: Callable[..., Any], backend: str, device: str, /, *args
     result = forward(*pytree.tree_map_only(Tensor, Tensor.clone, args), **kwargs)
     with contextlib.suppress(Exception):  # then it stays eager
         backends.forget()
-        request = backends.Request(flat, [tuple(one.clone() for one in tensors)], device, torch.is_grad_enabled())
+        request = backends.LoweringRequest(
+            flat, [tuple(one.clone() for one in tensors)], device, torch.is_grad_enabled()
+        )
         lowered = Lowering(backend, request).lowered
         made = [*map(torch.as_tensor, outputs.leaves(lowered.function(*lowered.prepare(tensors))))]
     if len(made) != len(tree_tensors(result)):
@@ -128,18 +130,18 @@ def _on_backend(forward: Callable[..., Any], backend: str, device: str, /, *args
 
 
 class Recording:
-    def __init__(self, expected: Expectation) -> None:
+    def __init__(self, expected: ReferenceRun) -> None:
         self._expected, self._modules = expected, _modules_of(expected.side)
         self.tensors = self._run(Taps(self._modules)).tensors
 
     def _run(self, taps: Taps, alter: Alteration | None = None, with_weights: bool = False) -> Taps:
         expected = self._expected
         with taps.attached():
-            ran = expected.side.run(expected.exam, expected.wanted, alter)
+            ran = expected.side.run(expected.scenario, expected.wanted, alter)
         taps.tensors |= {name: ran.tensors[name] for name in expected.wanted if with_weights}
         return taps
 
-    def judge(self, probe: Probe, probed: Probed) -> Located:
+    def judge(self, probe: LayerProbe, probed: Probed) -> Located:
         answers = outputs.unpack(probed.tensors)
         shared = {tap: tensor for tap, tensor in self.tensors.items() if tap in probed.owners}
         if probe.watched:
@@ -158,11 +160,11 @@ class Recording:
             wrong = [tap for tap in wrong if _holds(probe.scope, module_of(probed.owners[tap]))]
         errors = {tap: _relative_error(answers[tap], tensor) for tap, tensor in own.items()}
         lasting = [tap for tap in wrong if not _is_healed(tap, errors[tap], probed)] or wrong
-        is_backward = GRADIENT in lasting[0] if lasting else self._expected.exam.backward
+        is_backward = GRADIENT in lasting[0] if lasting else self._expected.scenario.backward
         layers = [*_layers(probed, errors, {probed.owners[tap] for tap in lasting}, is_backward)]
         return Located(probed.owners[lasting[0]] if lasting else None, layers, is_backward)
 
-    def _departure(self, ours: Taps, theirs: list[Operator], answers: Mapping[str, Tensor]) -> Operator | None:
+    def _departure(self, ours: Taps, theirs: list[OperatorSite], answers: Mapping[str, Tensor]) -> OperatorSite | None:
         """Return the first operator that is another than the reference's, or gives another result."""
         own = {tap: tensor for tap, tensor in ours.tensors.items() if tap.startswith(OPERATOR)}
         wrong = Judge(own, self._expected.terms).cheaply(answers).problems
@@ -185,7 +187,7 @@ def _is_healed(tap: str, error: float, probed: Probed) -> bool:
     return tap in probed.accumulated and any(errors and max(errors) < _HEALED * error for errors in left)
 
 
-def _layers(probed: Probed, errors: Mapping[str, float], wrong: set[str], is_backward: bool) -> Iterator[Layer]:
+def _layers(probed: Probed, errors: Mapping[str, float], wrong: set[str], is_backward: bool) -> Iterator[LayerError]:
     """In the order in which the calls end."""
     owned: dict[str, list[float]] = {}
     for tap, error in errors.items():
@@ -195,7 +197,7 @@ def _layers(probed: Probed, errors: Mapping[str, float], wrong: set[str], is_bac
         both = max(own), max(_results_of(call, probed.accumulated, is_backward), default=math.nan)
         own_error, accumulated = (tidy(error) if math.isfinite(error) else None for error in both)
         kind = probed.kinds.get(call, "")
-        yield Layer(
+        yield LayerError(
             module=module_of(call) or kind,
             kind=kind,
             own_error=own_error,

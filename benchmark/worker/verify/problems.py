@@ -65,8 +65,8 @@ def namespace(path: str, changed: Mapping[str, Any]) -> dict[str, Any]:
             describe(error) if isinstance(error, UsageError) else f"cannot load {path}: {describe(error)}"
         ) from None
     if missing := [name for name in ("Model", "get_inputs", "get_init_inputs") if name not in names]:
-        cure = "the problem goes first" if "ModelNew" in names else "to verify calls, write mine.f(T([8])) with --load"
-        raise UsageError(f"{path} has no {' or '.join(missing)}; {cure}")
+        fix = "the problem goes first" if "ModelNew" in names else "to verify calls, write mine.f(T([8])) with --load"
+        raise UsageError(f"{path} has no {' or '.join(missing)}; {fix}")
     return names
 
 

@@ -15,14 +15,14 @@ from torch.overrides import TorchFunctionMode
 from benchmark.core.messages import Agreement
 from benchmark.core.model_cases import ModelCase
 from benchmark.core.settings import Settings
-from benchmark.core.trials import Answer, Brief, Exam, Form, Gradients, Judged, Strength
+from benchmark.core.trials import Answer, Gradients, Judgement, OutputForm, ReferenceInfo, Scenario, Strength
 from benchmark.worker.calls import outputs
 from benchmark.worker.calls.inputs import torch_dtype
 from benchmark.worker.checks.alterations import coarsest
 from benchmark.worker.checks.distance import is_inexact, output_name
-from benchmark.worker.checks.judge import Errors, Judge, Terms
+from benchmark.worker.checks.judge import Errors, Judge, JudgeOptions
 from benchmark.worker.checks.yardstick import usual_size
-from benchmark.worker.verify.side import Ran, Side, after_name, gradient_name, told_of
+from benchmark.worker.verify.side import RunOutputs, SideRunner, after_name, gradient_name, told_of
 
 _PLANTED = 1.01
 _UNORDERED = {"sort", "argsort", "msort", "topk", "kthvalue", "median", "nanmedian", "mode"}  # among equal values
@@ -30,46 +30,50 @@ _OVERFLOWING = 50  # from about this size on, an exponential does
 _STEP_SHARE = 0.001
 
 
-class Expectation:
+class ReferenceRun:
     """Of one trial. `theirs` are the candidate's settings."""
 
-    def __init__(self, side: Side, exam: Exam, theirs: Settings) -> None:
-        self.side, self.exam, self._theirs = side, exam, theirs
+    def __init__(self, side: SideRunner, scenario: Scenario, theirs: Settings) -> None:
+        self.side, self.scenario, self._theirs = side, scenario, theirs
         side.is_reference = True
-        weights = {name: told_of(tensor, exam.copies_weights) for name, tensor in side.weights.items()}
-        packed = outputs.pack(weights) if weights and exam.edit is None else None
-        side.ready(exam)
-        self.own = self._with_gradients() if exam.backward else side.run(exam)
-        side.writes = side.writes if exam.backward else self.own.written
+        weights = {name: told_of(tensor, scenario.copies_weights) for name, tensor in side.weights.items()}
+        packed = outputs.pack(weights) if weights and scenario.edit is None else None
+        side.ready(scenario)
+        self.own = self._with_gradients() if scenario.backward else side.run(scenario)
+        side.writes = side.writes if scenario.backward else self.own.written
         names = map(gradient_name, (*side.instance.inputs, *side.weights))
         self.wanted = [name for name in names if name in self.own.tensors]
         elements = sum(math.prod(form.shape) for form in self.own.forms)
-        self.brief = Brief(packed, tuple(side.writes), tuple(self.wanted), self.own.is_random, elements)
+        self.reference_info = ReferenceInfo(
+            packed, tuple(side.writes), tuple(self.wanted), self.own.is_random, elements
+        )
 
-    def _with_gradients(self) -> Ran:
+    def _with_gradients(self) -> RunOutputs:
         """Run with as many as the reference has a derivative for."""
-        side, exam, instance = self.side, self.exam, self.side.instance
-        forward = side.run(Exam())
+        side, scenario, instance = self.side, self.scenario, self.side.instance
+        forward = side.run(Scenario())
         side.writes = forward.written
-        inputs = [name for name, one in instance.inputs.items() if is_inexact(one) and name in (exam.shared or [name])]
+        inputs = [
+            name for name, one in instance.inputs.items() if is_inexact(one) and name in (scenario.shared or [name])
+        ]
         inputs = [name for name in inputs if name not in instance.structured]
         weights = [*side.weights]
-        if exam.only_gradient is not None:
-            inputs, weights = inputs[exam.only_gradient :][:1], []
+        if scenario.only_gradient is not None:
+            inputs, weights = inputs[scenario.only_gradient :][:1], []
         for names in (inputs, [name for name in inputs if name in instance.wants_gradient], inputs[:1]):
             with contextlib.suppress(Exception):
-                return side.run(exam, [*map(gradient_name, (*names, *weights))])
+                return side.run(scenario, [*map(gradient_name, (*names, *weights))])
         return forward
 
     @cached_property
-    def terms(self) -> Terms:
+    def terms(self) -> JudgeOptions:
         side, ours, theirs = self.side, self.side.settings, self._theirs
         given = [outputs.plain(one)[0] for one in side.instance.inputs.values() if one.is_floating_point()]
         given = [one.float() if one.itemsize == 1 else one for one in given if one.numel()]
         mixes = (ours.dtype, ours.autocast) != (theirs.dtype, theirs.autocast)
         names = [ours.rounding, theirs.rounding, theirs.dtype if theirs.dtype != ours.dtype else None]
         dtypes = [dtype for dtype in map(torch_dtype, filter(None, names)) if dtype.is_floating_point]
-        return Terms(
+        return JudgeOptions(
             rounding=coarsest(dtypes) if dtypes else None,
             mixes_dtypes=mixes,
             step_share=_STEP_SHARE if mixes else 0,
@@ -84,7 +88,9 @@ class Expectation:
 
     @cached_property
     def _judge(self) -> Judge:
-        return Judge(self.own.tensors, self.terms, lambda alter: self.side.run(self.exam, self.wanted, alter).tensors)
+        return Judge(
+            self.own.tensors, self.terms, lambda alter: self.side.run(self.scenario, self.wanted, alter).tensors
+        )
 
     @property
     def _is_whole_model(self) -> bool:
@@ -92,10 +98,10 @@ class Expectation:
         return type(self.side.case) is ModelCase
 
     def _errors(self, answers: Mapping[str, Tensor]) -> Errors:
-        loose = [name for name in self.wanted if name in answers and self.exam.gradients is not Gradients.RIGHT]
+        loose = [name for name in self.wanted if name in answers and self.scenario.gradients is not Gradients.RIGHT]
         judged = {name: one for name, one in answers.items() if name not in loose}
         found = self._judge.errors(judged) if self._is_whole_model else self._judge.thoroughly(judged)
-        for name in loose if self.exam.gradients is Gradients.FINITE else ():
+        for name in loose if self.scenario.gradients is Gradients.FINITE else ():
             if self.own.tensors[name].isfinite().all() and not answers[name].isfinite().all():
                 found.problems[name] = f"{name} is NaN or infinite"
         return found
@@ -113,24 +119,26 @@ class Expectation:
             self.side.call()
         return not self.side.weights and names.isdisjoint(_UNORDERED)
 
-    def judge(self, answer: Answer) -> Judged:
-        exam, instance = self.exam, self.side.instance
+    def judge(self, answer: Answer) -> Judgement:
+        scenario, instance = self.scenario, self.side.instance
         if form := next(self._unlike(answer.forms), None):
-            return Judged(form=form)
+            return Judgement(form=form)
         mutation = next((f"it writes to {name}" for name in answer.written if name not in self.own.written), None)
         aliasing = next((one for one in answer.aliases if one not in self.own.aliases), None)
-        if exam.only_forms or instance.agreement == Agreement.SHAPE:
-            return Judged(mutation=mutation, aliasing=aliasing)
+        if scenario.only_forms or instance.agreement == Agreement.SHAPE:
+            return Judgement(mutation=mutation, aliasing=aliasing)
         answers, missing = outputs.unpack(answer.tensors), dict[str, str]()
         lacks = (
             f"it has no weight with the values of {answer.unmatched[0]}"
-            if answer.unmatched and not exam.backward
+            if answer.unmatched and not scenario.backward
             else None
         )
         for name, is_needed in self._lacking(answers, answer.unmatched):
             lacks = f"it gives no gradient for {name}"
             missing |= {name: lacks} if is_needed else {}
-        if exam.backward and lacks and not instance.needs_backward:  # a part has no backward, so the rest is not whole
+        if (
+            scenario.backward and lacks and not instance.needs_backward
+        ):  # a part has no backward, so the rest is not whole
             answers = {name: one for name, one in answers.items() if name not in self.wanted}
         largest, problems = self._errors(answers)
         for name in self.own.written:
@@ -141,9 +149,9 @@ class Expectation:
             problems |= {name: problem} if problem and not self.own.forms else {}  # it is all that the call gives
         first = next(iter((problems | missing).values()), None)
         has_float64 = self._is_whole_model or self._judge.exact is not None
-        return Judged(None, first, mutation, aliasing, largest, lacks, has_float64)
+        return Judgement(None, first, mutation, aliasing, largest, lacks, has_float64)
 
-    def _unlike(self, theirs: list[Form]) -> Iterator[str]:
+    def _unlike(self, theirs: list[OutputForm]) -> Iterator[str]:
         """A backend may answer with arrays of its own."""
         ours, settings = self.own.forms, self.side.settings
         may_differ = {
@@ -154,7 +162,7 @@ class Expectation:
         if len(theirs) != len(ours):
             yield f"it has {len(theirs)} outputs, and the reference {len(ours)}"
         for number, (got, wanted) in enumerate(zip(theirs, ours, strict=False)):
-            for part in Form._fields:
+            for part in OutputForm._fields:
                 if (one := getattr(got, part)) != (other := getattr(wanted, part)) and not may_differ.get(part):
                     yield f"{output_name(number, len(ours))} has the {part} {one}, and the reference's {other}"
 
@@ -165,7 +173,7 @@ class Expectation:
             if own is not None and gradient_name(name) not in answers and name not in unmatched and own.any():
                 yield name, name in instance.wants_gradient or (name not in instance.inputs and instance.needs_backward)
 
-    def strength(self, earlier: Expectation | None) -> Strength:
+    def strength(self, earlier: ReferenceRun | None) -> Strength:
         def rejects(answers: Mapping[str, Tensor]) -> bool:
             written = [*map(after_name, self.own.written)] if self.own.forms else []
             return bool(self._errors({name: one for name, one in answers.items() if name not in written}).problems)

@@ -7,12 +7,12 @@ from typing import Any
 
 from benchmark.core import requests
 from benchmark.core.model_cases import ModelCase
-from benchmark.core.trials import Brief, Posed, Probed, Strength
+from benchmark.core.trials import BuiltSide, Probed, ReferenceInfo, Strength
 from benchmark.worker import heap
 from benchmark.worker.calls import outputs
 from benchmark.worker.verify import candidate, draws, fitting, habits, kernel_gaps, layers
-from benchmark.worker.verify.referee import Expectation
-from benchmark.worker.verify.side import Side
+from benchmark.worker.verify.referee import ReferenceRun
+from benchmark.worker.verify.side import SideRunner
 
 
 def _try_offsets(ask: requests.TryOffsets) -> str | None:
@@ -23,41 +23,41 @@ def _try_offsets(ask: requests.TryOffsets) -> str | None:
 
 
 class Verifier:
-    side: Side
-    expected: Expectation
+    side: SideRunner
+    expected: ReferenceRun
 
     def __init__(self) -> None:
-        self._gauged: Expectation | None = None
-        self._posed: tuple[Any, ...] | None = None
+        self._gauged: ReferenceRun | None = None
+        self._built: tuple[Any, ...] | None = None
 
     def answers(self) -> dict[type, Callable[[Any], Any]]:
         return {
             **requests.FitProblem.by(lambda ask: fitting.fit(ask.case, ask.elements, ask.pinned)),
-            **requests.Pose.by(self._pose),
-            **requests.Expect.by(self._expect),
-            **requests.Attempt.by(lambda ask: candidate.attempt(self.side, ask.exam, ask.brief)),
-            **requests.Judge.by(lambda ask: self.expected.judge(ask.answer)),
+            **requests.BuildSide.by(self._build),
+            **requests.RunReference.by(self._expect),
+            **requests.RunCandidate.by(lambda ask: candidate.attempt(self.side, ask.scenario, ask.reference_info)),
+            **requests.JudgeAnswer.by(lambda ask: self.expected.judge(ask.answer)),
             **requests.TryOffsets.by(_try_offsets),
             **requests.FindKernelGaps.by(lambda ask: kernel_gaps.find(self.side, ask.gradients)),
             **requests.RecordLayers.by(self._record_layers),
             **requests.ProbeLayers.by(self._probe_layers),
             **requests.JudgeLayers.by(lambda ask: self._layers.judge(ask.probe, ask.probed)),
             **requests.GaugeStrength.by(self._gauge),
-            **requests.Observe.by(lambda ask: habits.observe(self.side, ask.habit)),
+            **requests.Observe.by(lambda ask: habits.observe(self.side, ask.side_effect)),
             **requests.Draw.by(lambda ask: outputs.pack([draws.draw(self.side, self.side.seed + 1)])),
             **requests.JudgeDraws.by(lambda ask: draws.difference(self.side, outputs.unpack(ask.draws)[0])),
         }
 
-    def _pose(self, ask: requests.Pose) -> Posed:
+    def _build(self, ask: requests.BuildSide) -> BuiltSide:
         habits.prepare()
         is_model = type(ask.case) is ModelCase
         if is_model and heap.is_glibc():
             heap.keep_pages()  # or page faults would take most of the time; no worker of these is timed
-        if not (is_model and (ask.case, ask.settings) == self._posed and self.side.is_as_built):
-            self._posed = None
-            self.side, self._posed = Side(ask.case, ask.settings, ask.seed), (ask.case, ask.settings)
+        if not (is_model and (ask.case, ask.settings) == self._built and self.side.is_as_built):
+            self._built = None
+            self.side, self._built = SideRunner(ask.case, ask.settings, ask.seed), (ask.case, ask.settings)
         made = self.side.instance
-        return Posed(
+        return BuiltSide(
             made.specs,
             made.spans(),
             [*made.inputs],
@@ -77,9 +77,9 @@ class Verifier:
         self._layers = layers.Recording(self.expected)
         return outputs.pack(self._layers.tensors)
 
-    def _expect(self, ask: requests.Expect) -> Brief:
-        self.expected = Expectation(self.side, ask.exam, ask.theirs)
-        return self.expected.brief
+    def _expect(self, ask: requests.RunReference) -> ReferenceInfo:
+        self.expected = ReferenceRun(self.side, ask.scenario, ask.theirs)
+        return self.expected.reference_info
 
     def _gauge(self, ask: requests.GaugeStrength) -> Strength:
         earlier, self._gauged = self._gauged, self.expected

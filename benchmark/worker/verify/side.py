@@ -14,7 +14,7 @@ from benchmark.core.cases import Case
 from benchmark.core.model_cases import ModelCase
 from benchmark.core.settings import Settings
 from benchmark.core.tensor_spec import T
-from benchmark.core.trials import Edit, Exam, Form, Training, Variation
+from benchmark.core.trials import Edit, OutputForm, Scenario, Training, Variation
 from benchmark.worker import process_state, tampering
 from benchmark.worker.calls import inputs, outputs, values
 from benchmark.worker.calls.inputs import duplicate, memory_of
@@ -32,8 +32,8 @@ _SMALL_VARIANCE = 1e-4
 _SPREAD = 0.618  # of the elements, from one edited place to the next
 
 
-class Ran(NamedTuple):
-    forms: list[Form]
+class RunOutputs(NamedTuple):
+    forms: list[OutputForm]
     tensors: dict[str, Tensor]  # copies, on the CPU
     written: tuple[str, ...] = ()
     aliases: tuple[str, ...] = ()
@@ -54,7 +54,7 @@ def told_of(weight: Tensor, is_whole: bool) -> Any:
     return list(weight.shape), values.to("cpu", copy=not is_whole)
 
 
-class Side:
+class SideRunner:
     def __init__(self, case: Case, settings: Settings, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
         self.case = case
@@ -70,21 +70,21 @@ class Side:
 
     # Before a call
 
-    def ready(self, exam: Exam) -> None:
-        for module in self.instance.modules if exam.is_eval else ():
+    def ready(self, scenario: Scenario) -> None:
+        for module in self.instance.modules if scenario.is_eval else ():
             module.eval()
-        for module, is_training in () if exam.is_eval else self._modes.items():  # each before those that it holds
+        for module, is_training in () if scenario.is_eval else self._modes.items():  # each before those that it holds
             if module.training != is_training:
                 module.train(is_training)
         with torch.no_grad():
-            self.is_as_built &= not exam.copies_weights
-            if exam.other_weights:
+            self.is_as_built &= not scenario.copies_weights
+            if scenario.other_weights:
                 self._change_weights()
-            if exam.sentinel:
-                tensor = _distinct(self.instance.integers[exam.sentinel[0]])
-                tensor[torch.arange(tensor.numel()).reshape(tensor.shape) % 3 == 1] = exam.sentinel[1]
-            if exam.edit:
-                self._edit(*exam.edit, exam.shared)
+            if scenario.sentinel:
+                tensor = _distinct(self.instance.integers[scenario.sentinel[0]])
+                tensor[torch.arange(tensor.numel()).reshape(tensor.shape) % 3 == 1] = scenario.sentinel[1]
+            if scenario.edit:
+                self._edit(*scenario.edit, scenario.shared)
 
     def _change_weights(self) -> None:
         """Ones and zeros hide a scale or a bias that is never applied. A variance has to stay positive."""
@@ -151,23 +151,27 @@ class Side:
                     else:
                         held[name].set_(saved[name])  # type: ignore[call-overload]
 
-    def run(self, exam: Exam, gradients: Collection[str] = (), alter: Alteration | None = None) -> Ran:
+    def run(self, scenario: Scenario, gradients: Collection[str] = (), alter: Alteration | None = None) -> RunOutputs:
         """`alter` gives other inputs and weights for this call."""
         # Watching a weight takes a copy of it, so a whole model's parameters are watched in its first runs only.
-        is_known = type(self.case) is ModelCase and exam.backward in self._watched_modes
+        is_known = type(self.case) is ModelCase and scenario.backward in self._watched_modes
         weights = {name: one for name, one in self.weights.items() if not (is_known and isinstance(one, nn.Parameter))}
-        self._watched_modes.add(exam.backward)
+        self._watched_modes.add(scenario.backward)
         with (
             self._altered(alter) as given,
-            _poisoned(exam.poisons),
+            _poisoned(scenario.poisons),
             tampering.watching_settings(),
             self.restoring(given | weights) as written,
         ):
-            return self._train(given, gradients, exam, written) if exam.backward else self._forward(given, written)[0]
+            return (
+                self._train(given, gradients, scenario, written)
+                if scenario.backward
+                else self._forward(given, written)[0]
+            )
 
     def _forward(
         self, given: Mapping[str, Tensor], written: Callable[[], list[str]], recording: bool = False
-    ) -> tuple[Ran, Any]:
+    ) -> tuple[RunOutputs, Any]:
         held = {**given, **self.weights}
         versions = {name: torch_private.version_of(tensor) for name, tensor in held.items()}
         result = self.call(given, recording=recording)
@@ -181,7 +185,9 @@ class Side:
         for name in (*touched, *changed):
             tensors[after_name(name)] = outputs.plain(held[name])[0].clone()
         forms = [*map(_form_of, outputs.leaves(result))]
-        return Ran(forms, tensors, (*changed,), _aliases(result, held), self.device.has_drawn_since(state)), result
+        return RunOutputs(
+            forms, tensors, (*changed,), _aliases(result, held), self.device.has_drawn_since(state)
+        ), result
 
     @contextlib.contextmanager
     def _altered(self, alter: Alteration | None) -> Iterator[dict[str, Tensor]]:
@@ -201,20 +207,20 @@ class Side:
     # With gradients on
 
     def _train(
-        self, given: Mapping[str, Tensor], wanted: Collection[str], exam: Exam, written: Callable[[], list[str]]
-    ) -> Ran:
+        self, given: Mapping[str, Tensor], wanted: Collection[str], scenario: Scenario, written: Callable[[], list[str]]
+    ) -> RunOutputs:
         """Run forward and backward, and watch what either writes to: inputs, weights, outputs or given gradients."""
         tracked, leaves = self._tracked(given, wanted)
         with self.restoring({name: one.detach() for name, one in tracked.items()}) as rewritten:
             ran, result = self._forward({**given, **tracked}, lambda: written() + rewritten(), recording=True)
-            roots = self._roots(result, tracked, exam.gradient_layout)
+            roots = self._roots(result, tracked, scenario.gradient_layout)
             if not roots or not leaves:
                 return ran
-            later = self._later_call(given, wanted) if exam.training is Training.INTERLEAVED else None
+            later = self._later_call(given, wanted) if scenario.training is Training.INTERLEAVED else None
             watched = {name: root.detach() for name, (root, _) in roots.items() if _is_plain(root)}
             watched |= {f"the gradient that it is given for {name}": above for name, (_, above) in roots.items()}
             with self.restoring(watched) as overwritten:
-                found = derivatives.of([*roots.values()], [*leaves.values()], exam.training, self._gradient)
+                found = derivatives.of([*roots.values()], [*leaves.values()], scenario.training, self._gradient)
                 changed = dict.fromkeys([*ran.written, *written(), *rewritten(), *overwritten()])
                 if later:
                     later()
@@ -275,16 +281,18 @@ def copies_of(result: Any) -> dict[str, Tensor]:
     return {output_name(number, len(leaves)): plain[0].clone() for number, plain in found if plain}
 
 
-def _form_of(leaf: Any) -> Form:
+def _form_of(leaf: Any) -> OutputForm:
     if not _is_plain(leaf):
-        return Form(type(leaf).__name__, "", [], "")
+        return OutputForm(type(leaf).__name__, "", [], "")
     if not isinstance(leaf, Tensor):
         arrays = outputs.plain(leaf) if hasattr(leaf, "shape") else []
         return (
-            _form_of(arrays[0])._replace(type=type(leaf).__name__) if arrays else Form(type(leaf).__name__, "", [], "")
+            _form_of(arrays[0])._replace(type=type(leaf).__name__)
+            if arrays
+            else OutputForm(type(leaf).__name__, "", [], "")
         )
     shape = [] if leaf.is_nested else list(leaf.shape)
-    return Form("Tensor", str(leaf.dtype).removeprefix("torch."), shape, str(leaf.device))
+    return OutputForm("Tensor", str(leaf.dtype).removeprefix("torch."), shape, str(leaf.device))
 
 
 def _aliases(result: Any, held: Mapping[str, Tensor]) -> tuple[str, ...]:

@@ -18,7 +18,7 @@ from torch.autograd.function import FunctionCtx
 from torch.overrides import TorchFunctionMode
 
 from benchmark import torch_private
-from benchmark.core.trials import Operator, call_name
+from benchmark.core.trials import OperatorSite, call_name
 from benchmark.torch_private import pytree, tree_tensors
 from benchmark.worker.checks.alterations import Alteration
 from benchmark.worker.graph.places import line_of, users_frame
@@ -54,7 +54,7 @@ class Taps(TorchFunctionMode):
         self.tensors: dict[str, Tensor] = {}  # as they arrive, in the order of time
         self.owners: dict[str, str] = {}
         self.kinds: dict[str, str] = {}
-        self.operators: list[Operator] = []  # of the watched call itself
+        self.operators: list[OperatorSite] = []  # of the watched call itself
         self._stack: list[str] = []
         self._calls: Counter[str] = Counter()
         self._is_tapping = False
@@ -117,5 +117,5 @@ class Taps(TorchFunctionMode):
             is_custom = isinstance(first, FunctionCtx)
             name = f"{frame.f_code.co_qualname.rpartition('.')[0]}'s {name}" if frame and is_custom else name
             self.tensors[f"{OPERATOR}{len(self.operators)}"] = tree_tensors(result)[0].detach().to("cpu", copy=True)
-            self.operators.append(Operator(name, line_of(frame) if frame else None, is_custom))
+            self.operators.append(OperatorSite(name, line_of(frame) if frame else None, is_custom))
         return result

@@ -9,7 +9,7 @@ from torch import nn
 from benchmark.core.graph_summary import GraphSummary, Span
 from benchmark.worker.graph.capture import export
 from benchmark.worker.graph.cut import Cut
-from benchmark.worker.graph.numbered import Numbered
+from benchmark.worker.graph.numbered import NumberedGraph
 
 
 class Awkward(nn.Module):
@@ -38,7 +38,7 @@ def awkward():
 
 @pytest.fixture(scope="module")
 def graph():
-    return Numbered(export(*awkward()))
+    return NumberedGraph(export(*awkward()))
 
 
 def place(graph, op):
@@ -91,7 +91,7 @@ def test_blocks_are_identical_only_if_their_shapes_are():
     blocks[2][1].train()
     for block in blocks[:2]:
         block.eval()
-    graph = Numbered(export(nn.Sequential(*blocks), (torch.randn(2, 4),)))
+    graph = NumberedGraph(export(nn.Sequential(*blocks), (torch.randn(2, 4),)))
     outline = GraphSummary(graph.describe())
     first, second, third = (outline.key(Span(n, n + 2)) for n in (0, 3, 6))
     assert first == second != third

@@ -10,7 +10,7 @@ from torch import nn
 from benchmark.core.call_parser import parse_call
 from benchmark.core.cases import Case
 from benchmark.core.errors import UsageError
-from benchmark.core.messages import ModelProfile, OperatorCall, Place, Sampling, Trace
+from benchmark.core.messages import ModelProfile, OperatorCall, Place, Sampling, StepTrace
 from benchmark.core.model_cases import ModelCase
 from benchmark.core.settings import Settings
 from benchmark.dumps.records import KERNEL, LAUNCH, OPERATOR
@@ -70,7 +70,7 @@ def trace(scale, on_device=False):
     for number, (start, owner, length) in enumerate([(12, 2, 1), (40, 1, 7), (80, 4, 2)] * on_device, 11):
         records.append((LAUNCH, "cudaLaunchKernel", 1, start * scale, scale, -1, 0, number, owner))
         records.append((KERNEL, "kernel", 7, (start + 200) * scale, length * scale, -1, 0, number, owner))
-    return Trace(records, [OperatorCall([[2, 2]], "float32", Place())] * len(spans))
+    return StepTrace(records, [OperatorCall([[2, 2]], "float32", Place())] * len(spans))
 
 
 def test_the_totals_leave_out_a_disturbed_step_and_count_each_copy_once():

@@ -76,7 +76,7 @@ class Rewriting:
     after: fx.GraphModule
     editor: Editor
 
-    def parts(self, arguments: Sequence[Any]) -> tuple[Part, Part, list[Any]]:
+    def parts(self, arguments: Sequence[Any]) -> tuple[GraphPart, GraphPart, list[Any]]:
         """The touched operators before and after, and the real values that they take."""
         touched = self.editor.touched
         nodes = [[node for node in side.graph.nodes if node.name in touched] for side in (self.before, self.after)]
@@ -85,10 +85,10 @@ class Rewriting:
         used = [source.name for side in nodes for node in side for source in node.all_input_nodes]
         inputs = [name for name in dict.fromkeys(used + successors) if name not in touched]
         values = _Keeper(self.before, inputs).values(arguments)
-        return Part(nodes[0], inputs, results), Part(nodes[1], inputs, successors), values
+        return GraphPart(nodes[0], inputs, results), GraphPart(nodes[1], inputs, successors), values
 
 
-class Part(nn.Module):
+class GraphPart(nn.Module):
     """Some nodes of a graph. A call drops each result as soon as it can, as the model would; `results` keeps them."""
 
     def __init__(self, nodes: Sequence[fx.Node], inputs: Sequence[str], results: Sequence[str]) -> None:

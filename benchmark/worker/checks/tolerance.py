@@ -24,7 +24,7 @@ _LEAST_AVERAGED = 32  # elements
 _MOST_RANKED = 2**13
 
 
-def nudge_steps(dtype: torch.dtype) -> int:
+def perturbation_steps(dtype: torch.dtype) -> int:
     """Rounding steps by which an input moves. Several, so that whatever rounding can tip over does tip."""
     return 8 if dtype.to_real().itemsize > 2 else 1
 
@@ -60,7 +60,7 @@ class Measured(NamedTuple):
     words: str = ""  # for the way in which they are wrong
 
 
-class Yardstick:
+class Tolerance:
     """For a floating tensor, or a piece of one. `own` is the reference's in its own dtype, and `exact` in float64."""
 
     def __init__(
@@ -68,7 +68,7 @@ class Yardstick:
     ) -> None:
         """`dtype` is the coarsest that it is computed in, and `size` the usual one of the whole tensor."""
         limits, ours = torch.finfo(dtype), _real(own)
-        self._exact, self._steps = ours if exact is own else _real(exact), nudge_steps(dtype)
+        self._exact, self._steps = ours if exact is own else _real(exact), perturbation_steps(dtype)
         self._most, self._most_on_average = _MARGINS[dtype.to_real().itemsize]
         self._places = self._special = None
         if not (ours + self._exact).sum().isfinite():
@@ -86,13 +86,13 @@ class Yardstick:
     def _judged(self, flat: Tensor) -> Tensor:
         return flat if self._places is None else flat[self._places]
 
-    def _allow(self, witness: Tensor, steps: int) -> None:
-        strays = (witness - self._exact).abs_().nan_to_num_(math.inf, math.inf).div_(steps)
+    def _allow(self, rerun_result: Tensor, steps: int) -> None:
+        strays = (rerun_result - self._exact).abs_().nan_to_num_(math.inf, math.inf).div_(steps)
         self._noise.clamp_(min=strays.clamp_(min=_usual(_sample(strays))))
 
-    def allow_for(self, witness: Tensor) -> None:
+    def allow_for(self, rerun_result: Tensor) -> None:
         """The reference's answer on nudged inputs."""
-        self._allow(self._judged(_real(witness)), self._steps)
+        self._allow(self._judged(_real(rerun_result)), self._steps)
 
     def measure(self, actual: Tensor) -> Measured:
         got = _real(actual)
@@ -117,15 +117,15 @@ class Yardstick:
         return Measured(math.inf if count else largest, count, "lacks the reference's infinity")
 
 
-class Exact:
+class ExactMatch:
     """For integers and truth values. Any will do where a right answer has another."""
 
     def __init__(self, own: Tensor, exact: Tensor, is_strict: bool) -> None:
         self._own, self._is_strict = own, is_strict
         self._is_open = own != exact
 
-    def allow_for(self, witness: Tensor) -> None:
-        self._is_open |= False if self._is_strict else self._own != witness
+    def allow_for(self, rerun_result: Tensor) -> None:
+        self._is_open |= False if self._is_strict else self._own != rerun_result
 
     def measure(self, actual: Tensor) -> Measured:
         wrong = (actual != self._own) & ~self._is_open
