@@ -27,6 +27,6 @@ def benchmark_op(benchmark: Any, pytestconfig: pytest.Config) -> Callable[..., A
 
     Or give a function and its arguments: `benchmark_op(torch.mm, a, b, dtype="bf16")`. Returns the pass's result.
     """
-    from benchmark._pytest_timing import time_call
+    from benchmark.worker.pytest_timing import time_call
 
     return partial(time_call, benchmark, pytestconfig)

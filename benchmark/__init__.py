@@ -5,16 +5,16 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from benchmark.core.version import VERSION as __version__
+from benchmark.base.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from benchmark._do_bench import do_bench
     from benchmark.api import ab, advise, bisect, compare, doctor, history, load, model, parse, run, verify
-    from benchmark.core.rungs import rung
-    from benchmark.core.tensor_spec import T
-    from benchmark.report.results import Results
-    from benchmark.rules.spellings import spelling
+    from benchmark.calls.tensor_spec import T
+    from benchmark.commands.overhead.rungs import rung
+    from benchmark.results.public import Results
+    from benchmark.rules.rewrites import spelling
     from benchmark.rules.user_rules import register
+    from benchmark.worker.do_bench import do_bench
 
 __all__ = [
     "Results",
@@ -39,12 +39,12 @@ __all__ = [
 
 # Imported on first use: workers and `--help` load this package too.
 _HOMES = {
-    "T": "core.tensor_spec",
-    "do_bench": "_do_bench",
+    "T": "calls.tensor_spec",
+    "do_bench": "worker.do_bench",
     "register": "rules.user_rules",
-    "rung": "core.rungs",
-    "spelling": "rules.spellings",
-    "Results": "report.results",
+    "rung": "commands.overhead.rungs",
+    "spelling": "rules.rewrites",
+    "Results": "results.public",
 }
 
 
@@ -56,7 +56,7 @@ def __getattr__(name: str) -> Any:
 
 def load_ipython_extension(shell: Any) -> None:
     """For `%load_ext benchmark`, which gives `%opperf` and `%%opperf`."""
-    importlib.import_module(f"{__name__}._notebook").load(shell)
+    importlib.import_module(f"{__name__}.notebook").load(shell)
 
 
 def __dir__() -> list[str]:

@@ -9,24 +9,24 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from benchmark.core.advice import Edits
-from benchmark.core.errors import UsageError
-from benchmark.core.files import StrPath
-from benchmark.core.model_cases import GivenModel
-from benchmark.report.results import Results
-from benchmark.tasks.ab.command import Ab
-from benchmark.tasks.advise.command import Advise
-from benchmark.tasks.bisect.command import Bisect
-from benchmark.tasks.common.command import Command
-from benchmark.tasks.common.objects import Objects, as_arguments, is_name, is_of_torch
-from benchmark.tasks.compare.command import Compare
-from benchmark.tasks.doctor.command import Doctor
-from benchmark.tasks.history.command import History
-from benchmark.tasks.model.command import Model
-from benchmark.tasks.parse.command import DumpWarning, Parse
-from benchmark.tasks.report.command import Report
-from benchmark.tasks.run.command import Run
-from benchmark.tasks.verify.command import Verify
+from benchmark.base.errors import UsageError
+from benchmark.base.files import StrPath
+from benchmark.commands.ab.command import Ab
+from benchmark.commands.advise.command import Advise
+from benchmark.commands.advise.messages import Edits
+from benchmark.commands.bisect.command import Bisect
+from benchmark.commands.compare.command import Compare
+from benchmark.commands.doctor.command import Doctor
+from benchmark.commands.history.command import History
+from benchmark.commands.model.command import Model
+from benchmark.commands.parse.command import DumpWarning, Parse
+from benchmark.commands.report.command import Report
+from benchmark.commands.run.command import Run
+from benchmark.commands.shared.command import Command
+from benchmark.commands.shared.objects import Objects, as_arguments, is_name, is_of_torch
+from benchmark.commands.verify.command import Verify
+from benchmark.models.cases import GivenModel
+from benchmark.results.public import Results
 
 Function = TypeVar("Function", bound=Callable[..., Results])
 
@@ -52,7 +52,7 @@ def _new_objects() -> Objects:
     """A function from `torch.compile` travels as the plain one with its options, and each worker compiles it."""
     if "torch" not in sys.modules:
         return Objects()
-    from benchmark import torch_private
+    from benchmark.base.worker import torch_private
 
     return Objects(reduce=torch_private.taken_apart) if torch_private.DYNAMO in sys.modules else Objects()
 
@@ -168,7 +168,7 @@ def advise(
     advice = Advice._of(command.perform())
 
     def faster(lower_precision: bool) -> Any:
-        from benchmark.worker.advise.faster import of_given
+        from benchmark.commands.advise.worker.faster import of_given
 
         if lower_precision not in command.edits:
             warnings.warn("no change of the module was confirmed, so this is a plain copy", stacklevel=3)

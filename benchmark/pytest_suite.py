@@ -7,13 +7,13 @@ from typing import Any
 import pytest
 
 from benchmark import nd_operations
-from benchmark._pytest_timing import settings_of, time_case
-from benchmark.core.cases import Case
-from benchmark.core.errors import UsageError
-from benchmark.core.messages import Selection
-from benchmark.core.options import choice
-from benchmark.core.settings import PASSES, PRESETS, SETTING_NAMES, Settings
-from benchmark.worker.calls import operators, selection
+from benchmark.base.errors import UsageError
+from benchmark.base.options import choice
+from benchmark.base.settings import PASSES, PRESETS, SETTING_NAMES, Settings
+from benchmark.calls.cases import Case
+from benchmark.calls.worker import operators, selection
+from benchmark.process.messages import Selection
+from benchmark.worker.pytest_timing import settings_of, time_case
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

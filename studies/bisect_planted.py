@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmark.core import git
+from benchmark.base import git
 
 COMMITS = 64
 _CALLS = (

@@ -17,20 +17,20 @@ from pathlib import Path
 
 import benchmark
 from benchmark import nd_operations
-from benchmark.core.call_parser import parse_call
-from benchmark.core.calls import tensors_of
-from benchmark.core.dtypes import dtype_of
-from benchmark.core.messages import Selection
-from benchmark.core.requests import Propose
-from benchmark.core.settings import Launch, Settings
-from benchmark.core.tensor_spec import SPARSE_LAYOUTS, T, strides_of
-from benchmark.core.units import format_time
-from benchmark.core.vocabulary import SuggestionKind
-from benchmark.execute.pool import Pool
-from benchmark.execute.processes import RequestFailed
-from benchmark.report import views
-from benchmark.worker.advise.expressions import python_of, with_named_inputs
-from benchmark.worker.calls import resolve, selection
+from benchmark.base.dtypes import dtype_of
+from benchmark.base.settings import Launch, Settings
+from benchmark.base.units import format_time
+from benchmark.base.vocabulary import SuggestionKind
+from benchmark.calls.parser import parse_call
+from benchmark.calls.tensor_spec import SPARSE_LAYOUTS, T, strides_of
+from benchmark.calls.tree import tensors_of
+from benchmark.calls.worker import resolve, selection
+from benchmark.commands.advise.requests import Propose
+from benchmark.commands.advise.worker.expressions import python_of, with_named_inputs
+from benchmark.process.messages import Selection
+from benchmark.process.pool import Pool
+from benchmark.process.processes import RequestFailed
+from benchmark.results import views
 
 _ELEMENTS = (2**12, 2**21)  # of a case's largest input: overhead binds a smaller one, and memory a larger one
 _MOST_SEARCHED, _LEAST_GAIN = 30, 2

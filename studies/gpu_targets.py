@@ -14,11 +14,12 @@ import torch
 from peers import subject
 
 import benchmark
-from benchmark.core.messages import MARKER
 from benchmark.dumps.windows import split_windows
-from benchmark.execute.profiles import PROFILED_CALLS
-from benchmark.execute.sampling import Rounds
-from benchmark.worker import loading, profiling
+from benchmark.measure.profiles import PROFILED_CALLS
+from benchmark.measure.sampling import Rounds
+from benchmark.measure.worker import profiling
+from benchmark.process.messages import MARKER
+from benchmark.process.worker import loading
 
 HERE = Path(__file__).resolve().parent
 SIZES = (16, 2**20, 2**26)

@@ -14,7 +14,7 @@ from pathlib import Path
 from other_work import BURSTS, beside
 
 import benchmark
-from benchmark.core.settings import PASSES
+from benchmark.base.settings import PASSES
 
 RUNS, FACTOR, PARTS = 20, 1.15, 10
 _FIRST, _LAST = 3, 17  # of the runs at which a step begins, from 0

@@ -15,7 +15,7 @@ from pathlib import Path
 from other_work import SPINNING, beside
 
 import benchmark
-from benchmark.core.stats import percentile
+from benchmark.analysis.stats import percentile
 
 PLANTED = str(Path(__file__).with_name("planted.py"))
 _OPERATORS = ("relu", "tanh", "neg", "exp", "sum", "abs", "sigmoid", "clone", "mean", "sin")

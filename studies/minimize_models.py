@@ -15,9 +15,9 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from benchmark.core.units import format_time
-from benchmark.report.exports import render
-from benchmark.report.loading import load_result
+from benchmark.base.units import format_time
+from benchmark.results.exports import render
+from benchmark.results.loading import load_result
 
 MODELS = {
     "resnet-50": ["hf:microsoft/resnet-50"],

@@ -75,13 +75,13 @@ def slow(graph: fx.GraphModule, examples: Any, options: dict[str, int]) -> Calla
 
 def measure(file: Path, trials: int, controls: int) -> None:
     """Appends a record for each search."""
-    from benchmark.core.rows.common import Environment
-    from benchmark.core.rows.records import from_json
-    from benchmark.report.views.common import machine
-    from benchmark.tasks.minimize.command import Minimize
-    from benchmark.tasks.minimize.minimizer import Minimizer
-    from benchmark.tasks.range.captured import CapturedModel
-    from benchmark.tasks.range.trials import RangeTrials
+    from benchmark.commands.minimize.command import Minimize
+    from benchmark.commands.minimize.minimizer import Minimizer
+    from benchmark.commands.shared.ranges.captured import CapturedModel
+    from benchmark.commands.shared.ranges.trials import RangeTrials
+    from benchmark.results.rows.common import Environment
+    from benchmark.results.rows.records import from_json
+    from benchmark.results.views.common import machine
 
     me = Path(__file__).stem
     command = Minimize.read({"model": f"{me}.net", "backend": "eager", "load": __file__, "ctx": "cpu", "threads": 1})

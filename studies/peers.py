@@ -4,10 +4,10 @@ import torch
 from torch.utils.benchmark import Timer
 
 from benchmark import nd_operations
-from benchmark.core.call_parser import parse_call
-from benchmark.core.cases import Case
-from benchmark.core.settings import Settings
-from benchmark.worker.subjects.call import CallSubject
+from benchmark.base.settings import Settings
+from benchmark.calls.cases import Case
+from benchmark.calls.parser import parse_call
+from benchmark.measure.worker.subjects.call import CallSubject
 
 
 def subject(text: str, device: str = "cpu") -> CallSubject:

@@ -72,9 +72,9 @@ def main() -> None:
 
 def failing_rows(saved: Path) -> dict[str, bool]:
     """Return, for each test that was not skipped, whether it fails the gate for any reason."""
-    from benchmark.core.vocabulary import REGRESSIONS
-    from benchmark.report.loading import load_typed
-    from benchmark.tasks.common.gate import Gate
+    from benchmark.base.vocabulary import REGRESSIONS
+    from benchmark.commands.shared.gate import Gate
+    from benchmark.results.loading import load_typed
 
     gate, rows = Gate(REGRESSIONS, THRESHOLD), load_typed(saved).rows
     return {row.case: bool(gate.objection_to(row)) for row in rows if row.statuses != ["skipped", "skipped"]}

@@ -17,8 +17,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from benchmark.core.settings import PASSES
-from benchmark.core.stats import percentile
+from benchmark.analysis.stats import percentile
+from benchmark.base.settings import PASSES
 
 ROOT = Path(__file__).parent.parent
 RELEASE = "2540b58"

@@ -10,8 +10,8 @@ import argparse
 import tomllib
 from pathlib import Path
 
+from benchmark.base.errors import UsageError
 from benchmark.cli.parser import Parser
-from benchmark.core.errors import UsageError
 
 
 def outcome(snippet: dict) -> str | None:

@@ -8,13 +8,13 @@ Starting a slice costs a long path through Python and torch some microseconds, w
 import statistics
 from dataclasses import replace
 
+from benchmark.base.settings import PASSES, Launch, Settings
+from benchmark.calls.cases import Case
+from benchmark.calls.parser import parse_call
 from benchmark.comparison import stages as ab
-from benchmark.core.call_parser import parse_call
-from benchmark.core.cases import Case
-from benchmark.core.settings import PASSES, Launch, Settings
-from benchmark.execute.jobs import Job, Side
-from benchmark.execute.plan import Plan
-from benchmark.execute.pool import Pool
+from benchmark.measure.jobs import Job, Side
+from benchmark.measure.plan import Plan
+from benchmark.process.pool import Pool
 
 _A = "neg(T([4]))"
 _B = [

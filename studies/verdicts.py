@@ -24,15 +24,15 @@ from pathlib import Path
 from other_work import BURSTS, beside
 
 import benchmark
+from benchmark.analysis.stats import percentile
+from benchmark.base.settings import Launch, Settings
+from benchmark.calls.cases import Case
+from benchmark.calls.parser import parse_call
+from benchmark.commands.shared.comparison_rows import row_of
 from benchmark.comparison import stages as ab
-from benchmark.core.call_parser import parse_call
-from benchmark.core.cases import Case
-from benchmark.core.rows.records import as_json
-from benchmark.core.settings import Launch, Settings
-from benchmark.core.stats import percentile
-from benchmark.execute.jobs import Check, Job, Side
-from benchmark.execute.pool import Pool
-from benchmark.tasks.common.comparison_rows import row_of
+from benchmark.measure.jobs import Check, Job, Side
+from benchmark.process.pool import Pool
+from benchmark.results.rows.records import as_json
 
 PLANTED = str(Path(__file__).with_name("planted.py"))
 TRIALS, PLANTED_TRIALS = 150, 50  # of each part, once idle and once under load

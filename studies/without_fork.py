@@ -7,7 +7,7 @@ import sys
 import time
 
 import benchmark
-from benchmark.execute import processes
+from benchmark.process import processes
 
 if __name__ == "__main__":
     processes.CAN_FORK, start = False, time.perf_counter()

@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import pytest
 
-from benchmark.core import git
-from benchmark.core.settings import Launch
-from benchmark.execute import pool, processes, speed
-from benchmark.execute.sampling import BestTimes
-from benchmark.tasks.run import command as run_command
+from benchmark.base import git
+from benchmark.base.settings import Launch
+from benchmark.commands.run import command as run_command
+from benchmark.measure import speed
+from benchmark.measure.sampling import BestTimes
+from benchmark.process import pool, processes
 
 # Spinning OpenMP threads make a busy machine crawl, and no test needs them by default.
 os.environ.setdefault("OMP_NUM_THREADS", "1")

@@ -13,28 +13,35 @@ PACKAGE = Path(__file__).parents[1] / "benchmark"
 
 # From the top. A part imports from itself and from lower floors; the ways in may also import each other.
 FLOORS = [
-    {"__init__", "opperf", "api", "cli", "utils", "pytest_suite", "_pytest_timing", "_notebook", "_do_bench"},
-    {"tasks"},
-    {"report"},
+    {"__init__", "opperf", "api", "cli", "utils", "pytest_suite", "notebook", "worker"},
+    {"commands"},
+    {"results"},
     {"comparison"},
-    {"execute"},
-    {"worker"},
-    {"backends", "nd_operations"},
-    {"kernels"},
+    {"correctness"},
+    {"measure"},
+    {"process"},
+    {"models"},
     {"dumps"},
     {"rules"},
-    {"torch_private"},
-    {"core"},
+    {"calls"},
+    {"analysis"},
+    {"base"},
 ]
 FLOOR_OF = {part: number for number, parts in enumerate(FLOORS) for part in parts}
-PARENTS_SIDE = {"tasks", "report", "comparison", "execute", "dumps", "rules", "core"}
-WORKERS_SIDE = {"worker", "backends", "nd_operations", "kernels", "torch_private"}
+# These run in a worker, as the `worker/` folders do. Such code builds on devices, calls and timers in another order
+# than the parent's, so it only has to stay below the commands, and free of circles.
+WORKERS_PARTS = {"backends", "nd_operations", "kernels"}
+TORCH_PRIVATE = "base.worker.torch_private"
+# They run in the user's own process, and may need what the parent does.
+IN_THE_CALLER = {"worker.do_bench", "worker.pytest_timing", "worker.signatures"}
 
 # When a category's `run_*` function is called.
 UPWARD = {("nd_operations._runner", "utils"), ("nd_operations._runner", "utils._running")}
 # Loaded only once their packages are needed.
-OWN_PACKAGES = {"kernels._triton": ["triton"], "worker.pytest_session": ["pytest", "pytest_benchmark"]}
-OWN_PACKAGES |= {f"worker.triton.{name}": ["triton", "numpy"] for name in ("addresses", "offsets", "stand_ins")}
+OWN_PACKAGES = {"kernels._triton": ["triton"], "measure.worker.pytest_session": ["pytest", "pytest_benchmark"]}
+OWN_PACKAGES |= {
+    f"correctness.worker.triton.{name}": ["triton", "numpy"] for name in ("addresses", "offsets", "stand_ins")
+}
 
 # With a leading underscore, but no secret of torch's.
 ATEN_OPERATORS = {"_foreach_norm", "_foreach_zero_", "_indices", "_int_mm", "_nnz", "_to_copy", "_values"}
@@ -90,11 +97,24 @@ def own_imports(modules, module, walk=ast.walk):
     return {other for other in found - {module} if (module, other) not in UPWARD}
 
 
+def is_of_a_worker(module):
+    return "worker" in module.split(".") or part_of(module) in WORKERS_PARTS
+
+
 def upward(modules):
     for module in modules:
+        ours = FLOOR_OF.get(part_of(module), FLOOR_OF["results"])
+        ours = min(ours, FLOOR_OF["results"]) if is_of_a_worker(module) else ours
         for other in own_imports(modules, module):
-            ours, theirs = FLOOR_OF[part_of(module)], FLOOR_OF[part_of(other)]
-            if part_of(module) != part_of(other) and (theirs < ours or theirs == ours > 0):
+            if FLOOR_OF.get(part_of(other), ours) < ours:
+                yield f"{module} imports {other}"
+
+
+def across_commands(modules):
+    for module in modules:
+        for other in own_imports(modules, module):
+            ours, theirs = module.split(".")[:2], other.split(".")[:2]
+            if ours[0] == theirs[0] == "commands" and theirs[1:] not in (ours[1:], ["shared"], []):
                 yield f"{module} imports {other}"
 
 
@@ -108,16 +128,16 @@ def circles(modules):
 
 
 def torch_in_the_parent(modules):
+    """The ways in may import a worker's code, for what runs in the caller's process."""
     for module in modules:
-        if part_of(module) in PARENTS_SIDE:
+        if not is_of_a_worker(module):
             yield from (f"{module} imports {name}" for name in imported(modules[module]) if part_of(name) == "torch")
-            yield from (
-                f"{module} imports {one}" for one in own_imports(modules, module) if part_of(one) in WORKERS_SIDE
-            )
+        if not is_of_a_worker(module) and FLOOR_OF[part_of(module)]:
+            yield from (f"{module} imports {one}" for one in own_imports(modules, module) if is_of_a_worker(one))
 
 
 def packages_in_a_worker(modules):
-    pending = ["__init__", *(module for module in modules if part_of(module) in WORKERS_SIDE)]
+    pending = ["__init__", *(module for module in modules if is_of_a_worker(module) and module not in IN_THE_CALLER)]
     seen = set()
     while pending:
         if (module := pending.pop()) in seen:
@@ -163,7 +183,7 @@ def reached(tree):
 
 def private_names(modules):
     """Types are not known here, so any private attribute counts as torch's unless the package itself defines it."""
-    others = {module: tree for module, tree in modules.items() if module != "torch_private"}
+    others = {module: tree for module, tree in modules.items() if module != TORCH_PRIVATE}
     known = OF_PYTHON.union(OF_PYTEST_BENCHMARK, OF_TRITON, *map(defined, others.values()))
     for module, tree in others.items():
         paths, texts, attributes = reached(tree)
@@ -172,7 +192,9 @@ def private_names(modules):
         yield from (f"{module} uses {word}" for word in words - ATEN_OPERATORS if is_private(word))
 
 
-@pytest.mark.parametrize("check", [upward, circles, torch_in_the_parent, packages_in_a_worker, private_names])
+@pytest.mark.parametrize(
+    "check", [upward, across_commands, circles, torch_in_the_parent, packages_in_a_worker, private_names]
+)
 def test_the_source_keeps_the_rule(check):
     assert sorted(check(sources())) == []
 
@@ -180,20 +202,22 @@ def test_the_source_keeps_the_rule(check):
 @pytest.mark.parametrize(
     ("check", "module", "line", "named"),
     [
-        (upward, "core.units", "def f(): from benchmark.report import text", "report.text"),
+        (upward, "base.units", "def f(): from benchmark.results import text", "results.text"),
         (upward, "rules.rule", "import benchmark.dumps.records", "dumps.records"),
-        (upward, "worker.timer", "from benchmark import run", "__init__"),
-        (circles, "worker.host", "if TYPE_CHECKING: from benchmark.worker.devices import Device", "worker.devices"),
-        (circles, "worker.checks.accuracy", "from benchmark.worker.subjects.base import Subject", "worker.subjects"),
+        (upward, "measure.worker.timer", "from benchmark import run", "__init__"),
+        (upward, "measure.worker.timer", "from benchmark.commands.advise import messages", "commands.advise"),
+        (across_commands, "commands.ab.command", "from benchmark.commands.run.command import Run", "commands.run"),
+        (across_commands, "commands.shared.gate", "from benchmark.commands.ab import command", "commands.ab"),
+        (circles, "process.worker.host", "if TYPE_CHECKING: import benchmark.process.worker.devices", "devices"),
         (torch_in_the_parent, "dumps.live", "def f(): import torch.profiler", "torch.profiler"),
-        (torch_in_the_parent, "execute.pool", "from benchmark.worker import host", "worker.host"),
-        (torch_in_the_parent, "rules.rule", "from benchmark import torch_private", "torch_private"),
+        (torch_in_the_parent, "process.pool", "from benchmark.process.worker import host", "worker.host"),
+        (torch_in_the_parent, "rules.rule", "from benchmark.base.worker import torch_private", "torch_private"),
         (packages_in_a_worker, "dumps.records", "import numpy", "numpy"),
-        (private_names, "worker.timer", "from torch.utils import _pytree", "_pytree"),
-        (private_names, "worker.timer", "torch._C.DispatchKey", "_C"),
-        (private_names, "worker.timer", "tensor._version", "_version"),
-        (private_names, "worker.timer", "getattr(target, '_schema', None)", "_schema"),
-        (private_names, "worker.timer", "importlib.import_module('torch._dynamo')", "_dynamo"),
+        (private_names, "measure.worker.timer", "from torch.utils import _pytree", "_pytree"),
+        (private_names, "measure.worker.timer", "torch._C.DispatchKey", "_C"),
+        (private_names, "measure.worker.timer", "tensor._version", "_version"),
+        (private_names, "measure.worker.timer", "getattr(target, '_schema', None)", "_schema"),
+        (private_names, "measure.worker.timer", "importlib.import_module('torch._dynamo')", "_dynamo"),
     ],
 )
 def test_a_planted_violation_is_found(check, module, line, named):

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from benchmark.calls.parser import parse_call
 from benchmark.cli.parser import Parser
-from benchmark.core.call_parser import parse_call
 from benchmark.rules.user_rules import USER_RULES
 
 ROOT = Path(__file__).parent.parent

@@ -1,7 +1,8 @@
 """Ways to run a call or an FX graph: one module a backend, each with a function `backend(options)`. Private.
 
-A backend is a function from a `LoweringRequest` to a `Lowered`. It compiles all that the examples need before it returns, under
-the caller's grad mode and thread count. It raises `Unsupported`, with the reason and the cure, for what it cannot run.
+A backend is a function from a `LoweringRequest` to a `Lowered`. It compiles all that the examples need before it
+returns, under the caller's grad mode and thread count. It raises `Unsupported`, with the reason and the fix, for what
+it cannot run.
 """
 
 from __future__ import annotations
@@ -12,8 +13,8 @@ from collections.abc import Mapping
 from types import ModuleType
 
 from benchmark.backends.interface import Backend, Lowered, LoweringRequest, Source, no_options
-from benchmark.core.backend_names import split_backend
-from benchmark.torch_private import AOT_AUTOGRAD, DYNAMO, EXPORT
+from benchmark.base.backend_names import split_backend
+from benchmark.base.worker.torch_private import AOT_AUTOGRAD, DYNAMO, EXPORT
 
 __all__ = ["Backend", "Lowered", "LoweringRequest", "Source", "compiles_on_call", "find", "forget", "import_compiler"]
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from benchmark import torch_private
 from benchmark.backends import exporting, inductor, store, toolchain
 from benchmark.backends.interface import Backend, Lowered, LoweringRequest, require_plain
+from benchmark.base.worker import torch_private
 
 
 def backend(options: Mapping[str, Any]) -> Backend:

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from benchmark import torch_private
 from benchmark.backends import toolchain
 from benchmark.backends.interface import Backend, Lowered, LoweringRequest
-from benchmark.core.errors import Unsupported, UsageError, describe, unknown
-from benchmark.core.vocabulary import Flag
+from benchmark.base.errors import Unsupported, UsageError, describe, unknown
+from benchmark.base.vocabulary import Flag
+from benchmark.base.worker import torch_private
 
 # Dynamo runs a function eagerly, and only logs it, once it has compiled it 8 times.
 _MOST_COMPILATIONS = 2**20

@@ -12,9 +12,9 @@ import torch
 from torch.export import Dim, ExportedProgram
 
 from benchmark.backends.interface import Arguments, Lowered, LoweringRequest, distinct, per_shape, signature
-from benchmark.core.errors import Unsupported, one_line
-from benchmark.core.vocabulary import Flag
-from benchmark.torch_private import pytree, tree_tensors
+from benchmark.base.errors import Unsupported, one_line
+from benchmark.base.vocabulary import Flag
+from benchmark.base.worker.torch_private import pytree, tree_tensors
 
 
 class _OnTensors(torch.nn.Module):

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from benchmark import torch_private
 from benchmark.backends import compiled
 from benchmark.backends.interface import Backend, Lowered, LoweringRequest
-from benchmark.core.errors import UsageError, one_line, unknown
-from benchmark.core.vocabulary import Flag
+from benchmark.base.errors import UsageError, one_line, unknown
+from benchmark.base.vocabulary import Flag
+from benchmark.base.worker import torch_private
 
 # Recorded even when they are not named, because environment variables can switch them on.
 _ALWAYS_RECORDED = ("freezing", "max_autotune", "cpp_wrapper")

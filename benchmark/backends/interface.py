@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmark.core.errors import Unsupported, UsageError
-from benchmark.core.vocabulary import Flag
-from benchmark.torch_private import pytree
+from benchmark.base.errors import Unsupported, UsageError
+from benchmark.base.vocabulary import Flag
+from benchmark.base.worker.torch_private import pytree
 
 Arguments = tuple[Any, ...]
 

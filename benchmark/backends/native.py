@@ -12,9 +12,9 @@ from torch import fx
 
 from benchmark import kernels
 from benchmark.backends.interface import Backend, Lowered, LoweringRequest, Source, no_options
-from benchmark.core.errors import Unsupported
+from benchmark.base.errors import Unsupported
+from benchmark.base.worker.torch_private import OpOverload, tree_tensors
 from benchmark.kernels import _build, plain
-from benchmark.torch_private import OpOverload, tree_tensors
 
 _PLAIN: dict[str, Callable[..., Any]] = {name: getattr(plain, name) for name in ("signed_log1p", "stick", "unstick")}
 

@@ -23,8 +23,8 @@ from benchmark.backends.interface import (
     require_plain,
 )
 from benchmark.backends.ndarray_spellings import SPELLINGS, USES_BLAS, Operand, array_type
-from benchmark.core.errors import Unsupported, one_line
-from benchmark.torch_private import OpOverload, named_arguments, pytree, schema_of, tree_tensors
+from benchmark.base.errors import Unsupported, one_line
+from benchmark.base.worker.torch_private import OpOverload, named_arguments, pytree, schema_of, tree_tensors
 
 _NAME = "numpy"
 _LONGEST_NESTED = 400  # characters, which keeps far below the depth that Python can parse

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from benchmark.core.errors import Unsupported
+from benchmark.base.errors import Unsupported
 
 USES_BLAS = re.compile(r"np\.(matmul|dot|inner|einsum|linalg)")
 _DTYPES = "float16 float32 float64 complex64 complex128 int8 int16 int32 int64 uint8 uint16 uint32 uint64 bool"

@@ -20,8 +20,8 @@ from benchmark.backends.interface import (
     require_packages,
     require_plain,
 )
-from benchmark.core.errors import Unsupported, one_line, unknown
-from benchmark.torch_private import tree_tensors
+from benchmark.base.errors import Unsupported, one_line, unknown
+from benchmark.base.worker.torch_private import tree_tensors
 
 _NAME = "onnxruntime"
 _PACKAGES = ("onnxruntime", "onnx", "onnxscript")

@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmark.core.files import cache_folder
+from benchmark.base.files import cache_folder
 
 
 def place(kind: str, content: object, suffix: str) -> Path:

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from benchmark import torch_private
 from benchmark.backends import store
-from benchmark.core.errors import Unsupported, one_line
+from benchmark.base.errors import Unsupported, one_line
+from benchmark.base.worker import torch_private
 from benchmark.kernels import _build
 
 

@@ -7,14 +7,14 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from benchmark.base.errors import UsageError, one_line, unknown
+from benchmark.base.progress import silence, tell
 from benchmark.cli.parser import Parser
-from benchmark.core.errors import UsageError, one_line, unknown
-from benchmark.core.results import Result
-from benchmark.execute.progress import silence, tell
-from benchmark.report.exports import format_of, render
-from benchmark.tasks import COMMANDS
-from benchmark.tasks.common.command import Command, Interrupted
-from benchmark.tasks.common.destination import Unsaved
+from benchmark.commands import COMMANDS
+from benchmark.commands.shared.command import Command, Interrupted
+from benchmark.commands.shared.destination import Unsaved
+from benchmark.results.exports import format_of, render
+from benchmark.results.result import Result
 
 _INTERRUPTED = 130
 

@@ -9,11 +9,11 @@ import re
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from benchmark.core.errors import UsageError, unknown
-from benchmark.core.options import Option
-from benchmark.core.settings import SETTINGS
-from benchmark.core.version import VERSION
-from benchmark.tasks.common.command import Command
+from benchmark.base.errors import UsageError, unknown
+from benchmark.base.options import Option
+from benchmark.base.settings import SETTINGS
+from benchmark.base.version import VERSION
+from benchmark.commands.shared.command import Command
 
 _SETTINGS = "settings (comma lists multiply)"
 _NEGATION = re.compile(
@@ -26,7 +26,7 @@ class Parser(argparse.ArgumentParser):
     """Reports a mistake in one line."""
 
     def __init__(self, name: str) -> None:
-        self.kind: type[Command] = getattr(importlib.import_module(f"benchmark.tasks.{name}.command"), name.title())
+        self.kind: type[Command] = getattr(importlib.import_module(f"benchmark.commands.{name}.command"), name.title())
         formatter = argparse.RawDescriptionHelpFormatter
         super().__init__(
             f"opperf {name}", None, inspect.getdoc(self.kind), formatter_class=formatter, allow_abbrev=False

@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from benchmark.core.units import format_bytes, format_time
-from benchmark.core.vocabulary import Flag
-from benchmark.execute.jobs import PassRecord, SideRecord
-from benchmark.execute.round_checks import LEAST_REACTIONS, bytes_to_move
+from benchmark.base.units import format_bytes, format_time
+from benchmark.base.vocabulary import Flag
+from benchmark.measure.jobs import PassRecord, SideRecord
+from benchmark.measure.round_checks import LEAST_REACTIONS, bytes_to_move
 
 # How much more than the other side a side must lose on new values, from LEAST_REACTIONS and from fewer. Caches and
 # branch predictors that have learnt the old values explain less.

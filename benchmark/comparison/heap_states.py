@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from benchmark.core.stats import LogRatio
-from benchmark.core.verdicts import verdict
-from benchmark.core.vocabulary import CHANGES, Verdict
+from benchmark.analysis.stats import LogRatio
+from benchmark.analysis.verdicts import verdict
+from benchmark.base.vocabulary import CHANGES, Verdict
 
 
 class HeapVerdict(NamedTuple):

@@ -13,22 +13,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from benchmark.analysis import noise
+from benchmark.analysis.metrics import CPU, INSTRUCTIONS, METRICS, OP, WALL, Metric
+from benchmark.analysis.slices import by_round, round_ratios
+from benchmark.analysis.stats import CONFIDENCE, LogRatio, across_layouts, log, paired
+from benchmark.analysis.verdicts import NO_INTERVAL, verdict, verdict_on_counts
+from benchmark.base.publishing import public_text
+from benchmark.base.vocabulary import Agreement, Flag, Status, Verdict
 from benchmark.comparison import guards
 from benchmark.comparison.heap_states import verdict_in_both
 from benchmark.comparison.outcomes import SideStatus, unmeasured
 from benchmark.comparison.two_times import JudgedTime, disagreement, weight_of
-from benchmark.core import noise
-from benchmark.core.commands import public_text
-from benchmark.core.messages import Agreement
-from benchmark.core.metrics import CPU, INSTRUCTIONS, METRICS, OP, WALL, Metric
-from benchmark.core.slices import by_round, round_ratios
-from benchmark.core.stats import CONFIDENCE, LogRatio, across_layouts, log, paired
-from benchmark.core.verdicts import NO_INTERVAL, verdict, verdict_on_counts
-from benchmark.core.vocabulary import Flag, Status, Verdict
-from benchmark.execute.conditions import allocate_alike
-from benchmark.execute.jobs import Check, Counted, Job, Measurement, PassRecord, SideRecord
-from benchmark.execute.plan import Plan
-from benchmark.execute.trust import WITHHELD
+from benchmark.measure.conditions import allocate_alike
+from benchmark.measure.jobs import Check, Counted, Job, Measurement, PassRecord, SideRecord
+from benchmark.measure.plan import Plan
+from benchmark.measure.trust import WITHHELD
 
 _FLAGS_OF_THE_CALL = (Flag.MAKES_INPUTS, Flag.UNCONVERTED, Flag.TF32)
 _LEAST_PROCESSES = 3  # that an interval can rest on
@@ -309,6 +308,9 @@ def _guarded(comparison: Comparison, plan: Plan) -> Comparison:
 
 def _withheld(comparison: Comparison) -> Comparison:
     """Lone threads suffer alike, which spares the ratio, and a short call mostly runs unbroken. Several do neither."""
+    if comparison.other_time and comparison.criteria.metric is OP:  # a busy host spoils only the elapsed time
+        elapsed = _withheld(comparison.other_time)
+        return replace(comparison, other_time=elapsed) if elapsed.ratio else elapsed
     sides, (x, y) = (comparison.a, comparison.b), comparison.amounts
     if not x or comparison.criteria.metric.is_counted or any(side.is_oversubscribed for side in sides):
         return comparison

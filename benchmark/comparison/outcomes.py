@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from benchmark.core.vocabulary import Status, Verdict
+from benchmark.base.vocabulary import Status, Verdict
 
 # By the status of B, where A has a time. Any other status is a failure.
 _WITHOUT_B: dict[str, Verdict] = {

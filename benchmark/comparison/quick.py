@@ -10,15 +10,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from benchmark.analysis.slices import Slice
+from benchmark.analysis.stats import log
 from benchmark.comparison.judging import Comparison, Criteria, compare_passes
 from benchmark.comparison.stages import plan_for_criteria
-from benchmark.core.slices import Slice
-from benchmark.core.stats import log
-from benchmark.execute.jobs import Job, Measurement
-from benchmark.execute.measuring import measure_all
-from benchmark.execute.plan import Plan
-from benchmark.execute.pool import Pool
-from benchmark.execute.sampling import Conditions, Rounds, Slices
+from benchmark.measure.jobs import Job, Measurement
+from benchmark.measure.measuring import measure_all
+from benchmark.measure.plan import Plan
+from benchmark.measure.sampling import Conditions, Rounds, Slices
+from benchmark.process.pool import Pool
 
 _MOST_ROUNDS = 48
 QUICK = Plan(

@@ -12,19 +12,19 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
+from benchmark.analysis.metrics import CPU, INSTRUCTIONS, METRICS, OP
+from benchmark.analysis.stats import CONFIDENCE, corrected, log
+from benchmark.analysis.verdicts import is_plain_noise
+from benchmark.base.vocabulary import Verdict
 from benchmark.comparison.judging import Comparison, Criteria, compare_passes, criteria_for
-from benchmark.core.metrics import CPU, INSTRUCTIONS, METRICS, OP
-from benchmark.core.model_cases import ModelCase
-from benchmark.core.stats import CONFIDENCE, corrected, log
-from benchmark.core.verdicts import is_plain_noise
-from benchmark.core.vocabulary import Verdict
-from benchmark.execute.jobs import Job, Measurement
-from benchmark.execute.measuring import measure
-from benchmark.execute.plan import Plan
-from benchmark.execute.pool import Pool
-from benchmark.execute.probes import CpuTime, Instructions, MemoryAndWork
-from benchmark.execute.profiles import OperatorTimes
-from benchmark.execute.sampling import Rounds, Slices
+from benchmark.measure.jobs import Job, Measurement
+from benchmark.measure.measuring import measure
+from benchmark.measure.plan import Plan
+from benchmark.measure.probes import CpuTime, Instructions, MemoryAndWork
+from benchmark.measure.profiles import OperatorTimes
+from benchmark.measure.sampling import Rounds, Slices
+from benchmark.models.cases import ModelCase
+from benchmark.process.pool import Pool
 
 THRESHOLD = 0.03
 SCREENING = Plan(

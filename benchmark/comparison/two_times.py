@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from benchmark.core.metrics import OP
-from benchmark.core.vocabulary import CHANGES, Verdict
+from benchmark.analysis.metrics import OP
+from benchmark.base.vocabulary import CHANGES, Verdict
 
 
 class JudgedTime(NamedTuple):

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmark.core.calls import Call, Symbol
-from benchmark.core.errors import UsageError
-from benchmark.core.tensor_spec import T, strides_of
+from benchmark.base.errors import UsageError
+from benchmark.calls.tensor_spec import T, strides_of
+from benchmark.calls.tree import Call, Symbol
 from benchmark.dumps.events import Inputs
 from benchmark.dumps.records import CPP_DTYPES
 

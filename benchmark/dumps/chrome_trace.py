@@ -11,7 +11,7 @@ from typing import Annotated, Any, Generic, TypeVar
 import msgspec
 import numpy as np
 
-from benchmark.core.units import plural
+from benchmark.base.units import plural
 from benchmark.dumps.events import DTYPES, Column, Events, Inputs, Numbering
 from benchmark.dumps.json_list import ListReader
 from benchmark.dumps.records import ANNOTATION, DROPPED, KERNEL, LAUNCH, OPERATOR, UNSORTED

@@ -9,7 +9,7 @@ import re
 from collections import Counter
 from dataclasses import replace
 
-from benchmark.core.errors import UsageError
+from benchmark.base.errors import UsageError
 from benchmark.dumps.arguments import declarations
 from benchmark.dumps.roles import ACCUMULATE_GRAD
 from benchmark.dumps.text_table import Line

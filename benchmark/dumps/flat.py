@@ -7,8 +7,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from benchmark.core.errors import UsageError
-from benchmark.core.units import format_time
+from benchmark.base.errors import UsageError
+from benchmark.base.units import format_time
 from benchmark.dumps import records, roles, table_remarks
 from benchmark.dumps.attribution import name_of, name_of_node
 from benchmark.dumps.cut_names import CUT, completed

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from benchmark.core.errors import one_line
-from benchmark.core.units import plural
+from benchmark.base.errors import one_line
+from benchmark.base.units import plural
 from benchmark.dumps import records, roles
 from benchmark.dumps.attribution import Attribution
 from benchmark.dumps.events import Events

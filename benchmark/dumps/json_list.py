@@ -9,8 +9,8 @@ from decimal import Decimal
 
 import msgspec
 
-from benchmark.core.errors import UsageError, one_line
-from benchmark.core.units import format_bytes, plural
+from benchmark.base.errors import UsageError, one_line
+from benchmark.base.units import format_bytes, plural
 from benchmark.dumps.streams import PIECE_BYTES
 
 MAX_EVENT_BYTES = 64 * 10**6

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmark.core.errors import UsageError
-from benchmark.core.garbage import without_collection
+from benchmark.base.errors import UsageError
+from benchmark.base.garbage import without_collection
 from benchmark.dumps.events import Events, Inputs, from_records
 from benchmark.dumps.records import input_shapes, raw_events
 

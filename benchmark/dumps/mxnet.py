@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from benchmark.core.errors import UsageError
-from benchmark.core.units import plural
+from benchmark.base.errors import UsageError
+from benchmark.base.units import plural
 from benchmark.dumps import prefixes
 from benchmark.dumps.events import Events
 from benchmark.dumps.nesting import outermost_of

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import IO, Any
 
-from benchmark.core.errors import UsageError
-from benchmark.core.files import decode
-from benchmark.core.units import format_bytes, plural
+from benchmark.base.errors import UsageError
+from benchmark.base.files import decode
+from benchmark.base.units import format_bytes, plural
 from benchmark.dumps import flat, live, mxnet, prefixes, streams, text_table, timeline
 from benchmark.dumps.attribution import Attribution, attribute
 from benchmark.dumps.events import Events

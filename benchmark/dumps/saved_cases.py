@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from benchmark.core.case_files import ORDER
-from benchmark.core.errors import UsageError, one_line
+from benchmark.base.errors import UsageError, one_line
+from benchmark.calls.case_files import ORDER
 from benchmark.dumps.arguments import Undescribed, call_of
 from benchmark.dumps.attribution import Attribution, attribute
 from benchmark.dumps.events import Column, Events

@@ -9,8 +9,8 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-from benchmark.core.errors import UsageError
-from benchmark.core.units import format_bytes
+from benchmark.base.errors import UsageError
+from benchmark.base.units import format_bytes
 
 # Large enough that Python's work a piece is nothing, small enough that a piece's events stay in the cache.
 PIECE_BYTES = 1 << 20

@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from benchmark.core.results import PlainRow
-from benchmark.core.units import format_time, plural
+from benchmark.base.units import format_time, plural
 
 PASSES = ("forward", "backward")
 CLOCKS = ("cpu", "device")
@@ -40,7 +39,7 @@ class Summary:
             return self.overlapping[clock]
         return _sum([cell[f"{clock}_us"] for passes in self.cells.values() for cell in passes.values()])
 
-    def rows(self) -> list[PlainRow]:
+    def rows(self) -> list[dict[str, Any]]:
         """The costliest operator first, by device time if there is any, and its shapes or kernels likewise.
 
         Places are ranked each by itself.
@@ -48,7 +47,7 @@ class Summary:
         totals = {clock: None if clock in self.overlapping else self.total(clock) for clock in CLOCKS}
         rows = []
         for (op, detail), passes in self.cells.items():
-            row: PlainRow = {"op": op, **({self.by: detail} if self.by else {})}
+            row: dict[str, Any] = {"op": op, **({self.by: detail} if self.by else {})}
             row |= {name: _with_means(passes[name]) if name in passes else None for name in PASSES}
             for clock, total in totals.items():
                 time = _sum([cell[f"{clock}_us"] for cell in passes.values()])
@@ -58,7 +57,7 @@ class Summary:
         for row in rows:
             of_op[row["op"]] = [a + b for a, b in zip(of_op.get(row["op"], (0, 0)), _cost(row), strict=True)]
 
-        def place(row: PlainRow) -> tuple[Any, ...]:
+        def place(row: dict[str, Any]) -> tuple[Any, ...]:
             op = row["op"]
             detail = row.get(self.by or "") or ""
             first = _cost(row) if self.by == "place" else of_op[op]
@@ -83,7 +82,7 @@ def no_kernels_note(launches: int) -> str:
     )
 
 
-def _cost(row: PlainRow) -> list[float]:
+def _cost(row: dict[str, Any]) -> list[float]:
     return [-sum(row[name][key] or 0 for name in PASSES if row[name]) for key in ("device_us", "cpu_us")]
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from benchmark.core.errors import one_line
-from benchmark.core.units import format_time
+from benchmark.base.errors import one_line
+from benchmark.base.units import format_time
 from benchmark.dumps.cut_names import CUT
 from benchmark.dumps.summary import UNATTRIBUTED, Summary
 from benchmark.dumps.text_table import Line

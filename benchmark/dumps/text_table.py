@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from benchmark.core.units import plural
+from benchmark.base.units import plural
 from benchmark.dumps import prefixes, writers
 
 _TIME = r"\d{1,18}(?:\.\d{1,18})?(?:e[-+]?\d+)? ?(?:[nuµμm]?s)"

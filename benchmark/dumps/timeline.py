@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmark.core.errors import UsageError
-from benchmark.core.units import plural
+from benchmark.base.errors import UsageError
+from benchmark.base.units import plural
 from benchmark.dumps import gaps, roles
 from benchmark.dumps.attribution import Attribution
 from benchmark.dumps.events import Column, Events, Numbering

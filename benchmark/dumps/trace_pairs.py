@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from benchmark.core.units import plural
+from benchmark.base.units import plural
 from benchmark.dumps.events import Events
 from benchmark.dumps.nesting import outermost_of
 from benchmark.dumps.records import DROPPED, KERNEL

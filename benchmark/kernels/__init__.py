@@ -7,7 +7,7 @@ import importlib.util
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from benchmark.core.errors import Unsupported
+from benchmark.base.errors import Unsupported
 
 if TYPE_CHECKING:
     import torch

@@ -19,8 +19,8 @@ from types import ModuleType
 
 import torch
 
-from benchmark.core.errors import Unsupported, one_line
-from benchmark.core.files import cache_folder
+from benchmark.base.errors import Unsupported, one_line
+from benchmark.base.files import cache_folder
 
 SOURCES = Path(__file__).with_name("csrc")
 _MODULE = "opperf_kernels"

@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from benchmark.core.calls import Call
-from benchmark.core.tensor_spec import T, Values
+from benchmark.calls.tensor_spec import T, Values
+from benchmark.calls.tree import Call
 from benchmark.rules.default_params import BEYOND_CACHE, COSTLY, INT64, OPPERF, SMALL, TINY, VERY_COSTLY, Sizes, sized
 from benchmark.rules.rule import Cases, args
 

@@ -1,6 +1,6 @@
 """Activation functions and the softmax family."""
 
-from benchmark.core.tensor_spec import T
+from benchmark.calls.tensor_spec import T
 from benchmark.nd_operations._declaring import FIRST_STAGE, in_place, nhwc
 from benchmark.nd_operations._runner import category_runner
 from benchmark.rules.default_params import BEYOND_CACHE, GPU, INT64, MEDIUM, OPPERF, SMALL, TINY, Sizes, sized, tensors

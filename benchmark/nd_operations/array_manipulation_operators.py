@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from benchmark.core.calls import Call
-from benchmark.core.tensor_spec import T
+from benchmark.calls.tensor_spec import T
+from benchmark.calls.tree import Call
 from benchmark.nd_operations._declaring import VIEW, by_size
 from benchmark.nd_operations._runner import category_runner
 from benchmark.rules.default_params import COSTLY, MEDIUM, OPPERF, TINY, VERY_COSTLY, Sizes, sized, tensors

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmark.core.calls import Call
-from benchmark.core.tensor_spec import T, Values
+from benchmark.calls.tensor_spec import T, Values
+from benchmark.calls.tree import Call
 from benchmark.nd_operations._declaring import FIRST_STAGE, WEIGHTS, argument, at, listed, nhwc
 from benchmark.nd_operations._runner import category_runner
 from benchmark.rules.default_params import BEYOND_CACHE, GPU, INT64, OPPERF, SMALL, TINY, Shape, Sizes, sized, tensors

@@ -1,6 +1,6 @@
 """Element-wise operators of two or three tensors: equal shapes, broadcast, and with a Python scalar."""
 
-from benchmark.core.tensor_spec import T
+from benchmark.calls.tensor_spec import T
 from benchmark.nd_operations._declaring import in_place
 from benchmark.nd_operations._runner import category_runner
 from benchmark.rules.default_params import BEYOND_CACHE, COSTLY, MEDIUM, OPPERF, VERY_COSTLY, sized, tensors

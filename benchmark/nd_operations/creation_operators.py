@@ -7,9 +7,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from benchmark.core.calls import Symbol
-from benchmark.core.messages import Agreement
-from benchmark.core.tensor_spec import T
+from benchmark.base.vocabulary import Agreement
+from benchmark.calls.tensor_spec import T
+from benchmark.calls.tree import Symbol
 from benchmark.nd_operations._declaring import VIEW, by_size, in_place
 from benchmark.nd_operations._runner import category_runner
 from benchmark.rules.default_params import COSTLY, OPPERF, STREAMING, VERY_COSTLY, Sizes, sized, tensors

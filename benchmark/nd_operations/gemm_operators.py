@@ -2,8 +2,8 @@
 
 import math
 
-from benchmark.core.calls import Call
-from benchmark.core.tensor_spec import T
+from benchmark.calls.tensor_spec import T
+from benchmark.calls.tree import Call
 from benchmark.nd_operations._declaring import by_size, elements, shape_of
 from benchmark.nd_operations._runner import category_runner
 from benchmark.rules.default_params import BEYOND_CACHE, COSTLY, GPU, INT64, OPPERF, SMALL, TINY, Sizes

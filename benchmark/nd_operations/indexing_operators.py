@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from benchmark.core.calls import Call, Index
-from benchmark.core.tensor_spec import T
+from benchmark.calls.tensor_spec import T
+from benchmark.calls.tree import Call, Index
 from benchmark.nd_operations._declaring import SLOW, argument, by_size, elements, shape_of
 from benchmark.nd_operations._runner import category_runner
 from benchmark.rules.default_params import BEYOND_CACHE, COSTLY, GPU, INT64, MEDIUM, OPPERF, SMALL, TINY, Sizes, sized

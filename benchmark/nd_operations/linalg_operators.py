@@ -11,9 +11,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from benchmark.core.calls import Call, tensors_of
-from benchmark.core.messages import Agreement
-from benchmark.core.tensor_spec import T
+from benchmark.base.vocabulary import Agreement
+from benchmark.calls.tensor_spec import T
+from benchmark.calls.tree import Call, tensors_of
 from benchmark.nd_operations._declaring import VIEW, argument, by_size
 from benchmark.nd_operations._runner import category_runner
 from benchmark.rules.default_params import COSTLY, MEDIUM, OPPERF, VERY_COSTLY, Shape, Sizes, sized, tensors

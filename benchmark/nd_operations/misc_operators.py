@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from benchmark.core.calls import Call
-from benchmark.core.tensor_spec import T, Values
+from benchmark.calls.tensor_spec import T, Values
+from benchmark.calls.tree import Call
 from benchmark.nd_operations._declaring import argument, at
 from benchmark.nd_operations._runner import category_runner
 from benchmark.rules.default_params import BEYOND_CACHE, COSTLY, GPU, MEDIUM, OPPERF, SMALL, TINY, Sizes, sized, tensors

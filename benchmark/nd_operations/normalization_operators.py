@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from benchmark.core.calls import Call
-from benchmark.core.tensor_spec import T
+from benchmark.calls.tensor_spec import T
+from benchmark.calls.tree import Call
 from benchmark.nd_operations._declaring import at, fixed, nhwc
 from benchmark.nd_operations._runner import category_runner
 from benchmark.rules.default_params import INT64, Shape, Sizes, sized, tensors

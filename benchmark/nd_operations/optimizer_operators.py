@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmark.core.calls import Call
-from benchmark.core.errors import Unsupported
-from benchmark.core.messages import Agreement
-from benchmark.core.tensor_spec import T
+from benchmark.base.errors import Unsupported
+from benchmark.base.vocabulary import Agreement
+from benchmark.calls.tensor_spec import T
+from benchmark.calls.tree import Call
 from benchmark.nd_operations._declaring import argument, at
 from benchmark.nd_operations._runner import category_runner
 from benchmark.rules.default_params import Shape, Sizes, sized

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmark.core.calls import Call
-from benchmark.core.tensor_spec import T
+from benchmark.calls.tensor_spec import T
+from benchmark.calls.tree import Call
 from benchmark.nd_operations._declaring import FIRST_STAGE, argument, at, fixed, nhwc
 from benchmark.nd_operations._runner import category_runner
 from benchmark.rules.default_params import Shape, Sizes, sized

@@ -1,6 +1,6 @@
 """Reductions, scans, differences and histograms."""
 
-from benchmark.core.tensor_spec import T
+from benchmark.calls.tensor_spec import T
 from benchmark.nd_operations._declaring import SLOW, by_size
 from benchmark.nd_operations._runner import category_runner
 from benchmark.rules.default_params import (

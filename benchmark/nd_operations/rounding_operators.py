@@ -1,6 +1,6 @@
 """Rounding to whole numbers or to decimal places."""
 
-from benchmark.core.tensor_spec import T
+from benchmark.calls.tensor_spec import T
 from benchmark.nd_operations._declaring import in_place
 from benchmark.nd_operations._runner import category_runner
 from benchmark.rules.default_params import COSTLY, MEDIUM, tensors

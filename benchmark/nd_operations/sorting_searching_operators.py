@@ -1,6 +1,6 @@
 """Sorting, order statistics, and searching for values."""
 
-from benchmark.core.tensor_spec import T
+from benchmark.calls.tensor_spec import T
 from benchmark.nd_operations._declaring import SLOW, at, by_size
 from benchmark.nd_operations._runner import category_runner
 from benchmark.rules.default_params import COSTLY, MEDIUM, OPPERF, TINY, Sizes, sized, tensors

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from benchmark.core.tensor_spec import T
+from benchmark.calls.tensor_spec import T
 from benchmark.nd_operations._declaring import by_size
 from benchmark.nd_operations._runner import category_runner
 from benchmark.rules.default_params import Sizes

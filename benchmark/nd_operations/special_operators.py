@@ -1,6 +1,6 @@
 """Special functions: the gamma family, the normal distribution, Bessel functions and orthogonal polynomials."""
 
-from benchmark.core.tensor_spec import T
+from benchmark.calls.tensor_spec import T
 from benchmark.nd_operations._declaring import SLOW
 from benchmark.nd_operations._runner import category_runner
 from benchmark.rules.default_params import SMALL, TINY, sized, tensors

@@ -1,6 +1,6 @@
 """Element-wise operators of one tensor."""
 
-from benchmark.core.tensor_spec import T
+from benchmark.calls.tensor_spec import T
 from benchmark.nd_operations._declaring import in_place
 from benchmark.nd_operations._runner import category_runner
 from benchmark.rules.default_params import COSTLY, OPPERF, VERY_COSTLY, tensors

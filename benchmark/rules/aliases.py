@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from benchmark.core.errors import UsageError
+from benchmark.base.errors import UsageError
 
 ENGINE_PREFIX = "autograd::engine::evaluate_function: "
 CPP_NODE = "torch::autograd::CppNode<"

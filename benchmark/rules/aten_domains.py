@@ -7,9 +7,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from benchmark.core.calls import Call, Named
-from benchmark.core.dtypes import dtype_of
-from benchmark.core.tensor_spec import T, Values
+from benchmark.base.dtypes import dtype_of
+from benchmark.calls.tensor_spec import T, Values
+from benchmark.calls.tree import Call, Named
 from benchmark.rules.domains import PROBABILITY
 
 Domains = dict[int | str, Values]

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from benchmark.core.calls import Call, Index, rebuild, symbol
-from benchmark.core.messages import Agreement
-from benchmark.core.tensor_spec import T, Values
+from benchmark.base.vocabulary import Agreement
+from benchmark.calls.tensor_spec import T, Values
+from benchmark.calls.tree import Call, Index, rebuild, symbol
 
 # Where inputs without `values` lie: one answer for all tensors, or answers by argument position or keyword, or a
 # function of the call that gives those (an index range depends on another argument's shape).

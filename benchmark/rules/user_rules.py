@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from benchmark.core.call_parser import parse_call
-from benchmark.core.calls import Call
-from benchmark.core.errors import UsageError
-from benchmark.core.tensor_spec import T, Values
+from benchmark.base.errors import UsageError
+from benchmark.calls.parser import parse_call
+from benchmark.calls.tensor_spec import T, Values
+from benchmark.calls.tree import Call
 from benchmark.rules.default_params import tensors
 from benchmark.rules.rule import Cases, Rule, args
 

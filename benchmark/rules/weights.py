@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from benchmark.core.calls import Call, tensors_of
-from benchmark.core.cases import Case
-from benchmark.core.tensor_spec import T, storage_bytes
+from benchmark.calls.cases import Case
+from benchmark.calls.tensor_spec import T, storage_bytes
+from benchmark.calls.tree import Call, tensors_of
 
 # The places of the weights among an operator's tensors. The first pattern that matches its name decides.
 _WEIGHTS = {

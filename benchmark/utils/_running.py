@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from benchmark import api
-from benchmark.core.errors import UsageError
-from benchmark.report import views
-from benchmark.report.opperf_shape import by_operator, opperf_row
-from benchmark.tasks.common.objects import Objects
-from benchmark.tasks.run.command import Run
-from benchmark.utils._signatures import bind
+from benchmark.base.errors import UsageError
+from benchmark.commands.run.command import Run
+from benchmark.commands.shared.objects import Objects
+from benchmark.results import views
+from benchmark.results.exports.opperf import by_operator, opperf_row
+from benchmark.worker.signatures import bind
 
 Rows = dict[str, list[dict[str, Any]]]
 

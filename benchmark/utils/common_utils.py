@@ -7,11 +7,11 @@ from collections.abc import Iterable, Mapping
 from operator import methodcaller
 from typing import Any
 
-from benchmark.core import files
-from benchmark.core.options import choice
-from benchmark.report import text
-from benchmark.report.document import Column, Document, Listing, Style, table
-from benchmark.report.exports import records_as_csv
+from benchmark.base import files
+from benchmark.base.options import choice
+from benchmark.results import text
+from benchmark.results.document import Column, Document, Listing, Style, table
+from benchmark.results.exports import records_as_csv
 
 __all__ = ["merge_map_list", "save_to_file"]
 

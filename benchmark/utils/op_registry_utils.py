@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from benchmark import nd_operations
-from benchmark.core.errors import unknown
+from benchmark.base.errors import unknown
 from benchmark.rules.rule import RULES
 from benchmark.rules.user_rules import USER_RULES
 

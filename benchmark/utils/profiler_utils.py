@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
-from benchmark.core.errors import UsageError
+from benchmark.base.errors import UsageError
 from benchmark.rules.aliases import operator_of
 
 __all__ = ["parse_profiler_dump"]

@@ -1,1 +1,1 @@
-"""What runs in a worker process. Private; needs only torch and the standard library."""
+"""A worker's main program. It answers the requests of every command, so it stands above them all."""

@@ -16,17 +16,18 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from benchmark.core import requests
-from benchmark.core.errors import UsageError
-from benchmark.core.messages import ResolvedSettings
-from benchmark.core.settings import Settings
+from benchmark.base.errors import UsageError
+from benchmark.base.settings import Settings
+from benchmark.calls.worker import prepared, set_up
+from benchmark.calls.worker.lent import BorrowedTensor, state_of
+from benchmark.process import requests
+from benchmark.process.messages import ResolvedSettings
+from benchmark.process.worker import loading, process_state, switches
+from benchmark.process.worker.conversation import with_room_for_frames
+from benchmark.process.worker.devices import device_for
 from benchmark.rules.rule import Rule
 from benchmark.rules.user_rules import USER_RULES
-from benchmark.worker import loading, process_state, serve, switches
-from benchmark.worker.calls import prepared, set_up
-from benchmark.worker.calls.lent import BorrowedTensor, state_of
-from benchmark.worker.conversation import with_room_for_frames
-from benchmark.worker.devices import device_for
+from benchmark.worker import serve
 
 
 @cache

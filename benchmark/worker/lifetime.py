@@ -20,7 +20,7 @@ import time
 import traceback
 from pathlib import Path
 
-from benchmark.core.channel import Channel
+from benchmark.process.channel import Channel
 
 _PR_SET_PDEATHSIG = 1
 

@@ -11,13 +11,35 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
-from benchmark import backends, nd_operations, torch_private
-from benchmark.core import requests
-from benchmark.core.backend_names import has_own_runtime
-from benchmark.core.cases import Case
-from benchmark.core.channel import Channel
-from benchmark.core.errors import UsageError, describe
-from benchmark.core.messages import (
+from benchmark import backends, nd_operations
+from benchmark.base.backend_names import has_own_runtime
+from benchmark.base.errors import UsageError, describe
+from benchmark.base.vocabulary import Status
+from benchmark.base.worker import torch_private
+from benchmark.calls.cases import Case
+from benchmark.calls.worker import coverage, outputs, prepared, resolve, selection, values
+from benchmark.commands.advise.requests import AuditRewriteRules, Propose, SurveyStep
+from benchmark.commands.advise.worker.proposing import audit, propose
+from benchmark.commands.advise.worker.surveying import survey
+from benchmark.commands.model.worker import steps
+from benchmark.commands.model.worker.rewrite_subject import count_rewrites
+from benchmark.commands.overhead.requests import FindTinyCase, GrowCase, ListUserRungs, ProfileRung
+from benchmark.commands.overhead.rungs import USER_RUNGS
+from benchmark.commands.overhead.worker import planning
+from benchmark.correctness.worker import new_values
+from benchmark.correctness.worker.expected import Expected
+from benchmark.correctness.worker.sides.serving import Verifier
+from benchmark.correctness.worker.triton import interpreting
+from benchmark.measure.worker import behaviour, instructions, profiling, reference, replay, timer
+from benchmark.measure.worker.held import HeldPasses
+from benchmark.measure.worker.limits import peaks
+from benchmark.measure.worker.subjects.base import Subject
+from benchmark.measure.worker.subjects.range import save_range
+from benchmark.measure.worker.subjects.test import TestSubject
+from benchmark.models.worker import capture
+from benchmark.process import requests
+from benchmark.process.channel import Channel
+from benchmark.process.messages import (
     Difference,
     Failure,
     MemoryAndWorkCounts,
@@ -27,43 +49,21 @@ from benchmark.core.messages import (
     ResolvedSettings,
     Timing,
 )
-from benchmark.core.rungs import USER_RUNGS
-from benchmark.core.vocabulary import Status
-from benchmark.rules.spellings import REWRITE_RULES, USER_REWRITE_RULES, RewriteRule
-from benchmark.worker import (
+from benchmark.process.worker import (
     allocator,
-    behaviour,
     environment,
     extensions,
     heap,
-    instructions,
     loading,
     process_state,
-    profiling,
-    reference,
-    replay,
     source_tree,
     switches,
-    timer,
 )
-from benchmark.worker.advise.proposing import audit, propose
-from benchmark.worker.advise.surveying import survey
-from benchmark.worker.calls import coverage, outputs, prepared, resolve, selection, values
-from benchmark.worker.checks import new_values
-from benchmark.worker.checks.expected import Expected
-from benchmark.worker.conversation import Conversation
-from benchmark.worker.devices import accelerators, has_lost_a_device, unit_of, warm_up
-from benchmark.worker.failures import classify
-from benchmark.worker.graph import capture, steps
-from benchmark.worker.held import HeldPasses
-from benchmark.worker.limits import peaks
-from benchmark.worker.overhead import planning
-from benchmark.worker.subjects import SUBJECTS, Subject
-from benchmark.worker.subjects.range import save_range
-from benchmark.worker.subjects.rewrite import count_rewrites
-from benchmark.worker.subjects.test import TestSubject
-from benchmark.worker.triton import interpreting
-from benchmark.worker.verify.serving import Verifier
+from benchmark.process.worker.conversation import Conversation
+from benchmark.process.worker.devices import accelerators, has_lost_a_device, unit_of, warm_up
+from benchmark.process.worker.failures import classify
+from benchmark.rules.rewrites import REWRITE_RULES, USER_REWRITE_RULES, RewriteRule
+from benchmark.worker.subjects import SUBJECTS
 
 Answers = dict[type, Callable[[Any], Any]]
 
@@ -127,13 +127,13 @@ def answers(slots: Slots) -> Answers:
         **requests.ListNodes.by(lambda ask: capture.nodes_of(ask.origin)),
         **requests.SaveRange.by(lambda ask: save_range(ask.origin, ask.span, ask.path)),
         **Verifier().answers(),
-        **requests.AuditRewriteRules.by(lambda ask: audit([*ask.spellings, *USER_REWRITE_RULES], ask.settings)),
-        **requests.Propose.by(lambda ask: propose(ask.case, ask.settings, ask.seed, _spellings(ask.spellings))),
-        **requests.SurveyStep.by(lambda ask: survey(ask.case, ask.settings, ask.seed, _spellings(ask.spellings))),
-        **requests.ListUserRungs.by(lambda ask: list(USER_RUNGS)),
-        **requests.FindTinyCase.by(lambda ask: planning.tiny_case(ask.wanted, ask.settings)),
-        **requests.GrowCase.by(lambda ask: planning.sizes(ask.case, ask.settings)),
-        **requests.ProfileRung.by(lambda ask: planning.table(ask.case, ask.settings)),
+        **AuditRewriteRules.by(lambda ask: audit([*ask.spellings, *USER_REWRITE_RULES], ask.settings)),
+        **Propose.by(lambda ask: propose(ask.case, ask.settings, ask.seed, _spellings(ask.spellings))),
+        **SurveyStep.by(lambda ask: survey(ask.case, ask.settings, ask.seed, _spellings(ask.spellings))),
+        **ListUserRungs.by(lambda ask: list(USER_RUNGS)),
+        **FindTinyCase.by(lambda ask: planning.tiny_case(ask.wanted, ask.settings)),
+        **GrowCase.by(lambda ask: planning.sizes(ask.case, ask.settings)),
+        **ProfileRung.by(lambda ask: planning.table(ask.case, ask.settings)),
     }
 
 
@@ -178,7 +178,7 @@ def _why_unknown(case: Case) -> str | None:
 def _pytest_session() -> ModuleType:
     """Return the module that runs pytest, which other work neither needs nor has to have installed."""
     try:
-        from benchmark.worker import pytest_session
+        from benchmark.measure.worker import pytest_session
     except ModuleNotFoundError as error:
         raise UsageError(f"--pytest needs {error.name} in this side's Python; pip install pytest-benchmark") from None
     return pytest_session

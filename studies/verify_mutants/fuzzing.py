@@ -58,7 +58,7 @@ if __name__ == "__main__":
 
     import torch
 
-    from benchmark.worker.triton import stand_ins  # only so that the kernels run at all without a GPU
+    from benchmark.correctness.worker.triton import stand_ins  # only so that the kernels run at all without a GPU
 
     stand_ins.install()
     warnings.simplefilter("ignore")

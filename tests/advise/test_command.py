@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import benchmark
+from benchmark.commands.advise import command
 from benchmark.comparison import stages
-from benchmark.rules import spellings
-from benchmark.tasks.advise import command
+from benchmark.rules import rewrites
 
 MINE = """
 import time
@@ -141,4 +141,4 @@ def test_a_slower_backward_is_spelt_out(opperf, tmp_path, backward, both, is_war
 def test_a_wrong_spelling_is_refused_at_once():
     with pytest.raises(ValueError, match="cannot read"):
         benchmark.spelling("x.relu()", "x.(")
-    assert not spellings.USER_REWRITE_RULES
+    assert not rewrites.USER_REWRITE_RULES

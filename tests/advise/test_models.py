@@ -9,17 +9,17 @@ import torch
 from torch import nn
 
 from benchmark import nd_operations
-from benchmark.core.advice import CallSite, Edits, Replacement
-from benchmark.core.call_parser import parse_call
-from benchmark.core.model_cases import ModelCase
-from benchmark.core.settings import Settings
-from benchmark.rules.spellings import REWRITE_RULES
-from benchmark.worker import loading
-from benchmark.worker.advise import surveying
-from benchmark.worker.advise.faster import edited
-from benchmark.worker.advise.module_calls import ModuleTrace
-from benchmark.worker.advise.tracing import name_of
-from benchmark.worker.graph.models import model_of
+from benchmark.base.settings import Settings
+from benchmark.calls.parser import parse_call
+from benchmark.commands.advise.messages import CallSite, Edits, Replacement
+from benchmark.commands.advise.worker import surveying
+from benchmark.commands.advise.worker.faster import edited
+from benchmark.commands.advise.worker.module_calls import ModuleTrace
+from benchmark.commands.advise.worker.tracing import name_of
+from benchmark.models.cases import ModelCase
+from benchmark.models.worker.models import model_of
+from benchmark.process.worker import loading
+from benchmark.rules.rewrites import REWRITE_RULES
 
 SETTINGS = Settings(device="cpu", threads=1)
 CASE = ModelCase(name="slow_model.model", fixed=(("batch", 2), ("size", 16)))

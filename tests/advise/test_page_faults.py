@@ -7,14 +7,14 @@ import torch
 import torch.nn.functional as F
 
 import benchmark
-from benchmark.core.advice import Idea, Proposal
-from benchmark.core.call_parser import parse_call
-from benchmark.core.cases import Case
-from benchmark.core.settings import Settings
-from benchmark.tasks.advise import page_faults
-from benchmark.worker import host
-from benchmark.worker.advise.proposing import propose
-from benchmark.worker.calls import selection
+from benchmark.base.settings import Settings
+from benchmark.calls.cases import Case
+from benchmark.calls.parser import parse_call
+from benchmark.calls.worker import selection
+from benchmark.commands.advise import page_faults
+from benchmark.commands.advise.messages import Idea, Proposal
+from benchmark.commands.advise.worker.proposing import propose
+from benchmark.process.worker import host
 
 
 def reusing(text):

@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 
 from benchmark import nd_operations
-from benchmark.core.call_parser import parse_call
-from benchmark.core.cases import Case
-from benchmark.core.settings import Settings
-from benchmark.rules.spellings import REWRITE_RULES, RewriteRule
-from benchmark.worker.advise import trying
-from benchmark.worker.advise.proposing import audit, propose
+from benchmark.base.settings import Settings
+from benchmark.calls.cases import Case
+from benchmark.calls.parser import parse_call
+from benchmark.commands.advise.worker import trying
+from benchmark.commands.advise.worker.proposing import audit, propose
+from benchmark.rules.rewrites import REWRITE_RULES, RewriteRule
 
 SETTINGS = Settings(device="cpu", threads=1)
 
@@ -36,7 +36,7 @@ def value_of(python, names):
 
 @pytest.mark.parametrize("spelling", REWRITE_RULES, ids=lambda one: one.example)
 def test_a_spelling_is_found_in_its_example_and_its_python_agrees_on_other_values(spelling, monkeypatch):
-    monkeypatch.setattr("benchmark.worker.advise.laws.laws", lambda part: ())
+    monkeypatch.setattr("benchmark.commands.advise.worker.transforms.laws", lambda part: ())
     found = proposed(spelling.example_call, [spelling])
     assert found.proposals
     call = found.proposals[0].case.calls[0]

@@ -3,11 +3,11 @@ import types
 import pytest
 
 from benchmark import backends, nd_operations
-from benchmark.core.call_parser import parse_call
-from benchmark.core.cases import Case
-from benchmark.core.settings import Settings
-from benchmark.worker import loading
-from benchmark.worker.subjects.call import CallSubject
+from benchmark.base.settings import Settings
+from benchmark.calls.cases import Case
+from benchmark.calls.parser import parse_call
+from benchmark.measure.worker.subjects.call import CallSubject
+from benchmark.process.worker import loading
 
 
 @pytest.fixture

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from benchmark import backends
-from benchmark.core.backend_names import backend_name, split_backend
-from benchmark.core.errors import Unsupported, UsageError
+from benchmark.base.backend_names import backend_name, split_backend
+from benchmark.base.errors import Unsupported, UsageError
 
 
 @pytest.fixture

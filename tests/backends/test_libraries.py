@@ -10,9 +10,9 @@ import torch._inductor.config
 
 from benchmark import backends, kernels
 from benchmark.backends import exporting
-from benchmark.core.errors import Unsupported
+from benchmark.base.errors import Unsupported
+from benchmark.calls.worker import outputs
 from benchmark.kernels import plain
-from benchmark.worker.calls import outputs
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 needs_onnx = pytest.mark.skipif(not importlib.util.find_spec("onnxruntime"), reason="needs the onnxruntime extra")

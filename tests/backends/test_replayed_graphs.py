@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from benchmark.core.errors import Unsupported
+from benchmark.base.errors import Unsupported
+from benchmark.process.worker.devices import Device
 from benchmark.rules.user_rules import USER_RULES, register
-from benchmark.worker.devices import Device
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import benchmark
-from benchmark.tasks.bisect import bench
+from benchmark.commands.bisect import bench
 
 OPS = "from package.size import SIZE\ndef f(x):\n    return x.repeat(SIZE).sum() / SIZE\n"
 MEMORY = ("--metric", "memory", "--pass", "forward", "--threads", "1")

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import benchmark
-from benchmark.worker import host
+from benchmark.process.worker import host
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs glibc")
 in_small_pages = pytest.mark.skipif(host.huge_pages() == "always", reason="counts page faults of 4 kB")

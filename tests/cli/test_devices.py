@@ -167,6 +167,15 @@ def test_a_new_devices_operators_are_missing_wrong_on_the_cpu_or_slow(opperf):
     assert out.index("aten::sin") < out.index("aten::tanh_backward")
 
 
+def test_a_device_may_not_raise_on_what_the_cpu_takes_and_lacks_a_kernel_for_one_dtype():
+    sides = {"a": {"ctx": "cpu"}, "b": {"ctx": "mydevice"}, "load": UNFINISHED, "threads": 1}
+    checks = {"only": "layouts,dtypes,gradients", "dtype": ["float32", "bfloat16"]}
+    rows = benchmark.verify(op="asin,elu,floor", preset="quick", **sides, **checks).rows
+    failed = {row["case"].partition("(")[0]: row["check"] for row in reversed(rows) if row["verdict"] == "fail"}
+    assert failed == {"elu": "gradients", "floor": "layouts"}
+    assert [name for row in rows for name in row.get("missing_kernels", ())] == ["asin_mydevice in bfloat16"]
+
+
 @needs_gpu
 @pytest.mark.gpu
 def test_kernels_and_their_memory_are_seen():

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from benchmark.execute.nvml import GpuState
-from benchmark.tasks.doctor import command, machine
+from benchmark.commands.doctor import command, machine
+from benchmark.process.nvml import GpuState
 
 LYING = """
 import torch

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 import benchmark
+from benchmark.process.worker import heap, switches
 from benchmark.rules.user_rules import USER_RULES
-from benchmark.worker import heap, switches
 
 
 def state():

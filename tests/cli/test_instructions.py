@@ -5,15 +5,15 @@ from pathlib import Path
 import pytest
 
 import benchmark
-from benchmark.core import callgrind, perf_events
-from benchmark.core.messages import Counts
-from benchmark.core.results import Result
-from benchmark.execute import counting
-from benchmark.report.results import Results
-from benchmark.worker import instructions
-from benchmark.worker.calls.program import calling
-from benchmark.worker.devices import Device
-from benchmark.worker.timer import Workload
+from benchmark.calls.worker.program import calling
+from benchmark.measure import counting, perf_events
+from benchmark.measure.worker import instructions
+from benchmark.measure.worker.timer import Workload
+from benchmark.process import callgrind
+from benchmark.process.messages import Counts
+from benchmark.process.worker.devices import Device
+from benchmark.results.public import Results
+from benchmark.results.result import Result
 
 DUMP = b"""events: Ir
 ob=/lib/libtorch_cpu.so

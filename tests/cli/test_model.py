@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from benchmark import kernels
-from benchmark.core.errors import Unsupported
+from benchmark.base.errors import Unsupported
 
 NETS = ["--load", Path(__file__).parents[1] / "worker" / "graph" / "nets.py", "--ctx", "cpu"]
 

@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from benchmark.base.errors import UsageError
+from benchmark.base.settings import Launch, Settings
 from benchmark.cli import main
-from benchmark.core.errors import UsageError
-from benchmark.core.settings import Launch, Settings
-from benchmark.execute.pool import Pool
-from benchmark.tasks.overhead import command
+from benchmark.commands.overhead import command
+from benchmark.process.pool import Pool
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 DEVICE = ["--load", EXAMPLES / "mydevice.py", "--ctx", "mydevice"]

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from benchmark.core.commands import public_text, public_word, shell_line
-from benchmark.core.secrets import command_without_secrets, may_be_secret
+from benchmark.base.publishing import public_text, public_word, shell_line
+from benchmark.base.secrets import command_without_secrets, may_be_secret
 
 
 @pytest.fixture

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 import benchmark
-from benchmark.execute import job_workers
-from benchmark.report.text import _escaped
-from benchmark.tasks.common.destination import Destination
-from benchmark.worker.failures import classify
+from benchmark.commands.shared.destination import Destination
+from benchmark.measure import job_workers
+from benchmark.process.worker.failures import classify
+from benchmark.results.text import _escaped
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 BRIEFLY = ["--load", FIXTURES / "unruly.py", "--pass", "forward", "-r", 3]

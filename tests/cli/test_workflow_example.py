@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmark.core.results import Result, dumps
+from benchmark.results.result import Result, dumps
 
 WORKFLOW = Path(__file__).parents[2] / "examples" / "github-ab.yml"
 

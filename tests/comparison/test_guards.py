@@ -1,10 +1,10 @@
 import pytest
 
+from benchmark.analysis.limits import Work
 from benchmark.comparison import guards
-from benchmark.core.limits import Work
-from benchmark.core.messages import MemoryAndWorkCounts, Reaction
-from benchmark.execute import round_checks
-from benchmark.execute.jobs import CallCost, PassChecks, PassRecord
+from benchmark.measure import round_checks
+from benchmark.measure.jobs import CallCost, PassChecks, PassRecord
+from benchmark.process.messages import MemoryAndWorkCounts, Reaction
 
 
 def reacting(*times):

@@ -4,12 +4,12 @@ import random
 from collections import Counter
 from types import SimpleNamespace
 
+from benchmark.analysis.slices import Slice
+from benchmark.base.settings import Settings
+from benchmark.calls.cases import Case
+from benchmark.calls.parser import parse_call
 from benchmark.comparison import stages as ab
-from benchmark.core.call_parser import parse_call
-from benchmark.core.cases import Case
-from benchmark.core.settings import Settings
-from benchmark.core.slices import Slice
-from benchmark.execute.jobs import Job, Measurement, Side
+from benchmark.measure.jobs import Job, Measurement, Side
 
 
 def judged(monkeypatch, truths, noise):

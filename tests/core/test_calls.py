@@ -3,12 +3,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmark import T
-from benchmark.core.call_parser import parse_call
-from benchmark.core.calls import Call, tensors_of
-from benchmark.core.cases import cases_of, read_variables
-from benchmark.core.errors import UsageError
-from benchmark.core.settings import device_name, expand_settings
-from benchmark.core.tensor_spec import strides_of
+from benchmark.base.errors import UsageError
+from benchmark.base.settings import device_name, expand_settings
+from benchmark.calls.cases import cases_of, read_variables
+from benchmark.calls.parser import parse_call
+from benchmark.calls.tensor_spec import strides_of
+from benchmark.calls.tree import Call, tensors_of
 
 
 @pytest.mark.parametrize(

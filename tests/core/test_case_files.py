@@ -1,7 +1,7 @@
 import pytest
 
-from benchmark.core.case_files import read_cases
-from benchmark.core.errors import UsageError
+from benchmark.base.errors import UsageError
+from benchmark.calls.case_files import read_cases
 
 
 def read(tmp_path, text, encoding="utf-8", **options):

@@ -1,8 +1,8 @@
 import pytest
 
-from benchmark.core import cgroups
-from benchmark.core.settings import Settings
-from benchmark.worker import environment, host, process_state
+from benchmark.base.settings import Settings
+from benchmark.process import cgroups
+from benchmark.process.worker import environment, host, process_state
 
 GB = 10**9
 

@@ -1,6 +1,6 @@
 import pytest
 
-from benchmark.core.limits import Peaks, Work, judge
+from benchmark.analysis.limits import Peaks, Work, judge
 
 # A trivial call takes 1 µs, a megabyte 100 µs, and ten million operations 100 µs.
 PEAKS = Peaks(overhead_us=1, call_us=1, gb_per_s=10, gflop_per_s=100)

@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 
 import benchmark
-from benchmark.core.rows.records import as_json, from_json
-from benchmark.core.rows.run import Pass, PassColumns, RunRow
-from benchmark.core.vocabulary import Flag, Status
-from benchmark.report.loading import load_result
+from benchmark.base.vocabulary import Flag, Status
+from benchmark.results.loading import load_result
+from benchmark.results.rows.records import as_json, from_json
+from benchmark.results.rows.run import Pass, PassColumns, RunRow
 
 FIXTURES = Path(__file__).parent.parent / "fixtures" / "format1"
 

@@ -4,10 +4,10 @@ import random
 import pytest
 from scipy import stats as reference
 
-from benchmark.core import matching, stats
-from benchmark.core.errors import UsageError
-from benchmark.core.rows.run import SavedSlice
-from benchmark.core.verdicts import read_threshold, verdict
+from benchmark.analysis import matching, stats
+from benchmark.analysis.verdicts import read_threshold, verdict
+from benchmark.base.errors import UsageError
+from benchmark.results.rows.run import SavedSlice
 
 
 @pytest.mark.parametrize("freedom", [1, 2, 3, 4, 9, 30, 60])

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from benchmark.core import stretches
-from benchmark.core.messages import SingleTimes
+from benchmark.measure import stretches
+from benchmark.process.messages import SingleTimes
 
 
 def machine(seed, extra_us=lambda call, draw: 0, call_us=5.0, waiting=0.0):

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from benchmark.core.files import decode, read_text
+from benchmark.base.files import decode, read_text
 from benchmark.dumps import streams
 
 WIDE = ["utf-16", "utf-16-le", "utf-16-be", "utf-32"]

@@ -4,11 +4,11 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from benchmark.core.call_forms import OPERATORS
-from benchmark.core.call_parser import parse_call
-from benchmark.core.case_files import read_cases
-from benchmark.core.cases import cases_of, read_lets, read_variables
-from benchmark.core.errors import UsageError
+from benchmark.base.errors import UsageError
+from benchmark.calls.case_files import read_cases
+from benchmark.calls.cases import cases_of, read_lets, read_variables
+from benchmark.calls.forms import OPERATORS
+from benchmark.calls.parser import parse_call
 
 LETS = [("x", "T([4, 4])"), ("y", "T([4])")]
 X, XY = " with x=T([4, 4])", " with x=T([4, 4]), y=T([4])"

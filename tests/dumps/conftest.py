@@ -2,7 +2,7 @@ import warnings
 
 import pytest
 
-from benchmark.tasks.parse.command import DumpWarning
+from benchmark.commands.parse.command import DumpWarning
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,7 @@
 import pytest
 
 from benchmark import parse
-from benchmark.core.errors import UsageError
+from benchmark.base.errors import UsageError
 
 from .traces import ENGINE, cells, event, launched, node, op, text_of
 

@@ -6,7 +6,7 @@ import pytest
 
 import benchmark
 from benchmark.cli import main
-from benchmark.tasks.parse import command
+from benchmark.commands.parse import command
 
 from .traces import event, launched, node, op, text_of
 

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from benchmark import parse
-from benchmark.core.errors import UsageError
+from benchmark.base.errors import UsageError
 from benchmark.dumps import timeline
 
 from .traces import ENGINE, cells, cells_of, event, launched, node, op, text_of

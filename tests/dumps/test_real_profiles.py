@@ -10,8 +10,8 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from torch.utils.checkpoint import checkpoint
 
 from benchmark import parse
-from benchmark.core.case_files import read_cases
-from benchmark.core.errors import UsageError
+from benchmark.base.errors import UsageError
+from benchmark.calls.case_files import read_cases
 from benchmark.dumps.records import ANNOTATION, KERNEL, LAUNCH, OPERATOR, raw_events
 from benchmark.dumps.windows import split_windows
 from benchmark.utils.profiler_utils import parse_profiler_dump

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from benchmark import parse
-from benchmark.core.errors import UsageError
+from benchmark.base.errors import UsageError
 
 from .traces import SAMPLES, cells, cells_of
 

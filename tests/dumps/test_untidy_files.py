@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from benchmark import parse
-from benchmark.core.errors import UsageError
+from benchmark.base.errors import UsageError
 from benchmark.dumps import json_list, reading, streams
 
 from .traces import cells, cells_of, event, op, text_of

@@ -9,9 +9,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmark.core.calls import tensors_of
-from benchmark.core.graph_summary import NodeSummary
-from benchmark.core.messages import (
+from benchmark.base.vocabulary import Status
+from benchmark.calls.tree import tensors_of
+from benchmark.commands.run import command as run_command
+from benchmark.models.graph_summary import NodeSummary
+from benchmark.process import pool
+from benchmark.process.messages import (
     Behaviour,
     CaseFacts,
     Counts,
@@ -26,10 +29,7 @@ from benchmark.core.messages import (
     Sources,
     Timing,
 )
-from benchmark.core.vocabulary import Status
-from benchmark.execute import pool
-from benchmark.execute.processes import RequestFailed
-from benchmark.tasks.run import command as run_command
+from benchmark.process.processes import RequestFailed
 
 PLAN = run_command.PLAN
 

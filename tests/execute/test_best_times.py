@@ -7,10 +7,10 @@ import math
 import pytest
 
 import benchmark
-from benchmark.core import best
-from benchmark.core.slices import Slice
-from benchmark.execute import speed
-from benchmark.execute.cores import BusyMachineWarning
+from benchmark.analysis import best
+from benchmark.analysis.slices import Slice
+from benchmark.measure import speed
+from benchmark.process.cores import BusyMachineWarning
 from benchmark.utils.benchmark_utils import run_performance_test
 from benchmark.utils.common_utils import save_to_file
 

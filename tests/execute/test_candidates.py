@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 import benchmark
-from benchmark.core.settings import expand_settings
+from benchmark.base.settings import expand_settings
 
 
 def costing(machine, **costs):

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from benchmark.core.settings import Launch, Settings
-from benchmark.execute.cluster import dask_link
-from benchmark.execute.cluster.dask_workers import DaskWorker
-from benchmark.execute.cluster.packed_files import PackedFiles
-from benchmark.execute.cluster.remote_pool import Hardware, Settled
+from benchmark.base.settings import Launch, Settings
+from benchmark.measure.cluster import dask_link
+from benchmark.measure.cluster.dask_workers import DaskWorker
+from benchmark.measure.cluster.packed_files import PackedFiles
+from benchmark.measure.cluster.remote_pool import Hardware, Settled
 
 distributed = pytest.importorskip("distributed")
 

@@ -6,9 +6,9 @@ import json
 import pytest
 
 import benchmark
-from benchmark.core.messages import Behaviour, HeapUse, MemoryAndWorkCounts
-from benchmark.core.rows.run import Pass, RunRow
-from benchmark.report.opperf_shape import opperf_row
+from benchmark.process.messages import Behaviour, HeapUse, MemoryAndWorkCounts
+from benchmark.results.exports.opperf import opperf_row
+from benchmark.results.rows.run import Pass, RunRow
 from benchmark.utils.benchmark_utils import run_performance_test
 
 

@@ -4,17 +4,17 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmark.core.cases import cases_of
-from benchmark.core.errors import UsageError
-from benchmark.core.messages import UserObjects
-from benchmark.core.settings import Launch, Settings
-from benchmark.core.version import VERSION
-from benchmark.execute.cluster import dask_workers
-from benchmark.execute.cluster.dask_link import Lost
-from benchmark.execute.cluster.remote_pool import Hardware, Settled
-from benchmark.execute.jobs import Job, Side
-from benchmark.execute.measuring import measure_all, open_pool
-from benchmark.execute.plan import Plan
+from benchmark.base.errors import UsageError
+from benchmark.base.settings import Launch, Settings
+from benchmark.base.version import VERSION
+from benchmark.calls.cases import cases_of
+from benchmark.measure.cluster import dask_workers
+from benchmark.measure.cluster.dask_link import Lost
+from benchmark.measure.cluster.remote_pool import Hardware, Settled
+from benchmark.measure.jobs import Job, Side
+from benchmark.measure.measuring import measure_all, open_pool
+from benchmark.measure.plan import Plan
+from benchmark.process.messages import UserObjects
 
 
 class FakeLink:

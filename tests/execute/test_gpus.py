@@ -10,9 +10,9 @@ import pynvml
 import pytest
 
 import benchmark
-from benchmark.core.messages import MARKER, Profiled
 from benchmark.dumps import records
-from benchmark.execute import nvml
+from benchmark.process import nvml
+from benchmark.process.messages import MARKER, Profiled
 
 H100_CONV2D = json.loads((Path(__file__).parents[1] / "fixtures" / "h100_conv2d.json").read_text())
 H100_KERNELS_US = 4.128 + 2.145

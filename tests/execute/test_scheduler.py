@@ -6,7 +6,8 @@ from collections import Counter
 import pytest
 
 import benchmark
-from benchmark.execute import counting, processes
+from benchmark.measure import counting
+from benchmark.process import processes
 
 
 def run(*ops, passes="forward", **options):

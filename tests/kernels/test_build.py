@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from benchmark.core.errors import Unsupported
+from benchmark.base.errors import Unsupported
 from benchmark.kernels import _build
 
 

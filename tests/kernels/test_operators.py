@@ -8,7 +8,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from benchmark import kernels
-from benchmark.core.errors import Unsupported
+from benchmark.base.errors import Unsupported
 from benchmark.kernels import plain
 
 NAMES = ["signed_log1p", "stick", "unstick"]

@@ -6,21 +6,21 @@ import pytest
 import torch
 
 from benchmark import nd_operations
-from benchmark.core.call_parser import parse_call
-from benchmark.core.calls import tensors_of
-from benchmark.core.cases import Case
-from benchmark.core.dtypes import dtype_of
-from benchmark.core.messages import MARKER
-from benchmark.core.settings import PRESETS, Settings
-from benchmark.core.tensor_spec import SPARSE_LAYOUTS, strides_of
-from benchmark.core.vocabulary import Status
+from benchmark.base.dtypes import dtype_of
+from benchmark.base.settings import PRESETS, Settings
+from benchmark.base.vocabulary import Status
+from benchmark.calls.cases import Case
+from benchmark.calls.parser import parse_call
+from benchmark.calls.tensor_spec import SPARSE_LAYOUTS, strides_of
+from benchmark.calls.tree import tensors_of
+from benchmark.calls.worker import inputs, operators, outputs
+from benchmark.correctness.worker.expected import Expected
 from benchmark.dumps.windows import split_windows
+from benchmark.measure.worker import profiling
+from benchmark.measure.worker.subjects.call import CallSubject
+from benchmark.process.messages import MARKER
+from benchmark.process.worker.failures import classify, lacks_derivative
 from benchmark.rules.rule import RULES
-from benchmark.worker import profiling
-from benchmark.worker.calls import inputs, operators, outputs
-from benchmark.worker.checks.expected import Expected
-from benchmark.worker.failures import classify, lacks_derivative
-from benchmark.worker.subjects.call import CallSubject
 
 nd_operations._load_all()
 SETTINGS = Settings("cpu", "float32", 1, allocator="warm")

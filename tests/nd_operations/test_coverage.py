@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from benchmark import nd_operations
-from benchmark.core.cases import Case
-from benchmark.core.errors import Unsupported
-from benchmark.core.settings import Settings
-from benchmark.core.tensor_spec import T
+from benchmark.base.errors import Unsupported
+from benchmark.base.settings import Settings
+from benchmark.calls.cases import Case
+from benchmark.calls.tensor_spec import T
+from benchmark.calls.worker import coverage
+from benchmark.measure.worker.subjects.call import CallSubject
+from benchmark.process.worker.failures import classify
 from benchmark.rules.rule import RULES, Cases, Rule, args
-from benchmark.worker.calls import coverage
-from benchmark.worker.failures import classify
-from benchmark.worker.subjects.call import CallSubject
 
 nd_operations._load_all()
 

@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from benchmark import nd_operations
-from benchmark.core.cases import Case
-from benchmark.core.dtypes import dtype_of
-from benchmark.core.settings import Settings
-from benchmark.core.tensor_spec import T
+from benchmark.base.dtypes import dtype_of
+from benchmark.base.settings import Settings
+from benchmark.calls.cases import Case
+from benchmark.calls.tensor_spec import T
+from benchmark.measure.worker.subjects.call import CallSubject
+from benchmark.process.worker.failures import classify
 from benchmark.rules.rule import RULES, Cases, Rule, args
-from benchmark.worker.failures import classify
-from benchmark.worker.subjects.call import CallSubject
 
 nd_operations._load_all()
 DTYPES = ["bfloat16", "int32", "bool", "complex64"]

@@ -6,11 +6,11 @@ import torch
 from scipy import special
 
 from benchmark import nd_operations
-from benchmark.core.cases import Case
-from benchmark.core.errors import Unsupported
-from benchmark.core.settings import Settings
+from benchmark.base.errors import Unsupported
+from benchmark.base.settings import Settings
+from benchmark.calls.cases import Case
+from benchmark.measure.worker.subjects.call import CallSubject
 from benchmark.rules.rule import RULES
-from benchmark.worker.subjects.call import CallSubject
 
 nd_operations._load_all()
 

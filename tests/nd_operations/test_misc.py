@@ -5,9 +5,9 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
+from benchmark.calls.worker import operators
 from benchmark.nd_operations import misc_operators
 from benchmark.rules.rule import RULES
-from benchmark.worker.calls import operators
 
 LENGTHS = np.array([1, 5, 3])
 

@@ -6,14 +6,14 @@ from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmark import nd_operations
-from benchmark.core.call_parser import parse_call
-from benchmark.core.cases import Case
-from benchmark.core.errors import Unsupported
-from benchmark.core.settings import Settings
-from benchmark.core.tensor_spec import T
+from benchmark.base.errors import Unsupported
+from benchmark.base.settings import Settings
+from benchmark.calls.cases import Case
+from benchmark.calls.parser import parse_call
+from benchmark.calls.tensor_spec import T
+from benchmark.calls.worker import inputs
+from benchmark.measure.worker.subjects.call import CallSubject
 from benchmark.rules.rule import RULES
-from benchmark.worker.calls import inputs
-from benchmark.worker.subjects.call import CallSubject
 
 nd_operations._load_all()
 OPTIMIZERS = [rule for rule in RULES.values() if rule.category == "optimizer"]

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from benchmark import nd_operations
-from benchmark.core.call_parser import parse_call
-from benchmark.core.cases import Case
-from benchmark.core.settings import Settings
+from benchmark.base.settings import Settings
+from benchmark.calls.cases import Case
+from benchmark.calls.parser import parse_call
+from benchmark.measure.worker.subjects.call import CallSubject
 from benchmark.rules.rule import RULES
-from benchmark.worker.subjects.call import CallSubject
 
 nd_operations._load_all()
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 import benchmark
-from benchmark.core.errors import UsageError
-from benchmark.report import exports
-from benchmark.report.loading import load_result
-from benchmark.report.views import run
+from benchmark.base.errors import UsageError
+from benchmark.results import exports
+from benchmark.results.loading import load_result
+from benchmark.results.views import run
 
 FIXTURES = Path(__file__).parent.parent / "fixtures" / "format1"
 TRIALS = 80

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from benchmark.core.errors import UsageError
-from benchmark.core.results import Result
-from benchmark.report import exports
+from benchmark.base.errors import UsageError
+from benchmark.results import exports
+from benchmark.results.result import Result
 
 LABEL = '=f("<b>|,\n")'
 FORWARD = {"wall_us": 3, "best_us": 2.5, "best_interval_us": [2, 2.75], "op_us": 1, "peak_bytes": 2048}

@@ -1,8 +1,8 @@
 import json
 from pathlib import Path
 
-from benchmark.core.results import Result, dumps
-from benchmark.report.loading import load_result
+from benchmark.results.loading import load_result
+from benchmark.results.result import Result, dumps
 
 
 def test_our_reader_reads_back_times_and_failures(opperf):

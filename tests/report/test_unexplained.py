@@ -1,9 +1,9 @@
 from pathlib import Path
 
 import benchmark
-from benchmark.core.rows.ranges import Block, RangeRow
-from benchmark.core.rows.records import as_json
-from benchmark.tasks.minimize.minimizer import _named_in
+from benchmark.commands.minimize.minimizer import _named_in
+from benchmark.commands.shared.ranges.format import Block, RangeRow
+from benchmark.results.rows.records import as_json
 
 SAVED = Path(__file__).parents[1] / "fixtures" / "format1" / "minimize.json"
 

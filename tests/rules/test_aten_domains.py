@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from benchmark.core.call_parser import parse_call
+from benchmark.calls.parser import parse_call
 from benchmark.rules import aten_domains as module
 from benchmark.rules.aten_domains import aten_domains
 

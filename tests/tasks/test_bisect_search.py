@@ -5,12 +5,12 @@ import random
 
 import pytest
 
-from benchmark.core.rows.comparison import ComparisonRow
-from benchmark.core.settings import Launch
-from benchmark.core.stats import paired
-from benchmark.tasks.bisect import revisions
-from benchmark.tasks.bisect.search import Bisection, verdict_on
-from benchmark.tasks.common import judging
+from benchmark.analysis.stats import paired
+from benchmark.base.settings import Launch
+from benchmark.commands.bisect import revisions
+from benchmark.commands.bisect.search import Bisection, verdict_on
+from benchmark.commands.shared import judging
+from benchmark.results.rows.comparison import ComparisonRow
 
 
 def search(line, time_of, noise=0.02, seed=0):

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from benchmark.core.results import Result, dumps
+from benchmark.results.result import Result, dumps
 
 GATES = (["--fail-on-slower"], ["--fail-on", "slower"])
 HARMLESS = ("same", "noise", "faster")

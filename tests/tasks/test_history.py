@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import benchmark
-from benchmark.core.results import Result, dumps
-from benchmark.report.results import Results
+from benchmark.results.public import Results
+from benchmark.results.result import Result, dumps
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 

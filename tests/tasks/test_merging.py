@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmark.core.results import Result, dumps
+from benchmark.results.result import Result, dumps
 
 MACHINES = {"x": {"cpu": "Xeon", "cores": 8}, "y": {"cpu": "EPYC", "cores": 8}}
 

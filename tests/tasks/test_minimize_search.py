@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from benchmark.core.errors import UsageError
-from benchmark.core.graph_summary import GraphSummary, NodeSummary, Span, read_span
-from benchmark.tasks.minimize.search import Gap, MismatchSearch, SlowRangeSearch
+from benchmark.base.errors import UsageError
+from benchmark.commands.minimize.search import Gap, MismatchSearch, SlowRangeSearch
+from benchmark.models.graph_summary import GraphSummary, NodeSummary, Span, read_span
 
 NODE_US = 10
 

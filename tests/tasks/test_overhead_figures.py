@@ -2,15 +2,15 @@
 
 import pytest
 
-from benchmark.core.call_parser import parse_call
-from benchmark.core.errors import UsageError
-from benchmark.core.rungs import RungCase
-from benchmark.core.settings import Settings
-from benchmark.core.slices import Slice
-from benchmark.execute.jobs import Job, Measurement, Side
-from benchmark.tasks.overhead.command import PLAN, Overhead
-from benchmark.tasks.overhead.fit import fit
-from benchmark.tasks.overhead.rows import rows_of
+from benchmark.analysis.slices import Slice
+from benchmark.base.errors import UsageError
+from benchmark.base.settings import Settings
+from benchmark.calls.parser import parse_call
+from benchmark.commands.overhead.command import PLAN, Overhead
+from benchmark.commands.overhead.fit import fit
+from benchmark.commands.overhead.rows import rows_of
+from benchmark.commands.overhead.rungs import RungCase
+from benchmark.measure.jobs import Job, Measurement, Side
 
 ELEMENTS = [1, 64, 1024, 4096, 16384, 65536]
 

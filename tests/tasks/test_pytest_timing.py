@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmark import _pytest_timing
-from benchmark.report.loading import load_result
-from benchmark.worker.timer import Workload
+from benchmark.measure.worker.timer import Workload
+from benchmark.results.loading import load_result
+from benchmark.worker import pytest_timing
 
 
 def run_pytest(folder, *words):
@@ -56,7 +56,7 @@ def timing(pytestconfig):
             return [target(*setup()[0]) for _ in range(3)][-1]
 
     def time(*arguments, **keywords):
-        return _pytest_timing.time_call(time.fixture, pytestconfig, *arguments, ctx="cpu", **keywords)
+        return pytest_timing.time_call(time.fixture, pytestconfig, *arguments, ctx="cpu", **keywords)
 
     time.fixture = Fixture(group=None, extra_info={})
     return time
@@ -83,7 +83,7 @@ def test_the_callers_threads_are_restored(timing):
 def test_an_accelerator_is_waited_for_inside_each_call(timing):
     events = []
     device = SimpleNamespace(wait=lambda: events.append("wait"))
-    _pytest_timing._time(timing.fixture, Workload(lambda: events.append("call"), None, [()], device))
+    pytest_timing._time(timing.fixture, Workload(lambda: events.append("call"), None, [()], device))
     assert events == ["wait"] + ["call", "wait"] * 3
 
 

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from benchmark.core.limits import size_class
+from benchmark.analysis.limits import size_class
 
 
 def test_a_run_has_rates_and_measures_only_the_peaks_that_it_needs(opperf, tmp_path):

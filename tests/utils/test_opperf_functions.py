@@ -5,12 +5,12 @@ import torch
 
 import benchmark
 from benchmark import T
+from benchmark.commands.shared.objects import name_in_torch
 from benchmark.nd_operations.misc_operators import run_misc_operators_benchmarks
 from benchmark.rules.user_rules import USER_RULES
-from benchmark.tasks.common.objects import name_in_torch
-from benchmark.utils._signatures import bind
 from benchmark.utils.benchmark_utils import run_op_benchmarks, run_performance_test
 from benchmark.utils.common_utils import merge_map_list, save_to_file
+from benchmark.worker.signatures import bind
 
 BRIEF = {"ctx": "cpu", "warmup": 1, "runs": 2}
 SIXTEEN = """reset_arrays multi_all_finite multi_sum_sq add_n upsampling custom_add_one squeeze all_finite clip

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from benchmark.core.call_parser import parse_call
-from benchmark.core.cases import Case
-from benchmark.core.settings import Settings
+from benchmark.base.settings import Settings
+from benchmark.calls.cases import Case
+from benchmark.calls.parser import parse_call
+from benchmark.calls.worker import input_sets, selection
+from benchmark.measure.worker.subjects.call import CallSubject
 from benchmark.rules.weights import as_one_step, weights_of
-from benchmark.worker.calls import input_sets, selection
-from benchmark.worker.subjects.call import CallSubject
 
 
 def opened(text, direction="forward", is_in_step=False):

@@ -7,9 +7,9 @@ import sys
 import pytest
 import torch
 
-from benchmark.core.errors import UsageError
-from benchmark.worker import devices, extensions
-from benchmark.worker.failures import classify
+from benchmark.base.errors import UsageError
+from benchmark.process.worker import devices, extensions
+from benchmark.process.worker.failures import classify
 
 BUILD = """
 import sys, time

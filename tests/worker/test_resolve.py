@@ -1,6 +1,6 @@
 from benchmark import nd_operations
-from benchmark.core.call_parser import parse_call
-from benchmark.worker.calls.resolve import domains
+from benchmark.calls.parser import parse_call
+from benchmark.calls.worker.resolve import domains
 
 nd_operations._load_all()
 

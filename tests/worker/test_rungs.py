@@ -7,14 +7,14 @@ import torch
 
 import benchmark
 from benchmark import nd_operations
-from benchmark.core import rungs
-from benchmark.core.call_parser import parse_call
-from benchmark.core.cases import Case
-from benchmark.core.errors import Unsupported, UsageError
-from benchmark.core.settings import Settings
-from benchmark.worker.checks.expected import Expected
-from benchmark.worker.overhead import planning
-from benchmark.worker.subjects.rung import RungSubject
+from benchmark.base.errors import Unsupported, UsageError
+from benchmark.base.settings import Settings
+from benchmark.calls.cases import Case
+from benchmark.calls.parser import parse_call
+from benchmark.commands.overhead import rungs
+from benchmark.commands.overhead.worker import planning
+from benchmark.commands.overhead.worker.subject import RungSubject
+from benchmark.correctness.worker.expected import Expected
 
 SETTINGS = Settings("cpu", "float32", 1, allocator="warm")
 ADD = "add(T([1, 1]), T([1, 1]), alpha=2)"

@@ -4,17 +4,17 @@ import pytest
 import torch
 
 from benchmark import T, nd_operations
-from benchmark.core.call_parser import parse_call
-from benchmark.core.cases import Case
-from benchmark.core.errors import Unsupported, UsageError
-from benchmark.core.messages import MARKER
-from benchmark.core.settings import Settings
+from benchmark.base.errors import Unsupported, UsageError
+from benchmark.base.settings import Settings
+from benchmark.calls.cases import Case
+from benchmark.calls.parser import parse_call
+from benchmark.calls.worker import inputs, operators
+from benchmark.correctness.worker.expected import Expected
 from benchmark.dumps.windows import split_windows
-from benchmark.worker import profiling
-from benchmark.worker.calls import inputs, operators
-from benchmark.worker.checks.expected import Expected
-from benchmark.worker.failures import classify
-from benchmark.worker.subjects.call import CallSubject
+from benchmark.measure.worker import profiling
+from benchmark.measure.worker.subjects.call import CallSubject
+from benchmark.process.messages import MARKER
+from benchmark.process.worker.failures import classify
 
 nd_operations._load_all()
 

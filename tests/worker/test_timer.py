@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from benchmark.core.messages import SliceOrder
-from benchmark.execute import sizing
-from benchmark.execute.jobs import CallCost
-from benchmark.execute.sampling import Rounds, Slices
-from benchmark.worker.calls.program import calling
-from benchmark.worker.devices import Accelerator
-from benchmark.worker.timer import Workload, time_turns, visit
+from benchmark.calls.worker.program import calling
+from benchmark.measure import sizing
+from benchmark.measure.jobs import CallCost
+from benchmark.measure.sampling import Rounds, Slices
+from benchmark.measure.worker.timer import Workload, time_turns, visit
+from benchmark.process.messages import SliceOrder
+from benchmark.process.worker.devices import Accelerator
 
 
 class Machine:

@@ -15,14 +15,15 @@ from hypothesis import strategies as st
 from torch import nn
 
 from benchmark import nd_operations
-from benchmark.core.call_parser import parse_call
-from benchmark.core.cases import Case
-from benchmark.core.errors import UsageError
-from benchmark.core.settings import Settings
-from benchmark.worker import loading, timer
-from benchmark.worker.calls import members, selection
-from benchmark.worker.calls.outputs import leaves
-from benchmark.worker.subjects.call import CallSubject
+from benchmark.base.errors import UsageError
+from benchmark.base.settings import Settings
+from benchmark.calls.cases import Case
+from benchmark.calls.parser import parse_call
+from benchmark.calls.worker import members, selection
+from benchmark.calls.worker.outputs import leaves
+from benchmark.measure.worker import timer
+from benchmark.measure.worker.subjects.call import CallSubject
+from benchmark.process.worker import loading
 
 LETS = [("x", "T([4, 4])"), ("y", "T([4])"), ("m", "nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3))")]
 

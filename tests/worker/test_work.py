@@ -5,12 +5,12 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmark import nd_operations
-from benchmark.core.call_parser import parse_call
-from benchmark.core.cases import Case
-from benchmark.core.settings import Settings
+from benchmark.base.settings import Settings
+from benchmark.calls.cases import Case
+from benchmark.calls.parser import parse_call
+from benchmark.measure.worker.subjects.call import CallSubject
 from benchmark.rules.rule import Rule
 from benchmark.rules.user_rules import USER_RULES
-from benchmark.worker.subjects.call import CallSubject
 
 SETTINGS = Settings("cpu", "float32", 1, allocator="system")
 

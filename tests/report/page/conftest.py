@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from benchmark.report.exports import render
+from benchmark.results.exports import render
 
 FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
 

@@ -4,13 +4,13 @@ from pathlib import Path
 
 import pytest
 
-from benchmark.core.results import Result
-from benchmark.report import views
-from benchmark.report.document import Table
-from benchmark.report.loading import load_result
-from benchmark.report.page import comparisons
-from benchmark.tasks.history.command import History
-from benchmark.tasks.report.merging import merge
+from benchmark.commands.history.command import History
+from benchmark.commands.report.merging import merge
+from benchmark.results import views
+from benchmark.results.document import Table
+from benchmark.results.loading import load_result
+from benchmark.results.page import comparisons
+from benchmark.results.result import Result
 
 HOSTILE = "</script><img src=x onerror=alert(1)><!--<script>$script ${x} &amp; \"'"
 SAVED = sorted((Path(__file__).parents[2] / "fixtures" / "format1").glob("*.json"))

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from benchmark.report.loading import load_result
+from benchmark.results.loading import load_result
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 import pytest
 
-from benchmark.core.errors import UsageError
+from benchmark.base.errors import UsageError
 
 CSV = """Run on (2 X 2000 MHz CPU s)
 Load Average: 0.10, 0.20, 0.30

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmark.core.errors import UsageError
+from benchmark.base.errors import UsageError
 
 TRITON = """(M, N) | Mask;hw_roofline;aten-tflops;aten-latency;my-kernel-speedup;my-kernel-latency;my-kernel-best_config
 (8, 8);989.0;400.5;0.02;4.0;0.005;{'BLOCK': 8, 'warps': 4}

@@ -1,6 +1,6 @@
 import pytest
 
-from benchmark.core.errors import UsageError
+from benchmark.base.errors import UsageError
 
 CSV = """Benchmarking Framework,Benchmarking Module Name,Case Name,tag,run_backward,Execution Time,Peak Memory (KB)
 PyTorch,batch_norm,"batch_norm_dims(3,4)_cuda",short,False,2.500000,1.5

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from benchmark.core.errors import UsageError
-from benchmark.report import exports
+from benchmark.base.errors import UsageError
+from benchmark.results import exports
 
 MARKDOWN = """\
 1. MXNet - v1.6.0

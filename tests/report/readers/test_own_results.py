@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from benchmark.core.errors import UsageError
-from benchmark.core.results import Result, row_key
-from benchmark.core.settings import Settings
-from benchmark.report import exports
+from benchmark.base.errors import UsageError
+from benchmark.base.settings import Settings
+from benchmark.results import exports
+from benchmark.results.result import Result, row_key
 
 
 def result():

@@ -3,7 +3,7 @@
 import pytest
 from torch.utils.benchmark import Compare, Measurement, TaskSpec
 
-from benchmark.core.errors import UsageError
+from benchmark.base.errors import UsageError
 
 TABLE = """[------------ relu ------------]
              |  old   |  new

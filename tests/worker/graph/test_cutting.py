@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch import nn
 
-from benchmark.core.graph_summary import GraphSummary, Span
-from benchmark.worker.graph.capture import export
-from benchmark.worker.graph.cut import Cut
-from benchmark.worker.graph.numbered import NumberedGraph
+from benchmark.models.graph_summary import GraphSummary, Span
+from benchmark.models.worker.capture import export
+from benchmark.models.worker.cut import Cut
+from benchmark.models.worker.numbered import NumberedGraph
 
 
 class Awkward(nn.Module):

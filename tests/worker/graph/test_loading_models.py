@@ -7,12 +7,12 @@ import pytest
 import torch
 from torch import nn
 
-from benchmark.core.case_files import read_cases
-from benchmark.core.errors import UsageError
-from benchmark.core.model_cases import is_model, model_cases
-from benchmark.tasks.run.command import Run
-from benchmark.worker import loading
-from benchmark.worker.graph.models import load_model, load_turns
+from benchmark.base.errors import UsageError
+from benchmark.calls.case_files import read_cases
+from benchmark.commands.run.command import Run
+from benchmark.models.cases import is_model, model_cases
+from benchmark.models.worker.models import load_model, load_turns
+from benchmark.process.worker import loading
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -7,19 +7,19 @@ import pytest
 import torch
 from torch import nn
 
-from benchmark.core.call_parser import parse_call
-from benchmark.core.cases import Case
-from benchmark.core.errors import UsageError
-from benchmark.core.messages import ModelProfile, OperatorCall, Place, Sampling, StepTrace
-from benchmark.core.model_cases import ModelCase
-from benchmark.core.settings import Settings
+from benchmark.base.errors import UsageError
+from benchmark.base.settings import Settings
+from benchmark.calls.cases import Case
+from benchmark.calls.parser import parse_call
+from benchmark.commands.model.rows import tabulate
+from benchmark.commands.model.worker.steps import profile_model
 from benchmark.dumps.records import KERNEL, LAUNCH, OPERATOR
-from benchmark.tasks.model.rows import tabulate
-from benchmark.worker import loading
-from benchmark.worker.graph.recording import record_calls
-from benchmark.worker.graph.steps import profile_model
-from benchmark.worker.subjects.call import CallSubject
-from benchmark.worker.subjects.model import ModelSubject
+from benchmark.measure.worker.subjects.call import CallSubject
+from benchmark.measure.worker.subjects.model import ModelSubject
+from benchmark.models.cases import ModelCase
+from benchmark.models.worker.recording import record_calls
+from benchmark.process.messages import ModelProfile, OperatorCall, Place, Sampling, StepTrace
+from benchmark.process.worker import loading
 
 
 def settings(backend="eager"):

@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 from benchmark import kernels
-from benchmark.core.errors import Unsupported, UsageError
+from benchmark.base.errors import Unsupported, UsageError
 from benchmark.kernels.plain import stick, unstick
-from benchmark.worker.graph.rewrite.passes import capture, rewrite
+from benchmark.models.worker.rewrite.passes import capture, rewrite
 
 
 @pytest.fixture(autouse=True, scope="module")

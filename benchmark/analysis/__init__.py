@@ -1,0 +1,1 @@
+"""Pure functions from samples to numbers: statistics, best times, ratios, limits and verdicts."""

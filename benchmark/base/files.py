@@ -1,0 +1,106 @@
+"""Reading text as people save it, and replacing files atomically."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import os
+import re
+import sys
+from pathlib import Path
+
+from benchmark.base.errors import UsageError
+
+StrPath = str | os.PathLike[str]
+
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+
+
+def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
+    """A byte that is no UTF-8 is most often Excel's µ or é, and costs no other character."""
+    assert isinstance(error, UnicodeDecodeError)
+    bad = bytes(error.object[error.start : error.end])
+    return bad.decode("cp1252", "replace") if error.encoding == "utf-8" else "\ufffd", error.end
+
+
+codecs.register_error("opperf", _as_windows_1252)
+
+
+def decode(data: bytes) -> str:
+    """Text with plain newlines, no byte order mark and no colour codes."""
+    text = data.decode(json.detect_encoding(data), "opperf")
+    return _COLOUR.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def read_text(path: StrPath) -> str:
+    """The text of a file, or of standard input for `-`."""
+    try:
+        return decode(sys.stdin.buffer.read() if str(path) == "-" else Path(path).read_bytes())
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}") from None
+
+
+def system_text(path: StrPath) -> str:
+    """Of a file in /proc or /sys. Empty where the system has none."""
+    try:
+        return Path(path).read_text()
+    except OSError:
+        return ""
+
+
+def is_file(word: str) -> bool:
+    """For an argument that may also be a call."""
+    return "(" not in word and os.path.isfile(word)
+
+
+def is_code_file(source: str) -> bool:
+    """For what `--load` is given, which may also be a module's name."""
+    return Path(source).suffix in (".py", ".so", ".dylib") or os.sep in source
+
+
+def is_installed(path: Path) -> bool:
+    """Return whether a file belongs to an environment's packages, and not to a source tree."""
+    return not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("OPPERF_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen)).absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "opperf").absolute()
+
+
+def check_writable(path: StrPath, *, overwrite: bool) -> None:
+    """Fails before any work is done if `write_text` would fail or destroy a file."""
+    target = Path(path)
+    if target.is_dir():
+        raise UsageError(f"{path} is a folder; name a file")
+    if target.exists() and not target.is_file():
+        return
+    if target.exists() and not overwrite:
+        raise UsageError(f"{path} exists; pass --force to overwrite it")
+    folder = next(parent for parent in target.absolute().parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise UsageError(f"cannot write {path}: {folder} is not a writable folder")
+
+
+def write_text(path: StrPath, text: str) -> None:
+    """Replaces the file in one step, so that a reader or a crash never sees half of it."""
+    target, data = Path(path), text.encode("utf-8", errors="backslashreplace")
+    try:
+        if target.exists() and not target.is_file():  # a pipe or a device, such as /dev/stdout
+            target.write_bytes(data)
+            return
+        target = target.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+        try:
+            with draft.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        cause = "a file stands in the place of its folder" if isinstance(error, FileExistsError) else error.strerror
+        raise UsageError(f"cannot write {path}: {cause}") from None

@@ -1,0 +1,177 @@
+"""Under which conditions a call is measured, and how the process that measures it starts."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from benchmark.base.backend_names import backend_name
+from benchmark.base.dtypes import dtype_of
+from benchmark.base.errors import UsageError, unknown
+from benchmark.base.options import Option, choice, options_of, switch, whole_number
+from benchmark.base.switches import SWITCHES, alternatives, joined, switches_in
+from benchmark.base.units import plural
+
+PASSES = ("forward", "backward")
+PRESETS = ("quick", "default", "large")
+
+
+def device_name(ctx: object) -> str:
+    """torch's name for `gpu`, `gpu(1)`, `cpu(0)`, `cuda:1` or a `torch.device`."""
+    match = re.fullmatch(r"([a-z_][a-z0-9_]*)(?::(\d+)|\((\d*)\))?", str(ctx).strip().lower())
+    if not match:
+        raise UsageError(f"unknown device {str(ctx)!r}; write cpu, gpu, gpu(1) or a torch device such as cuda:1")
+    kind, index = match[1], int(match[2] or match[3] or 0)
+    kind = "cuda" if kind == "gpu" else kind
+    return kind if kind == "cpu" or index == 0 else f"{kind}:{index}"
+
+
+def _autocast(what: str, value: object) -> str | None:
+    if str(value).lower() in ("off", "none", "false"):
+        return None
+    return choice(f"dtype for {what}", dtype_of(value).name, ("bfloat16", "float16"))
+
+
+@dataclass(frozen=True)
+class Setting(Option):
+    """Also a key of `ab`'s sides, a part of a row's key, and a column."""
+
+    phrase: Callable[[Any], str] = str  # a value, in a sentence
+    of_process: bool = False  # sides that differ in it cannot share a worker
+    split: Callable[[Any], Sequence[Any]] | None = None  # into its values, where that is more than cutting at commas
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`None` stands for the machine's default until a worker has settled it."""
+
+    device: str | None = Setting(
+        None,
+        "cpu, gpu, gpu(1) or a torch device; default: the GPU if there is one",
+        "DEVICE",
+        lambda _, value: device_name(value),
+        spelling="ctx",
+        of_process=True,
+    ).field()
+    dtype: str = Setting("float32", "of tensors that name none", "DTYPE", lambda _, value: dtype_of(value).name).field()
+    threads: int | None = Setting(
+        None, "default: torch's own", "N", whole_number, phrase=lambda count: plural(count, "thread"), of_process=True
+    ).field()
+    backend: str = Setting(
+        "eager",
+        "eager, inductor, aoti, onnxruntime, numpy, native, a torch.compile backend or mine.NAME;"
+        " options follow a +, as in inductor+dynamic",
+        "BACKEND",
+        lambda _, value: backend_name(value),
+    ).field()
+    cache: str = Setting(
+        "warm", "cold flushes the caches before each call", choices=("warm", "cold"), phrase="{} cache".format
+    ).field()
+    allocator: str = Setting(
+        "system",
+        "warm keeps freed memory in the process, which takes page faults out of the time",
+        choices=("system", "warm"),
+        phrase="{} allocator".format,
+        of_process=True,
+    ).field()
+    inputs: str = Setting(
+        "fresh",
+        "same repeats one set of inputs, even where a call is quicker on values that it has just seen",
+        choices=("fresh", "same"),
+        phrase="{} inputs".format,
+    ).field()
+    grad_mode: str = Setting(
+        "off", "how forward runs", choices=("off", "record", "inference"), phrase="grad mode {}".format
+    ).field()
+    flush_denormal: bool = Setting(
+        False, "treat denormal numbers as zero", read=switch, phrase="denormals flushed".format, of_process=True
+    ).field()
+    autocast: str | None = Setting(
+        None, "forward runs under torch.autocast: bf16, f16 or off", "DTYPE", _autocast, phrase="autocast to {}".format
+    ).field()
+    switches: str | None = Setting(
+        None,
+        f"one of torch's switches: {', '.join(SWITCHES)}",
+        "KEY=VALUE",
+        lambda _, value: joined(value),
+        spelling="torch",
+        repeatable=True,
+        of_process=True,
+        split=alternatives,
+    ).field()
+
+    @property
+    def rounding(self) -> str | None:
+        """The dtype that products may be rounded to, whichever their results have. TF32 has float16's digits."""
+        return self.autocast or ("float16" if switches_in(self.switches).get("tf32") == "on" else None)
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @property
+    def of_process(self) -> tuple[Any, ...]:
+        return tuple(getattr(self, name) for name, setting in SETTINGS.items() if setting.of_process)
+
+
+SETTINGS: dict[str, Setting] = options_of(Settings)
+SETTING_NAMES = tuple(SETTINGS)
+SETTING_KEYS = {key: name for name, one in SETTINGS.items() for key in (one.word.replace("-", "_"), name)}
+
+
+@dataclass(frozen=True)
+class SourceTree:
+    """One version of a project, whose modules a worker imports in the place of any that are installed."""
+
+    root: str
+    import_folders: tuple[str, ...]  # that hold its top-level modules
+    other_root: str | None = None  # another version, at which an editable install or PYTHONPATH may point
+    is_checkout: bool = False  # opperf has made it, and may write to it
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How a worker starts. Without `python` it is this interpreter."""
+
+    python: str | None = None
+    env: tuple[tuple[str, str], ...] = ()
+    preload: str | None = None
+    load: tuple[str, ...] = ()
+    unset: tuple[str, ...] = ()  # variables that are not inherited
+    in_callgrind: bool = False
+    leaves_heap_alone: bool = False  # glibc's heap takes whichever state the calls lead it to; see `worker.heap`
+    folder: str | None = None  # to work in, if that is not the parent's
+    tree: SourceTree | None = None
+    tests: tuple[str, ...] = ()  # pytest collects these, and its session lasts as long as the worker
+
+    @property
+    def interpreter(self) -> Launch:
+        """The part that a fork server starts with. The rest comes after the fork."""
+        return replace(self, load=(), folder=None, tree=None, tests=(), leaves_heap_alone=False)
+
+
+def setting_name(key: str) -> str:
+    """The field of `Settings` that a flag or keyword means."""
+    if (name := SETTING_KEYS.get(key.replace("-", "_"))) is None:
+        raise unknown("setting", key, SETTING_KEYS)
+    return name
+
+
+def expand_settings(given: Mapping[str, Any]) -> list[Settings]:
+    """Every combination of the given values, each a single value, a list or a comma list."""
+    options: dict[str, list[Any]] = {}
+    for key, value in given.items():
+        if value is None:
+            continue
+        name = setting_name(key)
+        if split := SETTINGS[name].split:
+            value = split(value) or [None]
+        elif isinstance(value, str):
+            value = [item.strip() for item in value.split(",")]
+        items = value if isinstance(value, list | tuple | range) else [value]
+        if not items:
+            raise UsageError(f"{key} needs at least one value")
+        options[name] = list(dict.fromkeys(map(SETTINGS[name].value_of, items)))
+    return [Settings(**dict(zip(options, values, strict=True))) for values in itertools.product(*options.values())]

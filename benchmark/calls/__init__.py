@@ -1,0 +1,1 @@
+"""The call language: from text to a tree, and from that to cases."""

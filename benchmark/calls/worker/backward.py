@@ -1,0 +1,78 @@
+"""A backward pass that can be repeated: the graph is kept, the gradients are prebuilt, and nothing accumulates."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from benchmark.base.worker import torch_private
+from benchmark.calls.worker.inputs import duplicate, gradient_for
+from benchmark.calls.worker.outputs import tensors_in
+from benchmark.calls.worker.program import Frame, define
+
+_GRADIENT_STREAM = 211
+
+
+def engine_call() -> tuple[Any, Any]:
+    """What `torch.autograd.grad(outputs, inputs, gradients, retain_graph=True)` does once it has checked them."""
+    expression = "run(outputs, gradients, True, False, inputs, True, False)"
+    return define(expression, ["outputs", "gradients", "inputs"], {"run": torch_private.autograd_engine.run_backward})
+
+
+def roots_of(result: Any, seed: int, stream: int = 0) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+    """The outputs from which backward starts, and a gradient for each."""
+    roots = tuple(output for output in tensors_in(result) if output.grad_fn is not None)
+    return roots, tuple(gradient_for(root, seed, stream + number) for number, root in enumerate(roots))
+
+
+def nodes_behind(outputs: Sequence[Tensor], ends: Iterable[Any] = ()) -> Iterator[Any]:
+    """Yield each node of the outputs' autograd graph once, and stop short of the nodes `ends`."""
+    pending: list[Any] = [output.grad_fn for output in outputs]
+    seen = set(ends)
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+            yield node
+
+
+def tracked(tensor: Tensor, is_mutated: bool) -> Tensor:
+    """An alias that requires a gradient. A leaf may not be mutated, so a mutated input becomes a copy of one."""
+    leaf = tensor.detach().requires_grad_()
+    return leaf.clone() if is_mutated else leaf
+
+
+class Graph:
+    """The inputs of one recorded forward call, and then the engine's arguments."""
+
+    def __init__(
+        self, inputs: Sequence[Tensor], grads: Sequence[int], mutated: Sequence[int], weights: Sequence[Tensor] = ()
+    ) -> None:
+        self.inputs = [
+            tracked(tensor, number in mutated)
+            if number in grads
+            else duplicate(tensor)
+            if number in mutated
+            else tensor
+            for number, tensor in enumerate(inputs)
+        ]
+        # Edges taken before the call leave the copy of a mutated input out of the backward pass.
+        self._targets: list[Any] = [
+            get_gradient_edge(self.inputs[number]) if number in mutated else self.inputs[number] for number in grads
+        ] + list(weights)
+        self._mutated = [self.inputs[number] for number in mutated]
+
+    def frame(self, result: Any, seed: int) -> Frame | None:
+        """None if the call recorded nothing."""
+        outputs, gradients = roots_of(self._mutated if result is None else result, seed, _GRADIENT_STREAM)
+        return (outputs, gradients, (*self._targets, *self._parameters(outputs))) if outputs else None
+
+    def _parameters(self, outputs: Sequence[Tensor]) -> list[Tensor]:
+        """The other leaves: the weights of a module that a function holds."""
+        ends = [target.node for target in self._targets if not isinstance(target, Tensor)]
+        leaves = [node.variable for node in nodes_behind(outputs, ends) if hasattr(node, "variable")]
+        return [leaf for leaf in leaves if not any(leaf is target for target in self._targets)]

@@ -1,0 +1,72 @@
+"""The catalogue against the OpInfo database that torch tests its own operators with."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from benchmark.base.errors import UsageError, describe
+from benchmark.base.worker import torch_private
+from benchmark.calls.worker import operators
+
+_FUNCTIONAL = "nn.functional."
+# Entries of the database that are not public operators.
+_EXCLUSIONS = {
+    r"__getitem__": "Python's indexing, measured as getitem",
+    r"__r\w+__": "Python's reflected form of a binary operator",
+    r"jiterator_\w+": "a test of the CUDA kernel generator, not an operator",
+    r"(.*\.)?_\w+(\.\w+)?": "private to torch",
+}
+_FORWARD_ONLY = {
+    "positive": "it returns its input, so autograd records nothing",
+    "linalg.eig": "eigenvectors have no fixed phase, so an arbitrary gradient is ill-defined",
+}
+
+
+def installed_operators() -> dict[str, bool]:
+    """Each name in the database, and whether it is differentiable for real inputs.
+
+    The import takes seconds and freezes the flags of `torch.backends`, so it suits no process that measures.
+    """
+    try:
+        op_db = torch_private.opinfo.op_db
+    except Exception as error:
+        raise UsageError(f"cannot load the OpInfo database of torch {torch.__version__}: {describe(error)}") from None
+    found: dict[str, bool] = {}
+    for info in op_db:
+        takes_reals = any(dtype.is_floating_point for dtype in info.supported_dtypes("cpu"))
+        found[info.name] = found.get(info.name, False) or (info.supports_autograd and takes_reals)
+    return found
+
+
+def _rule_name(name: str, names: Mapping[str, bool]) -> str:
+    """A bare name is `nn.functional`'s first, and `T` describes a tensor."""
+    return f"Tensor.{name}" if name == "T" or _FUNCTIONAL + name in names else name.removeprefix(_FUNCTIONAL)
+
+
+def compare(names: Mapping[str, bool]) -> tuple[list[dict[str, str]], dict[str, Any]]:
+    """A row for each gap, the gravest first, and the counts. `names` are as `installed_operators` gives them."""
+    gaps: dict[str, dict[str, str]] = {"no rule": {}, "removed": {}, "no backward": {}, "excluded": {}}
+    counts = dict.fromkeys(("public", "covered", "differentiable", "backward"), 0)
+    for name, is_differentiable in names.items():
+        if reason := next((why for pattern, why in _EXCLUSIONS.items() if re.fullmatch(pattern, name)), None):
+            gaps["excluded"][name] = reason
+            continue
+        rule = operators.rule_of(_rule_name(name, names))
+        counts["public"] += 1
+        counts["differentiable"] += is_differentiable
+        if rule is None:
+            gaps["no rule"][name] = "it has no default cases; a call of it can still be timed"
+        elif operators.find(rule.name) is not None:
+            counts["covered"] += 1
+            counts["backward"] += is_differentiable and rule.backward
+            if is_differentiable and not rule.backward:
+                gaps["no backward"][name] = _FORWARD_ONLY.get(name, "its rule measures only forward")
+    for name in operators.all_rules():
+        if operators.find(name) is None:
+            gaps["removed"][name] = f"torch {torch.__version__} does not have it, so its cases are skipped"
+    rows = [{"op": op, "status": status, "reason": ops[op]} for status, ops in gaps.items() for op in sorted(ops)]
+    return rows, {"torch": str(torch.__version__), **counts}

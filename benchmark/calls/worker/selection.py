@@ -1,0 +1,147 @@
+"""Which cases a run consists of, under their canonical names."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+from benchmark.base.dtypes import dtype_of
+from benchmark.base.errors import UsageError, unknown
+from benchmark.calls.cases import Case
+from benchmark.calls.forms import CallForm
+from benchmark.calls.tree import Call, Let, Named, children, rebuild, tensors_of, walk
+from benchmark.calls.worker import members, operators, values
+from benchmark.calls.worker.set_up import builds_module, only_set_up
+from benchmark.process.messages import Selection
+from benchmark.rules.aliases import operator_of
+from benchmark.rules.rule import Rule
+
+
+def select_rules(selection: Selection) -> list[Rule]:
+    rules = list(operators.all_rules().values())
+    categories = sorted({rule.category for rule in rules})
+    for category in selection.categories:
+        if category not in categories:
+            raise unknown("category", category, categories)
+    if selection.categories:
+        rules = [rule for rule in rules if rule.category in selection.categories]
+    chosen: set[str] = set()
+    for pattern in selection.ops:
+        bare = pattern.removeprefix("torch.").removeprefix("nn.functional.")
+        names = [rule.name for rule in rules if fnmatchcase(rule.name, pattern) or fnmatchcase(rule.name, bare)]
+        if not names:
+            raise _no_match(pattern, rules)
+        chosen.update(names)
+    return [rule for rule in rules if rule.name in chosen or not selection.ops]
+
+
+def describe_rules(selection: Selection) -> list[dict[str, Any]]:
+    return [
+        {
+            "op": rule.name,
+            "category": rule.category,
+            "backward": rule.backward,
+            "cases": [str(call) for call in rule.calls(selection.preset)],
+        }
+        for rule in select_rules(selection)
+    ]
+
+
+def _no_match(pattern: str, rules: list[Rule]) -> UsageError:
+    if rule := operators.rule_of(pattern):
+        return UsageError(f"{pattern} is in the category {rule.category}, which is not selected")
+    if operators.find(pattern):
+        return UsageError(f"{pattern} has no default cases; give a call, such as '{pattern}(T([1024, 1024]))'")
+    return unknown("operator", pattern, [rule.name for rule in rules])
+
+
+def select(selection: Selection, dtype: str) -> list[Case]:
+    is_default = selection.preset == "default"
+    return [
+        Case((call,), op=rule.name, category=rule.category, backends=rule.backends if is_default else ())
+        for rule in select_rules(selection)
+        for call in dict.fromkeys(rule.calls(selection.preset, dtype_of(dtype).kind))
+    ]
+
+
+def identify(case: Case) -> Case:
+    """Spells a user's case canonically and names its operator.
+
+    An unknown name is a UsageError, except that a file may name `aten` operators of another torch release.
+    """
+    if case.count is not None and case.calls[0].op.startswith("aten.") and not operators.find(case.calls[0].op):
+        return replace(case, op=operator_of(case.calls[0].op), category="custom")
+    calls = tuple(map(_canonical, case.calls))
+    for spec in tensors_of(calls[0]):
+        values.check_generator(spec.values)
+    if builds_module(calls[0]):
+        raise only_set_up(calls[0].op)
+    names = list(_timed_names(calls[0], set())) or [calls[0].op]
+    op = operator_of(names[0]) if names[0].startswith("aten.") else names[0]
+    rule = operators.related_rule(names[0])
+    if len(names) > 1:
+        return replace(case, calls=calls, op="+".join(dict.fromkeys(names)), category="expression")
+    return replace(case, calls=calls, op=op, category=rule.category if rule else "custom")
+
+
+def _timed_names(node: Any, seen: set[str]) -> Iterator[str]:
+    """The outermost first. A module goes by its class."""
+    if isinstance(node, Let) or builds_module(node) or (isinstance(node, Named) and node.name in seen):
+        return
+    parts = children(node)
+    if isinstance(node, Named):
+        seen.add(node.name)
+    elif isinstance(node, Call) and node.form is CallForm.APPLICATION:
+        yield getattr(_root(parts.pop(len(node.lets))), "op", node.op)
+    elif isinstance(node, Call) and node.form is not CallForm.STATEMENTS:
+        yield from [node.op] if node.form is not CallForm.ATTRIBUTE or node.op in operators.PROPERTIES else []
+    for part in parts:
+        yield from _timed_names(part, seen)
+
+
+def _root(node: Any) -> Any:
+    """Of a chain of members."""
+    while isinstance(node, Named) or getattr(node, "form", None) in (
+        CallForm.METHOD,
+        CallForm.ATTRIBUTE,
+        CallForm.SUBSCRIPT,
+    ):
+        node = node.value if isinstance(node, Named) else node.args[0]
+    return node
+
+
+def narrow(cases: list[Case], selection: Selection) -> list[Case]:
+    return [
+        case
+        for case in cases
+        if case.category in (selection.categories or [case.category])
+        and any(fnmatchcase(name, glob) for glob in selection.ops or "*" for name in _names(case))
+    ]
+
+
+def _names(case: Case) -> list[str]:
+    return [case.op, *(call.op for call in case.calls[:1])]
+
+
+def _canonical(call: Call) -> Call:
+    """Also refuses the members that it may not use. Those of a module are known only once it is made."""
+    nodes = list(walk(call))
+    assigned = [*call.lets, *(call.args if call.form is CallForm.STATEMENTS else ())]
+    taken = {node.name for node in assigned if isinstance(node, Named)}
+    taken |= {f"{node.name}." for node in nodes if isinstance(node, Named)}
+
+    def spelt(node: Any) -> Any:
+        if isinstance(node, Call) and node.form is CallForm.FUNCTION:
+            name = operators.canonical(node.op)
+            return node if "".join(name.partition(".")[:2]) in taken else replace(node, op=name)
+        if isinstance(node, Call) and node.form in (CallForm.METHOD, CallForm.ATTRIBUTE):
+            root = _root(node)
+            if not (
+                builds_module(root) or isinstance(root, list | tuple) or operators.is_users(getattr(root, "op", ""))
+            ):
+                members.checked(node)
+        return node
+
+    return rebuild(call, spelt)

@@ -1,0 +1,207 @@
+"""The values of inputs.
+
+They come from Python's generator, not torch's, so that every torch release and every device gets the same ones.
+"""
+
+from __future__ import annotations
+
+import math
+import random
+import sys
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from benchmark.base.errors import unknown
+from benchmark.calls.tensor_spec import Values
+from benchmark.process.worker.loading import TENSORS
+from benchmark.rules.domains import GENERATORS, generator
+
+# Larger tensors repeat after this many elements, because drawing 16 million numbers takes longer than timing an
+# operator on them. It is a prime, so that no two rows are alike.
+PERIOD = 1_200_007
+_STREAM_STEP = 741_647  # about PERIOD over the golden ratio, which keeps streams far apart
+_SHRINKING_STREAM = 401
+_BITS = 23  # a float32's fraction, so float32 and float64 inputs agree
+
+
+@lru_cache(maxsize=1)
+def random_floats(seed: int) -> bytearray:
+    """Float32 numbers in [1, 2), made without torch so that a fork server can make them for all its workers."""
+    data = bytearray(random.Random(seed).randbytes(4 * PERIOD))
+    data[3::4] = b"\x3f" * PERIOD  # the sign and exponent of 1.0
+    data[2::4] = data[2::4].translate(bytes(byte | 0x80 for byte in range(256)))
+    if sys.byteorder == "big":
+        data[0::4], data[1::4], data[2::4], data[3::4] = data[3::4], data[2::4], data[1::4], data[0::4]
+    return data
+
+
+def noise(count: int, seed: int, stream: int) -> Tensor:
+    """`count` float32 numbers in [0, 1)."""
+    pool, start = torch.frombuffer(random_floats(seed), dtype=torch.float32), stream * _STREAM_STEP % PERIOD
+    if start + count <= PERIOD:
+        return pool[start : start + count] - 1
+    laps, rest = divmod(start + count, PERIOD)
+    return torch.cat([pool[start:], *[pool] * (laps - 1), pool[:rest]]).sub_(1)
+
+
+def shrunk(tensor: Tensor, seed: int, variant: int) -> Tensor:
+    """Other values for a tensor whose domain is not known: each element loses up to half, and keeps its sign."""
+    factors = 1 - noise(tensor.numel(), seed, _SHRINKING_STREAM + variant) / 2
+    return tensor * factors.to(tensor).reshape(tensor.shape)
+
+
+def check_generator(values: Values | None) -> None:
+    if isinstance(values, str) and values not in GENERATORS and values not in TENSORS:
+        raise unknown("generator of values", values, GENERATORS)
+
+
+def in_range(count: int, low: float, high: float, dtype: torch.dtype, seed: int, stream: int) -> Tensor:
+    """`count` values of `dtype` in [low, high), on the CPU. Both parts of a complex number lie in the range."""
+    if dtype.is_complex:
+        parts = [in_range(count, low, high, dtype.to_real(), seed, stream + 101 * part) for part in range(2)]
+        return torch.view_as_complex(torch.stack(parts, dim=-1))
+    uniform = noise(count, seed, stream)
+    if not dtype.is_floating_point:
+        least, most = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+        last = max(min(math.ceil(high) - 1, most), least)
+        first = min(max(math.ceil(low), least), last)
+        return uniform.double().mul_(float(last - first + 1)).floor_().long().add_(first).to(dtype)
+    ends = torch.tensor([low, high], dtype=torch.float64)
+    if dtype == torch.float64 or not 1e-30 < high - low < 1e30:
+        uniform = uniform.double()
+    values = uniform.mul_(high - low).add_(low).to(dtype)
+    if dtype.itemsize == 1:  # float8 has no arithmetic
+        return values
+    # Rounding to the dtype must not carry a value out of the range.
+    rounded = ends.to(dtype)
+    inward = torch.nextafter(rounded, rounded.flip(0))
+    first, last = torch.where(torch.stack([rounded[0].double() < low, rounded[1].double() >= high]), inward, rounded)
+    return values.clamp_(first.item(), last.item())
+
+
+@generator
+def normal(noise: Tensor) -> Tensor:
+    return torch.special.ndtri(noise + 2.0 ** -(_BITS + 1))
+
+
+@generator
+def zeros(noise: Tensor) -> Tensor:
+    return torch.zeros_like(noise)
+
+
+@generator
+def ones(noise: Tensor) -> Tensor:
+    return torch.ones_like(noise)
+
+
+@generator
+def signs(noise: Tensor) -> Tensor:
+    return torch.where(noise < 0.5, -1.0, 1.0)
+
+
+@generator
+def arange(noise: Tensor) -> Tensor:
+    return torch.arange(noise.numel()).reshape(noise.shape)
+
+
+@generator
+def permutation(noise: Tensor) -> Tensor:
+    """Each row holds every index of the last dimension once."""
+    return noise.argsort(dim=-1, stable=True)
+
+
+def _sorted(noise: Tensor) -> Tensor:
+    """Each row ascends from -1 to 1."""
+    return noise.sort(dim=-1).values * 2 - 1
+
+
+GENERATORS["sorted"] = _sorted
+
+
+@generator
+def ties(noise: Tensor) -> Tensor:
+    """Five values, from -1 to 1."""
+    return (noise * 5).floor() / 2 - 1
+
+
+@generator
+def magnitudes(noise: Tensor) -> Tensor:
+    """Of either sign, from 0.001 to 1,000."""
+    return signs(noise) * 10 ** (noise * 12 % 6 - 3)
+
+
+def _with(noise: Tensor, special: float) -> Tensor:
+    """A normal tensor in which the element before the last is special, and one a third of the way along."""
+    flat = normal(noise).flatten()
+    flat[[len(flat) // 3, max(len(flat) - 2, 0)] if len(flat) else []] = special
+    return flat.reshape(noise.shape)
+
+
+@generator
+def with_nan(noise: Tensor) -> Tensor:
+    return _with(noise, math.nan)
+
+
+@generator
+def with_inf(noise: Tensor) -> Tensor:
+    return _with(noise, math.inf)
+
+
+@generator
+def masked(noise: Tensor) -> Tensor:
+    """With minus infinity, which also fills the first half of the first row."""
+    made = _with(noise, -math.inf)
+    made.view(-1)[: noise.shape[-1] // 2 if noise.dim() else 0] = -math.inf
+    return made
+
+
+@generator
+def probabilities(noise: Tensor) -> Tensor:
+    """Each row sums to 1."""
+    return noise.softmax(-1)
+
+
+@generator
+def log_probabilities(noise: Tensor) -> Tensor:
+    return noise.log_softmax(-1)
+
+
+@generator
+def well_conditioned(noise: Tensor) -> Tensor:
+    """Matrices whose singular values lie between about 0.5 and 1.5."""
+    rows, columns = noise.shape[-2:]
+    return (noise - 0.5) * 0.8 / math.sqrt(max(rows, columns, 1)) + torch.eye(rows, columns)
+
+
+@generator
+def spd(noise: Tensor) -> Tensor:
+    """Symmetric positive definite matrices, well conditioned."""
+    matrices = well_conditioned(noise)
+    return (matrices + matrices.mT) / 2
+
+
+@generator
+def lower(noise: Tensor) -> Tensor:
+    """Triangular with a positive diagonal, so also a Cholesky factor."""
+    return well_conditioned(noise).tril()
+
+
+@generator
+def upper(noise: Tensor) -> Tensor:
+    return well_conditioned(noise).triu()
+
+
+@generator
+def any_bits(noise: Tensor) -> Tensor:
+    """Integers from the whole range of whichever dtype they are given."""
+    scrambled = ((noise * 2**_BITS).long() + 1) * 0x5851F42D4C957F2D
+    return (scrambled ^ (scrambled >> 29)) * 0x2545F4914F6CDD1D
+
+
+@generator
+def edges(noise: Tensor) -> Tensor:
+    """Integers: -1, 0, 1, and the least and the largest of each width."""
+    ends = [end for bits in (7, 15, 31, 63) for end in (-(2**bits), 2**bits - 1)]
+    return torch.tensor([-1, 0, 1, *ends])[(noise * (len(ends) + 3)).long()]

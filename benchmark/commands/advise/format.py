@@ -1,0 +1,51 @@
+"""Results of `advise`."""
+
+from typing import Any
+
+from msgspec import field
+
+from benchmark.results.rows.common import Row, TypedResult
+from benchmark.results.rows.records import Amount, Count, Interval, Ratio, Record, Sparse
+
+
+class AdviceRow(Row, kw_only=True):
+    """A confirmed gain. Its settings as fields are the original's."""
+
+    kind: str
+    suggestion: str
+    changes: dict[str, Any] = field(name="settings", default_factory=dict)  # those that the suggestion has otherwise
+    original: str  # as Python, in the names that `python` uses
+    python: str
+    setup: Sparse[str] = None  # the first lines of `python`, which run once
+    variables: Sparse[dict[str, str]] = None  # that Python must start with; `python` is then a line for the shell
+    ratio: Ratio
+    interval: Interval
+    a_us: Amount | None = None
+    b_us: Amount | None = None
+    count: Amount | None = None
+    saved_us: Amount | None = None  # in all `count` calls
+    backward_ratio: Ratio | None = None
+    backward_interval: Interval | None = None
+    both_ratio: Ratio | None = None  # of forward and backward together
+    a_bytes: Amount | None = None  # at forward's peak
+    b_bytes: Amount | None = None
+    max_error: float | None = None
+    caveat: str | None = None
+    lowers_precision: bool = False
+    where: str | None = None
+    command: str | None = None
+    flags: list[str] = []
+
+
+class Searched(Record):
+    """One case, whether or not anything was found."""
+
+    case: str
+    tried: dict[str, Count] = {}  # equivalents, by kind
+    reason: str | None = None  # why that is not all
+    is_measured: bool = False
+
+
+class AdviceResult(TypedResult[AdviceRow], kw_only=True):
+    searched: list[Searched] = []
+    unreached: Count = 0  # cases, when the budget ended

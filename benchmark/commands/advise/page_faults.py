@@ -1,0 +1,113 @@
+"""What page faults cost a call or a model, and the ways to start Python that avoid them."""
+
+from __future__ import annotations
+
+import ctypes.util
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+from benchmark.base.errors import one_line
+from benchmark.base.units import format_time
+from benchmark.base.vocabulary import SuggestionKind
+from benchmark.calls.cases import Case
+from benchmark.commands.advise.bench import ProposalBench
+from benchmark.commands.advise.messages import Idea, Proposal
+from benchmark.commands.shared.passes import pass_of
+from benchmark.measure.jobs import Job, Side
+from benchmark.measure.measuring import measure_all
+from benchmark.measure.sampling import BestTimes, Conditions
+
+_LARGE_SHARE = 0.1  # of a call's time
+_MUCH_FASTER = 0.5  # a ratio
+_KEEP_PAGES = (("MALLOC_MMAP_MAX_", "0"), ("MALLOC_TRIM_THRESHOLD_", str(2**40)))
+_KEEPS_MEMORY = "the process keeps the most memory that it has ever needed"
+# Each library's names, and the variables that make it keep its pages.
+_ALLOCATORS = {
+    ("jemalloc",): (("MALLOC_CONF", "dirty_decay_ms:-1,muzzy_decay_ms:-1"),),
+    ("tcmalloc", "tcmalloc_minimal"): (),
+}
+
+
+class FaultCost(NamedTuple):
+    best_us: float = 0.0
+    page_fault_us: float = 0.0  # the part of it that every program pays
+    returned_us: float | None = None  # the time in a program whose heap returns the call's memory
+
+    @property
+    def is_always_large(self) -> bool:
+        return self.page_fault_us > _LARGE_SHARE * self.best_us
+
+    @property
+    def can_be_large(self) -> bool:
+        return self.is_always_large or (self.returned_us or 0) * (1 - _LARGE_SHARE) > self.best_us
+
+
+def fault_cost(bench: ProposalBench, case: Case) -> FaultCost:
+    """Time the forward pass briefly, for what page faults take of it."""
+    if bench.settings.device != "cpu" or bench.is_over:
+        return FaultCost()
+    plan = replace(
+        bench.plan, passes=("forward",), best_times=BestTimes(visits=0), conditions=Conditions(scanning_seconds=0)
+    )
+    job = Job((Side(replace(case, step_weight_bytes=None), bench.settings, bench.launch),))
+    (measurement,) = measure_all(
+        bench.pool, [job], plan.with_rounds(count=2, extra=0).with_slices(least=2).until(float("inf"))
+    )
+    timed = pass_of(measurement.sides[0], "forward")
+    return (
+        FaultCost(timed.best_us, timed.page_fault_us or 0, timed.returned_us)
+        if timed and timed.best_us
+        else FaultCost()
+    )
+
+
+def allocator_fixes(bench: ProposalBench, case: Case) -> Iterator[Proposal]:
+    """Yield the settings and the installed allocators that could spare the case its page faults."""
+    environment = bench.pool.environment(bench.launch, bench.settings)
+    if "glibc" not in environment.get("system", ""):
+        return
+    yield _proposal(case, _KEEP_PAGES, None, _KEEPS_MEMORY)
+    if environment.get("huge_pages") == "madvise":  # under `always` they are in use, and under `never` there are none
+        yield _proposal(case, (("THP_MEM_ALLOC_ENABLE", "1"),), None, "tensors of 2 MB or more take whole huge pages")
+    for names, variables in _ALLOCATORS.items():
+        if library := next(filter(None, map(_installed, names)), None):
+            yield _proposal(case, variables, library, _KEEPS_MEMORY)
+
+
+def note_on_heap_states(python: str, cost: FaultCost) -> str:
+    return (
+        f"{one_line(python, 80)} takes {format_time(cost.best_us)} in a program where glibc reuses its memory, and"
+        f" {format_time(cost.returned_us)} in one where glibc returns that memory after each call. To be sure of the"
+        f" first, start Python with: {_shell_line(_KEEP_PAGES)}"
+    )
+
+
+def notes_on_hidden_gains(python: str, screened: Sequence[Proposal]) -> list[str]:
+    """Say how to see the rewrites that are much faster only while glibc reuses their memory, if there are any."""
+    if not any(proposal.reused_ratio < min(_MUCH_FASTER, proposal.ratio) for proposal in screened):
+        return []
+    settings = " ".join(f"{name}={value}" for name, value in _KEEP_PAGES)
+    return [
+        f"A rewrite of {one_line(python, 80)} looked much faster, but only while glibc reuses its memory. If your"
+        f" program can start with {settings}, run advise with those variables too."
+    ]
+
+
+@cache
+def _installed(name: str) -> str | None:
+    return ctypes.util.find_library(name)
+
+
+def variables_of(idea: Idea) -> dict[str, str]:
+    return ({"LD_PRELOAD": idea.preload} if idea.preload else {}) | dict(idea.variables)
+
+
+def _shell_line(variables: tuple[tuple[str, str], ...]) -> str:
+    return " ".join([*(f"{name}={value}" for name, value in variables), "python your_script.py"])
+
+
+def _proposal(case: Case, variables: tuple[tuple[str, str], ...], preload: str | None, caveat: str) -> Proposal:
+    idea = Idea((SuggestionKind.ALLOCATOR,), (caveat,), variables=variables, preload=preload)
+    return Proposal(case, idea, _shell_line(tuple(variables_of(idea).items())))

@@ -1,0 +1,39 @@
+from __future__ import annotations
+
+from benchmark.analysis.verdicts import NO_INTERVAL
+from benchmark.base.files import StrPath
+from benchmark.base.options import names, option
+from benchmark.base.vocabulary import Verdict
+from benchmark.commands.compare.comparing import compare
+from benchmark.commands.shared.gate import Gate
+from benchmark.commands.shared.options import VerdictOptions, metric_threshold_option
+from benchmark.results.result import Result
+
+
+class Compare(VerdictOptions):
+    """Compares two saved results: opperf's JSON or CSV, profiler dumps, or the results of operator_benchmark,
+    torch.utils.benchmark, TritonBench, nvbench, Google Benchmark, pytest-benchmark or MXNet OpPerf.
+
+      opperf compare before.json after.json --fail-on-slower -o comment.md
+    """
+
+    heading = "verdicts"
+    usual_threshold = 0.10
+
+    base: StrPath | Result = option("", "the earlier result", "BASE", positional="1")
+    new: StrPath | Result = option("", "the later one", "NEW", positional="1")
+    threshold: float | None = metric_threshold_option(usual_threshold)
+    ignore: tuple[str, ...] = option((), "match rows that differ in this setting", "SETTING", names, repeatable=True)
+
+    def execute(self) -> Result:
+        gate = Gate(self.gated, self.least_change) if self.gated else None
+        return compare(self.base, self.new, self.least_change, self.metric, self.ignore, self.passes, gate)
+
+    def has_failed(self, result: Result) -> bool:
+        return not any(row["ratio"] or row["verdict"] == Verdict.SAME for row in result.rows)
+
+    def exit_status(self, result: Result) -> int:
+        """A gate over files that have ratios, but no spread to judge any of them by, is refused as wrong usage."""
+        if self.gated and all(row["reason"] == NO_INTERVAL for row in result.rows) and result.rows:
+            return 2
+        return super().exit_status(result)

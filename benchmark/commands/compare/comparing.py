@@ -1,0 +1,88 @@
+"""`compare`: two saved results, ours or another tool's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from benchmark.base.errors import UsageError
+from benchmark.base.files import StrPath
+from benchmark.base.garbage import without_collection
+from benchmark.base.publishing import public_path
+from benchmark.base.settings import PASSES, setting_name
+from benchmark.base.units import plural
+from benchmark.commands.compare.rows import NAMES, Comparer
+from benchmark.commands.shared import differences, judging, release_0_1
+from benchmark.commands.shared.gate import Gate
+from benchmark.commands.shared.saved_runs import matched_rows, read_runs
+from benchmark.results.result import KEY_SETTINGS, Result
+from benchmark.results.rows.comparison import ComparisonRow
+from benchmark.results.rows.records import as_json
+from benchmark.results.rows.run import RunResult
+from benchmark.results.views.common import varying_settings
+
+
+@without_collection()
+def compare(
+    base: StrPath | Result,
+    new: StrPath | Result,
+    threshold: float,
+    metric: str | None = None,
+    ignore: Sequence[str] = (),
+    directions: Sequence[str] = PASSES,
+    gate: Gate | None = None,
+) -> Result:
+    ignored = [name if name in KEY_SETTINGS else setting_name(name) for name in ignore]
+    labels = [
+        name if isinstance(one, Result) else public_path(str(one)) for name, one in zip(NAMES, (base, new), strict=True)
+    ]
+    a, b = read_runs((base, new), labels)
+    is_one_run = gate is not None and a.created == b.created and a.rows == b.rows
+    ours, theirs = ({name: one.plain.environments[name] for name in one.environments} for one in (a, b))
+    varying = varying_settings(a.rows) + varying_settings(b.rows)
+    keys = [name for name in KEY_SETTINGS if name in varying and name not in ignored]
+    pairs = list(matched_rows(a, b, keys))
+    if not any(x and y for x, y in pairs):
+        shared = {row.case for row in a.rows} & {row.case for row in b.rows}
+        hint = f" under equal settings; try --ignore {','.join(keys)}" if shared else ""
+        raise UsageError(f"{labels[0]} and {labels[1]} have no case in common{hint}")
+    comparer = Comparer(a, b, threshold, metric)
+    of_methods = [release_0_1.NOTE] if release_0_1.lies_between(a, b) else []
+    rows = [row for x, y in pairs for row in comparer.rows(x, y, directions)]
+    comparer.allow_for_chance()
+    unmatched = [name for name in KEY_SETTINGS if name not in keys]
+    settings = differences.between(*([row.values(*unmatched) for row in one.rows] for one in (a, b)))
+    a.rows, b.rows, pairs = [], [], []  # they would be half of the peak memory
+    result = Result("compare", ours | theirs, as_json(rows), {"a": labels[:1], "b": labels[1:]})
+    machines = differences.between_machines(list(ours.values()), list(theirs.values()))
+    judging.summarise(result, threshold, settings + machines)
+    result.header["notes"] = list(dict.fromkeys([*_notes(a, b, labels, rows), *of_methods, *comparer.notes]))
+    if gate:
+        problems = [
+            f"{label} is an unfinished run" for one, label in zip((a, b), labels, strict=True) if not one.complete
+        ]
+        problems += [
+            f"{label} was read only in part" for one, label in zip((a, b), labels, strict=True) if one.warnings
+        ]
+        problems += ["both sides hold the same run"] if is_one_run else []
+        result.header["gate"] = gate.judge(rows, problems, needs_comparison=True)
+    return result
+
+
+def _notes(a: RunResult, b: RunResult, labels: Sequence[str], rows: Sequence[ComparisonRow]) -> Iterator[str]:
+    if a.timer != b.timer:
+        yield f"Warning: the results come from different timers ({a.timer}; {b.timer}), which alone can differ."
+    for one, label in zip((a, b), labels, strict=True):
+        if not one.complete:
+            yield f"Warning: {label} is an unfinished run."
+        if one.superseded:
+            yield f"{label} holds several runs; each case is taken from the latest."
+        yield from (f"Warning: {label}: {warning}" for warning in one.warnings)
+        if one.source:
+            yield from (f"{label}: {note}" for note in one.notes)
+    if any(row.ratio and row.a_us and abs((row.b_us or 0) / row.a_us / row.ratio - 1) > 0.05 for row in rows):
+        yield (
+            "The machine's speed varied. Ratios compare equally fast moments, and the table scales the new times to"
+            " match; CSV and JSON have each run's own."
+        )
+    if count := sum(bool(row.ratio) and not row.interval for row in rows):
+        yield f"For lack of samples, there is no interval for {plural(count, 'ratio')}, and so no verdict."

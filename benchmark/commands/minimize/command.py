@@ -1,0 +1,43 @@
+from __future__ import annotations
+
+from benchmark.base.options import choice, option, seconds
+from benchmark.base.vocabulary import FAILURES
+from benchmark.commands.minimize.minimizer import Minimizer, Stop
+from benchmark.commands.shared.options import threshold_option
+from benchmark.commands.shared.ranges.captured import RangeOptions, read_backends
+from benchmark.process.pool import Pool
+from benchmark.results.result import Result
+
+
+class Minimize(RangeOptions):
+    """Finds the smallest ranges of a model's graph that explain why backend B is slower than A, or gives other outputs.
+
+    opperf minimize hf:microsoft/resnet-50 --backend eager,inductor
+    opperf minimize mine.net --load mine.py --backend eager,mine.backend --on mismatch --save found
+    """
+
+    on: str = option(
+        "time",
+        "mismatch finds the first range whose outputs differ",
+        "time|mismatch",
+        lambda _, goal: choice("--on", goal, ("time", "mismatch")),
+    )
+    budget: float = option(600.0, "for the whole search", "SECONDS", seconds)
+    threshold: float = threshold_option(0.02, "the least loss that counts, as a share of the model's time on A")
+
+    def __post_init__(self) -> None:
+        read_backends("backend", ",".join(self.backend))  # here they are not optional
+        super().__post_init__()
+
+    def execute(self) -> Result:
+        start = Pool.clock()
+        with self.capture(self.threshold) as model:
+            result = Minimizer(model, self.threshold, start, self.budget, self.progress).run(self.on)
+        self.was_interrupted = result.header["stopped"] == Stop.INTERRUPT
+        return result
+
+    def has_failed(self, result: Result) -> bool:
+        header = result.header
+        has_mismatch = header.get("mismatched") or (self.on == "mismatch" and result.rows)
+        has_failure = any(row["status"] in FAILURES for row in header["failed"])
+        return not header["measured"] or has_failure or bool(has_mismatch)

@@ -1,0 +1,261 @@
+"""Runs a search within its budget, confirms what it found inside the model, and accounts for the gap."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from enum import StrEnum, auto
+
+from benchmark.analysis.stats import tidy, tidy_interval
+from benchmark.base.progress import tell
+from benchmark.base.units import plural
+from benchmark.commands.minimize.search import Gap, MismatchSearch, SlowRangeSearch, Suspect
+from benchmark.commands.shared.ranges.captured import CapturedModel
+from benchmark.commands.shared.ranges.format import Block, Inside, RangeRow
+from benchmark.commands.shared.ranges.trials import RangeTrial
+from benchmark.correctness.locating import ONLY_AS_A_WHOLE, where_in
+from benchmark.measure.jobs import Job, OutOfTime, Side
+from benchmark.measure.sampling import Conditions
+from benchmark.measure.trust import WITHHELD
+from benchmark.models.graph_summary import Span
+from benchmark.models.range_cases import EMPTY
+from benchmark.results.result import PlainRow, Result
+from benchmark.results.rows.records import as_json
+
+_ROUNDS = 6
+_CONFIRMING_ROUNDS, _CONFIRMING_PROCESSES = 3, 4
+_CONFIRMING_SHARE = 0.2  # of the budget is kept for confirming, unless less will do
+_LINE_SECONDS = 2.0  # between lines of progress
+_HOPELESS = 8  # failures without one success, the empty range's among them
+_OF_FINDINGS = ("share", "confirmed", "inside")  # in the JSON, be it as null
+
+
+class Stop(StrEnum):
+    """Why a search ended early."""
+
+    BUDGET = auto()
+    INTERRUPT = auto()
+
+
+class _Hopeless(Exception):
+    """A backend runs nothing at all."""
+
+
+class Minimizer:
+    def __init__(self, model: CapturedModel, threshold: float, start: float, budget: float, verbose: bool) -> None:
+        self.model, self.trials, self.header = model, model.trials, model.result.header
+        self.clock = model.trials.pool.clock
+        self.threshold, self.start, self.budget, self.verbose = threshold, start, budget, verbose
+        self.search = SlowRangeSearch(model.graph, self._measure, threshold)
+        # A search only locates. What it finds is judged inside the running model, on the heap that it has there.
+        self.trials.plan = replace(self.trials.plan, conditions=Conditions(returned_memory=False))
+        self._told = 0.0
+        self._stop = self.trials.deadline = start + budget  # no lowering starts that would end later
+        self._seconds: dict[Span, float] = {}  # of each lowering
+
+    def run(self, on: str) -> Result:
+        result = self.model.result
+        self.header |= {"on": on, "threshold": self.threshold, "budget_s": self.budget, "stopped": None}
+        self.header["backends"] = [side.backend for side in self.trials.sides]
+        rows = self._slow_ranges() if on == "time" else self._first_mismatch()
+        tried = [trial for span, trial in sorted(self.trials.items()) if span != EMPTY]
+        self.header["measured"] = sum(trial.difference is not None for trial in tried)
+        self.header["failed"] = self._smallest([trial for trial in tried if trial.failure])
+        if on == "time":
+            self.header["mismatched"] = self._smallest([t for t in tried if t.difference and t.difference.problem])
+        searching = self.header.setdefault("lowerings", self.trials.lowerings)
+        self.header["confirming_lowerings"] = self.trials.lowerings - searching
+        self.header["search_s"] = round(self.clock() - self.start, 1)
+        for row in rows:
+            row.file = self.model.save(Span(*row.range))
+        result.rows = as_json(rows, nulls=_OF_FINDINGS if on == "time" else ["share"])
+        return result
+
+    @contextlib.contextmanager
+    def _until_stopped(self) -> Iterator[None]:
+        try:
+            yield
+        except OutOfTime:
+            self.header["stopped"] = self.header["stopped"] or Stop.BUDGET
+        except _Hopeless:
+            pass
+        except KeyboardInterrupt:
+            self.trials.pool.retire_workers()  # one may be in the middle of a request
+            self.header["stopped"], self.trials.deadline = Stop.INTERRUPT, 0
+
+    def _smallest(self, trials: list[RangeTrial]) -> list[PlainRow]:
+        least = [t for t in trials if not any(t.span.holds(other.span) for other in trials if other is not t)]
+        rows = [as_json(self.model.row(trial)) for trial in least]
+        keys = ("range", "ops", "module", "status", "reason", "command")
+        return [{key: row[key] for key in keys} for row in rows]
+
+    def _tell(self, doing: str, always: bool = False) -> None:
+        now = self.clock()
+        if self.verbose and (always or now - self._told > _LINE_SECONDS):
+            self._told = now
+            best = "; ".join(str(suspect.span) for suspect in self.search.findings()[:4])
+            done = f"{now - self.start:.0f} of {self.budget:g} s, {plural(self.trials.lowerings, 'lowering')}"
+            tell(f"{done}: {doing}" + (f" (slow so far: {best})" if best else ""))
+
+    def _lower(self, span: Span) -> RangeTrial:
+        if span in self.trials and (self.trials[span].difference or self.trials[span].failure):
+            return self.trials[span]
+        if len(self.trials) >= _HOPELESS and all(trial.failure for trial in self.trials.values()):
+            raise _Hopeless
+        start = self.clock()
+        # Lowering takes a fixed time and some for each node. The first ones also pay for starting the compiler.
+        later = dict([*self._seconds.items()][2:])
+        fixed = min(later.values(), default=0)
+        each = sum(seconds - fixed for seconds in later.values()) / max(sum(one.size for one in later), 1)
+        if start + fixed + each * span.size > self._stop:
+            raise OutOfTime
+        self._tell("finding what a call costs" if span == EMPTY else f"lowering nodes {span}")
+        trial = self.trials.lower(span)
+        if trial.failure is None:
+            self._seconds[span] = self.clock() - start
+        elif span != EMPTY:
+            self._tell(f"nodes {span} failed on {trial.failure.reason}")
+        return trial
+
+    # Time
+
+    def _measure(self, spans: Sequence[Span]) -> list[Gap | None]:
+        whole, wanted = self.model.graph.whole, [self._lower(EMPTY).span]
+        for span in spans:
+            try:
+                wanted.append(self._lower(span).span)
+            except OutOfTime:
+                if span != whole or self.clock() > self._stop:  # the search can do without the whole
+                    raise
+                self.header["stopped"] = Stop.BUDGET
+        if self.clock() > self._stop:
+            raise OutOfTime
+        trials = {trial.span: trial for trial in self.trials.time(wanted, _ROUNDS)}
+        self._reserve()
+        return [_gap(trials[span], trials[EMPTY]) if span in trials else None for span in spans]
+
+    def _reserve(self) -> None:
+        """Confirming runs the whole model for each call: of each finding, of the empty range and of the whole.
+
+        Each further process lowers those again.
+        """
+        model_s = sum(one.gap.b_us * len(one.copies) for one in self.search.survey if one.gap) / 1e6
+        spans = [EMPTY, self.model.graph.whole, *(suspect.span for suspect in self.search.findings())]
+        calls = (len(spans) + 1) * 2 * (_CONFIRMING_ROUNDS + 1) * _CONFIRMING_PROCESSES
+        needed = calls * max(1.5 * model_s, 0.02)
+        needed += (_CONFIRMING_PROCESSES - 1) * sum(self._seconds.get(span, 0) for span in spans)
+        self._stop = self.trials.deadline - min(needed, _CONFIRMING_SHARE * self.budget)
+
+    def _slow_ranges(self) -> list[RangeRow]:
+        with self._until_stopped():
+            self.search.run()
+        whole = self.trials.get(self.model.graph.whole)
+        blocks = [self._surveyed(one) for one in self.search.survey if one.gap]
+        found, self.header["lowerings"] = self.search.findings(), self.trials.lowerings
+        rows = [self._finding(suspect) for suspect in found]
+        if found and self.header["stopped"] != Stop.INTERRUPT:
+            with self._until_stopped():
+                self._confirm(found, rows, whole)
+        self.header["rejected"] = [as_json(row, _OF_FINDINGS) for row in rows if row.confirmed is False]
+        rows = sorted((row for row in rows if row.confirmed is not False), key=lambda row: -(row.lost_us or 0))
+        for block in blocks:
+            block.named_us = tidy(_named_in(block, rows))
+        self.header["survey"] = as_json(blocks)
+        lost = sum(row.lost_us or 0 for row in rows)
+        for row in rows:
+            row.share = tidy((row.lost_us or 0) / lost)
+        self.header |= {"whole": None, "explained_us": tidy(lost), "unexplained_us": None}
+        if whole and whole.failure is None and whole.comparison and whole.comparison.ratio and whole.a_us:
+            row = self.model.row(whole)
+            self.header |= {"whole": as_json(row), "unexplained_us": tidy(row.gap_us - lost)}
+            del self.header["whole"]["ops"]
+        return rows
+
+    def _surveyed(self, suspect: Suspect) -> Block:
+        """Its figures are the survey's, though the range may have been timed again since."""
+        gap = suspect.gap
+        assert gap is not None
+        row = self.model.row(self.trials[self.search.measured(suspect.span)], suspect.span)
+        return Block(
+            range=suspect.span,
+            copies=len(suspect.copies),
+            spans=list(suspect.copies),
+            ops=row.ops,
+            module=row.module,
+            ratio=tidy(gap.b_us / gap.a_us) if gap.a_us else None,
+            interval=tidy_interval(gap.interval),
+            a_us=tidy(gap.a_us),
+            b_us=tidy(gap.b_us),
+            gap_us=tidy(gap.us * len(suspect.copies)),
+        )
+
+    def _finding(self, suspect: Suspect) -> RangeRow:
+        row = self.model.row(self.trials[self.search.measured(suspect.span)], suspect.span)
+        row.copies = sorted(suspect.copies)
+        row.allowance_us, row.lost_us = tidy(suspect.allowance), tidy(suspect.weight)
+        return row
+
+    def _confirm(self, found: list[Suspect], rows: list[RangeRow], whole: RangeTrial | None) -> None:
+        """On fresh samples, so that a range that was picked for its noise does not keep it."""
+        self._tell(f"confirming {plural(len(found), 'range')} inside the model", always=True)
+        inside = [EMPTY, *(suspect.span for suspect in found)]
+        beside = [whole.span] if whole and whole.difference else []
+        empty, *trials = self.trials.time([*inside, *beside], _CONFIRMING_ROUNDS, _CONFIRMING_PROCESSES, inside)
+        for suspect, row, trial in zip(found, rows, trials, strict=False):
+            there, gap = self.model.row(trial), _gap(trial, empty)
+            row.inside = Inside(**there.values(*Inside.__struct_fields__))
+            if gap is None:
+                row.reason = f"inside the model it failed on {there.reason}" if trial.failure else WITHHELD
+                continue
+            again = Suspect(suspect.copies, gap, suspect.allowance)
+            row.confirmed = again.loss > gap.margin and again.weight >= self.search.floor / 2
+            row.lost_us = tidy(again.weight)
+
+    # Outputs
+
+    def _first_mismatch(self) -> list[RangeRow]:
+        def differs(span: Span) -> bool | None:
+            trial = self._lower(span)
+            return None if trial.failure or not trial.difference else trial.difference.problem is not None
+
+        search = MismatchSearch(self.model.graph, differs)
+        with self._until_stopped():
+            self._lower(EMPTY)  # shows whether the backends run anything
+            search.run()
+        if search.found is None:
+            return []
+        row = self.model.row(self.trials[search.found])
+        if self.header["stopped"] is None and self.header["backends"][0] == "eager":
+            with self._until_stopped():
+                row.where = self._wrong_module()
+        return [row]
+
+    def _wrong_module(self) -> str | None:
+        """Return the first module that is wrong by itself, as `verify` names it."""
+        trials = self.trials
+        self._tell("looking for the module that is wrong by itself", always=True)
+        job = Job(tuple(Side(self.model.case, settings, trials.launch) for settings in trials.sides))
+        where = where_in(trials.pool, job, trials.plan.until(trials.deadline), "forward")
+        return None if where == ONLY_AS_A_WHOLE else where
+
+
+def _named_in(block: Block, rows: Sequence[RangeRow]) -> float:
+    """A finding that lies across blocks is shared among them by its nodes."""
+    return sum(
+        (row.lost_us or 0) / len(row.copies) * max(min(last, end) - max(first, start) + 1, 0) / (last - first + 1)
+        for row in rows
+        if row.copies
+        for first, last in row.copies
+        for start, end in block.spans
+    )
+
+
+def _gap(trial: RangeTrial, empty: RangeTrial) -> Gap | None:
+    a_us, ratio = trial.a_us, trial.comparison and trial.comparison.estimate
+    if trial.failure is not None or not (a_us and ratio):
+        return None
+    low, high = ratio.interval() or (0.0, 2 * ratio.ratio)
+    call = Gap(0, 0, 0, 0) if trial is empty else _gap(empty, empty) or Gap(0, 0, 0, 0)
+    margin = a_us * min(ratio.ratio - low, high - ratio.ratio) + call.margin
+    return Gap(a_us, a_us * ratio.ratio, a_us * (ratio.ratio - 1) - call.us, margin, ratio.interval())

@@ -1,0 +1,1 @@
+"""The part of `model` that runs in a worker."""

@@ -1,0 +1,49 @@
+from __future__ import annotations
+
+from benchmark.base.options import option
+from benchmark.base.vocabulary import Verdict
+from benchmark.commands.shared.options import threshold_option
+from benchmark.commands.shared.ranges.captured import CapturedModel, RangeOptions
+from benchmark.models.graph_summary import Span, read_span
+from benchmark.results.result import Result
+from benchmark.results.rows.records import as_json
+
+_ROUNDS, _PROCESSES = 3, 5
+
+
+class Range(RangeOptions):
+    """Lists the nodes of a model's graph, or compares two backends on a range of them.
+
+    opperf range hf:microsoft/resnet-50
+    opperf range hf:microsoft/resnet-50 --range 140,171 --backend eager,inductor
+    """
+
+    range: Span | None = option(
+        None, "nodes by their numbers, both included; default: all", "FIRST,LAST", lambda _, text: read_span(text)
+    )
+    threshold: float = threshold_option(0.03)
+
+    def execute(self) -> Result:
+        with self.capture(self.threshold) as model:
+            model.graph.require(span := self.range or model.graph.whole)
+            (self._compare if self.backend else self._list)(model, span)
+            return model.result
+
+    def _list(self, model: CapturedModel, span: Span) -> None:
+        unmeasured = dict.fromkeys(("a_us", "b_us", "ratio", "interval")) | {"environment": model.environment}
+        model.result.rows = [
+            as_json(one) | {"range": [one.node] * 2, "ops": [one.op], **unmeasured} for one in model.nodes(span)
+        ]
+        if file := model.save(span):
+            model.result.header["notes"].append(f"Saved as {file}.")
+
+    def _compare(self, model: CapturedModel, span: Span) -> None:
+        row = model.row(model.trials.time([span], _ROUNDS, _PROCESSES, with_kernels=True)[0])
+        if row.verdict == Verdict.MISMATCH:  # a wrong answer is never a speed-up
+            row.ratio = row.interval = None
+        row.file = model.save(span)
+        model.result.rows = [as_json(row)]
+        model.result.header |= {"threshold": self.threshold, "selected": as_json(model.nodes(span))}
+
+    def has_failed(self, result: Result) -> bool:
+        return any(row.get("verdict") in (Verdict.FAILED, Verdict.MISMATCH) for row in result.rows)

@@ -1,0 +1,64 @@
+"""Opens a file that holds a result or a profiler's dump."""
+
+from __future__ import annotations
+
+from pathlib import Path, PurePath
+from typing import TYPE_CHECKING, Any
+
+from benchmark.base.errors import UsageError
+from benchmark.base.files import StrPath
+from benchmark.results.loading import checked, load_typed
+from benchmark.results.result import PlainRow, Result
+
+if TYPE_CHECKING:
+    from benchmark.dumps.summary import Summary
+
+
+def open_result_or_dump(path: StrPath) -> Any:
+    """The typed result. That of a dump is what `parse` makes of it."""
+    from benchmark.results.readers import NotAResult
+
+    is_file = str(path) != "-" and Path(path).is_file()
+    if is_file and _is_trace(Path(path)):  # it may be gigabytes, which `parse` reads in pieces
+        return _parsed(Path(path), path)
+    try:
+        return load_typed(path, any_format=True, needs_plain_rows=False)
+    except NotAResult as refusal:
+        try:
+            return _parsed(Path(path) if is_file else refusal.text.encode(), path)
+        except UsageError as error:
+            raise UsageError(f"{refusal}. For `parse`: {str(error).removeprefix(f'{Path(path)}: ')}") from None
+
+
+def _is_trace(path: Path) -> bool:
+    from benchmark.dumps import streams
+    from benchmark.results.readers import starts_like_a_trace
+
+    try:
+        with path.open("rb") as file:
+            head = next(streams.pieces(file, []), b"")
+    except (OSError, UsageError):  # whoever reads it next says why
+        return False
+    return starts_like_a_trace(head.decode(errors="replace"))
+
+
+def _parsed(dump: Path | bytes, label: StrPath) -> Any:
+    from benchmark.dumps import reading
+
+    summary = reading.read(dump, reading.DumpOptions()).summary
+    return checked(result_of_dump(summary, reading.label_of(dump), summary.rows()), label)
+
+
+def result_of_dump(summary: Summary, source: str, rows: list[PlainRow]) -> Result:
+    """Return these rows of a dump's summary as a result of `parse`."""
+    header: dict[str, Any] = {
+        "source": PurePath(source).name,
+        "by": summary.by,
+        "totals": {"cpu_us": summary.total("cpu"), "device_us": summary.total("device")},
+        "notes": summary.notes,
+        "warnings": summary.warnings,
+    }
+    result = Result("parse", header=header)
+    environment = result.add_environment({"source": header["source"], "dump_format": summary.format})
+    result.rows = [row | {"environment": environment} for row in rows]
+    return result

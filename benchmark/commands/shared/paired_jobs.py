@@ -1,0 +1,136 @@
+"""The jobs of `ab`: each call against the first, or each case of a selection on both sides."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from benchmark.base.dtypes import dtype_of
+from benchmark.base.errors import UsageError
+from benchmark.base.settings import Launch, Settings
+from benchmark.calls.cases import Case
+from benchmark.calls.tensor_spec import T, common_values
+from benchmark.calls.tree import tensors_of, with_tensors
+from benchmark.commands.shared.selecting import CaseOptions
+from benchmark.commands.shared.sides import Variant
+from benchmark.measure.jobs import Check, Job, Side
+from benchmark.models.cases import ModelCase
+from benchmark.process.pool import Pool
+from benchmark.process.requests import FindDomains, FindUnknown, IdentifyCases
+
+
+def jobs_of(
+    pool: Pool, wanted: CaseOptions, settings: Sequence[tuple[Settings, Settings]], a: Variant, b: Variant, check: bool
+) -> list[Job]:
+    jobs = []
+    for ours, theirs in settings:
+        absent: list[set[str]] = [set(), set()]
+        if len(wanted.calls) > 1:
+            pairs = _pairs_of_calls(pool, wanted, a.launch, b.launch)
+        elif a.launch.load != b.launch.load or a.launch.tree or (a.launch.tests and a.launch != b.launch):
+            cases = _cases_of_either(pool, wanted, a.launch, b.launch, ours)
+            pairs, absent = [(case, case) for case in cases], [_unknown(pool, side.launch, cases) for side in (a, b)]
+        else:
+            pairs = [(case, case) for case in wanted.find(pool, a.launch, ours)]
+        if ours != theirs == replace(ours, dtype=theirs.dtype) and a.launch == b.launch and wanted.cases:
+            _require_converted([case for case, _ in pairs])
+        is_comparable = len({dtype_of(one.dtype).kind for one in (ours, theirs)}) == 1
+        for first, second in pairs:
+            is_checked = check and is_comparable and _inputs(first, ours.dtype) == _inputs(second, ours.dtype)
+            sides = (
+                Side(_repeated(first, a), ours, a.launch, is_absent=first.text in absent[0]),
+                Side(_repeated(second, b), theirs, b.launch, is_absent=second.text in absent[1]),
+            )
+            is_mixed = len({side.subject.repeat for side in sides}) > 1  # one would show the other its shapes
+            jobs.append(Job(sides, Check.FIRST_SIDE if is_checked else None, apart=is_mixed or bool(a.launch.tests)))
+    return jobs
+
+
+def _cases_of_either(pool: Pool, wanted: CaseOptions, a: Launch, b: Launch, settings: Settings) -> list[Case]:
+    """Return the cases of two versions of some code. Only one that neither has is wrong usage."""
+    if given := wanted.given_cases(settings):
+        is_unknown = pool.plan(b, FindUnknown(given))
+        of_b = wanted.identify(pool, b, [case for case, why in zip(given, is_unknown, strict=True) if not why])
+        return of_b + wanted.identify(pool, a, [case for case, why in zip(given, is_unknown, strict=True) if why])
+    of_a: list[Case] = []
+    with contextlib.suppress(UsageError):  # the selection names an operator that is new
+        of_a = wanted.find(pool, a, settings)
+    try:
+        of_b = wanted.find(pool, b, settings)
+    except UsageError:
+        if not of_a:
+            raise
+        of_b = []
+    return list({case.text: case for case in [*of_b, *of_a]}.values())
+
+
+def _unknown(pool: Pool, launch: Launch, cases: Sequence[Case]) -> set[str]:
+    return {case.text for case, why in zip(cases, pool.plan(launch, FindUnknown(cases)), strict=True) if why}
+
+
+def _require_converted(cases: Sequence[Case]) -> None:
+    """Refuse to compare two dtypes on calls that name their own, as a model's saved cases do."""
+    specs = [spec for case in cases for call in case.calls for spec in tensors_of(call)]
+    if specs and all(spec.dtype for spec in specs):
+        raise UsageError(
+            "every tensor of these cases names its dtype, so dtype= would change none of them;"
+            " compare the model itself, or save its cases once for each --dtype"
+        )
+
+
+def _repeated(case: Case, variant: Variant) -> Case:
+    if variant.repeat is False and len(case.turns if isinstance(case, ModelCase) else case.calls) < 2:
+        raise UsageError("no-repeat needs a call and --rotate with at least two values")
+    return case if variant.repeat is None else replace(case, repeat=variant.repeat)
+
+
+def _inputs(case: Case, dtype: str) -> list[list[T]]:
+    """As far as their values go: where and how they are stored makes no difference."""
+    return [
+        [
+            spec._with(dtype=spec.dtype or dtype, stride=None, offset=None, device=None, layout=_kept_layout(spec))
+            for spec in tensors_of(call)
+        ]
+        for call in case.calls
+    ]
+
+
+def _kept_layout(spec: T) -> str | None:
+    if spec.stride is not None and 0 in spec.stride:
+        return "expanded"
+    return spec.layout if spec.layout == "expanded" or str(spec.layout).startswith("sparse") else None
+
+
+def _pairs_of_calls(pool: Pool, wanted: CaseOptions, a: Launch, b: Launch) -> list[tuple[Case, Case]]:
+    """Each call with the first, at every swept value."""
+    cases = wanted.named_cases(together=True)
+    each = len(cases) // len(wanted.calls)
+    own, others = pool.plan(a, IdentifyCases(cases[:each])), pool.plan(b, IdentifyCases(cases[each:]))
+    first = [case for case in own for _ in wanted.calls[1:]]
+    second = [case for place in range(each) for case in others[place::each]]
+    return on_equal_values(pool, first, second, a, b)
+
+
+def on_equal_values(pool: Pool, first: list[Case], second: list[Case], a: Launch, b: Launch) -> list[tuple[Case, Case]]:
+    domains = zip(pool.plan(a, FindDomains(first)), pool.plan(b, FindDomains(second)), strict=True)
+    return [_aligned(x, y, *both) for x, y, both in zip(first, second, domains, strict=True)]
+
+
+def _aligned(a: Case, b: Case, domains_a: list[Any], domains_b: list[Any]) -> tuple[Case, Case]:
+    """Two operators may have different domains. Inputs that are written alike get the values that suit both."""
+    if _inputs(a, "float32") != _inputs(b, "float32"):
+        return a, b
+
+    def aligned(case: Case) -> Case:
+        calls = []
+        for call, ours, theirs in zip(case.calls, domains_a, domains_b, strict=True):
+            specs = [
+                spec if spec.values or x == y else spec._with(values=common_values(x, y))
+                for spec, x, y in zip(tensors_of(call), ours, theirs, strict=True)
+            ]
+            calls.append(with_tensors(call, specs))
+        return replace(case, calls=tuple(calls))
+
+    return aligned(a), aligned(b)

@@ -1,0 +1,1 @@
+"""What `range` and `minimize` share."""

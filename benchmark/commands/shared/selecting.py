@@ -1,0 +1,162 @@
+"""From what a user asks for to cases: calls, files of them, or a part of the catalogue."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from benchmark.base.errors import UsageError
+from benchmark.base.files import is_file
+from benchmark.base.options import names, option, switch, texts
+from benchmark.base.progress import tell
+from benchmark.base.settings import PRESETS, Launch, Settings
+from benchmark.calls.case_files import read_cases
+from benchmark.calls.cases import Case, Variables, cases_of, check_count, read_lets
+from benchmark.calls.parser import Lets
+from benchmark.commands.shared.destination import Destination
+from benchmark.commands.shared.options import LoadOptions, SweepOptions, variables_option
+from benchmark.measure.jobs import Job
+from benchmark.measure.measuring import open_pool
+from benchmark.models.cases import is_model, model_cases
+from benchmark.process.local_pool import Host, LocalPool
+from benchmark.process.messages import Selection
+from benchmark.process.pool import Pool
+from benchmark.process.requests import IdentifyCases, SelectCases
+from benchmark.rules.user_rules import USER_RULES
+from benchmark.rules.weights import as_one_step
+
+
+class CatalogueOptions(LoadOptions):
+    category: tuple[str, ...] = option((), "see: opperf list categories", "NAME,...", names, repeatable=True)
+    op: tuple[str, ...] = option((), "operators of the catalogue, such as add,conv*", "GLOB", names, repeatable=True)
+    preset: str = option("default", "which of each operator's cases", choices=PRESETS)
+    int64_tensor: bool = option(False, "use tensors of more than 2^31 elements", "on|off", switch)
+
+    @property
+    def selection(self) -> Selection:
+        return Selection(self.category, self.op, "int64" if self.int64_tensor else self.preset)
+
+
+def _read_shard(what: str, shard: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d+)/(\d+)", shard.strip())
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise UsageError(f"cannot read the shard {shard!r}; write I/N with I from 1 to N, such as 2/4")
+    return int(match[1]), int(match[2])
+
+
+class CaseOptions(SweepOptions, CatalogueOptions):
+    """Calls, else the catalogue or a part of it."""
+
+    without: ClassVar[tuple[str, ...]] = ()
+
+    calls: tuple[str, ...] = option((), "such as 'T([1024, 1024]).relu()', or a MODEL", "CALL", texts, positional="*")
+    let: Lets = option(
+        (),
+        "name an input or untimed set-up, such as 'x=T([1024, 1024])'",
+        "NAME=VALUE",
+        lambda _, given: read_lets(given),
+        repeatable=True,
+    )
+    cases: tuple[str, ...] = option((), "a file of calls, or a PyTorch input log", "FILE", texts, repeatable=True)
+    rotate: Variables | None = variables_option("cycle through the values inside one timing")
+    repeat: bool = option(True, "use each rotated value once in a process", reproduces=True)
+    shard: tuple[int, int] | None = option(None, "only part I of N, counted from 1", "I/N", _read_shard)
+    scheduler: Any = option(None, "measure on a Dask cluster: tcp://HOST:PORT or a scheduler file", "ADDRESS")
+    host: Host | None = None  # with isolate=False, the caller's own process
+
+    def __post_init__(self) -> None:
+        """Reads all that can be read without torch."""
+        super().__post_init__()
+        for text in self.calls:
+            if not text.endswith(".pt2") and is_file(text):
+                raise UsageError(f"{text} is a file; pass calls with --cases {text}, or code with --load")
+        self.require_isolation(scheduler=self.scheduler, no_repeat=not self.repeat)
+        if not self.repeat and not self.calls:
+            raise UsageError("--no-repeat needs a call and --rotate")
+        if len(set(map(self._is_model, self.calls))) > 1:
+            raise UsageError("give models or calls, not both; a call has its arguments, as in mine.swish(T([64]))")
+        self._named = self.named_cases()
+        if self.let and not self.cases and all(map(self._is_model, self.calls)):
+            name = self.let[0][0]
+            raise UsageError(f"no call uses {name}, which --let names; write one, as in '{name}.sum()'")
+        self._read: dict[str, list[Case]] = {}
+        check_count((len(self._named) + len(self._from_files("cpu"))) * len(self.asked), "the settings")
+        if self.calls and (self.category or self.op):
+            raise UsageError("give calls, or narrow the catalogue with --category and --op, not both")
+        if self.int64_tensor and not self.is_catalogue:
+            raise UsageError("--int64-tensor chooses the catalogue's shapes; a call has the shapes that it names")
+
+    def require_isolation(self, **wanted: Any) -> None:
+        """Refuse, in the caller's own process, any of these options that is set."""
+        for name in (name for name, value in wanted.items() if value and self.host is not None):
+            raise UsageError(f"{name.replace('_', ' ')} needs processes of its own; leave out isolate=False")
+
+    def check_budget(self, budget: float | None) -> None:
+        if budget and self.scheduler is not None:
+            raise UsageError("--budget is for one machine; on a cluster, take a smaller --preset or more machines")
+
+    def named_cases(self, together: bool = False) -> list[Case]:
+        """Those given as calls or models. `together`: each call gets a case for every swept value."""
+        if any(map(self._is_model, self.calls)):
+            return [*model_cases(self.calls, self.swept, self.rotate or {}, self.repeat)]
+        cases = cases_of(self.calls, self.swept, self.rotate or {}, self.repeat, together, self.let)
+        return [self.objects.marked(case, USER_RULES) for case in cases]
+
+    def _is_model(self, text: str) -> bool:
+        return is_model(text) and text.partition(".")[0] not in dict(self.let)
+
+    def _from_files(self, device: str) -> list[Case]:
+        """An input log's calls are fitted to the device. Standard input can be read only once."""
+        device = "cpu" if "-" in self.cases else device
+        if device not in self._read:
+            self._read[device] = []
+            for file in (read_cases(path, device, self.let) for path in self.cases):
+                cases = [Case((call,), count=count, page_faults=file.page_faults.get(call, 0)) for call, count in file]
+                cases = [self.objects.marked(case, USER_RULES) for case in cases]
+                self._read[device] += as_one_step(cases, file.order) if file.has_counts else cases
+        return self._read[device]
+
+    @property
+    def is_catalogue(self) -> bool:
+        return not self.calls and not self.cases
+
+    def destination_for(self, kind: str, **more: Any) -> Destination:
+        """A run of the catalogue is too long to lose for want of `-o`."""
+        return super().destination_for(
+            kind, fallback="results" if self.in_shell and self.is_catalogue else None, **more
+        )
+
+    def open_pool(self, *launches: Launch) -> Pool:
+        if self.host is not None:
+            return LocalPool(self.host, self.warn)
+        return open_pool(self.scheduler, self.user_objects(), launches, self._named, self.warn)
+
+    def find(self, pool: Pool, launch: Launch, settings: Settings) -> list[Case]:
+        if self.is_catalogue:
+            found = pool.plan(launch, SelectCases(self.selection, settings.dtype))
+            return [self.objects.marked(case, USER_RULES) for case in found] if USER_RULES else found
+        return self.identify(pool, launch, self.given_cases(settings))
+
+    def given_cases(self, settings: Settings) -> list[Case]:
+        """Return the calls and those of the files, as they are written."""
+        return self._named + self._from_files(settings.device or "cpu")
+
+    def identify(self, pool: Pool, launch: Launch, given: Sequence[Case]) -> list[Case]:
+        """Return the cases under their canonical names, each once."""
+        merged: dict[str, Case] = {}
+        for case in pool.plan(launch, IdentifyCases(given, self.selection)):
+            earlier = merged.get(case.text)
+            merged[case.text] = (
+                replace(case, count=earlier.count + (case.count or 0)) if earlier and earlier.count else case
+            )
+        return list(merged.values())
+
+    def share_of(self, jobs: Sequence[Job]) -> Sequence[Job]:
+        """Dealt out like cards, so that each shard gets its part of every category and size."""
+        if self.shard is None:
+            return jobs
+        if self.progress and self.shard[0] > len(jobs):
+            tell("this shard is empty: there are more shards than cases")
+        return jobs[self.shard[0] - 1 :: self.shard[1]]

@@ -1,0 +1,1 @@
+"""The part of `verify` that runs in a worker."""

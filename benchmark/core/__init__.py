@@ -1,1 +1,0 @@
-"""Calls, settings, results and statistics. Private; standard library only at import."""

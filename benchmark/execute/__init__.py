@@ -1,1 +1,0 @@
-"""Worker processes, the sampling schedule and the journal. Private; never imports torch."""

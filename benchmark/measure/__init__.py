@@ -1,0 +1,1 @@
+"""How calls are timed: the scheduler, its rounds and slices, and what is measured beside the time."""

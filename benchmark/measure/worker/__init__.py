@@ -1,0 +1,1 @@
+"""The timers, and the other measurements that run beside the calls."""

@@ -1,0 +1,141 @@
+"""What this machine can do at best, under the settings that the worker has entered."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmark.analysis.limits import Limit, Peak
+from benchmark.analysis.noise import CONTENDED, WAITS_IN_A_SLICE
+from benchmark.base.errors import Unsupported
+from benchmark.base.garbage import without_collection
+from benchmark.base.settings import Settings
+from benchmark.calls.worker import backward
+from benchmark.calls.worker.program import Frame, Loop, calling
+from benchmark.measure.worker import profiling
+from benchmark.measure.worker.timer import Workload, waiting_from_now
+from benchmark.process.worker.devices import device_for
+
+_SLICE_US = 60
+_TRIES, _LEAST_TRIES, _DEVICE_TRIES = 40, 2, 3
+_PROBE_SECONDS = 0.008  # further tries are left out after this long
+_LONG_ENOUGH_US = 1000  # a product of this length runs at full speed; an emulated dtype gets there at a small size
+_SMALL_BYTES = 2**20
+_SIDES = (64, 128, 256, 512, 1024, 2048, 4096, 8192)
+
+
+def measure(settings: Settings, peak: Peak, may_profile: bool = True) -> float:
+    with without_collection():
+        if peak.limit == Limit.OVERHEAD:
+            return _overhead_us(settings, str(peak.detail))
+        if peak.limit in (Limit.MEMORY, Limit.MEMORY_IN_PLACE):
+            return _bandwidth(
+                settings, int(peak.detail), peak.limit != Limit.MEMORY, _best_us if may_profile else _best_wall_us
+            )
+        if peak.limit == Limit.TRANSFER:
+            return _transfer(settings, int(peak.detail))
+        return _arithmetic(settings, peak.limit, str(peak.detail))
+
+
+def _best_us(settings: Settings, function: Callable[..., Any], frame: Frame) -> float:
+    """On an accelerator by its kernels, as rows are judged: a wait and a launch would outweigh a short one."""
+    device = device_for(str(settings.device))
+    if device.wait is not None:
+        workload = Workload(function, calling(function, len(frame)), [frame], device, cold=settings.cache == "cold")
+        workload.time(1)
+        if time_us := profiling.least_device_us(workload, _DEVICE_TRIES):
+            return time_us
+    return _best_wall_us(settings, function, frame)
+
+
+def _best_wall_us(settings: Settings, function: Callable[..., Any], frame: Frame, loop: Loop | None = None) -> float:
+    assert settings.device is not None
+    device, cold = device_for(settings.device), settings.cache == "cold"
+    workload = Workload(function, loop or calling(function, len(frame)), [frame], device)
+    workload.time(1)
+    deadline = time.monotonic() + _PROBE_SECONDS
+    # An accelerator's slice must be long beside the wait that ends it.
+    slice_us = _SLICE_US if device.wait is None else max(30 * _SLICE_US, WAITS_IN_A_SLICE * workload.wait_us)
+    calls = 1 if cold else max(int(slice_us / max(min(workload.time(1), workload.time(1)), 0.1)), 1)
+    workload.cold = cold
+    times: list[float] = []
+    tries = 0
+    while tries < _LEAST_TRIES or (tries < _TRIES and time.monotonic() < deadline):
+        waiting, tries = waiting_from_now(device), tries + 1
+        time_us = workload.time(calls) / calls
+        times += [time_us] if waiting() < CONTENDED else []
+    if not times:
+        raise Unsupported("other work holds the cores")
+    return max(min(times), 1e-3)
+
+
+def _overhead_us(settings: Settings, direction: str) -> float:
+    one = torch.ones(1, device=settings.device, requires_grad=direction == "backward")
+    if direction == "forward":
+        return _best_wall_us(settings, torch.neg, (one,))
+    function, loop = backward.engine_call()
+    return _best_wall_us(settings, function, ((one.neg(),), (one.detach(),), (one,)), loop)
+
+
+def _streams(settings: Settings, size: int, in_place: bool) -> list[tuple[Callable[..., Any], Frame]]:
+    """A copy, two reads and a write, or an update. Each moves `size` bytes."""
+    whole = torch.ones(size // 4, dtype=torch.float32, device=settings.device)
+    halves = whole.chunk(2)
+    if in_place:
+        return [(Tensor.neg_, halves[:1]), (Tensor.copy_, halves)]
+    return [(Tensor.copy_, halves), (torch.sum, (whole,)), (torch.dot, halves), (Tensor.fill_, (whole, 1.0))]
+
+
+def _bandwidth(settings: Settings, size: int, in_place: bool, best_us: Callable[..., float]) -> float:
+    times = [best_us(settings, *stream) for stream in _streams(settings, size, in_place)]
+    best = min(times)
+    if size <= _SMALL_BYTES:  # the call's own cost is a limit of its own, but noise must not leave nothing
+        best = max(best - best_us(settings, *_streams(settings, 8, in_place)[times.index(best)]), best / 3)
+    return size / 1000 / best
+
+
+def _transfer(settings: Settings, size: int) -> float:
+    """From or to pinned memory, which is the quickest."""
+    host = torch.ones(size // 4)
+    with contextlib.suppress(RuntimeError):
+        host = host.pin_memory()
+    pair, warm = (host, host.to(settings.device)), Settings(settings.device)
+    return size / 1000 / min(_best_us(warm, Tensor.copy_, frame) for frame in (pair, pair[::-1]))
+
+
+def _operand(dtype: torch.dtype, device: str | None, *shape: int) -> Tensor:
+    """Random, since a chip draws less power and so runs faster on equal numbers."""
+    values = torch.empty(shape, device=device).uniform_(-1, 1)
+    return (values if dtype.is_floating_point or dtype.is_complex else values * 100).to(dtype)
+
+
+def _arithmetic(settings: Settings, kind: str, dtype_name: str) -> float:
+    dtype = getattr(torch, dtype_name)
+    warm = Settings(settings.device)  # the arithmetic units are no slower for a cold cache
+    best = 0.0
+    for side in _SIDES:
+        products = _products(kind, side, partial(_operand, dtype, settings.device))
+        timed = [(flops, _best_us(warm, function, frame)) for flops, function, frame in products]
+        best = max(best, *(flops / 1000 / time_us for flops, time_us in timed))
+        if max(time_us for _, time_us in timed) > _LONG_ENOUGH_US:
+            break
+    return best * (4 if dtype.is_complex else 1)
+
+
+def _products(kind: str, side: int, operand: Callable[..., Tensor]) -> Iterator[tuple[int, Callable[..., Any], Frame]]:
+    left, right = operand(side, side), operand(side, side)
+    multiply = torch._int_mm if left.dtype == torch.int8 else torch.mm
+    yield 2 * side**3, multiply, (left, right)
+    yield 2 * side**3, multiply, (left, right.T)
+    if kind == "convolution" and left.is_floating_point():
+        channels = min(side // 4, 256)
+        batch = max(side**3 // (32 * 32 * 9 * channels**2), 1)
+        image = operand(batch, 34, 34, channels).permute(0, 3, 1, 2)
+        weight = operand(channels, 3, 3, channels).permute(0, 3, 1, 2)
+        yield 2 * batch * 32 * 32 * weight.numel(), torch.conv2d, (image, weight)

@@ -1,0 +1,1 @@
+"""Each kind of case as a worker holds it for timing."""

@@ -1,0 +1,394 @@
+"""A call in a worker: its forward and backward passes as workloads."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmark import backends
+from benchmark.analysis.limits import Work
+from benchmark.base.dtypes import dtype_of
+from benchmark.base.errors import Unsupported
+from benchmark.base.settings import Settings
+from benchmark.base.vocabulary import Agreement, Flag
+from benchmark.base.worker.torch_private import packet_of
+from benchmark.calls.cases import Case
+from benchmark.calls.tree import tensors_of
+from benchmark.calls.worker import backward, input_sets, operators, outputs, selection
+from benchmark.calls.worker.inputs import gradient_for, memory_of, torch_dtype
+from benchmark.calls.worker.mutation import Copies, MutationWatch
+from benchmark.calls.worker.prepared import PreparedCall
+from benchmark.calls.worker.program import Frame
+from benchmark.correctness.worker import accuracy
+from benchmark.correctness.worker.perturbations import Alteration
+from benchmark.measure.worker.limits import work
+from benchmark.measure.worker.subjects.base import Change, Lowering, Subject
+from benchmark.measure.worker.timer import Workload
+from benchmark.process.messages import CaseFacts, Difference, Opened
+from benchmark.process.worker.failures import is_clash, lacks_derivative
+from benchmark.process.worker.loading import MODULES
+
+_MOST_DRAWING_SECONDS = 0.3  # for further sets of values, whose set-up may be slow
+_TORCHS_NAMESPACES = ("aten", "prims", "quantized")
+_FIRST_VARIANT = 1000  # of those sets. The guard against kept answers draws the lower ones, which must stay new.
+_CHANGING_COPIES = 3  # the new values, the old ones, and the outputs of both
+
+
+class CallSubject(Subject[Case]):
+    def __init__(self, case: Case, settings: Settings, seed: int, facts: CaseFacts | None = None) -> None:
+        super().__init__(case, settings, seed, facts)
+        self.prepared = PreparedCall(case.calls, settings, seed, self.facts)
+        self.turns, self.facts.resolved = len(case.calls), self.prepared.resolved()
+        self._backend_has_run = False
+        self._sets = (1, 1)  # of values and of weights, that the open pass rotates through
+
+    @classmethod
+    def identify(cls, case: Case) -> Case:
+        return selection.identify(case)
+
+    def open(self, direction: str) -> Opened | None:
+        self._begin(direction)
+        self._backend_has_run, self._sets = False, (1, 1)
+        discovery_us = self._discover() if self.facts.mutated is None else None
+        first_us = self._open_forward(discovery_us) if direction == "forward" else self._open_backward()
+        self.facts.resolved = self.prepared.resolved()
+        self.facts.made_grads = self.prepared.made_inputs(self.facts.grads or ())
+        return None if first_us is None else self._opened(first_us)
+
+    def _lower_call(self, examples: Sequence[Frame], training: bool) -> Lowering:
+        self._backend_has_run = True
+        source = None if self.prepared.has_setup else backends.Source(*self.prepared.program.source)
+        return self._lower(self.prepared.function, examples, training=training, source=source)
+
+    def _timed(self, function: Callable[..., Any], frame: Frame) -> tuple[Any, float]:
+        wait = self.device.wait or (lambda: None)
+        wait()
+        start = time.perf_counter_ns()
+        result = function(*frame)
+        wait()
+        return result, (time.perf_counter_ns() - start) / 1000
+
+    def _discover(self) -> float:
+        """The very first call, eager. It shows what the call mutates and whether it is random."""
+        prepared, facts = self.prepared, self.facts
+        watch = MutationWatch(prepared.inputs[0])
+        frame = prepared.bind(0, prepared.inputs[0])
+        random_state = self.device.random_state()
+        with self.no_grad():
+            result, first_us = self._timed(prepared.function, frame)
+        facts.mutated, facts.reshaped = watch.mutated(), watch.reshaped()
+        marked = {rule.agreement for rule in map(operators.related_rule, prepared.names) if rule}
+        facts.is_random = Agreement.SHAPE not in marked and self.device.has_drawn_since(random_state)
+        if Agreement.SHAPE in marked or facts.is_random:
+            facts.agreement = Agreement.SHAPE
+        elif Agreement.MAGNITUDES in marked:
+            facts.agreement = Agreement.MAGNITUDES
+        if Agreement.SHAPE not in marked and not outputs.is_finite(result):
+            facts.flags.append(Flag.NOT_FINITE)
+        if self.device.has_drawn_since(random_state) and not prepared.specs[0] and len(prepared.names) > 1:
+            facts.flags.append(Flag.MAKES_INPUTS)
+        if self._calls_users_code and not self._meets_settings([*prepared.inputs[0], *outputs.tensors_in(result)]):
+            facts.flags.append(Flag.UNCONVERTED)
+        del result, frame, watch
+        self._note_tf32(lambda: prepared.function(*prepared.bind(0, prepared.expendable(prepared.inputs[0]))))
+        facts.runs_users_code = self._calls_users_code or self._calls_custom_operator or self._has_users_backend
+        prepared.share_inputs()
+        facts.inputs, facts.fixed = prepared.input_names(), prepared.fixed_inputs()
+        return first_us
+
+    @property
+    def _calls_users_code(self) -> bool:
+        return any(map(operators.is_users, self.prepared.names))
+
+    @property
+    def _calls_custom_operator(self) -> bool:
+        packets = filter(None, (packet_of(operators.find(name)) for name in self.prepared.names))
+        return any(str(packet).partition(".")[0] not in _TORCHS_NAMESPACES for packet in packets)
+
+    @property
+    def _has_users_backend(self) -> bool:
+        return self.settings.backend.partition(".")[0] in MODULES
+
+    def _meets_settings(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether the run's dtype and device, where they are not the usual ones, have reached the call."""
+        has_dtype = self.settings.dtype == "float32" or any(
+            t.dtype == torch_dtype(self.settings.dtype) for t in tensors
+        )
+        return has_dtype and (self.device.type == "cpu" or any(t.device.type == self.device.type for t in tensors))
+
+    def _open_forward(self, discovery_us: float | None) -> float:
+        prepared, recording = self.prepared, self.settings.grad_mode == "record"
+        if recording and self.facts.grads is None:
+            self._find_grads()
+        tracks = recording and bool(self.facts.grads)
+
+        def make_frames() -> list[Frame]:
+            self._copies = None
+            self._copies = self._forward_copies(prepared.inputs)
+            return self._copies.frames
+
+        frames, function, loop = make_frames(), prepared.function, prepared.loop
+        if self.settings.backend != "eager":
+            training = tracks or (recording and prepared.has_state)
+            with self.grad_mode():
+                lowering = self._lower_call(frames[: self._turns_to_lower()], training)
+            frames = make_frames() if lowering.lowered.convert else frames
+            function, loop = lowering.lowered.function, lowering.loop(len(frames[0]))
+        restore = self._copies.restore if self._copies and self.facts.mutated else None
+        self.workload = self._workload(function, loop, frames, mode=self.grad_mode, restore=restore)
+        return self._run_once(discovery_us)
+
+    def _forward_copies(self, sets: Sequence[Sequence[Tensor]]) -> Copies:
+        prepared = self.prepared
+
+        def bind(place: int, tensors: Sequence[Tensor]) -> Frame:
+            with torch.enable_grad():
+                frame = prepared.bind(place % self.turns, prepared.tracked(tensors))
+            return self._converted(frame)
+
+        renew = self.facts.reshaped or (self.settings.grad_mode == "record" and bool(self.facts.grads))
+        return Copies(sets, self.facts.mutated or (), bind, single=prepared.has_setup, renew=renew)
+
+    def _open_backward(self) -> float | None:
+        self._copies = None
+        vars(self).pop("workload", None)
+        rule = self.prepared.rule
+        if rule and not rule.backward and not any(spec.grad for spec in self.prepared.specs[0]):
+            self.facts.grads = ()
+            return None
+        self.prepared.require_memory(copies=2, what="backward")
+        first_us = None
+        if self.facts.grads is None:
+            first_us = self._find_grads()
+            if self.settings.backend == "eager" and self.turns == 1:
+                return first_us
+        grads, function = self.facts.grads or (), self.prepared.function
+        if self.settings.backend == "eager":
+            frames = self._record_all(function)
+        elif not grads and (not self.prepared.has_state or self._record(0, grads, function) is None):
+            return None
+        else:
+            frames = self._record_lowered(grads)
+        if frames[0] is None:
+            return None
+        function = self.lowering.lowered.function if self.lowering else function
+        self.workload = self._backward(frames, partial(self._record, 0, grads, function))
+        del frames
+        try:
+            again_us = self.workload.time(1)
+        except RuntimeError as error:
+            if self.lowering and "modified by an inplace operation" in str(error):
+                reason = "saves for backward an input that the call overwrites; time the out-of-place form"
+                raise Unsupported(f"{self.settings.backend} {reason}") from None
+            raise
+        return first_us if first_us is not None and self.settings.backend == "eager" else again_us
+
+    def _graph(self, turn: int, grads: Sequence[int], tensors: Sequence[Tensor] | None = None) -> backward.Graph:
+        tensors = self.prepared.inputs[turn] if tensors is None else tensors
+        return backward.Graph(tensors, grads, self.facts.mutated or (), self.prepared.weights(turn))
+
+    def _record(
+        self, turn: int, grads: Sequence[int], function: Callable[..., Any], tensors: Sequence[Tensor] | None = None
+    ) -> Frame | None:
+        with self.recording():
+            graph = self._graph(turn, grads, tensors)
+            return graph.frame(function(*self.prepared.bind(turn, graph.inputs)), self.seed)
+
+    def _record_all(self, function: Callable[..., Any]) -> list[Frame | None]:
+        return [self._record(turn, self.facts.grads or (), function) for turn in range(self.turns)]
+
+    def _record_lowered(self, grads: Sequence[int]) -> list[Frame | None]:
+        with self.recording():
+            graphs = (self._graph(turn, grads) for turn in range(self.turns))
+            lowering = self._lower_call(
+                [self.prepared.bind(turn, graph.inputs) for turn, graph in enumerate(graphs)], True
+            )
+        with lowering.untimed():
+            frames = self._record_all(lowering.lowered.function)
+        if frames[0] is None:
+            raise Unsupported(f"{self.settings.backend} records no backward; use --pass forward")
+        return frames
+
+    def _find_grads(self) -> float | None:
+        """Settles which inputs get a gradient, by trying. Returns the time of the first backward, if there is one."""
+        specs, mutated = self.prepared.specs[0], self.facts.mutated or ()
+        floating = [n for n, spec in enumerate(specs) if dtype_of(spec.dtype).kind in ("float", "complex")]
+        asked = [n for n in floating if specs[n].grad]
+        by_default = not self.prepared.rule or self.prepared.rule.backward
+        optional = [n for n in floating if specs[n].grad is None and n not in mutated and by_default]
+        try:
+            return self._try_grads(sorted(asked + optional))
+        except Exception as error:
+            able = [n for n in optional if self._has_derivative(n)] if lacks_derivative(error) else optional
+            if able == optional or not asked + able:
+                if self.direction == "backward" or not lacks_derivative(error):
+                    raise
+                able = []
+        return self._try_grads(sorted(asked + able))
+
+    def _has_derivative(self, number: int) -> bool:
+        try:
+            self._try_grads([number])
+        except Exception as error:
+            return not lacks_derivative(error)
+        finally:
+            self.facts.grads = None
+        return True
+
+    def _try_grads(self, grads: Sequence[int]) -> float | None:
+        frame = self._record(0, grads, self.prepared.function)
+        if frame is None:
+            self.facts.grads = ()
+            return None
+        self.workload = self._backward([frame], partial(self._record, 0, grads, self.prepared.function))
+        gradients, first_us = self._timed(self.workload.function, frame)
+        self.facts.grads = tuple(n for n, gradient in zip(grads, gradients, strict=False) if gradient is not None)
+        if not outputs.is_finite(gradients) and Flag.NOT_FINITE not in self.facts.flags:
+            self.facts.flags.append(Flag.NOT_FINITE)
+        return first_us
+
+    # Further sets of inputs
+
+    def adapt(self, maps_blocks: bool, value_sets: int, weight_sets: int) -> None:
+        super().adapt(maps_blocks, value_sets, weight_sets)
+        prepared = self.prepared
+        if (value_sets, weight_sets) == self._sets or not self._can_rotate_inputs:
+            return
+        sets, end = list(prepared.inputs), time.monotonic() + _MOST_DRAWING_SECONDS
+        for number in range(1, max(value_sets, weight_sets)):
+            if number >= weight_sets and time.monotonic() > end:
+                break
+            for turn, tensors in enumerate(prepared.inputs):
+                if value_sets > 1:
+                    tensors = input_sets.with_other_values(prepared, turn, _FIRST_VARIANT + number)
+                if number % weight_sets:
+                    tensors = input_sets.with_own_weights(tensors, self.case.weights, number % weight_sets)
+                sets.append(tensors)
+        self.workload, self._copies = self._on_sets(sets)
+        self._sets = value_sets, weight_sets
+
+    def on_copies_then_new_values(self, variant: int) -> Workload | None:
+        prepared, turns = self.prepared, range(self.turns)
+        if not (self._can_rotate_inputs and input_sets.learnable_inputs(prepared, 0)):
+            return None
+        new = [input_sets.with_other_values(prepared, turn, _FIRST_VARIANT + variant) for turn in turns]
+        sets = [*prepared.inputs, *prepared.inputs, *new]
+        return self._on_sets([input_sets.copied(prepared, n % self.turns, tensors) for n, tensors in enumerate(sets)])[
+            0
+        ]
+
+    @property
+    def _can_rotate_inputs(self) -> bool:
+        """An optimizer's step holds its tensors itself, and a device's graph is captured on one set."""
+        return not (self.prepared.has_setup or (self.lowering and self.device.replays_graphs()))
+
+    def _on_sets(self, sets: Sequence[Sequence[Tensor]]) -> tuple[Workload, Copies | None]:
+        """Return the open pass on these inputs, which follow the rotation lap after lap, and its mutated copies."""
+        if self.direction == "forward":
+            copies = self._forward_copies(sets)
+            frames, restore = copies.frames, copies.restore if self.facts.mutated else None
+            return replace(self.workload, frames=frames, restore=restore, position=0, rotates_inputs=True), copies
+        function = self.lowering.lowered.function if self.lowering else self.prepared.function
+        with self._untimed():
+            recorded = [
+                self._record(place % self.turns, self.facts.grads or (), function, tensors)
+                for place, tensors in enumerate(sets)
+            ]
+        return replace(self.workload, frames=[*filter(None, recorded)], position=0, rotates_inputs=True), None
+
+    def activations(self) -> list[Tensor]:
+        if self.direction == "backward":
+            return list(self.workload.frames[0][1])
+        return [tensor for number, tensor in enumerate(self.prepared.inputs[0]) if number not in self.case.weights]
+
+    # Reports
+
+    def outputs(self) -> list[Tensor]:
+        """What the open pass returns. A call that returns nothing is judged by the inputs that it mutates."""
+        result = self.workload.call()
+        if result is None and self._copies:
+            result = [self._copies.tensors[0][number] for number in self.facts.mutated or ()]
+        return outputs.plain(result)
+
+    def changes(self, variant: int, fixed: Sequence[int]) -> list[Change]:
+        prepared = self.prepared
+        try:
+            prepared.require_memory(_CHANGING_COPIES, "changing the values")
+        except Unsupported:
+            return []
+        if self.direction == "backward":
+            return [
+                Change(f"gradient {number}", given, gradient_for(given, self.seed, 7 * variant + number), True)
+                for _, gradients, _ in self.workload.frames[: self.turns]
+                for number, given in enumerate(gradients)
+                if given.layout == torch.strided and not given.is_nested
+            ]
+        found = []
+        for number in prepared.timed_inputs():
+            name = self.facts.inputs[number]
+            if number in fixed:
+                found += Change.perturbations(name, prepared.inputs[0][number], self.seed, variant)
+                continue
+            for turn, tensors in enumerate(prepared.inputs):
+                new = prepared.drawn_again(turn, number, variant)
+                found.append(Change(name, memory_of(tensors[number]), memory_of(new), is_lasting=True))
+        return found
+
+    def error(self) -> Difference:
+        try:
+            self.prepared.require_memory(accuracy.COPIES, "the check")
+        except Unsupported:
+            return super().error()
+        lowered = self.lowering.lowered if self.lowering else None
+        with self._untimed():
+            return accuracy.error(self.prepared, self.direction, self._forward_mode, lowered, self.note)
+
+    def eager_outputs(self, alter: Alteration | None) -> list[Tensor]:
+        gradients = self.workload.frames[0][1] if self.direction == "backward" else None
+        return accuracy.FreshPass(self.prepared, self.direction, self._forward_mode, 0, gradients).answers(alter)
+
+    @property
+    def _forward_mode(self) -> Callable[[], Any]:
+        return self.workload.mode if self.direction == "forward" else self.recording
+
+    def work(self) -> Work | None:
+        try:
+            counted = work.count(self._eager_workload(), may_be_empty="empty" in self.case.text)
+        except Exception:  # whatever cannot be watched has been timed all the same
+            return None
+        return work.with_formula(counted, self.prepared) if self.direction == "forward" else counted
+
+    def _eager_workload(self) -> Workload:
+        """The open pass as eager torch runs it, whatever the backend."""
+        prepared = self.prepared
+        if self.settings.backend == "eager":
+            return self.workload
+        if self.direction == "backward":
+            frames = [frame for frame in self._record_all(prepared.function) if frame]
+            return self._workload(*backward.engine_call(), frames)
+        # On frames of its own, since a backend's may hold arrays.
+        fresh = (prepared.tracked(prepared.expendable(tensors)) for tensors in prepared.inputs)
+        frames = [prepared.bind(*turn) for turn in enumerate(fresh)]
+        return self._workload(prepared.function, prepared.loop, frames, mode=self.workload.mode)
+
+    def fails_only_by_dtype(self, error: BaseException) -> bool:
+        """Whether the call works in float32 on the CPU, and mixes in no floating dtype of its own that could clash."""
+        written = [spec.dtype for spec in tensors_of(self.case.calls[0]) if spec.dtype]
+        if (self.settings.dtype, self.device.type) == ("float32", "cpu") or self._backend_has_run:
+            return False
+        if any(dtype_of(name).kind == "float" for name in written):
+            return False
+        if is_clash(error) and (len(self.prepared.names) > 1 or self._calls_users_code):
+            return False  # between what it converts or holds itself, and its inputs
+        try:
+            control = Settings("cpu", "float32", self.settings.threads, allocator=self.settings.allocator)
+            CallSubject(replace(self.case, calls=self.case.calls[:1]), control, self.seed).open(self.direction)
+        except Exception:
+            return False
+        return True

@@ -1,0 +1,163 @@
+"""A whole model in a worker: its forward and backward passes as workloads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmark.base.errors import Unsupported
+from benchmark.base.settings import Settings
+from benchmark.base.vocabulary import Agreement, Flag
+from benchmark.calls.worker import outputs
+from benchmark.calls.worker.backward import roots_of
+from benchmark.calls.worker.inputs import duplicate
+from benchmark.calls.worker.mutation import Copies, MutationWatch
+from benchmark.calls.worker.program import Frame, calling
+from benchmark.correctness.messages import ProblemCase
+from benchmark.correctness.worker.distance import worst
+from benchmark.correctness.worker.expected import Expected
+from benchmark.correctness.worker.perturbations import Alteration, altered_copy, altered_tensors
+from benchmark.measure.worker.subjects.base import Change, Subject
+from benchmark.models.cases import ModelCase
+from benchmark.models.worker import models
+from benchmark.models.worker.models import LoadedModel, model_of, weights_of
+from benchmark.process.messages import CaseFacts, Difference, Opened
+
+
+class ModelSubject(Subject[ModelCase]):
+    """Both passes run in eval mode. Backward gives the weights' gradients, and accumulates nothing."""
+
+    def __init__(self, case: ModelCase, settings: Settings, seed: int, facts: CaseFacts | None = None) -> None:
+        super().__init__(case, settings, seed, facts)
+        self.model = self._load()
+        self.turns = len(self.model.inputs)
+        self.facts.runs_users_code = type(case) in (ModelCase, ProblemCase) and not case.name.startswith("hf:")
+
+    @classmethod
+    def identify(cls, case: ModelCase) -> ModelCase:
+        models.check(case.name, case.turns)
+        return case
+
+    def _load(self) -> LoadedModel:
+        return model_of(self.case, self.settings, self.seed)
+
+    def open(self, direction: str) -> Opened | None:
+        self._begin(direction)
+        self._copies = None
+        vars(self).pop("workload", None)
+        discovery_us = self._discover() if self.facts.mutated is None else None
+        if direction == "forward":
+            self._open_forward()
+        elif not self._open_backward():
+            return None
+        return self._opened(self._run_once(discovery_us))
+
+    def _discover(self) -> float:
+        """The very first call, eager. It shows what the model mutates and whether it is random."""
+        tensors = [duplicate(tensor) for tensor in self.model.inputs[0]]
+        watch, state, results = MutationWatch(tensors), self.device.random_state(), []
+
+        def call(*arguments: Any) -> None:
+            results.append(self.model.module(*arguments))
+
+        frame = self.model.bind(0, tensors)
+        first_us = self._workload(call, calling(call, len(frame)), [frame], mode=self.no_grad).time(1)
+        self.facts.mutated, self.facts.reshaped = watch.mutated(), watch.reshaped()
+        self.facts.inputs = tuple(f"input {number}" for number in range(len(tensors)))
+        self.facts.is_random = self.device.has_drawn_since(state)
+        self.facts.agreement = Agreement.SHAPE if self.facts.is_random else Agreement.VALUES
+        if not outputs.is_finite(results):
+            self.facts.flags.append(Flag.NOT_FINITE)
+        self._note_tf32(lambda: self.model.module(*self.model.fresh_frame()))
+        return first_us
+
+    def _lower_model(self, training: bool) -> None:
+        if self.settings.backend != "eager":
+            examples = [self.model.fresh_frame(turn) for turn in range(self._turns_to_lower())]
+            self._lower(self.model.module, examples, training=training)
+
+    @property
+    def _function(self) -> Callable[..., Any]:
+        return self.lowering.lowered.function if self.lowering else self.model.module
+
+    def _open_forward(self) -> None:
+        model, recording = self.model, self.settings.grad_mode == "record"
+        with self.grad_mode():
+            self._lower_model(training=recording)
+
+        def bind(turn: int, tensors: Sequence[Tensor]) -> Frame:
+            return self._converted(model.bind(turn, tensors))
+
+        mutated, renew = self.facts.mutated or (), self.facts.reshaped or recording
+        self._copies = copies = Copies(model.inputs, mutated, bind, single=False, renew=renew)
+        frames, restore = copies.frames, copies.restore if mutated else None
+        loop = calling(self._function, len(frames[0]))
+        self.workload = self._workload(self._function, loop, frames, mode=self.grad_mode, restore=restore)
+
+    def _open_backward(self) -> bool:
+        weights = tuple(weights_of(self.model.module))
+        if not weights:
+            return False
+
+        def record(turn: int = 0) -> Frame:
+            with self.recording():
+                return *roots_of(self._function(*self.model.fresh_frame(turn)), self.seed), weights
+
+        with self.recording():
+            self._lower_model(training=True)
+        with self._untimed():
+            frames = [record(turn) for turn in range(self.turns)]
+        if not frames[0][0] and self.lowering:
+            raise Unsupported(f"{self.settings.backend} records no backward; use --pass forward")
+        self.workload = self._backward(frames, record)
+        return bool(frames[0][0])
+
+    def _answers(self, function: Callable[..., Any], weights: Sequence[Tensor], frame: Frame) -> list[Tensor]:
+        """The outputs of a call or, in backward, the gradients of `weights`."""
+        self.model.rewind()
+        if self.direction == "forward":
+            with self.workload.mode():
+                return [tensor.clone() for tensor in outputs.plain(function(*frame))]
+        with self.recording():
+            roots, gradients = roots_of(function(*frame), self.seed)
+        return outputs.plain(torch.autograd.grad(roots, weights, gradients, materialize_grads=True))
+
+    def _actual(self, turn: int) -> list[Tensor]:
+        with self._untimed():
+            frame = self._converted(self.model.fresh_frame(turn))
+            return self._answers(self._function, weights_of(self.model.module), frame)
+
+    def outputs(self) -> list[Tensor]:
+        return self._actual(0)
+
+    def eager_outputs(self, alter: Alteration | None, turn: int = 0) -> list[Tensor]:
+        self.model.rewind()
+        module = altered_copy([self.model.module], self.model.module, alter) if alter else self.model.module
+        return self._answers(module, weights_of(module), altered_tensors(self.model.fresh_frame(turn), alter))
+
+    def changes(self, variant: int, fixed: Sequence[int]) -> list[Change]:
+        name, tensors = (
+            ("input", self.model.inputs[0]) if self.direction == "forward" else ("gradient", self.workload.frames[0][1])
+        )
+        return [
+            one
+            for n, tensor in enumerate(tensors)
+            for one in Change.perturbations(f"{name} {n}", tensor, self.seed, variant)
+        ]
+
+    def error(self) -> Difference:
+        """For the first and the last call of a rotation."""
+        return worst([self._error_in(turn) for turn in sorted({0, self.turns - 1})])
+
+    def _error_in(self, turn: int) -> Difference:
+        eager, facts = self.eager_outputs(None, turn), self.facts
+        again, are_gradients = partial(self.eager_outputs, turn=turn), self.direction == "backward"
+        expected = Expected(eager, again, facts.agreement, [facts.rounding], are_gradients=are_gradients)
+        found, has_float64 = expected.error(self._actual(turn) if self.lowering else eager)
+        if not has_float64:
+            self.note(Flag.NO_FLOAT64)
+        return found

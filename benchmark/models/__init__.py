@@ -1,0 +1,1 @@
+"""Whole models as cases, and their graphs without tensors."""

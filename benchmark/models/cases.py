@@ -1,0 +1,108 @@
+"""A whole model as a case. One is made only from the command line or the API: a file of cases holds calls."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from benchmark.base import publishing
+from benchmark.base.errors import UsageError
+from benchmark.calls.cases import Case, Variables, combinations
+from benchmark.calls.tree import Call, Symbol
+
+# `mine.NAME`, but not an operator of torch's whose arguments were forgotten.
+_FUNCTION = re.compile(r"(?!(?:aten|torch|Tensor|nn|F|linalg|fft|special|sparse|masked|signal|nested)\.)\w+(?:\.\w+)+")
+
+
+@dataclass(frozen=True)
+class ModelCase(Case):
+    calls: tuple[Call, ...] = ()
+    category: str | None = "model"
+    name: str = ""
+    fixed: tuple[tuple[str, Any], ...] = ()
+    rotated: tuple[tuple[str, tuple[Any, ...]], ...] = ()
+
+    @property
+    def turns(self) -> list[dict[str, Any]]:
+        """The variables of each call of the rotation."""
+        return [dict(self.fixed) | turn for turn in combinations(dict(self.rotated))]
+
+    @property
+    def short_name(self) -> str:
+        if not self.name.startswith("hf:"):
+            return publishing.public_path(self.name)
+        return f"hf:{publishing.public_path(self.name[3:])}" if self.name[3:4] in "/~" else self.name
+
+    @property
+    def word(self) -> str:
+        if not self.name.startswith("hf:"):
+            return publishing.runnable_path(self.name)
+        return publishing.runnable_path(self.name[3:], "hf:") if self.name[3:4] in "/~" else self.name
+
+    @property
+    def text(self) -> str:
+        settings = [f"{name}={value!r}" for name, value in self.fixed]
+        settings += [f"{name}={'|'.join(map(repr, values))}" for name, values in self.rotated]
+        return self.short_name + (f" [{', '.join(settings)}]" if settings else "")
+
+    @property
+    def flags(self) -> list[str]:
+        pairs = [("--sweep", f"{name}={value!r}") for name, value in self.fixed]
+        pairs += [("--rotate", f"{name}={','.join(map(repr, values))}") for name, values in self.rotated]
+        return [word for pair in pairs for word in pair]
+
+
+@dataclass(frozen=True)
+class RewriteCase(ModelCase):
+    """A model's exported graph, or the operators in it that one pass touches, before or after rewriting."""
+
+    rewrites: tuple[str, ...] = ()
+    part: str | None = None  # the name of a pass; None: the whole model
+    is_rewritten: bool = False
+
+    @property
+    def text(self) -> str:
+        return f"{self.part}: its operators in {super().text}" if self.part else super().text
+
+
+class GivenModel(NamedTuple):
+    """As a Python program holds it."""
+
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def is_model(text: str) -> bool:
+    return text.startswith("hf:") or text.endswith(".pt2") or _FUNCTION.fullmatch(text) is not None
+
+
+def plain_values(variables: Variables) -> dict[str, list[Any]]:
+    """A model's function gets `bf16` as the text that was typed."""
+    return {
+        name: [value.name if isinstance(value, Symbol) else value for value in values]
+        for name, values in variables.items()
+    }
+
+
+def model_cases(names: Sequence[str], sweep: Variables, rotate: Variables, repeat: bool = True) -> list[ModelCase]:
+    """One case for each model and each combination of the swept values."""
+    if both := [name for name in sweep if name in rotate]:
+        raise UsageError(f"{both[0]!r} cannot be both swept and rotated")
+    rotated = tuple((name, tuple(values)) for name, values in sorted(plain_values(rotate).items()))
+    if not repeat and all(len(values) < 2 for _, values in rotated):
+        raise UsageError("--no-repeat needs --rotate with at least two values")
+    return [
+        ModelCase(
+            repeat=repeat,
+            op=ModelCase(name=name).short_name,
+            swept=tuple(fixed.items()),
+            name=name,
+            fixed=tuple(sorted(fixed.items())),
+            rotated=rotated,
+        )
+        for name in names
+        for fixed in combinations(plain_values(sweep))
+    ]

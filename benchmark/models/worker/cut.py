@@ -1,0 +1,93 @@
+"""A range of nodes as a module of its own. Weights stay weights, and all else that it reads is an input."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.export.graph_signature import InputKind
+
+from benchmark.models.graph_summary import Span
+from benchmark.models.worker.numbered import NumberedGraph, Values, with_copies
+
+
+class Cut:
+    def __init__(self, graph: NumberedGraph, span: Span) -> None:
+        self.graph, self.span = graph, span
+        self.numbers = range(span.first, span.last + 1)
+        self._nodes = [node for number in self.numbers for node in graph.steps[number]]
+        read = dict.fromkeys(value for node in self._nodes for value in node.all_input_nodes)
+        self._outside = [node for node in read if graph.number.get(node, -1) < span.first]
+        self.inputs = [node for node in self._outside if node in graph.seen and node not in graph.weights]
+        made = [node for node in self._nodes if node in graph.seen]
+        self.outputs = [node for node in made if graph.last_use[node] > span.last] or made[-1:]
+        self._replaced, written = self._writes()
+        self.mutated = [node for node in self.inputs if graph.seen[node].memory in written]
+        self.is_random = not graph.random.isdisjoint(self.numbers)
+
+    def _writes(self) -> tuple[dict[fx.Node, Any], set[object]]:
+        """A range that starts at `add_` would write to its input, which the whole model does not, and which some
+        backends cannot. Where nothing else can see the write, `add` takes its place."""
+        graph = self.graph
+        theirs = {graph.seen[node].memory for node in self.inputs}
+        replaced: dict[fx.Node, Any] = {}
+        written: set[object] = set()
+        for number in self.numbers:
+            for memory in graph.writes[number] & theirs:
+                theirs.remove(memory)
+                earlier = [n for n, s in graph.seen.items() if s.memory == memory and graph.number.get(n, -1) < number]
+                is_private = all(node in graph.number and graph.last_use[node] <= number for node in earlier)
+                if is_private and number in graph.out_of_place:
+                    replaced[graph.steps[number][0]] = graph.out_of_place[number]
+                else:
+                    written.add(memory)
+        return replaced, written
+
+    def module(self) -> fx.GraphModule:
+        """A new one each time: it has its own code, on which `torch.compile` keeps its cache."""
+        graph, root, body = self.graph, nn.Module(), fx.Graph()
+        values: Values = {node: body.placeholder(f"input_{place}") for place, node in enumerate(self.inputs)}
+        for place, node in enumerate(node for node in self._outside if node not in values):
+            if node not in graph.weights:
+                values[node] = graph.constants[node]
+                continue
+            name, weight = f"weight_{place}", graph.given[node]
+            if graph.weights[node] == InputKind.PARAMETER:
+                root.register_parameter(name, nn.Parameter(weight, requires_grad=False))
+            elif isinstance(weight, Tensor):
+                root.register_buffer(name, weight)
+            else:
+                setattr(root, name, weight)
+            values[node] = body.get_attr(name)
+        for node in self._nodes:
+            args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+            values[node] = body.create_node("call_function", self._replaced.get(node, node.target), args, kwargs)
+        body.output(tuple(values[node] for node in self.outputs))
+        return fx.GraphModule(root, body).eval()
+
+    def reach(self) -> Values:
+        """Runs the model as far as the range."""
+        return self.graph.run(self.graph.start(), range(self.span.first))
+
+    def examples(self) -> Values:
+        """The real tensors that the range begins with."""
+        values = self.reach()
+        return {node: values[node] for node in self.inputs}
+
+    def arguments(self, examples: Values) -> tuple[Any, ...]:
+        """For one call, which leaves the examples as they were."""
+        return tuple(with_copies(examples, self.mutated).values())
+
+    def finish(self, values: Values, results: list[Any]) -> Values:
+        """Runs the rest of the model on the range's results."""
+        for node, result in zip(self.outputs, results, strict=True):
+            stride = self.graph.seen[node].stride
+            if stride is not None and result.stride() != stride and 0 not in stride:  # a later view may depend on it
+                result = result.new_empty_strided(result.shape, stride).copy_(result)
+            values[node] = result
+        return self.graph.run(values, range(self.span.last + 1, len(self.graph.steps)))
+
+    def save(self, path: str) -> None:
+        with torch.no_grad():
+            torch.export.save(torch.export.export(self.module(), self.arguments(self.examples())), path)

@@ -1,0 +1,244 @@
+"""From a MODEL's name to a module and its example inputs, equal in every process."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import itertools
+import logging
+import random
+import sys
+import weakref
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from benchmark.base.errors import UsageError, describe, unknown
+from benchmark.base.settings import Settings
+from benchmark.base.worker.torch_private import map_tensors_of_module, pytree, tree_tensors
+from benchmark.calls.tensor_spec import T
+from benchmark.calls.worker import operators
+from benchmark.calls.worker.inputs import build, duplicate, placed, torch_dtype
+from benchmark.calls.worker.program import Frame
+from benchmark.calls.worker.resolve import filled
+from benchmark.models.cases import GivenModel, ModelCase
+from benchmark.models.worker import hub
+from benchmark.process.worker.loading import MODULES
+from benchmark.rules.user_rules import USER_RULES
+
+Loaded = tuple[nn.Module, tuple[Any, ...]]
+
+
+class LoadedModel:
+    """A module with its inputs, as flat lists of tensors: one list for each call of a rotation."""
+
+    def __init__(self, module: nn.Module, arguments: Sequence[Frame]) -> None:
+        self.module = module
+        self._arguments = arguments
+        self.inputs = [list({id(t): t for t in tree_tensors(args)}.values()) for args in arguments]
+        self._buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
+
+    def bind(self, turn: int, tensors: Sequence[Tensor]) -> Frame:
+        """The arguments of a call, with `tensors` in the place of its inputs."""
+        given = {id(own): tensor for own, tensor in zip(self.inputs[turn], tensors, strict=True)}
+        return pytree.tree_map_only(Tensor, lambda own: given[id(own)], self._arguments[turn])
+
+    def fresh_frame(self, turn: int = 0) -> Frame:
+        """Arguments that the call may overwrite."""
+        return self.bind(turn, [duplicate(tensor) for tensor in self.inputs[turn]])
+
+    def rewind(self) -> None:
+        """Gives the buffers their first values, so that an answer does not depend on the calls before it."""
+        for name, buffer in self.module.named_buffers():
+            if name in self._buffers and self._buffers[name].shape == buffer.shape:
+                with torch.inference_mode(buffer.is_inference()):
+                    buffer.data.copy_(self._buffers[name])
+
+
+# Sides in one process share the weights, so that where those lie in memory cannot favour one.
+_shared: weakref.WeakValueDictionary[str, LoadedModel] = weakref.WeakValueDictionary()
+
+
+def model_of(case: ModelCase, settings: Settings, seed: int) -> LoadedModel:
+    assert settings.device is not None
+    request = case.name, case.turns, settings.device, settings.dtype, seed
+    model = _shared.get(repr(request))
+    if model is None:
+        loaded = load_turns(*request)
+        _shared[repr(request)] = model = LoadedModel(loaded[0][0], [args for _, args in loaded])
+    return model
+
+
+def weights_of(module: nn.Module) -> list[Tensor]:
+    return [weight for weight in module.parameters() if weight.requires_grad]
+
+
+def load_model(name: str, variables: Mapping[str, Any], device: str, dtype: str, seed: int) -> Loaded:
+    """The module in eval mode and its arguments. What is float32 takes `dtype`; other dtypes are the model's choice."""
+    return load_turns(name, [variables], device, dtype, seed)[0]
+
+
+def load_turns(name: str, turns: Sequence[Mapping[str, Any]], device: str, dtype: str, seed: int) -> list[Loaded]:
+    """One module, with arguments for each set of variables."""
+    if name.endswith(".pt2"):
+        return [_from_file(name, variables, device, torch_dtype(dtype)) for variables in turns]
+    if name.startswith("hf:"):
+        _seed(seed)
+        module, inputs = hub.load(name.removeprefix("hf:"), turns, seed)
+    else:
+        module, args = _from_function(name, turns[0], seed)
+        inputs = [args]
+        for variables in turns[1:]:
+            other, args = _from_function(name, variables, seed)
+            if _shapes(other) != _shapes(module):
+                raise UsageError(f"{name} has other weights for each rotated value; use --sweep, or rotate its inputs")
+            inputs.append(args)
+    try:
+        return _placed(module.eval(), inputs, device, dtype)
+    except Exception as error:
+        raise UsageError(f"cannot put {name} on {device} as {dtype}: {describe(error)}") from None
+
+
+def check(name: str, turns: Sequence[Mapping[str, Any]]) -> None:
+    """Finds a wrong name or variable before any timing. A model of the hub is downloaded here."""
+    if name.endswith(".pt2"):
+        _from_file(name, turns[0], "cpu", torch.float32)
+    elif name.startswith("hf:"):
+        module, inputs = hub.load(source := name.removeprefix("hf:"), turns, 0)
+        hub.try_out(source, module, inputs[0])
+    else:
+        _function(name, turns[0])
+
+
+def _seed(seed: int) -> None:
+    random.seed(seed)
+    torch.manual_seed(seed)
+    if "numpy" in sys.modules:
+        sys.modules["numpy"].random.seed(seed % 2**32)
+
+
+def _shapes(module: nn.Module) -> list[Any]:
+    return [(name, weight.shape) for name, weight in module.named_parameters()]
+
+
+def _placed(module: nn.Module, inputs: list[tuple[Any, ...]], device: str, dtype: str) -> list[Loaded]:
+    moved: dict[int, Tensor] = {}  # a tensor that is passed twice stays one tensor
+
+    def place_once(tensor: Tensor) -> Tensor:
+        return moved.setdefault(id(tensor), placed(tensor.detach(), device, dtype))
+
+    map_tensors_of_module(module, lambda tensor: placed(tensor, device, dtype))
+    return [(module, pytree.tree_map_only(Tensor, place_once, args)) for args in inputs]
+
+
+def _function(name: str, variables: Mapping[str, Any]) -> Callable[..., Any]:
+    prefix = name.rpartition(".")[0]
+    if prefix not in MODULES and name not in USER_RULES:
+        is_plain = prefix.isidentifier() and not name.endswith((".py", ".pt", ".pth", ".onnx", ".safetensors"))
+        hint = f"pass --load {prefix}.py" if is_plain else "write mine.NAME (with --load), FILE.pt2 or hf:ORG/NAME"
+        raise UsageError(f"unknown model {name!r}; {hint}")
+    if "(" in name:
+        raise UsageError(f"a model is no call; name a function in {prefix}.py that returns (module, example_args)")
+    function = operators.find(name)
+    if function is None:
+        members = vars(MODULES[prefix]).items()
+        raise unknown("model function", name, [f"{prefix}.{key}" for key, item in members if inspect.isfunction(item)])
+    if isinstance(function, nn.Module):
+        raise UsageError(f"{name} is a module; a model is a function that returns (module, example_args)")
+    try:
+        inspect.signature(function).bind(**variables)
+    except TypeError as error:
+        raise UsageError(f"cannot call {name}{inspect.signature(function)}: {error}") from None
+    return function
+
+
+def _from_function(name: str, variables: Mapping[str, Any], seed: int) -> Loaded:
+    function = _function(name, variables)
+    _seed(seed)
+    try:
+        made = function(**variables)
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"{name} failed: {describe(error)}") from None
+    if isinstance(made, GivenModel):
+        return _by_position(made.function, *with_tensors_made(made, seed))
+    if not isinstance(made, tuple | list) or len(made) != 2 or not isinstance(made[0], nn.Module):
+        raise UsageError(f"{name} must return (module, example_args), not {type(made).__name__}")
+    module, args = made
+    if isinstance(args, Mapping):
+        return _by_position(module, (), args)
+    return module, tuple(args) if isinstance(args, tuple | list) else (args,)
+
+
+def with_tensors_made(given: GivenModel, seed: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Its arguments, with a tensor for each `T`."""
+    numbers = itertools.count()
+    return pytree.tree_map_only(
+        T, lambda spec: build(filled(spec, None, "float32"), "cpu", seed, next(numbers)), (given.args, given.kwargs)
+    )
+
+
+class _Adapter(nn.Module):
+    """Passes its last arguments on by name, or makes a module of a function."""
+
+    def __init__(self, model: Callable[..., Any], names: Sequence[str]) -> None:
+        super().__init__()
+        self.model, self.names = model, tuple(names)
+
+    def forward(self, *args: Any) -> Any:
+        cut = len(args) - len(self.names)
+        return self.model(*args[:cut], **dict(zip(self.names, args[cut:], strict=True)))
+
+
+def _by_position(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Loaded:
+    module = model if isinstance(model, nn.Module) and not kwargs else _Adapter(model, list(kwargs))
+    return module, (*args, *kwargs.values())
+
+
+def module_names(module: nn.Module) -> dict[int, str]:
+    """By id. The outermost goes by its class."""
+    own = module.model if isinstance(module, _Adapter) else module
+    return (
+        {id(one): name or type(one).__name__ for name, one in own.named_modules()} if isinstance(own, nn.Module) else {}
+    )
+
+
+@contextlib.contextmanager
+def without_logging() -> Iterator[None]:
+    """Before `torch.export` raises, it logs a traceback or the graph so far."""
+    logging.disable(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _from_file(name: str, variables: Mapping[str, Any], device: str, dtype: torch.dtype) -> Loaded:
+    from torch.export.passes import move_to_device_pass
+
+    if variables:
+        raise UsageError(f"{name} has the shapes that it was exported with, so {next(iter(variables))} cannot be set")
+    if not Path(name).is_file():
+        raise UsageError(f"cannot load {name}: no such file")
+    if not zipfile.is_zipfile(name):
+        raise UsageError(f"cannot load {name}: it is not a file of torch.export.save")
+    try:
+        with without_logging():
+            program = torch.export.load(name)
+            examples = program.example_inputs
+            module: nn.Module = move_to_device_pass(program, device).module()
+    except Exception as error:
+        raise UsageError(f"cannot load {name}: {describe(error)}") from None
+    if examples is None:
+        raise UsageError(f"{name} was saved without example inputs")
+    tensors = tree_tensors((examples, module.state_dict()))
+    if dtype != torch.float32 and any(tensor.dtype == torch.float32 for tensor in tensors):
+        raise UsageError(f"{name} has the dtypes that it was exported with; export it again in that dtype")
+    for refusing in ("train", "eval"):  # its graph keeps the mode that it was exported in, whatever the flag says
+        vars(module).pop(refusing, None)
+    args, kwargs = pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().to(device), examples)
+    module, args = _by_position(module, args, kwargs)
+    return module.eval(), args

@@ -1,0 +1,106 @@
+"""Marks in a profile which module, and which line of the user's, is running."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator, Mapping
+from functools import cache
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.autograd import profiler
+
+from benchmark.base.publishing import public_path
+from benchmark.process.messages import Place
+
+_NAMELESS = "<no file>"  # a cell's or a script's code, which goes by its function's name
+_MARK = "opperf place "
+_LIBRARIES = f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}"
+
+
+@cache
+def _file_name(path: str) -> str | None:
+    """None for code that is not the user's."""
+    installed = path.rpartition(f"-packages{os.sep}")
+    is_pythons = path.startswith(sysconfig.get_path("stdlib")) and not installed[1]
+    if is_pythons or path.startswith((*_LIBRARIES, "<opperf>", "<frozen", "<eval_with_key")):
+        return None
+    return (
+        installed[2]
+        if installed[1]
+        else _NAMELESS
+        if path.startswith("<") or "ipykernel_" in path
+        else public_path(path)
+    )
+
+
+def is_ours_or_torchs(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith((*_LIBRARIES, "<opperf>", "<eval_with_key"))
+
+
+def users_frame() -> FrameType | None:
+    """Return the innermost frame of the user's own code."""
+    frame = inspect.currentframe()
+    while frame and (
+        _file_name(frame.f_code.co_filename) is None or str(frame.f_globals.get("__name__")).startswith("triton.")
+    ):
+        frame = frame.f_back
+    return frame
+
+
+def line_of(frame: FrameType) -> str:
+    file = _file_name(frame.f_code.co_filename)
+    return f"{frame.f_code.co_qualname if file == _NAMELESS else file}:{frame.f_lineno}"
+
+
+class Places:
+    """`names` are those of the model's modules, by id."""
+
+    def __init__(self, names: Mapping[int, str], leaves_marks: bool = True) -> None:
+        self._names, self._leaves_marks = names, leaves_marks
+        self._numbers: dict[Place, int] = {}
+        self._stack = [Place()]
+        self._marked = Place()
+
+    @contextlib.contextmanager
+    def marking(self) -> Iterator[None]:
+        """By Python's tracing. Hooks or a mode of torch's would turn off its fast paths."""
+        earlier = sys.gettrace()
+        sys.settrace(self._enter)
+        try:
+            yield
+        finally:
+            sys.settrace(earlier)
+
+    @property
+    def current(self) -> Place:
+        return self._stack[-1]
+
+    def marked_by(self, annotation: str) -> Place | None:
+        return list(self._numbers)[int(annotation.removeprefix(_MARK))] if annotation.startswith(_MARK) else None
+
+    def _enter(self, frame: FrameType, event: str, argument: Any) -> Any:
+        code = frame.f_code
+        if code.co_name != "forward" and _file_name(code.co_filename) is None:
+            return None
+        first = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+        module = self._names.get(id(first), self._stack[-1].module)
+        self._stack.append(self._stack[-1]._replace(module=module))
+        return self._follow
+
+    def _follow(self, frame: FrameType, event: str, argument: Any) -> Any:
+        if event == "return":
+            self._stack.pop()
+        elif _file_name(frame.f_code.co_filename):
+            self._stack[-1] = self._stack[-1]._replace(line=line_of(frame))
+        if self._leaves_marks and self._stack[-1] != self._marked:
+            self._marked = self._stack[-1]
+            with profiler.record_function(f"{_MARK}{self._numbers.setdefault(self._marked, len(self._numbers))}"):
+                pass
+        return self._follow

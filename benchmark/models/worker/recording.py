@@ -1,0 +1,141 @@
+"""The outermost operators that a model calls, as cases with the strides and index ranges of their real inputs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from benchmark.base.errors import UsageError
+from benchmark.base.worker import torch_private
+from benchmark.calls.parser import parse_call
+from benchmark.calls.tensor_spec import CACHE_LINE, T, strides_of
+from benchmark.calls.tree import Call, Named, symbol, tensors_of, with_tensors
+from benchmark.calls.worker import operators
+from benchmark.process.worker import host
+
+Cases = list[tuple[str, str]]
+LeftOut = Counter[tuple[str, str, str]]
+
+_UNTRACKED = ("detach", "detach_", "lift_fresh", "new_empty", "new_zeros", "new_ones", "new_full")
+IGNORED_NAMESPACES = ("profiler", "prim")
+
+
+class Recorded(NamedTuple):
+    calls: Cases  # in their order: each one's text, and what was assumed
+    left_out: LeftOut
+    page_faults: Counter[tuple[str, str]]  # that the calls of each case took
+
+
+def record_calls(module: nn.Module, arguments: Sequence[Any], train: bool) -> Recorded:
+    # Autograd's dispatch keys are where composites fall apart; without them `linear` arrives as itself.
+    with torch.set_grad_enabled(train), torch_private.below_autograd(), _Recorder(train) as recorder:
+        module(*arguments)
+    return Recorded(recorder.cases, recorder.left_out, recorder.page_faults)
+
+
+class _Recorder(torch_private.TorchDispatchMode):
+    def __init__(self, train: bool) -> None:
+        super().__init__()
+        self.cases: Cases = []
+        self.left_out: LeftOut = Counter()
+        self.page_faults: Counter[tuple[str, str]] = Counter()
+        self._train = train
+        self._tracked = WeakIdKeyDictionary()  # the tensors that would require a gradient under autograd
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        tensors = torch_private.tree_tensors((args, kwargs))
+        recorded = len(self.cases)
+        if func.namespace not in IGNORED_NAMESPACES:
+            self._record(func, args, kwargs, tensors)
+        faults = host.page_faults()
+        result = func(*args, **kwargs)
+        if len(self.cases) > recorded:
+            self.page_faults[self.cases[-1]] += host.page_faults() - faults
+        name = func.overloadpacket.__name__
+        if name not in _UNTRACKED and not name.endswith("_like") and any(map(self._needs_grad, tensors)):
+            for output in torch_private.tree_tensors(result):
+                if output.is_floating_point() or output.is_complex():
+                    self._tracked[output] = True
+        return result
+
+    def _needs_grad(self, tensor: Tensor) -> bool:
+        return self._train and torch.is_grad_enabled() and (tensor.requires_grad or tensor in self._tracked)
+
+    def _record(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], tensors: list[Tensor]) -> None:
+        try:
+            if func.namespace == "opperf" or operators.find(str(func)) is None:
+                raise UsageError("a file of cases cannot name this operator")
+            writer = Writer(tensors, [self._needs_grad(tensor) for tensor in tensors])
+            names = [parameter.name for parameter in torch_private.schema_of(func).arguments]
+            call = Call(
+                str(func),
+                tuple(writer.value(*pair) for pair in zip(args, names, strict=False)),
+                {name: writer.value(value, name) for name, value in kwargs.items()},
+            )
+            if tensors and func.overloadpacket.__name__.endswith("_") and self._needs_grad(tensors[0]):
+                call = _with_first_gradient(call)
+            self.cases.append((str(parse_call(str(call))), ", ".join(writer.assumed)))
+        except UsageError as reason:
+            shapes = ", ".join("nested" if tensor.is_nested else str(list(tensor.shape)) for tensor in tensors)
+            self.left_out[str(func), shapes or "[]", str(reason)] += 1
+
+
+def _with_first_gradient(call: Call) -> Call:
+    """An input that a call overwrites gets a gradient only if it asks for one."""
+    first, *others = tensors_of(call)
+    return with_tensors(call, [first._with(grad=True), *others])
+
+
+class Writer:
+    """Writes the arguments of one call."""
+
+    def __init__(self, tensors: Sequence[Tensor], grads: Sequence[bool]) -> None:
+        self.assumed: list[str] = []
+        self._grads = {id(tensor): grad for tensor, grad in zip(tensors, grads, strict=True)}
+        repeated = [key for key, count in Counter(map(id, tensors)).items() if count > 1]
+        self._names = {key: f"x{number or ''}" for number, key in enumerate(repeated)}
+        self._on_accelerator = any(tensor.device.type != "cpu" for tensor in tensors)
+
+    def value(self, value: Any, parameter: str) -> Any:
+        if isinstance(value, Tensor):
+            spec = self._tensor(value, parameter)
+            return Named(self._names[id(value)], spec) if id(value) in self._names else spec
+        if isinstance(value, list | tuple):
+            return [self.value(item, parameter) for item in value]
+        if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+            return symbol(value) or value
+        return str(value) if isinstance(value, torch.device) else value
+
+    def _tensor(self, tensor: Tensor, parameter: str) -> T:
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+            raise UsageError(f"{parameter} is not a plain dense tensor")
+        spec = T(
+            list(tensor.shape),
+            tensor.dtype,
+            offset=int(tensor.storage_offset()) % (CACHE_LINE // tensor.itemsize),
+            device="cpu" if self._on_accelerator and tensor.device.type == "cpu" else None,
+        )
+        if tensor.stride() != strides_of(spec):
+            spec = spec._with(stride=tensor.stride())
+        if tensor.is_floating_point() or tensor.is_complex():
+            return spec if self._grads[id(tensor)] else spec._with(grad=False)
+        return spec._with(**self._values(tensor, parameter)) if tensor.numel() else spec
+
+    def _values(self, tensor: Tensor, parameter: str) -> dict[str, Any]:
+        if tensor.dtype == torch.bool:
+            return {"density": float(f"{int(tensor.count_nonzero()) / tensor.numel():.2g}")}
+        flat = tensor.reshape(-1).long()
+        low, high = int(flat.min()), int(flat.max())
+        if tensor.dim() == 1 and len(flat) > 1 and low == 0 < high:
+            step = high / (len(flat) - 1)
+            is_even = bool((flat.diff() == int(step)).all()) and int(flat[0]) == 0
+            if is_even or parameter == "offsets":  # random offsets would not be in order
+                self.assumed += [] if is_even else ["bags of equal size"]
+                return {"values": "arange", "scale": None if step == 1 else int(step) if is_even else step}
+        return {"values": (low, high + 1)}

@@ -1,0 +1,51 @@
+"""A worker's side of the talk with its parent: each request gets one reply.
+
+pytest calls us, where everything else is called by us. So a handler can answer early and go on serving from deep inside
+its own call, on the thread and under the modes of the test that is under way.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from benchmark.process import affinity
+from benchmark.process.channel import Channel
+from benchmark.process.requests import Request
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def with_room_for_frames(function: Function) -> Function:
+    """Give a function so large a frame that it starts a new chunk of CPython's stack, with 1 MB to spare.
+
+    CPython keeps frames in chunks of 16 kB, and maps and unmaps a chunk for each call that crosses the end of one. That
+    adds over 10 µs to every call made from an unlucky depth.
+    """
+    function.__code__ = function.__code__.replace(co_stacksize=2**17)
+    return function
+
+
+class Conversation:
+    def __init__(self, channel: Channel, answer: Callable[[Request[Any]], Any]) -> None:
+        self._channel, self._answer = channel, answer
+        self._request, self._stays_on_core = channel.receive()
+
+    @with_room_for_frames
+    def serve(self, until: tuple[type, ...] = ()) -> None:
+        """Answer requests until one of these kinds comes, which is left for an outer loop."""
+        while not isinstance(request := self._request, until):
+            reply = self._answer(request)
+            if request is self._request:  # else its handler has answered early
+                self._reply(reply)
+
+    def reply_and_serve(self, until: tuple[type, ...]) -> None:
+        """Answer the request under way with None, and serve the next ones without leaving its handler."""
+        self._reply(None)
+        self.serve(until)
+
+    def _reply(self, reply: Any) -> None:
+        core = affinity.current_core() if self._stays_on_core else None
+        with affinity.pinned(core):
+            self._channel.send((reply, core))
+            self._request, self._stays_on_core = self._channel.receive()

@@ -1,0 +1,169 @@
+"""Puts glibc's heap into the states that an ordinary program meets, whatever this process has run before.
+
+glibc maps a block of 32 MB or more from the kernel, and unmaps it when it is freed, so each use takes page faults.
+Smaller blocks come from the heap. When more than twice the largest block lies free at the heap's top, glibc returns
+that memory to the kernel, unless some small object happens to lie above it. So a call that holds several blocks at once
+has two steady states, and a program's history decides between them:
+
+- *reused*: the heap keeps its pages, and the call takes no page faults in it;
+- *returned*: the pages go back after each call, and the next call faults them in again.
+
+A worker stays in the first state, and enters the second on request. Earlier cases leave free areas in its heap that a
+fresh program would not have. Those that could serve a block of 32 MB are filled while a call that needs one is timed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import mmap
+import os
+import platform
+import time
+from collections.abc import Iterator
+from functools import cache
+
+import torch
+
+from benchmark.measure.worker import reference
+from benchmark.process.worker import host
+
+MAPPED_BYTES = 32 * 2**20
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -2, -3, -4
+_NEVER = -1
+_IS_MMAPPED = 2  # a bit of the size that glibc keeps in the word before a block
+_WARM_STEP_BYTES = 16 * 2**20
+_TUNING_VARIABLES = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_TOP_PAD_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_MMAP_MAX_")
+_TOUCHED_BYTES = 256
+_FAULT_TRIES = 8
+_PATIENCE_SECONDS = 0.05  # for a core at full speed
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None)
+    libc.malloc.argtypes, libc.malloc.restype = [ctypes.c_size_t], ctypes.c_void_p
+    libc.free.argtypes = [ctypes.c_void_p]
+    return libc
+
+
+@cache
+def is_glibc() -> bool:
+    """Return whether glibc's own malloc is in use, and not one that is preloaded in its place."""
+    if platform.libc_ver()[0] != "glibc":
+        return False
+    in_use, own = (ctypes.cast(ctypes.CDLL(name).malloc, ctypes.c_void_p).value for name in (None, "libc.so.6"))
+    return in_use == own
+
+
+def can_be_steered() -> bool:
+    """Return whether the states above apply. They do not if the user has tuned the allocator, which then stays so."""
+    is_tuned = any(name in os.environ for name in _TUNING_VARIABLES)
+    return is_glibc() and not is_tuned and "glibc.malloc." not in os.environ.get("GLIBC_TUNABLES", "")
+
+
+def keep_pages() -> None:
+    """Keep all freed memory in the process, even large blocks, so that a steady loop takes no page faults."""
+    _libc().mallopt(_M_MMAP_MAX, 0)
+    _libc().mallopt(_M_TRIM_THRESHOLD, _NEVER)
+    _libc().mallopt(_M_TOP_PAD, _WARM_STEP_BYTES)
+
+
+def return_pages() -> None:
+    """Return the heap's free pages to the kernel."""
+    if is_glibc():
+        _libc().malloc_trim(0)
+
+
+def take_page_faults(count: int) -> float:
+    """Fault so many pages in and give them back, and return the microseconds that this takes."""
+    start = time.perf_counter_ns()
+    with mmap.mmap(-1, count * mmap.PAGESIZE, flags=mmap.MAP_PRIVATE) as memory:
+        with contextlib.suppress(OSError):  # the kernel has no huge pages
+            memory.madvise(mmap.MADV_NOHUGEPAGE)
+        # Enough of each page that torch shares the work among its threads, as it does an operator's.
+        torch.frombuffer(memory, dtype=torch.uint8).view(count, -1)[:, :_TOUCHED_BYTES].fill_(1)
+    return (time.perf_counter_ns() - start) / 1000
+
+
+def timed_return_ns() -> int:
+    """Return the heap's free pages, and give the time that this takes beyond finding none."""
+    start = time.perf_counter_ns()
+    return_pages()
+    middle = time.perf_counter_ns()
+    return_pages()
+    return max((middle - start) - (time.perf_counter_ns() - middle), 0)
+
+
+class _Heap:
+    def __init__(self) -> None:
+        self.is_steered = False
+        self._maps_blocks = False
+        self._fillers: list[int] = []
+
+    def steer(self) -> None:
+        """Enter the reused state."""
+        self.is_steered = True
+        _libc().mallopt(_M_MMAP_THRESHOLD, MAPPED_BYTES)
+        _libc().mallopt(_M_TRIM_THRESHOLD, _NEVER)
+
+    def suit(self, maps_blocks: bool) -> None:
+        """Get ready for a call that allocates blocks of 32 MB or more, or for one that does not."""
+        if not self.is_steered or maps_blocks == self._maps_blocks:
+            return
+        self._maps_blocks = maps_blocks
+        # A top that never shrank would come to serve the large blocks, so they get the most that glibc ever keeps.
+        _libc().mallopt(_M_TRIM_THRESHOLD, 2 * MAPPED_BYTES if maps_blocks else _NEVER)
+        if maps_blocks:
+            self._fill_areas(MAPPED_BYTES)
+        else:
+            self._free_fillers()
+
+    @contextlib.contextmanager
+    def mapping_from(self, size: int) -> Iterator[None]:
+        """Within this, the heap starts with no free pages, and each block of at least `size` bytes is mapped."""
+        self.suit(maps_blocks=False)
+        return_pages()
+        _libc().mallopt(_M_MMAP_THRESHOLD, size)
+        self._fill_areas(size)
+        try:
+            yield
+        finally:
+            self._free_fillers()
+            self.steer()
+
+    def _fill_areas(self, size: int) -> None:
+        """Allocate blocks until one no longer fits the heap. They are never written to, so they take no memory."""
+        while block := _libc().malloc(size):
+            if ctypes.c_size_t.from_address(block - ctypes.sizeof(ctypes.c_size_t)).value & _IS_MMAPPED:
+                _libc().free(block)
+                return
+            self._fillers.append(block)
+
+    def _free_fillers(self) -> None:
+        while self._fillers:
+            _libc().free(self._fillers.pop())
+
+
+HEAP = _Heap()
+
+
+def page_fault_us(limit_us: float) -> float:
+    """Measure what one page fault adds to an operator, with the unmapping of its page."""
+    return min(_one_fault_us(limit_us) for _ in range(_FAULT_TRIES))
+
+
+def _one_fault_us(limit_us: float) -> float:
+    reference.until_quick(limit_us, _PATIENCE_SECONDS)
+    memory = mmap.mmap(-1, MAPPED_BYTES, flags=mmap.MAP_PRIVATE)
+    if os.environ.get("THP_MEM_ALLOC_ENABLE") == "1" and host.huge_pages():  # as torch's allocator then does
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    tensor, faults, marks = torch.frombuffer(memory, dtype=torch.int32), host.page_faults(), [time.perf_counter_ns()]
+    for _ in range(2):
+        tensor.fill_(1)
+        marks.append(time.perf_counter_ns())
+    faults = host.page_faults() - faults
+    del tensor
+    memory.close()
+    first_ns, second_ns, unmapping_ns = marks[1] - marks[0], marks[2] - marks[1], time.perf_counter_ns() - marks[2]
+    return max(first_ns - second_ns + unmapping_ns, 0) / 1000 / max(faults, 1)

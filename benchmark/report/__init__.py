@@ -1,1 +1,0 @@
-"""Tables, exports and readers of other tools' results. Private; never imports torch."""

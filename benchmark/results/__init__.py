@@ -1,0 +1,1 @@
+"""The format of results, and their documents, exports and readers."""

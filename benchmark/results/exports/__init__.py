@@ -1,0 +1,120 @@
+"""A result in each output format."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from benchmark.base import files
+from benchmark.base.errors import UsageError, unknown
+from benchmark.base.files import StrPath
+from benchmark.base.garbage import without_collection
+from benchmark.base.publishing import public_text
+from benchmark.base.settings import PASSES
+from benchmark.results import text, views
+from benchmark.results.result import Result, dumps
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
+
+
+def records_as_csv(records: list[dict[str, Any]]) -> str:
+    import pandas
+
+    records = [{_inert(name): _inert(value) for name, value in record.items()} for record in records]
+    return pandas.DataFrame(records, dtype=object).to_csv(index=False, lineterminator="\n")
+
+
+def _inert(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula. A leading apostrophe keeps it text."""
+    if not isinstance(value, str):
+        return value
+    value = value.replace("\r\n", "\n").replace("\r", "\n")
+    return f"'{value}" if value.startswith(_FORMULA_STARTS) or value.lstrip().startswith(_FORMULA_STARTS) else value
+
+
+def _check_times(result: Result, field: str, name: str) -> None:
+    """Another tool's result may lack the one kind of time that a format has a place for."""
+    passes = [row[direction] for row in result.rows for direction in PASSES if row.get(direction)]
+    if result.header.get("source") and passes and all(one.get(field) is None for one in passes):
+        raise UsageError(f"-f {name} holds {field}, which this result lacks; use -f csv or -f json")
+
+
+def _opperf(result: Result) -> str:
+    from benchmark.results.exports.opperf import by_operator
+
+    _check_times(result, "op_us", "opperf")
+    return json.dumps(by_operator(result), indent=4) + "\n"
+
+
+def _html(result: Result) -> str:
+    from benchmark.results.page import page
+
+    return page(views.typed(result))
+
+
+def _gbench(result: Result) -> str:
+    from benchmark.results.exports.gbench import as_gbench
+
+    _check_times(result, "wall_us", "gbench")
+    return _indented(as_gbench(views.typed(result)))
+
+
+def _bencher(result: Result) -> str:
+    from benchmark.results.exports.bencher import as_bencher
+
+    return _indented(as_bencher(views.typed(result)))
+
+
+def _pytorch(result: Result) -> str:
+    from benchmark.results.exports.pytorch import as_database_records
+
+    return _indented(as_database_records(views.typed(result)))
+
+
+def _indented(document: Any) -> str:
+    return json.dumps(document, indent=2) + "\n"
+
+
+FORMATS: dict[str, Callable[[Result], str]] = {
+    "text": lambda result: text.as_text(views.document(views.typed(result))),
+    "md": lambda result: text.as_markdown(views.document(views.typed(result))),
+    "csv": lambda result: records_as_csv(views.records(views.typed(result))),
+    "json": dumps,
+    "html": _html,
+    "gbench": _gbench,
+    "bencher": _bencher,
+    "pytorch": _pytorch,
+    "opperf": _opperf,
+}
+ONLY_OF_RUNS = ("gbench", "bencher", "pytorch", "opperf")
+_ALIASES = {"markdown": "md", "txt": "text", "table": "text", "htm": "html"}
+
+
+def format_of(kind: str, path: StrPath | None, named: str | None) -> str:
+    """The format that is named, else the one of the file's extension."""
+    name = (named or (Path(path).suffix[1:] if path else "text")).lower()
+    name = _ALIASES.get(name, name)
+    if name not in FORMATS and named:
+        raise unknown("output format", named, FORMATS)
+    if name not in FORMATS:
+        raise UsageError(f"{path}: cannot tell the format; end the name in .json, .md, .csv, .html or .txt, or pass -f")
+    if name in ONLY_OF_RUNS and kind != "run":
+        raise UsageError(f"-f {name} is for results of run, not of {kind}")
+    return name
+
+
+@without_collection()
+def render(result: Result, name: str) -> str:
+    """Return the result in a format. Users' calls, labels and messages may name their home, which no file does."""
+    saved = dumps(result)
+    public = public_text(saved)
+    if public != saved:  # before any table has cut or wrapped the path
+        document = json.loads(public)
+        result = Result(document.pop("kind"), document.pop("environments"), document.pop("rows"), document)
+    return public if name == "json" else FORMATS[name](result)
+
+
+def write(result: Result, path: StrPath, name: str) -> None:
+    files.write_text(path, render(result, name))

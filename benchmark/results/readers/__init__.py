@@ -1,0 +1,106 @@
+"""Results of this tool and of others, recognised by their content. One module a format."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Any
+
+from benchmark.base.errors import UsageError
+from benchmark.results.readers import (
+    gbench,
+    gbench_console,
+    gbench_csv,
+    nvbench,
+    operator_benchmark,
+    operator_benchmark_console,
+    operator_benchmark_csv,
+    opperf_json,
+    opperf_markdown,
+    own_csv,
+    own_gbench,
+    own_json,
+    pytest_json,
+    timer_tables,
+    tritonbench,
+)
+from benchmark.results.result import Result
+
+# Each has `read`, which returns None for what is not in its format.
+_JSON_READERS = (own_json, own_gbench, pytest_json, nvbench, gbench, operator_benchmark, opperf_json)
+_TEXT_READERS = (
+    own_csv,
+    opperf_markdown,
+    operator_benchmark_csv,
+    gbench_csv,
+    operator_benchmark_console,
+    timer_tables,
+    tritonbench,
+    gbench_console,
+)
+_JSON_START = re.compile(r'^[ \t]*(\[\s*)?\{\s*"', re.MULTILINE)
+_TRACE = re.compile(r'"traceEvents"\s*:\s*\[|"ph"\s*:\s*"\w"')
+_TRACE_SHOWS_WITHIN = 1 << 20
+_KNOWN = (
+    "give opperf's JSON or a run's CSV, or results of operator_benchmark, torch.utils.benchmark.Compare, TritonBench"
+    " (CSV), nvbench (JSON), Google Benchmark, pytest-benchmark (JSON) or OpPerf"
+)
+
+
+class NotAResult(UsageError):
+    """No reader knows the text. It may be a profiler's dump, and a pipe would not give it again."""
+
+    text = ""
+
+
+def starts_like_a_trace(text: str) -> bool:
+    return bool(_TRACE.search(text, 0, _TRACE_SHOWS_WITHIN))
+
+
+def read_ours(text: str) -> Result:
+    if not text.lstrip().startswith("{"):
+        raise UsageError(f"{'not JSON' if text.strip() else 'empty'}; give a result saved with -o FILE.json")
+    if (result := own_json.read(_decoded(text)[0])) is None:
+        raise UsageError("not a result saved by opperf")
+    return result
+
+
+def read_any(text: str) -> Result:
+    text = text.lstrip("\ufeff")
+    if not text.strip():
+        raise UsageError(f"empty; {_KNOWN}")
+    if starts_like_a_trace(text):
+        raise _not_a_result(text, "a profiler's trace, not a benchmark result; `opperf parse` reads it")
+    result = None if _JSON_START.match(text.lstrip()) else _first(_TEXT_READERS, text)
+    if result is None and (start := _JSON_START.search(text)):  # a program's other output may surround it
+        document, end = _decoded(text, start.end() - len(start[0].lstrip()))
+        if _JSON_START.search(text[end:]):
+            raise UsageError("holds several JSON documents; give each in a file of its own")
+        result = _first(_JSON_READERS, document)
+    if result is None and text.startswith(("\x1f\u2039", "BZh", "ý7zXZ", "PK\x03")):
+        raise _not_a_result(text, "a packed file, and only a profiler's dump is read so; unpack it")
+    if result is None:
+        raise _not_a_result(text, f"not a benchmark result that opperf reads; {_KNOWN}")
+    return result
+
+
+def _not_a_result(text: str, message: str) -> NotAResult:
+    error = NotAResult(message)
+    error.text = text
+    return error
+
+
+def _first(readers: tuple[Any, ...], content: Any) -> Result | None:
+    return next((result for reader in readers if (result := reader.read(content)) is not None), None)
+
+
+def _decoded(text: str, start: int | None = None) -> tuple[Any, int]:
+    """The JSON that is the whole text, or that begins at `start`, and where it ends."""
+    try:
+        return (json.loads(text), len(text)) if start is None else json.JSONDecoder().raw_decode(text, start)
+    except json.JSONDecodeError as error:
+        is_cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
+        cause = "it is cut short" if is_cut else f"{error.msg} at line {error.lineno}"
+        raise UsageError(f"not valid JSON ({cause})") from None
+    except (RecursionError, ValueError):
+        raise UsageError("not valid JSON") from None

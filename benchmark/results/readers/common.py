@@ -1,0 +1,112 @@
+"""What every reader builds its result from."""
+
+from __future__ import annotations
+
+import math
+import re
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from benchmark.base.errors import UsageError, one_line
+from benchmark.base.vocabulary import FAILURES, Status
+from benchmark.results.result import Result, row_key
+
+UNITS_US = {"ns": 1e-3, "us": 1.0, "µs": 1.0, "ms": 1e3, "s": 1e6}
+# What a CI log, torchrun, ctest or a quotation puts before each line.
+LOG_PREFIX = re.compile(r"^(?:\[?\d{4}-\d\d-\d\d[T ][\d:.,]+Z?\]? |\[[\d:.]+\] |\[(?:rank|default)\d+\]: ?|\d+: |> )+")
+
+
+def has_entries(document: Any, key: str, entry_key: str) -> bool:
+    """Whether it has a list of `benchmarks`, and either `key` or an entry with `entry_key`."""
+    entries = document.get("benchmarks") if isinstance(document, dict) else None
+    if not isinstance(entries, list):
+        return False
+    return key in document or any(isinstance(entry, dict) and entry_key in entry for entry in entries)
+
+
+def quantity(value: Any, what: str, scale: float = 1) -> float | None:
+    """A time or a size from a file, in our unit. None where the file says that there is none."""
+    if value is None:
+        return None
+    try:
+        number = float(value) * scale
+    except (TypeError, ValueError, OverflowError):
+        number = None
+    if number is None or number < 0 or isinstance(value, bool):
+        raise UsageError(f"{one_line(what, 100)}: {one_line(repr(value), 40)} is not a number of zero or more")
+    return float(f"{number:.12g}") if math.isfinite(number) else None
+
+
+def microseconds(time: Any, unit: str, where: str) -> float | None:
+    if (scale := UNITS_US.get(unit.casefold().replace("μ", "u"))) is None:  # both signs for micro fold to this one
+        raise UsageError(f"{one_line(where, 100)}: unknown time_unit {one_line(unit, 40)!r}")
+    return quantity(time, where, scale)
+
+
+def timed(**fields: Any) -> dict[str, Any] | None:
+    """One pass of a row; None unless it has a time."""
+    one = {"wall_us": None, "op_us": None, "peak_bytes": None} | fields
+    return None if one["wall_us"] is None and one["op_us"] is None else one
+
+
+def repeated(samples: Sequence[float | None]) -> dict[str, Any] | None:
+    """The pass of a benchmark that its process ran once or more."""
+    times = [time for time in samples if time is not None]
+    if len(times) < 2:
+        return timed(wall_us=times[0]) if times else None
+    covers = f"{len(times)} repetitions in one process"
+    return timed(wall_us=statistics.median(times), samples_us=times, interval_covers=covers)
+
+
+def row_of(case: str, op: str | None, **fields: Any) -> dict[str, Any]:
+    """A row that has no time and no reason for that is `skipped`."""
+    row = {"case": case, "op": op, "status": Status.OK, "reason": None, "forward": None, "backward": None} | fields
+    if row["status"] == Status.OK and not (row["forward"] or row["backward"]):
+        row |= {"status": Status.SKIPPED, "reason": row["reason"] or "the file has no time for it"}
+    return row
+
+
+def with_passes_joined(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Where a file has a row for each pass, a case's nth backward goes into the row of its nth forward."""
+    forwards = defaultdict(list)
+    for row in rows:
+        if not _is_backward(row):
+            forwards[row_key(row)].append(row)
+    kept = []
+    for row in rows:
+        if _is_backward(row) and (waiting := forwards[row_key(row)]):
+            first = waiting.pop(0)
+            has_forward_failed = first["status"] in FAILURES
+            first |= {"backward": row["backward"]} if has_forward_failed else row | {"forward": first["forward"]}
+        else:
+            kept.append(row)
+    return kept
+
+
+def _is_backward(row: Mapping[str, Any]) -> bool:
+    return bool(row["backward"]) or row.get("failed_pass") == "backward"
+
+
+def result_of(
+    source: str,
+    timer: str,
+    rows: list[dict[str, Any]],
+    environment: Mapping[str, Any] | None = None,
+    notes: Sequence[str] = (),
+) -> Result:
+    """A case that the file holds more than once keeps every row, numbered from the second on."""
+    if not rows:
+        raise UsageError(f"{source} without any results")
+    result = Result("run", rows=rows, header={"source": source, "timer": timer})
+    if notes:
+        result.header["notes"] = list(notes)
+    seen: Counter[tuple[Any, ...]] = Counter()
+    for row in rows:
+        seen[key := (*row_key(row), row.get("created"))] += 1
+        if seen[key] > 1:
+            row["case"] += f" #{seen[key]}"
+        described = {**(environment or {}), **row.get("environment", {})}
+        row["environment"] = result.add_environment({k: v for k, v in described.items() if v not in (None, "")})
+    return result

@@ -1,0 +1,53 @@
+"""What `-f gbench` writes, read back into its cases, settings and passes."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import msgspec
+
+from benchmark.analysis.metrics import METRICS
+from benchmark.base.settings import PASSES
+from benchmark.results.exports.dashboards import DEFAULTS
+from benchmark.results.readers import gbench
+from benchmark.results.readers.common import quantity, result_of, row_of, timed, with_passes_joined
+from benchmark.results.result import KEY_SETTINGS, Result
+from benchmark.results.rows.common import SETTING_TYPES
+from benchmark.results.rows.records import from_json
+
+_SETTING = re.compile(f"/({'|'.join([*KEY_SETTINGS, 'machine'])}):")
+
+
+def read(document: Any) -> Result | None:
+    context = document.get("context") if isinstance(document, dict) else None
+    if not (isinstance(context, dict) and "opperf_version" in context):
+        return None
+    rows = [_row(entry) for entry in from_json(document.get("benchmarks"), list[dict[str, Any]])]
+    defaults = {name: DEFAULTS.get(name) for name in KEY_SETTINGS if any(name in row for row in rows)}
+    rows = with_passes_joined([row | {name: row.get(name, value) for name, value in defaults.items()} for row in rows])
+    timer = context.get("opperf_timer", "opperf")
+    return result_of("opperf's Google Benchmark JSON", timer, rows, {"cores": context.get("num_cpus")})
+
+
+def _row(entry: dict[str, Any]) -> dict[str, Any]:
+    run = gbench.run_of(from_json(entry, gbench.Entry))
+    stem, _, direction = run.name.rpartition("/")
+    if direction not in PASSES:  # a script has added or renamed it
+        stem, direction = run.name, "forward"
+    case, *parts = _SETTING.split(stem)
+    op, named = case.partition("(")[0], dict(zip(parts[::2], parts[1::2], strict=True))
+    if machine := named.pop("machine", None):
+        case += f"/machine:{machine}"
+    fields = {name: msgspec.convert(text, SETTING_TYPES[name], strict=False) for name, text in named.items()}
+    if run.problem:
+        fields |= {"failed_pass": direction} if direction == "backward" else {}
+        return row_of(case, op, **fields, status=run.problem[0], reason=run.problem[1])
+    return row_of(case, op, **fields | {direction: _pass(entry, run)}, flags=str(entry.get("label", "")).split())
+
+
+def _pass(entry: dict[str, Any], run: gbench.OutputLine) -> dict[str, Any] | None:
+    """`real_time` is the best time, or the typical one of a result that has no best."""
+    counters = {one.field: quantity(entry[one.field], run.name) for one in METRICS.values() if one.field in entry}
+    is_best = counters.get("wall_us", run.time_us) != run.time_us
+    return timed(**counters | {"best_us" if is_best else "wall_us": run.time_us})

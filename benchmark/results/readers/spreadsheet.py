@@ -1,0 +1,123 @@
+"""Tables and numbers as spreadsheets save them."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from benchmark.base.errors import UsageError, one_line
+from benchmark.results.readers.common import LOG_PREFIX
+
+SUMMARIES = ("total", "totals", "sum", "average", "mean", "median", "geomean")  # lines that people add
+_DELIMITERS = ",;\t|"
+_MOST_TITLE_LINES = 2000  # a program's log may come first
+_SPACING = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3})")  # between thousands
+_EMPTY = ("", "-", "na", "n/a", "#n/a", "nan", "null", "none")
+# Spreadsheets translate these.
+_TRUE = ("true", "1", "yes", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar", "sant", "prawda")
+_FALSE = ("false", "0", "no", "falsch", "faux", "falso", "onwaar", "falskt", "fałsz", "")
+_NUMBER = {
+    mark: re.compile(
+        rf"\+?(?=\{mark}?\d)(\d*|[1-9]\d{{0,2}}(\{group}\d{{2,3}})*\{group}\d{{3}})(\{mark}\d*)?([eE][-+]?\d+)?"
+    )
+    for mark, group in (".,", ",.")
+}
+
+
+@dataclass(frozen=True)
+class Sheet:
+    delimiter: str
+    headings: list[str]
+    records: list[tuple[int, dict[str, str]]]  # each with its line; a short line lacks the last headings
+
+    def decimal_mark(self, cells: Sequence[tuple[int, str, str]], written_with: str = ",") -> str:
+        """Of the cells (line, heading, text). A file that still has its tool's delimiter has the tool's points."""
+        filled = [(line, heading, cell) for line, heading, cell in cells if not is_empty(cell)]
+        as_written = self.delimiter == written_with and not any("," in cell for *_, cell in filled)
+        return _decimal_mark(filled, usual="." if as_written else None)
+
+    def notes_on_the_rest(self, used: Iterable[tuple[int, object]]) -> list[str]:
+        """About the records that a reader has not used."""
+        lines = sorted(dict(self.records).keys() - dict(used))
+        return [f"Lines of the CSV without a case were left out: {one_line(str(lines)[1:-1])}."] if lines else []
+
+
+def find_sheet(text: str, is_heading: Callable[[list[str]], bool]) -> Sheet | None:
+    """The table under the first line that `is_heading` accepts. Headings are in lower case, with underscores."""
+    lines = text.replace("\xa0", " ").replace("\0", "").split("\n")
+    for start, line in enumerate(lines[:_MOST_TITLE_LINES]):
+        bare = LOG_PREFIX.sub("", line)
+        for delimiter in _DELIMITERS:
+            cells = [cell.strip() for cell in bare.split(delimiter)]
+            if not any("\t" in cell for cell in cells) and is_heading(list(map(_heading, cells))):
+                table = lines[start:] if bare == line else [LOG_PREFIX.sub("", one) for one in lines[start:]]
+                return _sheet("\n".join(table), start, delimiter)
+    return None
+
+
+def _heading(cell: str) -> str:
+    return "_".join(cell.strip().strip("\"'").lower().split())
+
+
+def _sheet(text: str, skipped: int, delimiter: str) -> Sheet:
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    records = []
+    try:
+        headings = [_heading(cell) for cell in next(reader)]
+        if twice := next((name for name in headings if name and headings.count(name) > 1), None):
+            raise UsageError(f"there are two columns named {twice}; delete one")
+        for cells in reader:
+            line = skipped + reader.line_num
+            if any(cell.strip() for cell in cells[len(headings) :]):
+                raise UsageError(f"line {line} has {len(cells)} cells, and the heading {len(headings)}")
+            if any(cell.strip() for cell in cells) and [_heading(cell) for cell in cells] != headings:
+                records.append((line, {name: cell.strip() for name, cell in zip(headings, cells, strict=False)}))
+    except csv.Error as error:
+        raise UsageError(f"line {skipped + reader.line_num}: {error}") from None
+    return Sheet(delimiter, headings, records)
+
+
+def is_empty(cell: str) -> bool:
+    return cell.lower() in _EMPTY
+
+
+def is_true(line: int, heading: str, cell: str) -> bool:
+    if cell.lower() not in _TRUE + _FALSE:
+        raise UsageError(f"line {line}, {heading}: write TRUE or FALSE, not {one_line(cell, 40)!r}")
+    return cell.lower() in _TRUE
+
+
+def _decimal_mark(cells: Iterable[tuple[int, str, str]], usual: str | None) -> str:
+    """The one mark under which every cell (line, heading, text) is a number.
+
+    `usual` settles a table such as 1.234 and 5.678, which can be read in both ways; without it, that is an error.
+    """
+    needs: dict[str, str] = {}
+    doubt = None
+    for line, heading, cell in cells:
+        text, where = _SPACING.sub("", cell), f"line {line}, {heading}: {one_line(cell, 40)}"
+        marks = [mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(text)]
+        if not marks:
+            raise UsageError(f"{where} is not a number of zero or more")
+        if len(marks) == 1:
+            needs.setdefault(marks[0], where)
+        elif not text.isdigit():
+            doubt = doubt or where
+    if len(needs) > 1:
+        raise UsageError(f"decimal points ({needs['.']}) and commas ({needs[',']}) are mixed; use only one")
+    if doubt and not needs and not usual:
+        raise UsageError(f"{doubt} may have decimals or thousands; save the table without thousands, with 4 decimals")
+    return next(iter(needs), usual or ".")
+
+
+def number(cell: str, mark: str) -> str | None:
+    return None if is_empty(cell) else normalised(cell, mark)
+
+
+def normalised(cell: str, mark: str) -> str:
+    """A number as Python writes it. Other text stays as it is."""
+    text = _SPACING.sub("", cell)
+    return text.replace("," if mark == "." else ".", "").replace(mark, ".") if _NUMBER[mark].fullmatch(text) else cell

@@ -1,0 +1,100 @@
+"""Results of `ab` and `compare`."""
+
+from typing import Any
+
+from msgspec import field
+
+from benchmark.analysis.metrics import AMOUNTS, METRICS, WALL
+from benchmark.base.vocabulary import Flag, Verdict
+from benchmark.results.rows.common import Row, TypedResult
+from benchmark.results.rows.records import Amount, Interval, Ratio, Record, Sparse, with_fields
+
+
+class ComparedSide(Row, kw_only=True):
+    resolved: Sparse[str] = None
+
+
+class OperatorChange(Record):
+    """All calls of an operator in one pass, at their best under the profiler. On an accelerator, of a kernel."""
+
+    op: str
+    a_us: Amount
+    b_us: Amount
+
+
+class OtherTime(Record, kw_only=True):
+    """Of an accelerator's two times, the one that has not given the row's verdict."""
+
+    metric: str
+    verdict: Verdict
+    a_us: Amount | None = None
+    b_us: Amount | None = None
+    ratio: Ratio | None = None
+    interval: Interval | None = None
+
+
+@with_fields({key: Amount for key in AMOUNTS if key not in ("a_us", "b_us")})
+class ComparisonRow(Row, kw_only=True):
+    case: str
+    op: str | None = None
+    direction: str = field(name="pass")
+    metric: str
+    verdict: Verdict
+    a_us: Amount | None = None
+    b_us: Amount | None = None
+    ratio: Ratio | None = None
+    interval: Interval | None = None
+    confidence: float | None = None
+    other_time: Sparse[OtherTime] = None
+    max_error: float | None = None
+    where: Sparse[str] = None  # of models that mismatch: the first module that is wrong by itself
+    reason: str | None = None
+    command: str | None = None
+    flags: list[str] = []
+    explanation: list[str] = []
+    a: ComparedSide | None = None
+    b: ComparedSide | None = None
+    category: str | None = None
+    count: Sparse[Amount] = None
+    # Where the ratio depends on the state of glibc's heap: `ratio` holds while it reuses memory, and these otherwise.
+    returned_ratio: Sparse[Ratio] = None
+    returned_interval: Sparse[Interval] = None
+    heap_verdicts: Sparse[tuple[str, str]] = None  # in each state, where they differ
+    round_ratios: Sparse[list[float]] = None
+    layout_ratios: Sparse[list[float]] = None  # one for each pair of interpreters, where the sides cannot share one
+    interval_covers: Sparse[str] = None
+    statuses: Sparse[list[str]] = None
+    confirmed: Sparse[bool] = None  # False: ab's screening suspects a change, and the second stage has not judged it
+    sweep: Sparse[dict[str, Any]] = None  # with `names`, where several rows may have a winner among them
+    names: Sparse[tuple[str, str]] = None  # of the sides, as they were typed
+    operators: Sparse[list[OperatorChange]] = None  # of a model, the most changed first
+    rewrite: Sparse[str] = None
+    model_share: Sparse[Interval] = None
+
+    @property
+    def sides(self) -> list[ComparedSide]:
+        return [side for side in (self.a, self.b) if side]
+
+    @property
+    def counts_in_means(self) -> bool:
+        return Flag.OTHER_CONDITIONS not in self.flags
+
+    def shown_amount(self, side: str) -> str:
+        """B is A times the ratio: that comes from like moments, which two medians need not."""
+        metric = METRICS.get(self.metric, WALL)
+        if side == "b" and self.ratio and self.a_us:
+            return metric.show(self.a_us * self.ratio)
+        return metric.show(self.value(f"{side}_{metric.unit}"))
+
+
+class ComparisonResult(TypedResult[ComparisonRow], kw_only=True):
+    a: list[str] = []
+    b: list[str] = []
+    threshold: Ratio | None = None
+    common_shift: Ratio | None = None
+    differences: list[str] = []
+    rewrites: list[Any] | None = None  # of `model --rewrite`, whose rows are a whole and its parts
+
+    @property
+    def side_names(self) -> tuple[str, str]:
+        return ("A", "B") if self.kind == "ab" else ("base", "new")

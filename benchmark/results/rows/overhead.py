@@ -1,0 +1,58 @@
+"""Results of `overhead`."""
+
+from typing import Annotated
+
+from msgspec import UNSET, Meta, UnsetType
+
+from benchmark.base.vocabulary import Status
+from benchmark.results.rows.common import Row, TypedResult
+from benchmark.results.rows.records import Amount, Count, Interval, Ratio, Record, Signed, Sparse
+from benchmark.results.rows.run import SavedSlice
+
+
+class Size(Record):
+    elements: Count
+    wall_us: Amount
+    call: str | None = None
+
+
+class Fit(Record, kw_only=True):
+    fixed_us: Signed | None = None
+    element_us: Signed | None = None
+    element_interval_us: tuple[Signed, Signed] | None = None
+    crossover_elements: Amount | None = None
+    worst_error: Ratio
+    sizes: Annotated[list[Size], Meta(min_length=1)]
+
+
+class Event(Record):
+    name: str
+    calls: Signed
+    self_cpu_us: Signed
+    cpu_us: Signed
+
+
+class RungRow(Row, kw_only=True):
+    case: str
+    op: str | None = None
+    rung: str = ""
+    call: str = ""
+    status: str = Status.OK
+    reason: str | None = None
+    flags: list[str] = []
+    wall_us: Amount | None = None
+    plain_us: Amount | None = None
+    added_us: Signed | None = None
+    added_interval_us: tuple[Signed, Signed] | None = None
+    ratio: Ratio | None = None
+    interval: Interval | None = None
+    interval_covers: str | None = None
+    max_error: float | None = None
+    command: str | None = None
+    fit: Fit | UnsetType | None = UNSET  # None: it was tried, and there is none
+    table: list[Event] | UnsetType | None = UNSET
+    slices: Sparse[list[SavedSlice]] = None
+
+
+class OverheadResult(TypedResult[RungRow]):
+    pass

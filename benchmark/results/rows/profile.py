@@ -1,0 +1,72 @@
+"""Results of `parse` and `model`."""
+
+from typing import Any
+
+from msgspec import UNSET, UnsetType
+
+from benchmark.results.rows.common import Row, TypedResult
+from benchmark.results.rows.records import Amount, Count, Record, Signed, Sparse
+
+
+class Totals(Record, kw_only=True):
+    """Over all calls of an operator, in one pass."""
+
+    calls: Amount | None = None
+    cpu_us: Amount | None = None
+    mean_cpu_us: Signed | None = None
+    device_us: Amount | None = None
+    mean_device_us: Signed | None = None
+    # Only from a text table.
+    inclusive_cpu_us: Signed | UnsetType | None = UNSET
+    inclusive_device_us: Signed | UnsetType | None = UNSET
+
+
+class ProfileRow(Row, kw_only=True):
+    op: str
+    shape: str | None = None
+    kernel: str | None = None
+    place: Sparse[str] = None  # with `model --by place`
+    input_dtype: Sparse[str] = None
+    module: Sparse[str] = None  # with `line`, the costliest of `places`
+    line: Sparse[str] = None
+    places: Sparse[Count] = None
+    forward: Totals | None = None
+    backward: Totals | None = None
+    cpu_share: Signed | None = None
+    device_share: Signed | None = None
+    model: str | None = None
+    train: bool | None = None
+
+    def of(self, direction: str) -> Totals:
+        """Empty if it has none."""
+        return getattr(self, direction) or Totals()
+
+
+class ModelSummary(Row, kw_only=True):
+    model: str
+    train: bool
+    clock: str
+    steps: Count
+    wall_us: Signed
+    wall_range_us: tuple[Signed, Signed]
+    sum_us: Signed
+    sum_over_wall: Signed
+    copy_share: Signed | None = None
+    inner_copy_share: Signed | None = None
+    varies: bool = False
+    launching_us: Sparse[Amount] = None  # of a step, on an accelerator whose kernels the profiler misses
+    command: str | None = None
+    shapes: list[ProfileRow] = []
+
+
+def model_key(one: ProfileRow | ModelSummary) -> tuple[Any, ...]:
+    """A summary shares it with its rows."""
+    return one.model, one.train, one.environment, *one.key
+
+
+class ProfileResult(TypedResult[ProfileRow]):
+    pass
+
+
+class ModelResult(ProfileResult, kw_only=True):
+    models: list[ModelSummary]

@@ -1,0 +1,175 @@
+"""Results of `run`."""
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+from benchmark.analysis.slices import Slice
+from benchmark.analysis.stats import tidy
+from benchmark.base.settings import PASSES
+from benchmark.base.vocabulary import Flag, Status
+from benchmark.results.rows.common import Row, TypedResult
+from benchmark.results.rows.records import Amount, Count, Interval, Positive, Ratio, Record, Sparse
+
+
+class SavedSlice(Record, gc=False):  # a large run has a million
+    process: int
+    round: int
+    calls: Positive
+    time_us: Amount  # of all its calls
+    reference_us: Amount
+    page_faults: Sparse[Count] = None
+
+    @classmethod
+    def all_of(cls, slices: Iterable[Slice]) -> list[Self]:
+        return [
+            cls(
+                piece.process,
+                piece.round,
+                piece.calls,
+                tidy(piece.time_us),
+                tidy(piece.reference_us),
+                piece.page_faults or None,
+            )
+            for piece in slices
+        ]
+
+    @property
+    def call_us(self) -> float:
+        return self.time_us / self.calls
+
+
+class PassColumns(Record, kw_only=True):
+    """The fields of a pass that are also columns, in this order: of the CSV, of its reader, and of the page."""
+
+    wall_us: Amount | None = None
+    p50_us: Amount | None = None
+    p90_us: Amount | None = None
+    p99_us: Amount | None = None
+    op_us: Amount | None = None
+    first_us: Amount | None = None
+    at_least_us: Sparse[Amount] = None
+    peak_bytes: Amount | None = None
+    page_faults: Amount | None = None
+    bytes_moved: Amount | None = None
+    flops: Amount | None = None
+    gb_per_s: Amount | None = None
+    gflop_per_s: Amount | None = None
+    bound: str | None = None
+    limit_share: Amount | None = None
+    speedup: Sparse[Ratio] = None
+    max_error: Sparse[float] = None
+    compile_us: Sparse[Amount] = None
+    compile_cached: Sparse[bool] = None
+    best_us: Amount | None = None
+    cpu_us: Sparse[Amount] = None
+    instructions: Sparse[Amount] = None
+    counter: Sparse[str] = None  # of the instructions
+    mean_us: Sparse[Amount] = None  # of all timed calls, at whichever speed the machine had
+    page_fault_us: Sparse[Amount] = None  # the part of `best_us` that page faults take
+    returned_us: Sparse[Amount] = None  # a call while glibc returns its memory, if the heap's history decides that
+
+
+class Pass(PassColumns, kw_only=True):
+    best_interval_us: Interval | None = None
+    reused_interval_us: Sparse[Interval] = None  # with `returned_us`: the interval of `best_us` in its own state
+    stretch_calls: Sparse[Count] = None  # that a slice needs, to hold a cost that only some calls pay
+    value_sets: Sparse[Count] = None  # that the calls rotated through, since their time depends on their values
+    returned_speedup: Sparse[Ratio] = None
+    kernels_speedup: Sparse[Ratio] = None  # on an accelerator, where `speedup` is of the elapsed time
+    cpu_interval_us: Sparse[Interval] = None
+    best_reference_us: Sparse[Amount] = None  # the reference workload's least time beside a visit
+    best_cycles_us: Sparse[Amount] = None  # of a fixed number of the core's cycles, at the best time's clock
+    visits: Sparse[Count] = None
+    wall_interval_us: Interval | None = None
+    interval_covers: str | None = None
+    op_interval_us: Interval | None = None
+    speedup_interval: Sparse[Interval] = None
+    single_calls: Count | None = None
+    allocations: Sparse[Count] = None
+    largest_allocation_bytes: Sparse[Amount] = None
+    ops_us: dict[str, float] | None = None
+    dispatched: dict[str, float | int] | None = None
+    kernels_us: dict[str, float] | None = None
+    instructions_by_function: Sparse[dict[str, Amount]] = None
+    why_uncounted: Sparse[str] = None
+    samples_us: Sparse[list[Amount]] = None  # another tool's repetitions
+    slices: list[SavedSlice] = []
+    visit_slices: Sparse[list[SavedSlice]] = None  # timed at moments of full speed: the quickest of each process
+    returned_slices: Sparse[list[SavedSlice]] = None
+
+    @property
+    def time_us(self) -> float | None:
+        """The best, or the typical time of a result that has no best."""
+        return self.wall_us if self.best_us is None else self.best_us
+
+    @property
+    def average_us(self) -> float | None:
+        """The mean of all timed calls, or the typical time of a result that has none."""
+        return self.wall_us if self.mean_us is None else self.mean_us
+
+    @property
+    def time_interval_us(self) -> Interval | None:
+        return self.wall_interval_us if self.best_us is None else self.best_interval_us
+
+
+class RunRow(Row, kw_only=True):
+    case: str
+    op: str | None = None
+    category: str | None = None
+    count: Sparse[Amount] = None
+    label: Sparse[str] = None  # of a merged row's run
+    seed: int | None = None
+    profiler: str | None = None
+    status: str = Status.OK  # like a flag, it may be one that only a later release knows
+    reason: str | None = None
+    failed_pass: Sparse[str] = None  # backward, if the status and the reason do not concern forward
+    no_gradient: Sparse[bool] = None  # backward was asked for, and the call has none
+    flags: list[str] = []
+    resolved: str | None = None
+    command: str | None = None
+    baseline: Sparse[str] = None
+    speedup: Sparse[Ratio] = None
+    max_error: Sparse[float] = None
+    compile_us: Sparse[Amount] = None
+    compile_cached: Sparse[bool] = None
+    backend_options: Sparse[Any] = None
+    gpu_state: Sparse[dict[str, Any]] = None
+    forward: Pass | None = None
+    backward: Pass | None = None
+
+    def __post_init__(self) -> None:
+        """Release 0.1 named the failed pass only in the reason."""
+        if self.failed_pass is None and (self.reason or "").startswith("backward: "):
+            self.failed_pass = "backward"
+
+    @property
+    def is_withheld(self) -> bool:
+        """Other work spoilt a pass's samples."""
+        return Flag.BUSY in self.flags and any(one.time_us is None and one.visits == 0 for one in self.passes)
+
+    def of(self, direction: str) -> Pass:
+        """An empty one if it has none."""
+        return getattr(self, direction) or Pass()
+
+    @property
+    def passes(self) -> list[Pass]:
+        return [one for name in PASSES if (one := getattr(self, name))]
+
+    @property
+    def time_us(self) -> float:
+        """Forward plus backward."""
+        return sum(one.time_us or 0 for one in self.passes)
+
+
+class SavedPeak(Row, kw_only=True):
+    limit: str
+    working_set_bytes: Amount = 0
+    gb_per_s: Amount = 0
+    gflop_per_s: Amount = 0
+
+
+class RunResult(TypedResult[RunRow], kw_only=True):
+    peaks: list[SavedPeak] = []
+    label: str | None = None
+    timer: str = "opperf"
+    source: str | None = None  # the format, if it was not our JSON

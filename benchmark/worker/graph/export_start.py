@@ -1,3 +1,0 @@
-"""Importing this loads the parts of torch that capture and save a graph, so that forked workers can inherit them."""
-
-from benchmark.torch_private import dynamo, export_package, export_trace  # noqa: F401

@@ -1,0 +1,134 @@
+"""Reads OpPerf's `{parameter: value}` inputs against an operator's signature: a tuple is a shape only for a tensor."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from benchmark.base.errors import UsageError
+from benchmark.calls.tensor_spec import T
+
+# Parameters of unannotated functions whose tuples are sizes or axes.
+_NOT_TENSORS = re.compile(
+    r"(.*_)?(dims?|ax[ei]s|sizes?|shape|strides?|pad|padding|dilation|shifts|reps|repeats|factor|sections|ratio)|s|kernel"
+)
+_SYNONYMS = (("input", "self"), ("x", "self"), ("A", "self"), ("A", "input"), ("axis", "dim"))
+_MXNET_NAMES = {"data": 0, "lhs": 0, "rhs": 1}
+
+
+class _Parameter(NamedTuple):
+    name: str
+    kind: str  # tensor, tensors or other
+    keyword_only: bool = False
+
+
+def bind(function: Callable[..., Any] | None, name: str, given: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """Positional and keyword arguments. Keys `args`, `args0`, `args1`... are positional, as in OpPerf."""
+    positional: list[Any] = []
+    keywords = {}
+    for key, value in given.items():
+        if key == "args" and isinstance(value, list):
+            positional += value
+        elif re.fullmatch(r"args\d*", key):
+            positional.append(value)
+        else:
+            keywords[key] = value
+    signatures = list(_signatures(function or _by_name(name), name))
+    for parameters in signatures:
+        bound = _bind(parameters, list(positional), dict(keywords))
+        if bound is not None:
+            return bound
+    if not signatures:
+        return [_shaped(value, "tensor") for value in positional], {
+            k: _shaped(v, _guess(k)) for k, v in keywords.items()
+        }
+    known = ", ".join(parameter.name for parameter in signatures[0])
+    raise UsageError(f"{name} does not take the inputs {', '.join(given)}; its parameters are {known}")
+
+
+def _bind(parameters: list[_Parameter], positional: list[Any], keywords: dict[str, Any]) -> Any:
+    names = [parameter.name for parameter in parameters]
+    spare = {key: place for key, place in _MXNET_NAMES.items() if place < len(names)}
+    spare |= {key: names.index(other) for key, other in _SYNONYMS if other in names}
+    keywords = {names[spare[key]] if key not in names and key in spare else key: item for key, item in keywords.items()}
+    if not keywords.keys() <= set(names) and "**" not in names:
+        return None
+    leading = [parameter for parameter in parameters if not parameter.keyword_only]
+    if leading and leading[0].kind == "tensors" and len(positional) > 1 and isinstance(positional[0], tuple | T):
+        positional = [positional]
+    for parameter in leading[len(positional) :]:  # by position where possible: many of torch's take no keywords
+        if parameter.name not in keywords or parameter.kind == "other":
+            break
+        value = keywords.pop(parameter.name)
+        positional += value if parameter.kind == "variadic" else [value]
+    kinds = [parameter.kind for parameter in leading] or ["tensor"]
+    kinds += kinds[-1:] * len(positional)
+    by_name = {parameter.name: parameter.kind for parameter in parameters}
+    return (
+        [_shaped(value, kind) for value, kind in zip(positional, kinds, strict=False)],
+        {key: _shaped(value, by_name.get(key, _guess(key))) for key, value in keywords.items()},
+    )
+
+
+def _shaped(value: Any, kind: str) -> Any:
+    if kind == "other" or not isinstance(value, tuple | list):
+        return value
+    if all(isinstance(item, int) for item in value):
+        if isinstance(value, list):
+            raise UsageError(f"{value} is a list where a tensor is expected; write a shape as a tuple or T(...)")
+        return T(value)
+    if kind != "tensors":
+        raise UsageError(f"{value} is given where one tensor is expected; give one input for each shape")
+    return [_shaped(item, "tensor") for item in value]
+
+
+def _guess(name: str) -> str:
+    return "other" if _NOT_TENSORS.fullmatch(name) else "tensors" if name in ("tensors", "arrays", "xs") else "tensor"
+
+
+def _by_name(name: str) -> Callable[..., Any] | None:
+    from benchmark import nd_operations
+    from benchmark.calls.worker import operators
+
+    nd_operations._load_all()
+    return operators.find(name)
+
+
+def _signatures(function: Any, name: str) -> Iterator[list[_Parameter]]:
+    import torch
+
+    from benchmark.base.worker import torch_private
+
+    with contextlib.suppress(AttributeError, KeyError, TypeError):  # max_pool2d and its like hide behind a wrapper
+        function = torch_private.boolean_dispatched[function]["if_false"]
+    function = function.forward if isinstance(function, torch.nn.Module) else function
+    if (schemas := torch_private.schemas_behind(function)) is not None:
+        for schema in schemas:
+            yield [_Parameter(item.name, _kind(str(item.type)), item.kwarg_only) for item in schema.arguments]
+        return
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return
+    yield [_from_python(parameter) for parameter in parameters]
+
+
+def _from_python(parameter: inspect.Parameter) -> _Parameter:
+    if parameter.kind == parameter.VAR_KEYWORD:
+        return _Parameter("**", "other", keyword_only=True)
+    if parameter.kind == parameter.VAR_POSITIONAL:
+        return _Parameter(parameter.name, "variadic")
+    is_annotated = parameter.annotation is not parameter.empty
+    has_value = parameter.default is not parameter.empty and parameter.default is not None
+    unannotated = "other" if has_value else _guess(parameter.name)
+    kind = _kind(str(parameter.annotation)) if is_annotated else unannotated
+    return _Parameter(parameter.name, kind, parameter.kind == parameter.KEYWORD_ONLY)
+
+
+def _kind(annotation: str) -> str:
+    if "Tensor" not in annotation:
+        return "other"
+    return "tensors" if re.search(r"(list|tuple|sequence|iterable)\[", annotation, re.IGNORECASE) else "tensor"
