@@ -10,7 +10,7 @@ from benchmark.base.errors import UsageError
 from benchmark.results.rows.run import SavedSlice
 
 
-@pytest.mark.parametrize("freedom", [1, 2, 3, 4, 9, 30, 60])
+@pytest.mark.parametrize("degrees_of_freedom", [1, 2, 3, 4, 9, 30, 60])
 @pytest.mark.parametrize("confidence", [0.95, 0.99995])
 def test_t_quantiles_are_scipys(confidence, degrees_of_freedom):
     assert stats.t_quantile(confidence, degrees_of_freedom) == pytest.approx(

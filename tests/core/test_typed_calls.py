@@ -85,7 +85,7 @@ def test_whatever_is_read_has_a_text_that_reads_back_as_itself(text):
 
 
 @pytest.mark.parametrize(
-    ("text", "cure"),
+    ("text", "fix"),
     [
         ("z.sum() + z", "--let 'z=T("),
         ("0 < x < 1", "(0 < x) & (x < 1)"),

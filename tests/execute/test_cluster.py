@@ -15,7 +15,7 @@ from benchmark.base.settings import Launch, Settings
 from benchmark.measure.cluster import dask_link
 from benchmark.measure.cluster.dask_workers import DaskWorker
 from benchmark.measure.cluster.packed_files import PackedFiles
-from benchmark.measure.cluster.remote_pool import Hardware, Settled
+from benchmark.measure.cluster.remote_pool import Hardware, ResolvedSettings
 
 distributed = pytest.importorskip("distributed")
 
@@ -172,7 +172,9 @@ def test_a_missing_extra_is_one_line(opperf, monkeypatch):
 )
 def test_only_different_machines_or_gpus_measure_at_once(ours, theirs, disturbs):
     a, b = (
-        DaskWorker("", Hardware(machine, (), ""), "", settled={(Launch(), Settings()): Settled(Settings(), {}, gpu)})
+        DaskWorker(
+            "", Hardware(machine, (), ""), "", settled={(Launch(), Settings()): ResolvedSettings(Settings(), {}, gpu)}
+        )
         for machine, gpu in (ours, theirs)
     )
     assert a.disturbs(b) == b.disturbs(a) == disturbs

@@ -10,7 +10,7 @@ from benchmark.base.version import VERSION
 from benchmark.calls.cases import cases_of
 from benchmark.measure.cluster import dask_workers
 from benchmark.measure.cluster.dask_link import Lost
-from benchmark.measure.cluster.remote_pool import Hardware, Settled
+from benchmark.measure.cluster.remote_pool import Hardware, ResolvedSettings
 from benchmark.measure.jobs import Job, Side
 from benchmark.measure.measuring import measure_all, open_pool
 from benchmark.measure.plan import Plan
@@ -52,7 +52,7 @@ class FakeLink:
         device = future.first[0][1].device or ("cuda" if gpu else "cpu")
         if device == "cuda" and not gpu:
             raise UsageError("there is no cuda device")
-        return [Settled(Settings(device, threads=4), {}, gpu if device == "cuda" else None)]
+        return [ResolvedSettings(Settings(device, threads=4), {}, gpu if device == "cuda" else None)]
 
     def close(self):
         pass

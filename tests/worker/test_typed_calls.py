@@ -146,7 +146,7 @@ def test_cpu_time_leaves_out_a_sleep():
 
 
 @pytest.mark.parametrize(
-    ("text", "cure"),
+    ("text", "fix"),
     [
         ("x.shape()", "without parentheses"),
         ("x.sum + 1", "write .sum()"),
