@@ -29,7 +29,7 @@ _TURNS = 5
 def ratio(pool: Pool, job: Job, plan: Plan) -> float:
     stages = ab.Stages(pool, plan, threshold=1000)  # so that nothing is a suspect
     stages.run([job])
-    return stages.found[0][0].ratio
+    return stages.comparisons[0][0].ratio
 
 
 def main() -> None:

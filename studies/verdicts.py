@@ -96,7 +96,7 @@ def in_one_process() -> Iterator[dict]:
             peer = (
                 {"timer": timer_us(b, direction, seconds / 2) / timer_us(a, direction, seconds / 2)} if a == b else {}
             )
-            yield trial("ab", truth, as_json(row_of(stages.found[0][0])), seconds=seconds, **peer)
+            yield trial("ab", truth, as_json(row_of(stages.comparisons[0][0])), seconds=seconds, **peer)
 
 
 def across_environments(python: str, scratch: Path) -> Iterator[dict]:

@@ -30,13 +30,13 @@ def full_speed_us(references_us: Sequence[float]) -> float:
     return sorted(references_us)[len(references_us) * noise.FULL_SPEED_PERCENTILE // 100] if references_us else 0.0
 
 
-def quick_limit_us(quick_us: float) -> float:
+def full_speed_limit_us(quick_us: float) -> float:
     """Return the longest reference time that counts as full speed, where an undisturbed core takes `quick_us`."""
     return quick_us * math.exp(noise.FULL_SPEED_SPREAD)
 
 
-def is_quick(reference_us: float, quick_us: float) -> bool:
-    return reference_us <= quick_limit_us(quick_us)
+def is_at_full_speed(reference_us: float, quick_us: float) -> bool:
+    return reference_us <= full_speed_limit_us(quick_us)
 
 
 def _interpolate(ends: Mapping[float, float], at: float) -> float:
@@ -49,14 +49,14 @@ def _runners_up(slices: Sequence[Slice], quick_us: float) -> list[float]:
     """Return the best times of the two processes after the best one."""
     by_process: dict[int, float] = {}
     # Processes that met only a slow core say nothing of how quick ones differ.
-    quiet = {piece.process for piece in slices if is_quick(piece.reference_us, quick_us)}
+    quiet = {piece.process for piece in slices if is_at_full_speed(piece.reference_us, quick_us)}
     for piece in slices:
         if piece.process in quiet or not quiet:
             by_process[piece.process] = min(piece.call_us, by_process.get(piece.process, math.inf))
     return sorted(by_process.values())[1:3]
 
 
-def gap_of(slices: Sequence[Slice], quick_us: float) -> float | None:
+def gap_to_next_processes(slices: Sequence[Slice], quick_us: float) -> float | None:
     """Return how far the next two processes lie behind the best, as a logarithm, or None if there are none."""
     others = _runners_up(slices, quick_us)
     return statistics.fmean(map(log, others)) - log(min(piece.call_us for piece in slices)) if others else None
@@ -70,7 +70,7 @@ def noise_factor(gaps: Sequence[float], calm_share: float | None) -> float:
     return max(by_gaps, _interpolate(noise.NOISE_FACTOR_BY_CALM_SHARE, calm_share))
 
 
-def best_of(slices: Sequence[Slice], quick_us: float, factor: float = 1, streams: bool = False) -> BestTime:
+def best_time(slices: Sequence[Slice], quick_us: float, factor: float = 1, streams: bool = False) -> BestTime:
     """Return the best time. `factor` is the run's `noise_factor`, and `streams` says that the data outgrows a core."""
     quickest, reference_us = min(slices, key=lambda piece: piece.call_us), min(piece.reference_us for piece in slices)
     best = BestTime(quickest.call_us, None, reference_us, quickest.cycles_us, quickest.page_faults / quickest.calls)
@@ -80,14 +80,14 @@ def best_of(slices: Sequence[Slice], quick_us: float, factor: float = 1, streams
     if processes < noise.USUAL_PROCESSES:
         factor = max(factor, math.sqrt(noise.USUAL_PROCESSES / processes))
     between_runs = _interpolate({log(us): spread for us, spread in noise.BETWEEN_RUNS_BY_CALL_US.items()}, log(best.us))
-    gap = (gap_of(slices, quick_us) or 0) * (noise.STREAMING_GAP_FACTOR if streams else 1)
+    gap = (gap_to_next_processes(slices, quick_us) or 0) * (noise.STREAMING_GAP_FACTOR if streams else 1)
     half = math.hypot(between_runs * factor, gap)
     # If no slice met an undisturbed core, a later run may find the call quicker by all that it felt of that.
     missed = noise.MOST_SLOWDOWN_FELT * max(log(reference_us / quick_us) - noise.FULL_SPEED_SPREAD / 2, 0)
     return best._replace(interval=(best.us * math.exp(-half - missed), best.us * math.exp(half)))
 
 
-def ratio_of(a: BestTime, b: BestTime, alike: bool, on_one_thread: bool) -> tuple[LogRatio, bool]:
+def ratio_of_runs(a: BestTime, b: BestTime, alike: bool, on_one_thread: bool) -> tuple[LogRatio, bool]:
     """Return B over A for two runs, and whether the machine's speed leaves a doubt.
 
     If the machines are `alike`, the ratio is taken at equal clocks.

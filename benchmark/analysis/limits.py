@@ -81,7 +81,9 @@ def size_class(size: int, device: str | None, cache_bytes: int | None) -> int:
     return 1 << (max(min(size, most), least).bit_length() - 1)
 
 
-def judge(work: Work, peaks: Peaks, wall_us: float, device_us: float | None = None) -> tuple[str | None, float | None]:
+def find_bound(
+    work: Work, peaks: Peaks, wall_us: float, device_us: float | None = None
+) -> tuple[str | None, float | None]:
     """The bound and the share of that limit which the call reaches, each None where the evidence gives none.
 
     `device_us` is the time of an accelerator's kernels. Overhead is the host's, so it is always judged by the wall.

@@ -63,7 +63,7 @@ def _spread(logs: Sequence[float]) -> Spread | None:
     )
 
 
-def unpaired(
+def unpaired_ratio(
     centre: float, a: Spread | None, b: Spread | None, between: float = noise.BETWEEN_UNMATCHED_RUNS
 ) -> LogRatio:
     """With Welch and Satterthwaite's degrees of freedom."""
@@ -76,7 +76,7 @@ def unpaired(
     )
 
 
-def from_slices(
+def ratio_from_slices(
     a: Sequence[SliceLike], b: Sequence[SliceLike], alike: bool, streams: bool = False
 ) -> tuple[LogRatio, Flag | None]:
     """B over A, and a flag if slices could not be matched. Reference times count only if machines are `alike`."""
@@ -85,7 +85,7 @@ def from_slices(
     if not alike:
         times_a, times_b = _by_round(ours), _by_round(theirs)
         centre = statistics.median(times_b) - statistics.median(times_a)
-        return unpaired(centre, _spread(times_a), _spread(times_b)), Flag.RAW
+        return unpaired_ratio(centre, _spread(times_a), _spread(times_b)), Flag.RAW
     # Small changes of speed are the clock's, which everything feels in full unless it waits for memory.
     felt = 0.0 if streams else 1.0
     ours, theirs = ([p._replace(time=p.time - felt * p.reference) for p in run] for run in (ours, theirs))
@@ -100,12 +100,12 @@ def from_slices(
     forth, back = _matched(theirs, ours), [-value for value in _matched(ours, theirs)]
     if forth and back:
         spreads = _spread(back) or _of_one(times_a), _spread(forth) or _of_one(times_b)
-        return unpaired(statistics.median(forth + back), *spreads, between), None
+        return unpaired_ratio(statistics.median(forth + back), *spreads, between), None
     # The machine never ran at one speed for both. The operator may have felt none of that, or more than the reference.
     drift = statistics.median(p.reference for p in theirs) - statistics.median(p.reference for p in ours)
     centre = statistics.median(times_b) - statistics.median(times_a)
     ends = [centre + (felt - share) * drift for share in (0, noise.MOST_SLOWDOWN_FELT)]
-    scaled = unpaired(centre, _spread(times_a), _spread(times_b), between)
+    scaled = unpaired_ratio(centre, _spread(times_a), _spread(times_b), between)
     return scaled._replace(bias_bound=(centre - min(ends), max(ends) - centre)), Flag.SCALED
 
 

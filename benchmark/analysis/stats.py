@@ -82,7 +82,7 @@ class LogRatio(NamedTuple):
         )
 
 
-def paired(ratios: Sequence[float]) -> LogRatio:
+def paired_ratio(ratios: Sequence[float]) -> LogRatio:
     """From independent ratios. An eighth is trimmed at each end, so that one disturbed round cannot hide a change.
 
     The standard error is Tukey and McLaughlin's, from the winsorised values.
@@ -96,7 +96,7 @@ def paired(ratios: Sequence[float]) -> LogRatio:
     return LogRatio(statistics.fmean(kept), math.sqrt(squares / len(kept) / (len(kept) - 1)), len(kept) - 1)
 
 
-def across_layouts(ratios: Sequence[float]) -> LogRatio:
+def ratio_across_layouts(ratios: Sequence[float]) -> LogRatio:
     """From one ratio for each pair of interpreters. A few could agree by chance, so the usual spread counts too."""
     logs = sorted(map(log, ratios))
     if cut := len(logs) // 5:  # an unlucky layout is far off
@@ -109,12 +109,12 @@ def across_layouts(ratios: Sequence[float]) -> LogRatio:
     )
 
 
-def corrected(count: int) -> float:
+def bonferroni_confidence(count: int) -> float:
     """Bonferroni's confidence for each of so many intervals."""
     return 1 - (1 - CONFIDENCE) / count if count > 1 else CONFIDENCE
 
 
-def discoveries(p_values: Sequence[float], rate: float = 1 - CONFIDENCE) -> float:
+def discovery_cutoff(p_values: Sequence[float], rate: float = 1 - CONFIDENCE) -> float:
     """The largest p-value that counts as a finding when so many are tried (Benjamini and Hochberg), or -1."""
     ordered = enumerate(sorted(p_values), 1)
     return max((p for rank, p in ordered if p <= rate * rank / len(p_values)), default=-1.0)

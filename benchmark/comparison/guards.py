@@ -25,7 +25,7 @@ class Doubt(NamedTuple):
     reason: str
 
 
-def fault_of(first: SideRecord, other: SideRecord, direction: str, names: Sequence[str]) -> str | None:
+def find_mismatch(first: SideRecord, other: SideRecord, direction: str, names: Sequence[str]) -> str | None:
     """Why two sides with equal inputs do not do the same, whatever their outputs were. `names` are theirs."""
     # A coarser dtype may round a small change away.
     a, b = first.side.settings, other.side.settings
@@ -47,7 +47,7 @@ def _overwritten(record: SideRecord) -> set[str]:
     return at_first.union(*(one.overwritten for one in (forward.checks.reactions.values() if forward else ())))
 
 
-def doubt_of(
+def find_doubt(
     a: PassRecord, b: PassRecord, names: Sequence[str], may_keep: Sequence[bool] = (True, True)
 ) -> Doubt | None:
     """Return why the time of a side, though its answers are right, is not what its call costs.

@@ -16,14 +16,14 @@ from typing import Any, NamedTuple
 from benchmark.analysis import noise
 from benchmark.analysis.metrics import CPU, INSTRUCTIONS, METRICS, OP, WALL, Metric
 from benchmark.analysis.slices import by_round, round_ratios
-from benchmark.analysis.stats import CONFIDENCE, LogRatio, across_layouts, log, paired
+from benchmark.analysis.stats import CONFIDENCE, LogRatio, log, paired_ratio, ratio_across_layouts
 from benchmark.analysis.verdicts import NO_INTERVAL, verdict, verdict_on_counts
 from benchmark.base.publishing import public_text
 from benchmark.base.vocabulary import Agreement, Flag, Status, Verdict
 from benchmark.comparison import guards
 from benchmark.comparison.heap_states import verdict_in_both
-from benchmark.comparison.outcomes import SideStatus, unmeasured
-from benchmark.comparison.two_times import JudgedTime, disagreement, weight_of
+from benchmark.comparison.outcomes import SideStatus, verdict_without_time
+from benchmark.comparison.two_times import JudgedTime, disagreement, precedence
 from benchmark.measure.conditions import allocate_alike
 from benchmark.measure.jobs import Check, Counted, Job, Measurement, PassRecord, SideRecord
 from benchmark.measure.plan import Plan
@@ -55,8 +55,8 @@ class Evidence:
     @property
     def estimate(self) -> LogRatio:
         if self.is_by_layout or (self.is_on_accelerator and self.group_ratios):
-            return across_layouts(self.group_ratios)
-        return paired(self.group_ratios or self.round_ratios)
+            return ratio_across_layouts(self.group_ratios)
+        return paired_ratio(self.group_ratios or self.round_ratios)
 
     @property
     def covers(self) -> str:
@@ -96,7 +96,7 @@ class Comparison:
     confirmed: bool | None = None  # False: the screening suspects a change, and fresh data has not judged it
     other_time: Comparison | None = None  # on an accelerator, by the time that has not given the verdict
 
-    def by(self, metric: Metric) -> Comparison | None:
+    def by_metric(self, metric: Metric) -> Comparison | None:
         """Return the comparison by one of an accelerator's two times."""
         return next((one for one in (self, self.other_time) if one and one.criteria.metric is metric), None)
 
@@ -168,7 +168,9 @@ def compare_passes(
     return found
 
 
-def unreached(job: Job, plan: Plan, criteria: Criteria, environments: Sequence[dict[str, Any]]) -> Comparison:
+def unreached_comparison(
+    job: Job, plan: Plan, criteria: Criteria, environments: Sequence[dict[str, Any]]
+) -> Comparison:
     """Return the one comparison that stands for a job which was never measured."""
     a, b = Measurement.of(job, plan.passes).sides
     a.environment, b.environment = environments
@@ -215,13 +217,15 @@ def _amount(record: PassRecord, metric: Metric) -> float | None:
 
 def _judged_by_each_time(blank: Comparison, job: Job, plan: Plan, earlier: Comparison | None) -> Comparison:
     criteria = blank.criteria
-    elapsed = _judged(blank, job, plan, earlier and earlier.by(criteria.metric))
+    elapsed = _judged(blank, job, plan, earlier and earlier.by_metric(criteria.metric))
     if not (criteria.with_kernels and elapsed.ratio and all(one.profile.has_device_time for one in blank.passes)):
         return elapsed
-    kernels = _judged(replace(blank, criteria=criteria._replace(metric=OP)), job, plan, earlier and earlier.by(OP))
+    kernels = _judged(
+        replace(blank, criteria=criteria._replace(metric=OP)), job, plan, earlier and earlier.by_metric(OP)
+    )
     if not kernels.ratio:
         return elapsed
-    deciding, other = sorted([kernels, elapsed], key=lambda one: -weight_of(one.judged_time, criteria.threshold))
+    deciding, other = sorted([kernels, elapsed], key=lambda one: -precedence(one.judged_time, criteria.threshold))
     reason = disagreement(deciding.judged_time, other.judged_time)
     flags = (*deciding.flags, Flag.TIMES_DISAGREE) if reason else deciding.flags
     return replace(deciding, other_time=other, reason=reason or deciding.reason, flags=flags)
@@ -231,7 +235,7 @@ def _judged(blank: Comparison, job: Job, plan: Plan, earlier: Comparison | None)
     (ours, theirs), (threshold, metric, confidence, names, _) = blank.passes, blank.criteria
     x, y = _amount(ours, metric), _amount(theirs, metric)
     blank = replace(blank, amounts=(x, y))
-    if problem := unmeasured(_outcome(ours), _outcome(theirs), names, blank.direction):
+    if problem := verdict_without_time(_outcome(ours), _outcome(theirs), names, blank.direction):
         is_near_limit = blank.statuses[1] == Status.TIMEOUT and blank.a.seconds > plan.limits.timeout / 2
         return replace(blank, verdict=Verdict.UNSURE if is_near_limit else problem[0], reason=problem[1])
     if x is None or y is None:
@@ -301,7 +305,11 @@ def _guarded(comparison: Comparison, plan: Plan) -> Comparison:
         comparison = _withheld(replace(comparison, flags=(*comparison.flags, Flag.BUSY)))
     is_timed = comparison.estimate is not None and not comparison.criteria.metric.is_counted
     may_keep = [guards.may_keep_answers(side) for side in (comparison.a, comparison.b)]
-    if is_timed and plan.guards and (doubt := guards.doubt_of(*comparison.passes, comparison.criteria.names, may_keep)):
+    if (
+        is_timed
+        and plan.guards
+        and (doubt := guards.find_doubt(*comparison.passes, comparison.criteria.names, may_keep))
+    ):
         return comparison.without_ratio(Verdict.UNSURE, doubt.reason, doubt.flag)
     return comparison
 
@@ -329,7 +337,7 @@ def _checked(comparison: Comparison, job: Job, plan: Plan) -> Comparison:
         problem = problem or ours.checks.difference.problem
     if plan.guards and job.check and ours.slices and theirs.slices:
         problem = (
-            guards.fault_of(comparison.a, comparison.b, comparison.direction, comparison.criteria.names) or problem
+            guards.find_mismatch(comparison.a, comparison.b, comparison.direction, comparison.criteria.names) or problem
         )
     comparison = replace(comparison, max_error=max_error)
     return comparison.without_ratio(Verdict.MISMATCH, problem) if problem else comparison

@@ -27,7 +27,7 @@ class SideStatus(NamedTuple):
         return f"{self.status} on {side}: {self.reason}" if self.reason else f"{self.status} on {side}"
 
 
-def unmeasured(
+def verdict_without_time(
     a: SideStatus, b: SideStatus, names: tuple[str, str] = ("A", "B"), direction: str = "forward"
 ) -> tuple[Verdict, str] | None:
     """The verdict and its reason where a side has no time. None if both have one."""

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from benchmark.analysis.metrics import CPU, INSTRUCTIONS, METRICS, OP
-from benchmark.analysis.stats import CONFIDENCE, corrected, log
+from benchmark.analysis.stats import CONFIDENCE, bonferroni_confidence, log
 from benchmark.analysis.verdicts import is_plain_noise
 from benchmark.base.vocabulary import Verdict
 from benchmark.comparison.judging import Comparison, Criteria, compare_passes, criteria_for
@@ -77,7 +77,7 @@ class Stages:
     candidates: int = 1  # that are set against one call; the intervals hold for all of them at once
     spends_budget: bool = False  # a deadline buys narrower intervals, and is not only a limit
     explains: bool = True  # changes and models also get their operators and memory
-    found: dict[int, list[Comparison]] = field(default_factory=dict)  # by the job's number, as they come
+    comparisons: dict[int, list[Comparison]] = field(default_factory=dict)  # by the job's number, as they come
     jobs: list[Job] = field(default_factory=list)  # as they have turned out: apart, on some machine, and examined
 
     def run(self, jobs: Sequence[Job]) -> None:
@@ -87,7 +87,7 @@ class Stages:
         while waiting:
             self._screen(waiting, is_last_stage=False)
             self.confirm(lambda comparison: comparison.confirmed is False)
-            left = [number for number in waiting if number not in self.found]
+            left = [number for number in waiting if number not in self.comparisons]
             waiting = left if len(left) < len(waiting) and self._seconds_left > 0 else []
 
     def screen(self, jobs: Sequence[Job], is_last_stage: bool = True) -> None:
@@ -97,7 +97,7 @@ class Stages:
 
     def _begin(self, jobs: Sequence[Job]) -> None:
         self.jobs = [replace(job, apart=True) if self._criteria_of(job).metric.apart else job for job in jobs]
-        self.found, self._round_seconds = {}, _LEAST_ROUND_SECONDS
+        self.comparisons, self._round_seconds = {}, _LEAST_ROUND_SECONDS
 
     def _screening_plan(self) -> Plan:
         plan = self._base_plan()
@@ -124,10 +124,10 @@ class Stages:
                     if not measurement.rounds:
                         continue
                     number = numbers[measurement.number]
-                    self.jobs[number], self.found[number] = measurement.job_again(), []
-                    for comparison in self._compare(measurement, plan, corrected(self.candidates)):
+                    self.jobs[number], self.comparisons[number] = measurement.job_again(), []
+                    for comparison in self._compare(measurement, plan, bonferroni_confidence(self.candidates)):
                         is_open = self._is_suspect(comparison) or _is_cut_short(measurement, comparison)
-                        self.found[number].append(
+                        self.comparisons[number].append(
                             _unconfirmed(comparison) if is_open and not is_last_stage else comparison
                         )
                         rounds += len(comparison.evidence.round_ratios) if comparison.evidence else 0
@@ -153,7 +153,7 @@ class Stages:
         if self.spends_budget:
             layouts = max(int(min(self._seconds_left / _BUDGET_A_LAYOUT, _MOST_LAYOUTS)), SCREENING_LAYOUTS)
         earlier = len(self._where(lambda comparison: bool(comparison.confirmed) and not is_wanted(comparison)))
-        confidence = corrected(max(len(suspects) + earlier, self.candidates))
+        confidence = bonferroni_confidence(max(len(suspects) + earlier, self.candidates))
         self._confirm(suspects, layouts if self._is_by_layout else 1, confidence, stage=1)
         if self._is_by_layout and not self.spends_budget:
             for stage in range(2, 2 + _FURTHER_STAGES):
@@ -189,7 +189,7 @@ class Stages:
         return plan
 
     def _where(self, holds: Callable[[Comparison], bool]) -> list[Suspect]:
-        return [(number, one) for number, found in sorted(self.found.items()) for one in found if holds(one)]
+        return [(number, one) for number, found in sorted(self.comparisons.items()) for one in found if holds(one)]
 
     def _compare(
         self, measurement: Measurement, plan: Plan, confidence: float, earlier: Sequence[Comparison] = ()
@@ -265,7 +265,7 @@ class Stages:
             self.pool.retire_workers()
         for finished in measure(self.pool, jobs, plan, "confirming" if self.shows_progress else None):
             for measurement in (one for one in finished if one.is_finished or one.rounds >= LEAST_ROUNDS):
-                found = self.found[numbers[measurement.number]]
+                found = self.comparisons[numbers[measurement.number]]
                 for again in self._compare(measurement, plan, confidence, found if stage > 1 else ()):
                     place = [one.direction for one in found].index(again.direction)
                     max_error = again.max_error if again.verdict == Verdict.MISMATCH else found[place].max_error

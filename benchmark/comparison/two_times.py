@@ -23,7 +23,7 @@ class JudgedTime(NamedTuple):
         return f"{name} is {state}" + (f" (ratio {self.ratio:.3g})" if self.ratio else "")
 
 
-def weight_of(time: JudgedTime, threshold: float) -> int:
+def precedence(time: JudgedTime, threshold: float) -> int:
     """Return how strongly a time claims the verdict. A gain counts only if the other time is no suspect of a loss."""
     is_suspect = time.verdict == Verdict.UNSURE and (time.ratio is None or time.ratio > 1 + threshold)
     order = [Verdict.SAME, Verdict.UNSURE, Verdict.FASTER]

@@ -24,13 +24,13 @@ _LEAST_SHARE = 0.002  # of a function that is kept by name
 _SLOWER = 5  # times the time-out, for a call under valgrind
 
 
-def counter_here() -> str | None:
+def available_counter() -> str | None:
     """Callgrind goes first: it names functions, and its counts are the same on unlike CPUs."""
-    return "callgrind" if shutil.which("valgrind") else "hardware" if perf_events.are_there() else None
+    return "callgrind" if shutil.which("valgrind") else "hardware" if perf_events.is_available() else None
 
 
 def require_counter() -> None:
-    if counter_here() is None:
+    if available_counter() is None:
         raise UsageError(
             f"counting instructions needs valgrind, as this machine has no counters; {HOW_TO_GET_VALGRIND}"
         )
@@ -67,7 +67,7 @@ def per_call(counts: Counts) -> Counted:
 
 
 def _launch(record: SideRecord) -> Launch:
-    return replace(record.side.launch, in_callgrind=counter_here() == "callgrind")
+    return replace(record.side.launch, in_callgrind=available_counter() == "callgrind")
 
 
 def _count(pool: Pool, record: SideRecord, direction: str, plan: Plan) -> None:

@@ -29,7 +29,7 @@ def read(descriptor: int) -> int:
     return struct.unpack("Q", os.read(descriptor, 8))[0]
 
 
-def are_there() -> bool:
+def is_available() -> bool:
     if (descriptor := open_counter()) is None:
         return False
     try:

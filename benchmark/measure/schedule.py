@@ -10,7 +10,7 @@ import random
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
-from benchmark.analysis.best import quick_limit_us
+from benchmark.analysis.best import full_speed_limit_us
 from benchmark.base.vocabulary import Flag
 from benchmark.measure import sizing, steps, trust
 from benchmark.measure.counting import count_all
@@ -77,7 +77,7 @@ def _time(
         yield finished
     scheduler.speed.remember(is_brief=pool.is_in_callers_process)
     if replays:
-        steps.replay_steps(pool, [*timed.values()], plan, quick_limit_us(scheduler.speed.quick_us))
+        steps.replay_steps(pool, [*timed.values()], plan, full_speed_limit_us(scheduler.speed.quick_us))
     if timed and (replays or scheduler.batches > 1):  # early rows learn of the full speed that came later
         sides = [record for measurement in timed.values() for record in measurement.sides]
         trust.find_best_times(sides, scheduler.speed)
@@ -89,7 +89,7 @@ def _price_page_faults(pool: Pool, sides: Sequence[SideRecord], speed: CoreSpeed
     for record in sides:
         if any(one.best and one.best.page_faults for one in record.passes.values()):
             record.page_fault_us = pool.page_fault_us(
-                record.side.launch, record.side.settings, quick_limit_us(speed.quick_us)
+                record.side.launch, record.side.settings, full_speed_limit_us(speed.quick_us)
             )
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmark.analysis import noise
-from benchmark.analysis.best import full_speed_us, is_quick
+from benchmark.analysis.best import full_speed_us, is_at_full_speed
 from benchmark.analysis.slices import Slice
 from benchmark.analysis.stats import percentile
 from benchmark.base import files
@@ -85,7 +85,7 @@ class CoreSpeed:
         return (self.calm_share or 0) >= noise.CALM_SHARE
 
     def is_quick(self, sample: Slice) -> bool:
-        return is_quick(self._reference_at_usual_clock(sample), self.quick_us)
+        return is_at_full_speed(self._reference_at_usual_clock(sample), self.quick_us)
 
     def note_slices(self, slices: Iterable[Slice]) -> None:
         self._slices += slices

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Sequence
 
 from benchmark.analysis import noise
-from benchmark.analysis.best import best_of, gap_of, noise_factor
+from benchmark.analysis.best import best_time, gap_to_next_processes, noise_factor
 from benchmark.analysis.slices import Slice, by_round
 from benchmark.base.vocabulary import Flag, Status
 from benchmark.measure.jobs import PassRecord, SideRecord
@@ -52,7 +52,11 @@ def drop_throttled(sides: Sequence[SideRecord]) -> None:
 
 def conclude(sides: Sequence[SideRecord], speed: CoreSpeed) -> None:
     """Drop what was timed while threads waited for a core, and find the best times in the rest."""
-    gaps = (gap_of(usable_slices(record), speed.quick_us) for side in sides for record in side.passes.values())
+    gaps = (
+        gap_to_next_processes(usable_slices(record), speed.quick_us)
+        for side in sides
+        for record in side.passes.values()
+    )
     speed.gaps += [gap for gap in gaps if gap is not None]
     for side in sides:
         for record in (record for record in side.passes.values() if record.slices):
@@ -67,7 +71,7 @@ def find_best_times(sides: Sequence[SideRecord], speed: CoreSpeed) -> None:
         for record in (record for record in side.passes.values() if record.slices):
             quick_us, work = speed.quick_us or record.slices[0].reference_us, record.details.work
             streams = bool(work and (work.bytes_moved or 0) > noise.STREAMING_BYTES)
-            record.best = best_of(usable_slices(record), quick_us, factor, streams)
+            record.best = best_time(usable_slices(record), quick_us, factor, streams)
         side.flags = [flag for flag in side.flags if flag != Flag.SLOW_SPELL]
         if speed.is_in_slow_spell and was_unlucky(side, speed):
             side.note(Flag.SLOW_SPELL)

@@ -12,7 +12,7 @@ import heapq
 import math
 from dataclasses import dataclass
 
-from benchmark.analysis.best import quick_limit_us
+from benchmark.analysis.best import full_speed_limit_us
 from benchmark.analysis.noise import CONTENDED
 from benchmark.measure import sizing
 from benchmark.measure.job_workers import JobWorkers, SideFailed
@@ -111,7 +111,7 @@ class Visits:
     def _visit(self, visited: _Visited, patience: float, insist: bool = False) -> bool:
         """False if the core was slow, and so nothing was timed."""
         one, visited.link.direction = visited.one, visited.direction
-        calls, limit_us = sizing.calls_in(sizing.VISIT_SLICE_US, one.cost), quick_limit_us(self._speed.quick_us)
+        calls, limit_us = sizing.calls_in(sizing.VISIT_SLICE_US, one.cost), full_speed_limit_us(self._speed.quick_us)
         request = requests.Visit(visited.number, visited.is_held, calls, limit_us, patience, insist)
         if (found := visited.link.ask(visited.side, request)) is None:
             return False

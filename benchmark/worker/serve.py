@@ -106,7 +106,7 @@ def answers(slots: Slots) -> Answers:
         **requests.Adapt.by(lambda ask: slots[ask.slot].adapt(ask.maps_blocks, ask.value_sets, ask.weight_sets)),
         **requests.ReplayStep.by(slots.replay_step),
         **requests.TimePageFault.by(lambda ask: heap.page_fault_us(ask.limit_us)),
-        **requests.Time.by(lambda ask: timer.time_turns([(slots[turn.slot].workload, turn) for turn in ask.turns])),
+        **requests.Time.by(lambda ask: timer.time_slices([(slots[turn.slot].workload, turn) for turn in ask.turns])),
         **requests.TimeSingly.by(lambda ask: slots[ask.slot].workload.time_singly(ask.calls, ask.untimed)),
         **requests.TimeCpu.by(lambda ask: timer.time_cpu(slots[ask.slot].workload, ask.calls)),
         **requests.Hold.by(lambda ask: slots.held.add(slots[ask.slot], ask.made_bytes)),
@@ -225,7 +225,7 @@ class Slots(dict[int, Subject]):
         return opened
 
     def visit(self, ask: requests.Visit) -> Timing | None:
-        before_us = reference.until_quick(ask.limit_us, ask.patience)
+        before_us = reference.wait_for_full_speed(ask.limit_us, ask.patience)
         if before_us > ask.limit_us and not ask.insist:
             return None
         workload = self.held.resume(ask.number) if ask.is_held else self[ask.number].workload

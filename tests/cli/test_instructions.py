@@ -105,9 +105,9 @@ def test_compare_finds_one_percent_names_the_function_and_never_mixes_counters()
 
 
 def test_without_a_counter_or_on_threads_it_is_refused_at_once(opperf, monkeypatch):
-    monkeypatch.setattr(perf_events, "are_there", lambda: True)
+    monkeypatch.setattr(perf_events, "is_available", lambda: True)
     assert "one thread" in opperf("ab", "neg(T([4]))", "--b", "threads=2", "--metric", "instructions")[2]
-    monkeypatch.setattr(perf_events, "are_there", lambda: False)
+    monkeypatch.setattr(perf_events, "is_available", lambda: False)
     monkeypatch.setenv("PATH", "")
     status, _, err = opperf("run", "neg(T([4]))", "--metric", "instructions")
     assert status == 2 and "apt install valgrind" in err

@@ -25,7 +25,7 @@ def reacting(*times):
     ],
 )
 def test_a_side_that_is_quick_only_on_old_values_is_doubted(a, b, blamed):
-    doubt = guards.doubt_of(reacting(*a), reacting(*b), "AB")
+    doubt = guards.find_doubt(reacting(*a), reacting(*b), "AB")
     assert (doubt and (doubt.flag, doubt.reason[0])) == (blamed and ("keeps-answers", blamed))
 
 
@@ -40,8 +40,8 @@ def test_a_side_that_torch_cannot_see_must_still_move_the_others_bytes():
     plain, hidden = moving(2_000_000, 400), moving(None, 0.6, peak=50)
     assert round_checks.bytes_in_doubt(hidden, [plain, hidden]) == 2_000_000
     reason = "B would have moved 2.00 MB in 600 ns, and this machine moves 50 GB/s"
-    assert guards.doubt_of(plain, hidden, "AB") == ("beyond-limit", reason)
-    assert guards.doubt_of(plain, moving(None, 20, peak=50), "AB") is None
+    assert guards.find_doubt(plain, hidden, "AB") == ("beyond-limit", reason)
+    assert guards.find_doubt(plain, moving(None, 20, peak=50), "AB") is None
 
 
 def test_a_view_or_a_count_that_is_off_for_both_sides_is_no_cause_for_doubt():

@@ -30,7 +30,7 @@ def judged(monkeypatch, truths, noise):
     sides = [Side(Case((parse_call(f"f({n})"),)), Settings("cpu")) for n in range(len(truths))]
     judging = ab.Stages(SimpleNamespace(clock=lambda: 0))
     judging.run([Job((side, side), passes=("forward",)) for side in sides])
-    return [judging.found[number][0].verdict for number in range(len(truths))], stages
+    return [judging.comparisons[number][0].verdict for number in range(len(truths))], stages
 
 
 def test_a_thousand_noisy_cases_raise_no_alarm_and_hide_no_change(monkeypatch):

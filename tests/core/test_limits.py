@@ -1,6 +1,6 @@
 import pytest
 
-from benchmark.analysis.limits import Peaks, Work, judge
+from benchmark.analysis.limits import Peaks, Work, find_bound
 
 # A trivial call takes 1 µs, a megabyte 100 µs, and ten million operations 100 µs.
 PEAKS = Peaks(overhead_us=1, call_us=1, gb_per_s=10, gflop_per_s=100)
@@ -36,9 +36,9 @@ def work(moved, *traits, products=0, traffic=None, operators=1):
     ],
 )
 def test_a_bound_is_named_only_where_the_evidence_gives_one(counted, wall_us, verdict):
-    assert judge(counted, PEAKS, wall_us) == pytest.approx(verdict)
+    assert find_bound(counted, PEAKS, wall_us) == pytest.approx(verdict)
 
 
 def test_an_accelerator_is_judged_by_its_kernels_unless_it_waits_for_the_host():
-    assert judge(work(MB), PEAKS, wall_us=150, device_us=125) == ("memory", 0.8)
-    assert judge(work(MB // 100), PEAKS, wall_us=5, device_us=1.1) == ("overhead", 0.2)
+    assert find_bound(work(MB), PEAKS, wall_us=150, device_us=125) == ("memory", 0.8)
+    assert find_bound(work(MB // 100), PEAKS, wall_us=5, device_us=1.1) == ("overhead", 0.2)

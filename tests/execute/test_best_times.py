@@ -132,7 +132,7 @@ def test_compare_is_surer_at_equal_clocks_on_one_thread(machine, threads, cycles
 
 def test_a_call_that_streams_gets_a_wider_interval_for_the_same_spread():
     visits = [Slice(process, process, 1, 100 * 1.2**process, 20) for process in range(4)]
-    (_, high), (_, streaming_high) = (best.best_of(visits, 20, streams=one).interval for one in (False, True))
+    (_, high), (_, streaming_high) = (best.best_time(visits, 20, streams=one).interval for one in (False, True))
     assert 130 < high < 140 < 170 < streaming_high
 
 

@@ -264,7 +264,7 @@ def test_a_wait_in_a_few_of_a_rounds_slices_does_not_spoil_it(machine):
 
 
 def test_a_pass_whose_time_other_work_has_spoilt_is_still_counted(machine, monkeypatch):
-    monkeypatch.setattr(counting, "counter_here", lambda: "hardware")
+    monkeypatch.setattr(counting, "available_counter", lambda: "hardware")
     machine.scripts["a"] = script(waiting=0.9)
     with pytest.warns(UserWarning, match="withheld"):
         result = benchmark.run("a()", passes="forward", metric="instructions")

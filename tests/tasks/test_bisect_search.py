@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from benchmark.analysis.stats import paired
+from benchmark.analysis.stats import paired_ratio
 from benchmark.base.settings import Launch
 from benchmark.commands.bisect import revisions
 from benchmark.commands.bisect.search import Bisection, verdict_on
@@ -23,7 +23,7 @@ def search(line, time_of, noise=0.02, seed=0):
             return "it does not build"
         ratios = [times[1] / times[0] * draw.lognormvariate(0, noise) for _ in range(trial.rounds or 12)]
         row = ComparisonRow(case="f()", direction="forward", metric="wall", verdict="unsure", round_ratios=ratios)
-        judging.set_ratio(row, paired(ratios), 0.03)
+        judging.set_ratio(row, paired_ratio(ratios), 0.03)
         return row
 
     found = Bisection(line, measure, verdict_on(measure, line.good, line.bad), 0.03)

@@ -7,7 +7,7 @@ from benchmark.calls.worker.program import calling
 from benchmark.measure import sizing
 from benchmark.measure.jobs import CallCost
 from benchmark.measure.sampling import Rounds, Slices
-from benchmark.measure.worker.timer import Workload, time_turns, visit
+from benchmark.measure.worker.timer import Workload, time_slices, visit
 from benchmark.process.messages import SliceOrder
 from benchmark.process.worker.devices import Accelerator
 
@@ -75,7 +75,7 @@ def test_a_rotation_goes_on_where_it_stopped():
 
 def test_each_slice_has_the_reference_time_around_it_and_not_its_untimed_calls():
     workload, references = Machine().workload(), iter([20, 30, 50])
-    timings = time_turns(
+    timings = time_slices(
         [(workload, SliceOrder(0, 2, untimed=5)), (workload, SliceOrder(0, 3))], lambda: next(references)
     )
     assert [(timing.time_us, timing.reference_us) for timing in timings] == [(20, 25), (30, 40)]

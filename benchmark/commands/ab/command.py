@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmark.analysis.metrics import INSTRUCTIONS, METRICS, WALL
-from benchmark.analysis.stats import corrected
+from benchmark.analysis.stats import bonferroni_confidence
 from benchmark.base.errors import UsageError
 from benchmark.base.options import option
 from benchmark.base.progress import tell
@@ -40,7 +40,7 @@ from benchmark.commands.shared.paired_jobs import jobs_of
 from benchmark.commands.shared.shards import note_shard
 from benchmark.commands.shared.sides import Changes, Variant, side_option
 from benchmark.commands.shared.test_options import TestOptions
-from benchmark.comparison.judging import Comparison, Criteria, unreached
+from benchmark.comparison.judging import Comparison, Criteria, unreached_comparison
 from benchmark.comparison.quick import QUICK, compare_quickly
 from benchmark.comparison.stages import SCREENING, SCREENING_LAYOUTS, THRESHOLD, Stages
 from benchmark.correctness.locating import where_in
@@ -211,15 +211,15 @@ class Ab(CompileOptions, CountOptions, VerdictOptions, TestOptions):
                 stages.run(jobs)
             else:
                 # The profiler would stay attached to the caller's GPU, so only the elapsed time is judged.
-                criteria = Criteria(self.least_change, METRICS[metric or WALL.name], corrected(len(jobs)))
+                criteria = Criteria(self.least_change, METRICS[metric or WALL.name], bonferroni_confidence(len(jobs)))
                 for number, job in enumerate(jobs):
                     if pool.clock() < deadline:
-                        stages.found[number] = compare_quickly(pool, job, plan, criteria)
+                        stages.comparisons[number] = compare_quickly(pool, job, plan, criteria)
         except KeyboardInterrupt:
-            if not stages.found:
+            if not stages.comparisons:
                 raise
             self.was_interrupted = True
-        return stages.jobs or jobs, stages.found
+        return stages.jobs or jobs, stages.comparisons
 
     def _locate(self, pool: Pool, jobs: Sequence[Job], found: Mapping[int, list[Comparison]]) -> dict[int, str]:
         """Return, for each job of models that mismatch, the first module that is wrong."""
@@ -234,7 +234,7 @@ class Ab(CompileOptions, CountOptions, VerdictOptions, TestOptions):
     def _unreached(self, pool: Pool, job: Job) -> Comparison:
         environments = [pool.environment(side.launch, side.settings) for side in job.sides]
         criteria = Criteria(self.least_change, METRICS[self.metric or WALL.name])
-        return unreached(job, self.plan(SCREENING), criteria, environments)
+        return unreached_comparison(job, self.plan(SCREENING), criteria, environments)
 
     def _add_rows(
         self, result: Result, jobs: Sequence[Job], found: Mapping[int, list[Comparison]]

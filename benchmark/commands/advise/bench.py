@@ -101,7 +101,7 @@ class ProposalBench:
         stages.screen(self._jobs(case, proposals, checks=False))
         return [
             replace(proposals[n], ratio=max(found[0].ratios), reused_ratio=found[0].ratio)
-            for n, found in stages.found.items()
+            for n, found in stages.comparisons.items()
             if found and found[0].ratio
         ]
 
@@ -151,7 +151,7 @@ class ProposalBench:
         self.pool.retire_workers()
         gains = [
             Gain(proposals[n], found[0], next(iter(found[1:]), None))
-            for n, found in sorted(stages.found.items())
+            for n, found in sorted(stages.comparisons.items())
             if found
         ]
         return [gain for gain in gains if _is_proved(gain.forward, _most(case))]

@@ -80,7 +80,7 @@ class RevisionBench:
         else:
             stages.plan = plan.with_rounds(count=trial.rounds)
             stages.screen(jobs)
-        comparisons = [comparison for found in stages.found.values() for comparison in found]
+        comparisons = [comparison for found in stages.comparisons.values() for comparison in found]
         for side in (side for comparison in comparisons for side in (comparison.a, comparison.b)):
             self.environments[environment_id(side.environment)] = side.environment
         if self.revisions.has_own_pythons:  # an unlucky layout in memory must not meet the next trial too

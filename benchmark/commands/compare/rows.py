@@ -9,13 +9,22 @@ from msgspec.structs import replace
 
 from benchmark.analysis import best, matching, noise
 from benchmark.analysis.metrics import INSTRUCTIONS, METRICS, OP, WALL, Metric
-from benchmark.analysis.stats import CONFIDENCE, LogRatio, corrected, discoveries, log, percentile, tidy, tidy_interval
+from benchmark.analysis.stats import (
+    CONFIDENCE,
+    LogRatio,
+    bonferroni_confidence,
+    discovery_cutoff,
+    log,
+    percentile,
+    tidy,
+    tidy_interval,
+)
 from benchmark.analysis.verdicts import verdict_on_counts
 from benchmark.base.vocabulary import CHANGES, FAILURES, Flag, Status, Verdict
 from benchmark.commands.shared import differences, judging, release_0_1
 from benchmark.comparison.heap_states import verdict_in_both
-from benchmark.comparison.outcomes import SideStatus, unmeasured
-from benchmark.comparison.two_times import JudgedTime, disagreement, weight_of
+from benchmark.comparison.outcomes import SideStatus, verdict_without_time
+from benchmark.comparison.two_times import JudgedTime, disagreement, precedence
 from benchmark.measure.speed import LIKENESS
 from benchmark.results.merged_runs import is_mixed
 from benchmark.results.rows.common import Environment
@@ -66,7 +75,7 @@ class Comparer:
             )
             if Status.WITHHELD in statuses:
                 row.reason = "a time was withheld, since other work held the cores"
-            elif problem := unmeasured(*outcomes, NAMES):
+            elif problem := verdict_without_time(*outcomes, NAMES):
                 row.verdict, row.reason = problem
             elif self.metric is None and _has_two_times(either, ours) and _has_two_times(either, theirs):
                 row = self._judged_by_both_times(row, ours, theirs)
@@ -159,7 +168,7 @@ class Comparer:
             return LogRatio(raw)
         if metrics[0] is WALL and (a := _best(ours)) and (b := _best(theirs)):
             is_alike = self._are_alike(row) and bool(a.reference_us and b.reference_us)
-            estimate, is_in_doubt = best.ratio_of(a, b, is_alike, _is_on_one_thread(row))
+            estimate, is_in_doubt = best.ratio_of_runs(a, b, is_alike, _is_on_one_thread(row))
             row.flags += [Flag.RAW] if not is_alike else [Flag.SCALED] if is_in_doubt else []
             return estimate
         if metrics[0] is OP and not ours.kernels_us and (ours.best_us is None) != (theirs.best_us is None):
@@ -167,10 +176,10 @@ class Comparer:
             return LogRatio(raw)
         if metrics[0] is WALL and ours.slices and theirs.slices:
             streams = (ours.bytes_moved or 0) > noise.STREAMING_BYTES
-            estimate, flag = matching.from_slices(ours.slices, theirs.slices, self._are_alike(row), streams)
+            estimate, flag = matching.ratio_from_slices(ours.slices, theirs.slices, self._are_alike(row), streams)
             row.flags += [flag] if flag else []
             return estimate
-        return matching.unpaired(raw, _spread(ours, metrics[0]), _spread(theirs, metrics[0]))
+        return matching.unpaired_ratio(raw, _spread(ours, metrics[0]), _spread(theirs, metrics[0]))
 
     def _environments(self, row: ComparisonRow) -> list[Environment]:
         return [one.environment_of(side) for one, side in zip((self.a, self.b), row.sides, strict=True)]
@@ -186,7 +195,7 @@ class Comparer:
         """
         least = percentile([one.error or 0 for _, one in self._tested] or [0], 25)
         p_values = [one._replace(error=max(one.error or 0, least)).p_value() for _, one in self._tested]
-        limit = min(discoveries(p_values), max(_MOST_LENIENT_P, 1 - corrected(len(p_values))))
+        limit = min(discovery_cutoff(p_values), max(_MOST_LENIENT_P, 1 - bonferroni_confidence(len(p_values))))
         for (row, _), p in zip(self._tested, p_values, strict=True):
             if row.verdict in CHANGES and p > limit:
                 row.verdict, row.reason = Verdict.UNSURE, f"could be chance among {len(self._tested):,} comparisons"
@@ -202,7 +211,7 @@ def _with_deciding_time(rows: Sequence[ComparisonRow], threshold: float) -> Comp
     def judged(row: ComparisonRow) -> JudgedTime:
         return JudgedTime(row.metric, row.verdict, row.ratio)
 
-    deciding, other = sorted(rows, key=lambda row: -weight_of(judged(row), threshold))
+    deciding, other = sorted(rows, key=lambda row: -precedence(judged(row), threshold))
     deciding.other_time = OtherTime(**other.values(*OtherTime.__struct_fields__))
     if reason := disagreement(judged(deciding), judged(other)):
         deciding.reason, deciding.flags = reason, [*deciding.flags, Flag.TIMES_DISAGREE]

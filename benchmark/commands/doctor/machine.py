@@ -10,7 +10,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from benchmark.analysis.best import full_speed_us, is_quick
+from benchmark.analysis.best import full_speed_us, is_at_full_speed
 from benchmark.base.files import system_text
 from benchmark.base.settings import Settings
 from benchmark.base.units import format_bytes, plural
@@ -47,7 +47,7 @@ def noise(references_us: Sequence[float]) -> FindingRow:
     if not references_us:
         return FindingRow(check="noise", verdict=DoctorVerdict.SKIPPED, reason="nothing was timed on the CPU")
     quick_us = full_speed_us(sorted(references_us))
-    slow_us = [one for one in references_us if not is_quick(one, quick_us)]
+    slow_us = [one for one in references_us if not is_at_full_speed(one, quick_us)]
     share = 1 - len(slow_us) / len(references_us)
     seen = f"a core ran at its full speed in {share:.0%} of the samples"
     seen += f", and else usually {statistics.median(slow_us) / quick_us:.1f} times slower" if slow_us else ""
@@ -87,7 +87,7 @@ def tools(settings: Settings) -> Iterator[FindingRow]:
     compiler = next(filter(shutil.which, names), None)
     fix = "Inductor and the native kernels need one: apt install g++, or xcode-select --install"
     yield finding("compiler", bool(compiler), Path(compiler).name if compiler else f"no {names[0]}", fix)
-    counter = counting.counter_here()
+    counter = counting.available_counter()
     counted = f"instructions are counted by {counter}" if counter else "instructions cannot be counted"
     yield finding("valgrind", counter == "callgrind", counted, counting.HOW_TO_GET_VALGRIND)
     is_kept_apart = processes.CAN_FORK

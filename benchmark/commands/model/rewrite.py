@@ -70,7 +70,7 @@ def _measured(
     # Each job is wanted whatever it shows, so nothing is picked for its noise, and one stage is enough.
     stages = Stages(pool, plan, _THRESHOLD, shows_progress=shows_progress, explains=False)
     stages.screen(jobs)
-    rows = [row_of(stages.found[number][0]) for number in range(len(jobs))]
+    rows = [row_of(stages.comparisons[number][0]) for number in range(len(jobs))]
     *parts, whole = rows
     for row, subject in zip(parts, subjects, strict=False):
         row.rewrite = subject.part

@@ -6,7 +6,7 @@ import statistics
 from collections import Counter
 from collections.abc import Iterator
 
-from benchmark.analysis.best import full_speed_us, is_quick
+from benchmark.analysis.best import full_speed_us, is_at_full_speed
 from benchmark.analysis.stats import percentile
 from benchmark.base.settings import PASSES
 from benchmark.base.units import plural
@@ -53,7 +53,7 @@ def _cut(text: str, width: int) -> str:
 def _steadiness(passes: list[Pass], confidence: float) -> Iterator[str]:
     if references := [piece.reference_us for one in passes for piece in one.slices]:
         quick_us = full_speed_us(references)
-        share = statistics.fmean(is_quick(reference, quick_us) for reference in references)
+        share = statistics.fmean(is_at_full_speed(reference, quick_us) for reference in references)
         yield f"The machine ran at its full speed {share:.0%} of the time."
     if spreads := [
         run.spread_of(one.time_us, one.reused_interval_us or one.time_interval_us)

@@ -141,9 +141,9 @@ def _add_speedups(row: RunRow, measurement: Measurement, place: int, plan: Plan,
             _fail(row, Status.MISMATCH, str(comparison.reason), comparison.direction == "backward")
     for judged in comparisons if row.status != Status.MISMATCH else ():
         row.flags += [flag for flag in _OF_SPEEDUPS if flag in judged.flags and flag not in row.flags]
-        if (kernels := judged.by(OP)) and kernels.ratio:
+        if (kernels := judged.by_metric(OP)) and kernels.ratio:
             row.of(judged.direction).kernels_speedup = tidy(1 / kernels.ratio)
-        if (elapsed := judged.by(WALL)) and elapsed.ratio:
+        if (elapsed := judged.by_metric(WALL)) and elapsed.ratio:
             saved, returned = row.of(elapsed.direction), elapsed.returned_estimate
             ends = [*(elapsed.interval or ()), *((returned and returned.interval()) or ())]
             saved.speedup = tidy(1 / elapsed.ratio)

@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmark.analysis import noise
 from benchmark.analysis.best import BestTime
-from benchmark.analysis.limits import Peaks, Roofline, Work, judge
+from benchmark.analysis.limits import Peaks, Roofline, Work, find_bound
 from benchmark.analysis.slices import Slice, round_medians
 from benchmark.analysis.stats import estimate, percentile, tidy, tidy_interval
 from benchmark.base import publishing
@@ -136,7 +136,7 @@ def _add_returned(saved: Pass, record: PassRecord, best: BestTime) -> None:
 
 def reach_of(work: Work, peaks: Peaks | None, time_us: float, device_us: float | None) -> Roofline:
     """Return the call's rates, and how near they come to the machine's limit."""
-    bound, share = judge(work, peaks, time_us, device_us) if peaks else (None, None)
+    bound, share = find_bound(work, peaks, time_us, device_us) if peaks else (None, None)
     nanoseconds = (device_us or time_us) * 1000
     gb_per_s, gflop_per_s = (
         four_digits(count / nanoseconds) if count else None for count in (work.bytes_moved, work.flops)

@@ -310,7 +310,7 @@ class Verify(CompileOptions, PassOptions, CatalogueOptions):
             stages.screen(jobs)
         else:
             stages.run(jobs)
-        timed = {id(waiting[number][1]): comparisons for number, comparisons in stages.found.items()}
+        timed = {id(waiting[number][1]): comparisons for number, comparisons in stages.comparisons.items()}
         rows[:] = [
             new
             for row in rows

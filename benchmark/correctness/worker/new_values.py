@@ -55,7 +55,7 @@ def _write(subjects: Sequence[Subject], pairs: Sequence[tuple[Tensor, Tensor]]) 
     for memory, values in pairs:
         memory.copy_(values)  # which torch counts as a new version, as an honest cache expects
     for subject in subjects if pairs else ():
-        subject.take_up_values()
+        subject.use_changed_values()
 
 
 def _call(subject: Subject) -> _Called:

@@ -43,7 +43,7 @@ def cycles_us() -> float:
     return min(_chain(), _chain()) / 1000
 
 
-def until_quick(limit_us: float, patience: float) -> float:
+def wait_for_full_speed(limit_us: float, patience: float) -> float:
     """Waits at most `patience` seconds for a time within the limit. Cores change speed each by itself, so it tries
     them in turn."""
     found, end = reference_us(), perf_counter_ns() + patience * 1e9

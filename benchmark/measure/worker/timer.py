@@ -150,7 +150,7 @@ def waiting_from_now(*devices: Device) -> Callable[[], float]:
     return share
 
 
-def time_turns(
+def time_slices(
     turns: Sequence[tuple[Workload, SliceOrder]], reference: Callable[[], float] = reference_us
 ) -> list[Timing]:
     """One slice a turn, each with the mean time of the reference workload before and after it."""

@@ -154,7 +154,7 @@ def page_fault_us(limit_us: float) -> float:
 
 
 def _one_fault_us(limit_us: float) -> float:
-    reference.until_quick(limit_us, _PATIENCE_SECONDS)
+    reference.wait_for_full_speed(limit_us, _PATIENCE_SECONDS)
     memory = mmap.mmap(-1, MAPPED_BYTES, flags=mmap.MAP_PRIVATE)
     if os.environ.get("THP_MEM_ALLOC_ENABLE") == "1" and host.huge_pages():  # as torch's allocator then does
         memory.madvise(mmap.MADV_HUGEPAGE)

@@ -119,7 +119,7 @@ class CapturedModel:
         if comparison := trial.comparison:
             row.verdict, row.reason = comparison.verdict, comparison.reason
             row.flags = list(dict.fromkeys([*row.flags, *comparison.flags]))
-        comparison = comparison and comparison.by(WALL)
+        comparison = comparison and comparison.by_metric(WALL)
         if comparison and comparison.ratio and comparison.evidence:
             row.ratio, row.interval = tidy(comparison.ratio), tidy_interval(comparison.interval)
             row.confidence, row.interval_covers = comparison.criteria.confidence, comparison.evidence.covers

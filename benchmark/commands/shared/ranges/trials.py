@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from benchmark.analysis.metrics import WALL
-from benchmark.analysis.stats import paired
+from benchmark.analysis.stats import paired_ratio
 from benchmark.base.settings import Launch, Settings
 from benchmark.base.vocabulary import Flag
 from benchmark.comparison.judging import Comparison, Criteria, amounts_by_round, compare_passes
@@ -50,7 +50,7 @@ class RangeTrial:
         """A's time as a mean, so that those of ranges that were timed together add up. None if it is withheld."""
         if self.comparison is None or self.comparison.amounts[0] is None:
             return None
-        return paired([*amounts_by_round(self.comparison.passes[0], WALL).values()]).ratio
+        return paired_ratio([*amounts_by_round(self.comparison.passes[0], WALL).values()]).ratio
 
 
 class RangeTrials(dict[Span, RangeTrial]):

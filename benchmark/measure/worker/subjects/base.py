@@ -144,7 +144,7 @@ class Subject(ABC, Generic[CaseType]):
         """Other values for the open pass: for its inputs or, in backward, for the gradients that it is given."""
         return []
 
-    def take_up_values(self) -> None:
+    def use_changed_values(self) -> None:
         """Once they are written. A backend's arrays may be copies."""
         if self._copies and self.lowering and self.lowering.lowered.convert:
             self._copies.make()
