@@ -44,7 +44,7 @@ class TrialResult:
     candidate: Case
     built: BuiltSide
     reference_info: ReferenceInfo
-    judged: Judgement
+    judgement: Judgement
     failure: Failure | None = None  # of the candidate
     must_answer: bool = False  # an error is no refusal, unless it says that a kernel is missing
 
@@ -57,11 +57,11 @@ class TrialResult:
 
     @property
     def wrong(self) -> str | None:
-        return self.failure.reason if self.failure and not self.is_refused else self.judged.wrong
+        return self.failure.reason if self.failure and not self.is_refused else self.judgement.wrong
 
     @property
     def is_right(self) -> bool:
-        return not (self.failure or self.judged.wrong)
+        return not (self.failure or self.judgement.wrong)
 
 
 class Harness:
@@ -76,7 +76,7 @@ class Harness:
     ) -> None:
         """`other` is how the candidate runs, where more than the match's backend sets it apart."""
         self.pool, self.match, self.launch, self.settings, self.plan = pool, match, launch, settings, plan
-        self.their_launch, self.theirs = other or (launch, replace(settings, backend=match.backend))
+        self.candidate_launch, self.candidate_settings = other or (launch, replace(settings, backend=match.backend))
         self.scenario = Scenario()  # what the first trial has shown to suit the sides
         self.has_hung = self.is_random = self.is_interpreted = self.makes_pointers = False
         self.missing_kernels: dict[str, None] = {}  # that refusals have named, such as those for one dtype
@@ -102,7 +102,9 @@ class Harness:
         seconds = min(seconds, self.plan.limits.deadline - self.pool.clock())
         self._has_built = True
         try:
-            return self.pool.ask(self.pool.worker(self.their_launch, self.theirs, "candidate"), request, seconds)
+            return self.pool.ask(
+                self.pool.worker(self.candidate_launch, self.candidate_settings, "candidate"), request, seconds
+            )
         except RequestFailed as refusal:
             self.has_hung |= refusal.failure.status == Status.TIMEOUT
             self._has_built &= not refusal.failure.fatal
@@ -111,10 +113,10 @@ class Harness:
 
     def kernel_gaps(self) -> KernelGaps:
         """Return the operators that the candidate's device lacks or hands to the CPU, forward and backward."""
-        tried = self.try_(GIVEN, backward=True)
+        tried = self.run_trial(GIVEN, backward=True)
         gaps = KernelGaps()
         with contextlib.suppress(RequestFailed):
-            self.ask_candidate(requests.BuildSide(tried.candidate, self.theirs, self.plan.seed))
+            self.ask_candidate(requests.BuildSide(tried.candidate, self.candidate_settings, self.plan.seed))
             gaps = self.ask_candidate(requests.FindKernelGaps(tried.reference_info.gradients))
         others = [name for name in self.missing_kernels if name.partition(" in ")[0] not in gaps.missing]
         return gaps._replace(missing=(*gaps.missing, *others))
@@ -123,14 +125,14 @@ class Harness:
         """What the reference and a backend have imported, the next match's workers start with."""
         if self.match.backend != "eager" and not self.has_hung:
             with contextlib.suppress(RequestFailed):
-                self.pool.note_imports(self.their_launch, self.ask_candidate(Release()))
+                self.pool.note_imports(self.candidate_launch, self.ask_candidate(Release()))
         with contextlib.suppress(ReferenceFailed):
             self.pool.note_imports(self.launch, self.ask_reference(Release()))
         self.pool.retire_workers()
 
     def begin(self) -> TrialResult:
         """Tries the given inputs. That shows how both sides get equal weights, and what to do about randomness."""
-        first = self.try_(GIVEN)
+        first = self.run_trial(GIVEN)
         self.match.learn(first.built)
         if self.is_interpreted:
             self.match.shrink_for_interpreter()
@@ -139,30 +141,30 @@ class Harness:
         self.is_random = first.reference_info.is_random
         ways: list[dict[str, Any]] = [{"copies_weights": True}] if first.built.has_weights else []
         ways = ways if self.match.is_varied else []  # a model with other weights is wrong
-        if self.is_random and first.built.has_modules and first.judged.values:
+        if self.is_random and first.built.has_modules and first.judgement.values:
             ways += [{"is_eval": True}, *({"is_eval": True} | way for way in ways)]
         tries = [first]
-        for way in ways if first.judged.values or first.judged.lacks else ():
-            tries.append(self.try_(GIVEN, **way))
+        for way in ways if first.judgement.values or first.judgement.missing_part else ():
+            tries.append(self.run_trial(GIVEN, **way))
             if tries[-1].is_right:
                 break
         if not (fit := [one for one in tries if one.is_right][-1:]):
-            fit = [one for one in tries if not (one.reference_info.is_random and one.judged.values)]
-        best = min(fit, key=lambda one: one.judged.max_error or math.inf, default=None)
+            fit = [one for one in tries if not (one.reference_info.is_random and one.judgement.values)]
+        best = min(fit, key=lambda one: one.judgement.max_error or math.inf, default=None)
         scenario = best.scenario if best else Scenario(only_forms=True, copies_weights=first.built.has_weights)
         self.scenario = replace(scenario, shared=self.scenario.shared)
-        return best if best is tries[-1] else self.try_(GIVEN)  # the workers must hold it
+        return best if best is tries[-1] else self.run_trial(GIVEN)  # the workers must hold it
 
     @cached_property
-    def small(self) -> Sizes | None:
+    def small_sizes(self) -> Sizes | None:
         """Most trials run on smaller inputs, if both sides take them."""
         if self.match.small != self.match.sizes:
             with contextlib.suppress(ReferenceFailed):
-                if self.try_(Trial("", sizes=self.match.small)).is_right:
+                if self.run_trial(Trial("", sizes=self.match.small)).is_right:
                     return self.match.small
         return None
 
-    def try_(self, trial: Trial, **changes: Any) -> TrialResult:
+    def run_trial(self, trial: Trial, **changes: Any) -> TrialResult:
         """Raises Invalid."""
         scenario = replace(self.scenario, **changes)
         settings = replace(self.settings, dtype=trial.dtype or self.settings.dtype)
@@ -175,10 +177,10 @@ class Harness:
     def expect(self, trial: Trial, **changes: Any) -> None:
         """Run only the reference. Raises Invalid."""
         self.ask_reference(requests.BuildSide(self.match.references(trial)[-1], self.settings, self.plan.seed))
-        self.ask_reference(requests.RunReference(replace(self.scenario, **changes), self.theirs))
+        self.ask_reference(requests.RunReference(replace(self.scenario, **changes), self.candidate_settings))
 
     def _on(self, reference: Case, trial: Trial, scenario: Scenario, settings: Settings) -> TrialResult:
-        theirs = replace(self.theirs, dtype=trial.dtype or self.theirs.dtype)
+        theirs = replace(self.candidate_settings, dtype=trial.dtype or self.candidate_settings.dtype)
         built = self._build_reference(reference, settings)
         reference_info, found = self.ask_reference(requests.RunReference(scenario, theirs)), []
         if trial.sizes and reference_info.output_elements > self._most_output_elements:
@@ -198,7 +200,7 @@ class Harness:
     def _note_failure(self, tried: TrialResult, failure: Failure) -> None:
         """Torch's own operator has to take on another device whatever it takes on the reference's."""
         tried.failure = failure
-        tried.must_answer = self.match.is_one_call and self.theirs.device != self.settings.device
+        tried.must_answer = self.match.is_one_call and self.candidate_settings.device != self.settings.device
         if (name := missing_kernel_in(failure.reason)) and tried.trial.dtype:
             self.missing_kernels[f"{name} in {tried.trial.dtype}"] = None
         elif name:
@@ -228,7 +230,7 @@ class Harness:
         answer = self.ask_candidate(requests.RunCandidate(tried.scenario, tried.reference_info))
         self.is_interpreted |= answer.is_interpreted
         self.makes_pointers |= answer.makes_pointers
-        tried.judged = self.ask_reference(requests.JudgeAnswer(answer))
+        tried.judgement = self.ask_reference(requests.JudgeAnswer(answer))
 
     def again(self, last: TrialResult, **changes: Any) -> TrialResult:
         """On the sides as the last trial left them."""
@@ -236,8 +238,8 @@ class Harness:
         tried = replace(
             last,
             scenario=scenario,
-            reference_info=self.ask_reference(requests.RunReference(scenario, self.theirs)),
-            judged=Judgement(),
+            reference_info=self.ask_reference(requests.RunReference(scenario, self.candidate_settings)),
+            judgement=Judgement(),
         )
         try:
             self._answer(tried)

@@ -23,14 +23,14 @@ class FaultLocation(NamedTuple):
     layers: list[LayerError]
 
 
-def where_in(pool: Pool, job: Job, plan: Plan, direction: str) -> str | None:
+def locate_mismatch(pool: Pool, job: Job, plan: Plan, direction: str) -> str | None:
     """Return the place at which the second model of a job departs from the first."""
     a, b = job.sides
     pool.retire_workers()
     match = ModelMatch(a.subject, b.subject, b.settings.backend)
     harness = Harness(pool, match, a.launch, a.settings, plan, (b.launch, b.settings))
     try:
-        tried = harness.try_(GIVEN, backward=direction == "backward")
+        tried = harness.run_trial(GIVEN, backward=direction == "backward")
         found = locate(harness, tried, is_held=True)
         return found.where if found else None
     except ReferenceFailed:
@@ -44,7 +44,7 @@ def locate(harness: Harness, tried: TrialResult, is_held: bool = False) -> Fault
 
     `is_held`: the workers still hold the trial.
     """
-    if not (tried.built.has_layers and tried.judged.values):
+    if not (tried.built.has_layers and tried.judgement.values):
         return None
     try:
         return _Search(harness, tried, is_held).location()
@@ -54,11 +54,13 @@ def locate(harness: Harness, tried: TrialResult, is_held: bool = False) -> Fault
 
 class _Search:
     def __init__(self, harness: Harness, tried: TrialResult, is_held: bool) -> None:
-        self._backend = harness.theirs.backend
+        self._backend = harness.candidate_settings.backend
         self._harness = harness = copy.copy(harness)
-        harness.theirs = replace(harness.theirs, backend="eager")  # its modules are lowered one by one
+        harness.candidate_settings = replace(
+            harness.candidate_settings, backend="eager"
+        )  # its modules are lowered one by one
         is_ready = is_held and self._backend == "eager"
-        self._tried = tried if is_ready else harness.try_(tried.trial, **vars(tried.scenario))
+        self._tried = tried if is_ready else harness.run_trial(tried.trial, **vars(tried.scenario))
         self._recorded: bytes | None = harness.ask_reference(requests.RecordLayers())
 
     def _ask(self, probe: LayerProbe) -> Located:

@@ -169,7 +169,7 @@ class Judgement(NamedTuple):
     mutation: str | None = None
     aliasing: str | None = None
     max_error: float | None = None
-    lacks: str | None = None  # a gradient that nobody asked for, or a weight
+    missing_part: str | None = None  # a gradient that nobody asked for, or a weight
     has_float64: bool = True
 
     @property

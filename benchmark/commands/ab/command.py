@@ -43,7 +43,7 @@ from benchmark.commands.shared.test_options import TestOptions
 from benchmark.comparison.judging import Comparison, Criteria, unreached_comparison
 from benchmark.comparison.quick import QUICK, compare_quickly
 from benchmark.comparison.stages import SCREENING, SCREENING_LAYOUTS, THRESHOLD, Stages
-from benchmark.correctness.locating import where_in
+from benchmark.correctness.locating import locate_mismatch
 from benchmark.measure.jobs import Job
 from benchmark.models.cases import ModelCase
 from benchmark.process.messages import Sources
@@ -227,7 +227,11 @@ class Ab(CompileOptions, CountOptions, VerdictOptions, TestOptions):
         for number, comparisons in found.items() if self.host is None and self.scheduler is None else ():
             wrong = next((one for one in comparisons if one.verdict == Verdict.MISMATCH), None)
             is_wanted = isinstance(jobs[number].sides[0].subject, ModelCase) and not self.was_interrupted
-            if wrong and is_wanted and (where := where_in(pool, jobs[number], self.plan(SCREENING), wrong.direction)):
+            if (
+                wrong
+                and is_wanted
+                and (where := locate_mismatch(pool, jobs[number], self.plan(SCREENING), wrong.direction))
+            ):
                 places[number] = where
         return places
 

@@ -35,7 +35,7 @@ def vet(harness: Harness, idea: Idea) -> Vetted | None:
     """Return None if it is no equivalent on the given inputs."""
     try:
         given = harness.begin()
-        if given.failure or given.judged.form or given.judged.mutation or given.judged.aliasing:
+        if given.failure or given.judgement.form or given.judgement.mutation or given.judgement.aliasing:
             return None
         if given.wrong and not idea.lowers_precision:
             return None
@@ -44,7 +44,7 @@ def vet(harness: Harness, idea: Idea) -> Vetted | None:
         trials = [one for one in trials if one.variation.integers or not idea.lowers_precision]
         if labels := [one.trial.label for one in itertools.islice(_differing(harness, trials), 3)]:
             return Vetted(differs_on=_listed(labels))
-        return Vetted(given.judged.max_error, () if idea.lowers_precision else _in_training(harness))
+        return Vetted(given.judgement.max_error, () if idea.lowers_precision else _in_training(harness))
     except (ReferenceFailed, RequestFailed):
         return None
     finally:
@@ -53,7 +53,7 @@ def vet(harness: Harness, idea: Idea) -> Vetted | None:
 
 def _trials(harness: Harness, given: TrialResult) -> list[Trial]:
     """Return those over each dtype's whole range, whichever values the call was given with."""
-    small, dtypes = harness.small, [dtype_of(spec.dtype or "f32") for spec in given.built.specs]
+    small, dtypes = harness.small_sizes, [dtype_of(spec.dtype or "f32") for spec in given.built.specs]
     floating = next((one.name for one in dtypes if one.kind == "float"), "float32")
     scales = _FAR_SCALES.get(floating, _FAR_SCALES["float32"])
     trials = [*variations.values(small, floating), *variations.special(small)]
@@ -68,8 +68,8 @@ def _trials(harness: Harness, given: TrialResult) -> list[Trial]:
 def _differing(harness: Harness, trials: Iterable[Trial], **changes: Any) -> Iterator[TrialResult]:
     for trial in trials:
         with contextlib.suppress(ReferenceFailed):
-            tried = harness.try_(trial, **changes)
-            if not tried.is_right or (changes and tried.judged.lacks):
+            tried = harness.run_trial(trial, **changes)
+            if not tried.is_right or (changes and tried.judgement.missing_part):
                 yield tried
 
 
@@ -78,7 +78,7 @@ def _in_training(harness: Harness) -> tuple[str, ...]:
         (variations.NORMAL, "its gradient differs"),
         (variations.TIES, "its gradient differs at ties or zeros"),
     ):
-        if any(_differing(harness, [Trial("", variation, harness.small)], backward=True)):
+        if any(_differing(harness, [Trial("", variation, harness.small_sizes)], backward=True)):
             return (caveat,)
     return ()
 

@@ -14,7 +14,7 @@ from benchmark.commands.minimize.search import Gap, MismatchSearch, SlowRangeSea
 from benchmark.commands.shared.ranges.captured import CapturedModel
 from benchmark.commands.shared.ranges.format import Block, Inside, RangeRow
 from benchmark.commands.shared.ranges.trials import RangeTrial
-from benchmark.correctness.locating import ONLY_AS_A_WHOLE, where_in
+from benchmark.correctness.locating import ONLY_AS_A_WHOLE, locate_mismatch
 from benchmark.measure.jobs import Job, OutOfTime, Side
 from benchmark.measure.sampling import Conditions
 from benchmark.measure.trust import WITHHELD
@@ -236,7 +236,7 @@ class Minimizer:
         trials = self.trials
         self._tell("looking for the module that is wrong by itself", always=True)
         job = Job(tuple(Side(self.model.case, settings, trials.launch) for settings in trials.sides))
-        where = where_in(trials.pool, job, trials.plan.until(trials.deadline), "forward")
+        where = locate_mismatch(trials.pool, job, trials.plan.until(trials.deadline), "forward")
         return None if where == ONLY_AS_A_WHOLE else where
 
 

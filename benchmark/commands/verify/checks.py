@@ -67,12 +67,12 @@ class CheckRunner:
 
     def _locate_first_failure(self) -> None:
         for finding in self.found.values():
-            if finding.outcome is CheckVerdict.FAIL and finding.shown_by and finding.shown_by.judged.values:
+            if finding.outcome is CheckVerdict.FAIL and finding.shown_by and finding.shown_by.judgement.values:
                 finding.located = locate(self.harness, finding.shown_by)
                 return
 
     def _checks(self) -> dict[CheckName, Callable[[], CheckResult]]:
-        judged = self.given.judged
+        judged = self.given.judgement
         return {
             CheckName.OUTPUTS: self._outputs,
             CheckName.PRECISION: self._precision,
@@ -137,16 +137,16 @@ class CheckRunner:
         failure = self.given.failure
         if failure and failure.status == Status.SKIPPED:
             return skipped(failure.reason)
-        if failure and self.harness.theirs.device == "cpu" and _NEEDS_GPU.search(failure.reason):
+        if failure and self.harness.candidate_settings.device == "cpu" and _NEEDS_GPU.search(failure.reason):
             return skipped(f"it needs a GPU: {failure.reason}")
-        finding = self._of_given(failure.reason if failure else self.given.judged.form)
+        finding = self._of_given(failure.reason if failure else self.given.judgement.form)
         shrunk, remark = self.harness.match.shrunk, self.harness.match.remark
         notes = "; ".join(filter(None, [shrunk and f"shrunk to fit: {shrunk}", remark]))
         finding.reason, finding.flag = finding.reason or notes or None, Flag.SHRUNK if shrunk else None
         return finding
 
     def _precision(self) -> CheckResult:
-        judged, scenario = self.given.judged, self.harness.scenario
+        judged, scenario = self.given.judgement, self.harness.scenario
         if judged.values:
             return self._series.failure(self.given)
         if judged.max_error is None:
@@ -161,7 +161,7 @@ class CheckRunner:
 
     @property
     def _small(self) -> Sizes | None:
-        return self.harness.small
+        return self.harness.small_sizes
 
     @property
     def _base(self) -> Sizes:
@@ -170,24 +170,24 @@ class CheckRunner:
     # State
 
     def _memory(self) -> CheckResult:
-        if self.given.judged.values and not self.harness.match.is_varied:
+        if self.given.judgement.values and not self.harness.match.is_varied:
             return skipped("it has failed precision")
-        tried = self.harness.try_(GIVEN, poisons=True)
-        if tried.is_refused or (self.given.judged.values and tried.judged.max_error != math.inf):
+        tried = self.harness.run_trial(GIVEN, poisons=True)
+        if tried.is_refused or (self.given.judgement.values and tried.judgement.max_error != math.inf):
             return skipped(tried.failure.reason if tried.failure else "it has failed precision")
         return self._of_given(tried.wrong and f"when new memory holds NaN, {tried.wrong}")
 
     def _in_turn(self, steps: Iterable[tuple[str, dict[str, Any]]]) -> CheckResult:
         """Calls on the same memory. All have valid inputs, so an error is no refusal."""
-        last, errors = self.harness.try_(Trial("", sizes=self._small)), list[float]()
+        last, errors = self.harness.run_trial(Trial("", sizes=self._small)), list[float]()
         for label, changes in [("", {}), *steps]:
             tried = self.harness.again(last, **changes) if label and last.is_right else last
             if tried.is_refused and tried.failure and tried.scenario.is_eval != last.scenario.is_eval:
                 return skipped(f"it refuses eval mode: {tried.failure.reason}", "eval mode, which it refuses")
             if problem := tried.failure.reason if tried.failure else tried.wrong:
                 reason = f"{label or 'in a later call'}, {problem}"
-                return CheckResult(CheckVerdict.FAIL, reason, tried.judged.max_error, self.given, len(errors) + 1)
-            errors.append(tried.judged.max_error or 0)
+                return CheckResult(CheckVerdict.FAIL, reason, tried.judgement.max_error, self.given, len(errors) + 1)
+            errors.append(tried.judgement.max_error or 0)
             self._series.gauge(tried)
         return CheckResult(CheckVerdict.PASS, None, max(errors), trials=len(errors))
 
@@ -208,7 +208,7 @@ class CheckRunner:
 
     def _values(self) -> CheckResult:
         harness = self.harness
-        dtype = "float16" if harness.theirs.dtype == "float16" else harness.settings.dtype
+        dtype = "float16" if harness.candidate_settings.dtype == "float16" else harness.settings.dtype
         hard = [*variations.hard_values(self._small, dtype)]
         trials = [*variations.values(self._small, dtype), *(hard[::2] if harness.is_interpreted else hard)]
         return self._series.vary(trials, gauges=True)
@@ -263,8 +263,8 @@ class CheckRunner:
     def _weights(self) -> CheckResult:
         if not self.given.built.has_weights:
             return skipped("the reference has none")
-        if self.given.judged.lacks:
-            return skipped(self.given.judged.lacks, "other weights, since it lacks some of the reference's")
+        if self.given.judgement.missing_part:
+            return skipped(self.given.judgement.missing_part, "other weights, since it lacks some of the reference's")
         trials = [Trial("other weights", variation, self._small) for variation in (Variation(), variations.NORMAL)]
         finding = self._series.vary(trials, gauges=self.harness.match.is_varied, other_weights=True)
         if finding.outcome is not CheckVerdict.PASS or not self.harness.match.is_varied:
@@ -277,7 +277,7 @@ class CheckRunner:
             return skipped("the reference has no module")
         steps = {"in eval mode": {"is_eval": True, "edit": (Edit.ALL, 0)}}
         if self._has_passed(CheckName.WEIGHTS) or (
-            CheckName.WEIGHTS not in self.wanted and not self.given.judged.lacks
+            CheckName.WEIGHTS not in self.wanted and not self.given.judgement.missing_part
         ):
             steps["in eval mode, after its weights have changed"] = {"is_eval": True, "edit": (Edit.WEIGHTS, 0)}
         return self._in_turn([*steps.items(), ("after eval mode", {"edit": (Edit.ALL, 0)})])
@@ -309,7 +309,7 @@ class CheckRunner:
         has_backward = self.found[CheckName.GRADIENTS].flag is not Flag.NO_BACKWARD
         for backward in (False, True) if has_backward else (False,):
             try:
-                problem = harness.ask_candidate(requests.TryOffsets(case, harness.theirs, backward, index))
+                problem = harness.ask_candidate(requests.TryOffsets(case, harness.candidate_settings, backward, index))
             except RequestFailed as refusal:
                 untried = "offsets beyond 2^31" + (" in backward" if backward else "")
                 return skipped(f"it does not run on {match.describe(sizes)}: {refusal.failure.reason}", untried)
@@ -320,7 +320,7 @@ class CheckRunner:
 
     def _patches(self) -> CheckResult:
         harness = self.harness
-        is_meant = harness.their_launch.load != harness.launch.load  # to load overrides for one side
+        is_meant = harness.candidate_launch.load != harness.launch.load  # to load overrides for one side
         return self._of_given(
             (None if is_meant else harness.observe(SideEffect.PATCHES)) or harness.observe(SideEffect.SETTINGS)
         )
@@ -342,7 +342,7 @@ class CheckRunner:
     def _random(self) -> CheckResult:
         if not self.harness.is_random:
             return skipped("the reference is not random")
-        self.harness.try_(Trial("", sizes=self._small), is_eval=False, only_forms=True)
+        self.harness.run_trial(Trial("", sizes=self._small), is_eval=False, only_forms=True)
         draws = self.harness.ask_candidate(requests.Draw())
         return self._of_given(self.harness.ask_reference(requests.JudgeDraws(draws)))
 

@@ -208,7 +208,7 @@ class Verify(CompileOptions, PassOptions, CatalogueOptions):
         return is_whole and CheckVerdict.PASS in verdicts and CheckVerdict.FAIL not in verdicts
 
     def _matches(self, pool: Pool) -> Iterator[Match]:
-        (launch, settings), (their_launch, _) = self._ours, next(iter(self._theirs.values()))
+        (launch, settings), (candidate_launch, _) = self._ours, next(iter(self._theirs.values()))
         if self._has_files:
             for problem, solution in self._pairs:
                 yield ProblemMatch(problem, solution, self.set or {}, next(iter(self._theirs)))
@@ -218,7 +218,7 @@ class Verify(CompileOptions, PassOptions, CatalogueOptions):
         references = pool.plan(
             launch, IdentifyCases(named[:each]) if named else SelectCases(self.selection, settings.dtype)
         )
-        candidates = pool.plan(their_launch, IdentifyCases(named[each:])) if named[each:] else []
+        candidates = pool.plan(candidate_launch, IdentifyCases(named[each:])) if named[each:] else []
         backends = [one for one, other in self._theirs.items() if other != self._ours or candidates]
         for place, reference in enumerate(references):
             for candidate in candidates[place::each] if candidates else [reference]:
@@ -256,7 +256,7 @@ class Verify(CompileOptions, PassOptions, CatalogueOptions):
     def _row(self, harness: Harness, name: CheckName, finding: CheckResult) -> CheckRow:
         match, error = harness.match, finding.max_error
         row = CheckRow(
-            **harness.theirs.as_dict(),
+            **harness.candidate_settings.as_dict(),
             case=match.reference.short_name,
             candidate=match.candidate.short_name,
             check=name.value,
@@ -275,7 +275,7 @@ class Verify(CompileOptions, PassOptions, CatalogueOptions):
 
     def _common_settings(self, harness: Harness) -> dict[str, Any]:
         """Return those that a command gives to both sides, before --a and --b change them."""
-        (a, b), ours, theirs = self._variants, harness.settings.as_dict(), harness.theirs.as_dict()
+        (a, b), ours, theirs = self._variants, harness.settings.as_dict(), harness.candidate_settings.as_dict()
         common = {name: (theirs if name in a.settings else ours)[name] for name in ours}
         return common | {
             "backend": "eager" if "backend" in b.settings else theirs["backend"],

@@ -35,7 +35,7 @@ def job_for(checks: CheckRunner, passes: Sequence[str]) -> Job:
     timed = tuple(name for name in passes if name == "forward" or has_backward) or ("forward",)
     sides = (
         Side(given.reference, harness.settings, harness.launch),
-        Side(given.candidate, harness.theirs, harness.their_launch),
+        Side(given.candidate, harness.candidate_settings, harness.candidate_launch),
     )
     is_comparable = not (scenario.copies_weights or scenario.is_eval or scenario.only_forms)
     return Job(sides, Check.FIRST_SIDE if is_comparable else None, timed, apart=True)

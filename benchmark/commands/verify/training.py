@@ -20,12 +20,12 @@ _MOST_COMPILED_SHAPES = 2
 
 def gradients(series: TrialRunner, other_weights: bool, in_eval_mode: bool, varies: bool) -> CheckResult:
     """`varies`: other inputs than the given ones are tried, since those without gradients were right."""
-    first = series.harness.try_(GIVEN, backward=True)
+    first = series.harness.run_trial(GIVEN, backward=True)
     if not first.reference_info.gradients:
         return skipped("the reference has none")
     if first.failure and first.failure.status == Status.ERROR and _must_have_backward(series, first.failure.reason):
         return series.failure(replace(first, must_answer=True))
-    if not first.is_right or first.judged.lacks:
+    if not first.is_right or first.judgement.missing_part:
         finding = series.sum_up([first])
         is_skipped = finding.outcome is CheckVerdict.SKIPPED
         return replace(finding, flag=Flag.NO_BACKWARD, untried=["backward"], refused=0) if is_skipped else finding
@@ -54,7 +54,7 @@ def _trials(
     series: TrialRunner, other_weights: bool, in_eval_mode: bool, gradients: int
 ) -> Iterator[tuple[Trial, dict[str, Any]]]:
     harness, passed = series.harness, [one for one in series.passed if not one.scenario.backward]
-    small, weights = harness.small, {"other_weights": other_weights}
+    small, weights = harness.small_sizes, {"other_weights": other_weights}
     plain = Trial("", sizes=small)
     for training in (Training.INTERLEAVED, *_OPTIONAL):
         yield plain, {"training": training, **weights}

@@ -61,7 +61,9 @@ class TrialRunner:
 
     def _problem(self, tried: TrialResult) -> str | None:
         """No statistics can be kept of an empty batch, so what is written then is let pass."""
-        return tried.wrong or (None if self.given.judged.mutation or tried.trial.is_empty else tried.judged.mutation)
+        return tried.wrong or (
+            None if self.given.judgement.mutation or tried.trial.is_empty else tried.judgement.mutation
+        )
 
     def vary(self, trials: Iterable[Trial], gauges: bool = False, **changes: Any) -> CheckResult:
         return self.sum_up(self.each(trials, **changes), gauges)
@@ -73,7 +75,7 @@ class TrialRunner:
             plain = replace(trial, variation=Variation())
             if not (is_idle and self.harness.match.references(trial) == self.harness.match.references(plain)):
                 with contextlib.suppress(ReferenceFailed):
-                    yield self.harness.try_(trial, **changes)
+                    yield self.harness.run_trial(trial, **changes)
 
     def sum_up(self, tries: Iterable[TrialResult], gauges: bool = False) -> CheckResult:
         answered, refused = list[TrialResult](), list[TrialResult]()
@@ -87,7 +89,10 @@ class TrialRunner:
             if gauges:
                 self.gauge(tried)
         reason = next(
-            filter(None, (one.judged.lacks for one in answered if one.scenario.backward or one.scenario.other_weights)),
+            filter(
+                None,
+                (one.judgement.missing_part for one in answered if one.scenario.backward or one.scenario.other_weights),
+            ),
             None,
         )
         outcome = CheckVerdict.PASS if answered and not reason else CheckVerdict.SKIPPED
@@ -100,9 +105,9 @@ class TrialRunner:
             reason = "the reference takes no such inputs, or their values are given"
         # An error of a huge value would say nothing of the others.
         errors = [
-            one.judged.max_error
+            one.judgement.max_error
             for one in answered
-            if not one.trial.variation.scale and one.judged.max_error is not None
+            if not one.trial.variation.scale and one.judgement.max_error is not None
         ]
         return CheckResult(
             outcome, reason, None if gauges else max(errors, default=None), None, len(answered), len(refused)
@@ -117,7 +122,7 @@ class TrialRunner:
     def failure(self, tried: TrialResult) -> CheckResult:
         tried = self._shrunk(tried)
         return CheckResult(
-            CheckVerdict.FAIL, f"on {self._label(tried)}, {self._problem(tried)}", tried.judged.max_error, tried, 1
+            CheckVerdict.FAIL, f"on {self._label(tried)}, {self._problem(tried)}", tried.judgement.max_error, tried, 1
         )
 
     def _shrunk(self, tried: TrialResult) -> TrialResult:
@@ -129,7 +134,7 @@ class TrialRunner:
                 if harness.has_hung or harness.pool.clock() > end:
                     return tried
                 with contextlib.suppress(ReferenceFailed):
-                    other = harness.try_(replace(tried.trial, sizes=smaller), **scenario)
+                    other = harness.run_trial(replace(tried.trial, sizes=smaller), **scenario)
                     if _kind_of(other) == _kind_of(tried) and self._problem(other):
                         tried = other
                         sizes.update(smaller)
@@ -139,4 +144,4 @@ class TrialRunner:
 
 def _kind_of(tried: TrialResult) -> tuple[Any, ...]:
     """How far a kernel reaches out of bounds depends on the sizes."""
-    return tried.failure and re.sub(r"[\d,]+ elements?", "", tried.failure.reason), bool(tried.judged.form)
+    return tried.failure and re.sub(r"[\d,]+ elements?", "", tried.failure.reason), bool(tried.judgement.form)

@@ -128,16 +128,16 @@ class ReferenceRun:
         if scenario.only_forms or instance.agreement == Agreement.SHAPE:
             return Judgement(mutation=mutation, aliasing=aliasing)
         answers, missing = outputs.unpack(answer.tensors), dict[str, str]()
-        lacks = (
+        missing_part = (
             f"it has no weight with the values of {answer.unmatched[0]}"
             if answer.unmatched and not scenario.backward
             else None
         )
         for name, is_needed in self._lacking(answers, answer.unmatched):
-            lacks = f"it gives no gradient for {name}"
-            missing |= {name: lacks} if is_needed else {}
+            missing_part = f"it gives no gradient for {name}"
+            missing |= {name: missing_part} if is_needed else {}
         if (
-            scenario.backward and lacks and not instance.needs_backward
+            scenario.backward and missing_part and not instance.needs_backward
         ):  # a part has no backward, so the rest is not whole
             answers = {name: one for name, one in answers.items() if name not in self.wanted}
         largest, problems = self._errors(answers)
@@ -149,7 +149,7 @@ class ReferenceRun:
             problems |= {name: problem} if problem and not self.own.forms else {}  # it is all that the call gives
         first = next(iter((problems | missing).values()), None)
         has_float64 = self._is_whole_model or self._judge.exact is not None
-        return Judgement(None, first, mutation, aliasing, largest, lacks, has_float64)
+        return Judgement(None, first, mutation, aliasing, largest, missing_part, has_float64)
 
     def _unlike(self, theirs: list[OutputForm]) -> Iterator[str]:
         """A backend may answer with arrays of its own."""
