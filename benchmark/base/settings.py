@@ -108,6 +108,17 @@ class Settings:
         """The dtype that products may be rounded to, whichever their results have. TF32 has float16's digits."""
         return self.autocast or ("float16" if switches_in(self.switches).get("tf32") == "on" else None)
 
+    def mixes_dtypes_with(self, other: Settings) -> bool:
+        """Return whether two sides compute in different dtypes, through `dtype` or through `autocast`."""
+        return (self.dtype, self.autocast) != (other.dtype, other.autocast)
+
+    def rounding_beside(self, other: Settings) -> list[str]:
+        """Return the dtypes whose rounding must be allowed for when this side's outputs are compared with another's."""
+        dtypes = [self.rounding] if self.rounding else []
+        if self.dtype != other.dtype and dtype_of(self.dtype).kind == "float":
+            dtypes.append(self.dtype)
+        return dtypes
+
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from benchmark.analysis.limits import Limit, Peak, size_class
-from benchmark.base.dtypes import dtype_of
 from benchmark.base.vocabulary import Agreement, Flag
 from benchmark.measure.job_workers import JobWorkers
 from benchmark.measure.jobs import PassRecord, SideRecord
@@ -72,10 +71,9 @@ def _difference(link: JobWorkers, side: int, first: SideRecord, other: SideRecor
     if first.facts.agreement == Agreement.SHAPE and not _lacks_randomness(link, side, first.facts, other.facts):
         agreement = Agreement.SHAPE
         other.note(Flag.SHAPES_ONLY)
-    any_dtype = (ours.dtype, ours.autocast) != (theirs.dtype, theirs.autocast) or Agreement.ROUNDED in both
-    rounding = tuple(filter(None, [ours.rounding, theirs.rounding, first.facts.rounding, other.facts.rounding]))
-    if ours.dtype != theirs.dtype:
-        rounding += tuple(one.dtype for one in (ours, theirs) if dtype_of(one.dtype).kind == "float")
+    any_dtype = ours.mixes_dtypes_with(theirs) or Agreement.ROUNDED in both
+    rounding = (*ours.rounding_beside(theirs), *theirs.rounding_beside(ours))
+    rounding += tuple(facts.rounding for facts in (first.facts, other.facts) if facts.rounding)
     if link.workers[side] is link.workers[0]:
         found = link.ask(side, requests.CompareOutputs(link.slot(0), link.slot(side), agreement, any_dtype, rounding))
     else:

@@ -16,6 +16,11 @@ from benchmark.process.module_state import closure_values
 _MOST_STORAGE_FACTOR = 4  # a smaller part of a storage is copied, since guards write to whole storages
 
 
+def without_repeats(tensor: Tensor) -> tuple[slice, ...]:
+    """Return the index that leaves out an expanded tensor's repeats. Torch refuses to write to a tensor with those."""
+    return tuple(slice(1 if stride == 0 else None) for stride in tensor.stride())
+
+
 class BorrowedTensor:
     def __init__(self, tensor: Tensor) -> None:
         self._tensor, self.original = tensor, tensor.detach().clone()
@@ -47,7 +52,7 @@ class BorrowedTensor:
         with torch.no_grad():
             if (self._tensor.shape, self._tensor.stride(), self._tensor.storage_offset()) != self._geometry:
                 self._tensor.as_strided_(*self._geometry)
-            distinct = tuple(slice(1 if step == 0 else None) for step in self._tensor.stride())
+            distinct = without_repeats(self._tensor)
             self._tensor[distinct].copy_(self.original[distinct])
 
 

@@ -70,9 +70,8 @@ class ReferenceRun:
         side, ours, theirs = self.side, self.side.settings, self._theirs
         given = [outputs.plain(one)[0] for one in side.instance.inputs.values() if one.is_floating_point()]
         given = [one.float() if one.itemsize == 1 else one for one in given if one.numel()]
-        mixes = (ours.dtype, ours.autocast) != (theirs.dtype, theirs.autocast)
-        names = [ours.rounding, theirs.rounding, theirs.dtype if theirs.dtype != ours.dtype else None]
-        dtypes = [dtype for dtype in map(torch_dtype, filter(None, names)) if dtype.is_floating_point]
+        mixes = ours.mixes_dtypes_with(theirs)
+        dtypes = [torch_dtype(name) for name in (ours.rounding, *theirs.rounding_beside(ours)) if name]
         return JudgeOptions(
             rounding=coarsest(dtypes) if dtypes else None,
             mixes_dtypes=mixes,

@@ -15,6 +15,7 @@ from benchmark.calls.cases import Case
 from benchmark.calls.tensor_spec import T
 from benchmark.calls.worker import inputs, outputs, values
 from benchmark.calls.worker.inputs import duplicate, memory_of
+from benchmark.calls.worker.lent import without_repeats
 from benchmark.calls.worker.mutation import geometry_of
 from benchmark.correctness.messages import Edit, OutputForm, Scenario, Training, Variation
 from benchmark.correctness.worker.distance import output_name
@@ -324,7 +325,7 @@ def _is_unchanged(tensor: Tensor, before: Tensor) -> bool:
 
 def _distinct(tensor: Tensor) -> Tensor:
     """Without the repetitions of an expanded one, which cannot be written to."""
-    return tensor.detach()[tuple(slice(1 if step == 0 else None) for step in tensor.stride())]
+    return tensor.detach()[without_repeats(tensor)]
 
 
 def _index(tensor: Tensor, step: int) -> tuple[int, ...]:
