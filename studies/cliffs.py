@@ -51,10 +51,10 @@ def rough_ratios() -> dict:
     cases = [case for case, size in zip(cases, largest, strict=True) if _ELEMENTS[0] <= size <= _ELEMENTS[1]]
     found = {}
     with Pool() as pool:
-        settings = pool.settle(Launch(), _SETTINGS).settings
+        settings = pool.resolve_settings(Launch(), _SETTINGS).settings
         for case in cases:
             with contextlib.suppress(RequestFailed):
-                proposed = pool.ask(pool.worker(Launch(), settings), Propose(case, settings, 0, []), _SECONDS)
+                proposed = pool.request(pool.worker(Launch(), settings), Propose(case, settings, 0, []), _SECONDS)
                 exact = [one for one in proposed.proposals if not (one.idea.lowers_precision or one.idea.changes)]
                 found[case.text] = case.op, min((one.rough_ratio for one in exact), default=1)
     return {"cases": len(cases), "ratios": found}

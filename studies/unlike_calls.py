@@ -35,7 +35,7 @@ def ratio(pool: Pool, job: Job, plan: Plan) -> float:
 def main() -> None:
     print(f"| over `{_A}` | pass | ratio, long slices | usual over long |\n|---|---|--:|--:|")
     with Pool() as pool:
-        settings = pool.settle(Launch(), Settings("cpu", threads=1)).settings
+        settings = pool.resolve_settings(Launch(), Settings("cpu", threads=1)).settings
         for text in _B:
             job = Job(tuple(Side(Case((parse_call(one),)), settings) for one in (_A, text)))
             for direction in PASSES:

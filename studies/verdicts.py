@@ -87,7 +87,7 @@ def in_one_process() -> Iterator[dict]:
     pairs = [(text, text, 1.0, draw.choice(["forward", "backward"])) for text in plain_calls()]
     pairs += [(a, b, 1.05, "forward") for a, b in zip(planted_calls(20), planted_calls(21), strict=True)]
     with Pool() as pool:
-        settings = pool.settle(launch, Settings("cpu", threads=1)).settings
+        settings = pool.resolve_settings(launch, Settings("cpu", threads=1)).settings
         for seed, (a, b, truth, direction) in enumerate(pairs):
             job = Job(tuple(Side(Case((parse_call(text),)), settings, launch) for text in (a, b)), Check.FIRST_SIDE)
             stages, start = ab.Stages(pool, replace(ab.SCREENING, passes=(direction,), seed=seed)), time.perf_counter()

@@ -40,7 +40,7 @@ def _build(program: Any, request: LoweringRequest, config: Mapping[str, Any]) ->
     }
     processor = torch.cuda.get_device_name(request.device) if request.device.startswith("cuda") else None
     machine = (toolchain.identity(), torch.backends.cpu.get_cpu_capability(), processor, torch.get_num_threads())
-    content = (exporting.content_of(program), settings, config, machine)
+    content = (exporting.cache_content(program), settings, config, machine)
     path, cached = store.fetch("aoti", content, "model.pt2", make)
     model = torch_private.inductor.aoti_load_package(str(path))
     return Lowered(model, exporting.inputs_of, options=inductor.in_force(config) | {"cpp_wrapper": True}, cached=cached)

@@ -99,7 +99,7 @@ def _for_all(function: Callable[..., Any], examples: Sequence[Arguments], dynami
     return program
 
 
-def content_of(program: ExportedProgram) -> tuple[Any, ...]:
+def cache_content(program: ExportedProgram) -> tuple[Any, ...]:
     """All that decides what a compiler makes of the program, weights included."""
     text = program.graph_module.print_readable(print_output=False, include_stride=True, include_device=True)
     weights = hashlib.sha256()

@@ -72,7 +72,7 @@ def _build(program: Any, settings: Mapping[str, Any]) -> Lowered:
         converted.save(path)
 
     versions = [str(torch.__version__), *(importlib.metadata.version(package) for package in _PACKAGES[1:])]
-    path, cached = store.fetch("onnx", (exporting.content_of(program), versions), "model.onnx", make)
+    path, cached = store.fetch("onnx", (exporting.cache_content(program), versions), "model.onnx", make)
     try:
         session = onnxruntime.InferenceSession(str(path), _session_options(settings), ["CPUExecutionProvider"])
     except Exception as error:

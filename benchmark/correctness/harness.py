@@ -85,7 +85,7 @@ class Harness:
 
     def ask_reference(self, request: Request[Reply]) -> Reply:
         try:
-            return self.pool.ask(
+            return self.pool.request(
                 self.pool.worker(self.launch, self.settings, "reference"), request, self.plan.limits.timeout
             )
         except RequestFailed as refusal:
@@ -102,7 +102,7 @@ class Harness:
         seconds = min(seconds, self.plan.limits.deadline - self.pool.clock())
         self._has_built = True
         try:
-            return self.pool.ask(
+            return self.pool.request(
                 self.pool.worker(self.candidate_launch, self.candidate_settings, "candidate"), request, seconds
             )
         except RequestFailed as refusal:

@@ -285,7 +285,7 @@ class ProblemMatch(Match):
 
     def start(self, pool: Pool, launch: Launch, device: str) -> None:
         most = _FITTING if device == "cpu" else _FITTING_DEVICE
-        self._plan = partial(pool.plan, launch)
+        self._plan = partial(pool.query, launch)
         self._own, self.sizes, self._of_inputs, _ = self._plan(FitProblem(self.reference, most, [*self._set]))
         self.small = self._fitted(self.sizes, _FITTING_SMALL).fitted
         singles: list[list[Hashable]] = [[name] for name in self._of_inputs if self.sizes[name] > 1]

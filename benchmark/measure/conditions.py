@@ -59,7 +59,7 @@ def adapt(link: JobWorkers, sides: Sequence[int], weight_sets: int | None = None
         wanted = value_sets if record.side.settings.inputs == "fresh" else 1
         copies = weight_sets or _weight_sets(record)
         if own.heap.maps_blocks or wanted > 1 or copies > 1:
-            link.ask(side, requests.Adapt(link.slot(side), own.heap.maps_blocks, wanted, copies))
+            link.ask(side, requests.AdaptPass(link.slot(side), own.heap.maps_blocks, wanted, copies))
         if own.behaviour and own.behaviour.value_sets > 1:
             record.note(Flag.FRESH_VALUES)
 

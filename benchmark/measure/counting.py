@@ -14,7 +14,7 @@ from benchmark.measure import perf_events
 from benchmark.measure.jobs import Counted, Measurement, SideRecord
 from benchmark.measure.plan import Plan
 from benchmark.process import callgrind, requests
-from benchmark.process.messages import Counts, Failure
+from benchmark.process.messages import Failure, InstructionCounts
 from benchmark.process.pool import Pool
 from benchmark.process.processes import RequestFailed
 from benchmark.process.requests import Reply
@@ -53,7 +53,7 @@ def count_all(
         yield [measurement]
 
 
-def per_call(counts: Counts) -> Counted:
+def per_call(counts: InstructionCounts) -> Counted:
     """From the least sample."""
 
     def read(one: int | bytes) -> Counter[str]:
@@ -77,7 +77,7 @@ def _count(pool: Pool, record: SideRecord, direction: str, plan: Plan) -> None:
     limit = max(plan.limits.timeout * _SLOWER, plan.limits.compile_timeout if is_heavy else 0)
 
     def ask(request: requests.Request[Reply]) -> Reply:
-        return pool.ask(worker, request, min(limit, plan.limits.deadline - pool.clock()))
+        return pool.request(worker, request, min(limit, plan.limits.deadline - pool.clock()))
 
     try:
         if pool.clock() >= plan.limits.deadline:
@@ -85,7 +85,7 @@ def _count(pool: Pool, record: SideRecord, direction: str, plan: Plan) -> None:
         worker = pool.worker(_launch(record), side.settings, "heavy" if is_heavy else "counter")
         try:
             ask(requests.Prepare(0, side.subject, side.settings, plan.seed, record.facts))
-            ask(requests.Open(0, direction))
+            ask(requests.OpenPass(0, direction))
             one.counted = per_call(ask(requests.CountInstructions(0)))
             ask(requests.Release())
         finally:

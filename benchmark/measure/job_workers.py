@@ -14,7 +14,7 @@ from benchmark.process.messages import Behaviour, Failure, Opened, Reaction, Sli
 from benchmark.process.nvml import IDLE
 from benchmark.process.pool import Pool
 from benchmark.process.processes import RequestFailed, Slot, Worker
-from benchmark.process.requests import ChangeValues, Examine, Open, Prepare, Release, Reply, Request, Time
+from benchmark.process.requests import ChangeValues, ExaminePass, OpenPass, Prepare, Release, Reply, Request, TimeSlices
 
 _PROFILER_SECONDS, _DEVICE_PROFILER_SECONDS, _PROFILER_CALLS = 8, 60, 40
 _RESTS = (0.05, 0.1, 0.2)  # seconds
@@ -74,13 +74,13 @@ class JobWorkers:
         assert self.direction is not None
         if slot.direction != self.direction:
             slot.direction = slot.behaviour = None
-            slot.opened, slot.direction = self.ask(side, Open(slot.number, self.direction)), self.direction
+            slot.opened, slot.direction = self.ask(side, OpenPass(slot.number, self.direction)), self.direction
         return slot.opened
 
     def examine(self, side: int, tries_values: bool) -> Behaviour:
         """A subject that a worker keeps from job to job is examined once."""
         slot = self._slots[side]
-        slot.behaviour = slot.behaviour or self.ask(side, Examine(slot.number, tries_values))
+        slot.behaviour = slot.behaviour or self.ask(side, ExaminePass(slot.number, tries_values))
         return slot.behaviour
 
     def time(self, turns: Sequence[SliceOrder]) -> list[Timing]:
@@ -88,7 +88,7 @@ class JobWorkers:
         timings = []
         for _, group in itertools.groupby(turns, key=lambda turn: self.workers[turn.slot]):
             together = list(group)
-            request = Time([turn._replace(slot=self.slot(turn.slot)) for turn in together])
+            request = TimeSlices([turn._replace(slot=self.slot(turn.slot)) for turn in together])
             timings += self._ask(list({turn.slot for turn in together}), request)
         return timings
 
@@ -117,7 +117,7 @@ class JobWorkers:
             for seconds in _RESTS if round_number in record.passes[str(self.direction)].disturbances.throttled else ():
                 state = self._pool.gpu_state(record.side.launch, record.side.settings)
                 if state and state.is_throttled and state.reasons != (IDLE,):
-                    self._pool.rest(seconds)
+                    self._pool.sleep(seconds)
 
     def can_afford(self, side: int, calls: int) -> bool:
         """What is optional is left out, rather than have it cost a slow case its row."""
@@ -137,7 +137,7 @@ class JobWorkers:
         ready = {worker: side for side, worker in self.workers.items() if worker.alive and not worker.is_answering}
         for worker, side in ready.items():
             with contextlib.suppress(RequestFailed):
-                modules = self._pool.ask(worker, Release(self._keeps_subjects), self._limits.timeout)
+                modules = self._pool.request(worker, Release(self._keeps_subjects), self._limits.timeout)
                 self._pool.note_imports(self.records[side].side.launch, modules)
             self._pool.note_sources(self.records[side].side.launch, worker)
             if not self._keeps_subjects:
@@ -156,7 +156,7 @@ class JobWorkers:
     def ask_if_able(self, side: int, request: Request[Reply]) -> Reply | None:
         """For what is no fault of the side's if it fails."""
         try:
-            return self._pool.ask(self.workers[side], request, self._limits.timeout)
+            return self._pool.request(self.workers[side], request, self._limits.timeout)
         except RequestFailed:
             if not self.workers[side].alive:
                 raise SideFailed from None
@@ -181,7 +181,7 @@ class JobWorkers:
         limits, records, start = self._limits, [self.records[side] for side in sides], self._pool.clock()
         if start >= limits.deadline:
             raise OutOfTime
-        compiles = isinstance(request, Open) and records[0].side.settings.backend != "eager"
+        compiles = isinstance(request, OpenPass) and records[0].side.settings.backend != "eager"
         # At most two shares, or one hung side of twenty would hold the run for twenty time-outs.
         limit = limits.compile_timeout if compiles else min(map(self.seconds_left, sides)) * min(len(sides), 2)
         limit = limit if patience is None else min(limit, patience)
@@ -189,7 +189,7 @@ class JobWorkers:
         seconds = min(limit, limits.deadline - start) if compiles or not self._keeps_subjects else limit
         worker = self.workers[sides[0]]
         try:
-            reply = self._pool.ask(worker, request, seconds)
+            reply = self._pool.request(worker, request, seconds)
         except RequestFailed as refusal:
             if refusal.failure.status == Status.TIMEOUT and seconds < limit:
                 raise OutOfTime from None
@@ -211,7 +211,7 @@ class JobWorkers:
         is_spent = failure.status == Status.TIMEOUT and not compiles
         if is_spent:
             reason = f"not done within {self._limits.timeout:g} s; raise --timeout"
-            if isinstance(request, Open) and not record.passes[request.direction].first_us:
+            if isinstance(request, OpenPass) and not record.passes[request.direction].first_us:
                 record.passes[request.direction].at_least_us = seconds * 1e6
                 reason = f"the first call had not returned after {seconds:.3g} s; raise --timeout"
             failure, record.seconds = failure._replace(reason=reason), self._limits.timeout

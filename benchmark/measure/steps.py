@@ -116,7 +116,7 @@ def _replay(
     order = _order([record.side.subject for record in records], share)
     patience = min(_PATIENCE_SECONDS, seconds_left / _REPLAYS / 2)
     request = requests.ReplayStep(slots, order, _REPLAY_SECONDS, limit_us, patience)
-    replayed = pool.ask(link.workers[0], request, min(seconds_left, plan.limits.timeout))
+    replayed = pool.request(link.workers[0], request, min(seconds_left, plan.limits.timeout))
     if replayed[0].timing.waiting >= CONTENDED and not records[0].is_oversubscribed:
         return []
     return [(timing.as_slice(number, number, len(times_us)), times_us[:_MOST_SINGLES]) for times_us, timing in replayed]

@@ -61,7 +61,7 @@ class Visits:
         wanted = best_times and sizing.visits_for(one.cost, self._plan.slices, best_times, self._speed.is_calm)
         if not wanted or record.side.settings.device != "cpu":  # a slice must be long beside the wait for a device
             return
-        held = link.ask(side, requests.Hold(slot, _peak_bytes(record))) if record.side.is_light else None
+        held = link.ask(side, requests.HoldPass(slot, _peak_bytes(record))) if record.side.is_light else None
         number = slot if held is None else held
         visited = _Visited(link, side, record, link.direction, number, held is not None, wanted, len(one.visits))
         if held is not None:

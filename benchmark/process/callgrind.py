@@ -42,7 +42,7 @@ def take_dump(folder: str, pid: int) -> bytes:
     return dump
 
 
-def total_of(dump: bytes) -> int:
+def total_instructions(dump: bytes) -> int:
     return int(dump[dump.rindex(b"totals:") :].split()[1])
 
 

@@ -35,7 +35,7 @@ class _LocalWorker(Worker):
         self.pid, self.alive, self.is_answering = os.getpid(), True, False
         self.slots, self.jobs = {}, set()
 
-    def ask(self, request: Request[Reply], seconds: float, on_one_core: bool = False) -> Reply:
+    def request(self, request: Request[Reply], seconds: float, on_one_core: bool = False) -> Reply:
         """Nothing can stop a call in this process, so there is no time-out."""
         assert self._answer is not None
         if isinstance(reply := self._answer(request), Failure):

@@ -177,7 +177,7 @@ class MemoryAndWorkCounts(NamedTuple):
     work: Work | None = None
 
 
-class Counts(NamedTuple):
+class InstructionCounts(NamedTuple):
     """Of instructions. Each is the hardware's number, or a dump of callgrind's."""
 
     calls: int  # in each sample
@@ -205,7 +205,7 @@ class Reaction(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sampling:
+class ProfileOptions:
     train: bool = False
     warmup: int = 2
     runs: int | None = None  # profiled steps; None: as many as fit

@@ -55,7 +55,7 @@ def fit_to_publish(launch: Launch, reason: str) -> str:
 
 class Pool:
     clock = staticmethod(time.monotonic)  # all of the scheduler's time
-    rest = staticmethod(time.sleep)
+    sleep = staticmethod(time.sleep)
     is_in_callers_process = False
 
     def __init__(self, objects: UserObjects | None = None, warn: Callable[[str], None] = lambda message: None) -> None:
@@ -102,20 +102,20 @@ class Pool:
         for server in itertools.chain(*self._servers.values()):
             server.wait()
 
-    def plan(self, launch: Launch, request: Request[Reply]) -> Reply:
+    def query(self, launch: Launch, request: Request[Reply]) -> Reply:
         """Asks a question that involves no timing. Whatever goes wrong is wrong usage."""
         try:
-            return self.ask(self._worker((_PLANNER, launch), launch, None), request)
+            return self.request(self._worker((_PLANNER, launch), launch, None), request)
         except RequestFailed as refusal:
             raise UsageError(refusal.failure.reason) from None
 
-    def settle(self, launch: Launch, settings: Settings) -> ResolvedSettings:
+    def resolve_settings(self, launch: Launch, settings: Settings) -> ResolvedSettings:
         """Threads that were not asked for are as many as there are cores free."""
-        settled = self.plan(launch, ResolveSettings(settings))
+        settled = self.query(launch, ResolveSettings(settings))
         threads = settled.settings.threads or 1
         if threads > 1 and settled.settings.device == "cpu" and (free := self._free_cores(threads)) < threads:
             if settings.threads is None:
-                settled = self.plan(launch, ResolveSettings(replace(settings, threads=max(free, 1))))
+                settled = self.query(launch, ResolveSettings(replace(settings, threads=max(free, 1))))
                 self._lowered.add(settled.settings.of_process)
                 self._warn(fewer_threads(max(free, 1), threads))
             else:
@@ -150,8 +150,8 @@ class Pool:
         if (key := (launch, settings.of_process)) not in self._page_fault_us:
             self._page_fault_us[key] = None
             with contextlib.suppress(RequestFailed, UsageError):
-                worker = self.worker(launch, replace(settings, device="cpu"), apart="page faults")
-                self._page_fault_us[key] = self.ask(worker, TimePageFault(limit_us))
+                worker = self.worker(launch, replace(settings, device="cpu"), group="page faults")
+                self._page_fault_us[key] = self.request(worker, TimePageFault(limit_us))
                 worker.close()
         return self._page_fault_us[key]
 
@@ -173,16 +173,16 @@ class Pool:
         if state is None or not (mhz := state.sm_mhz) or mhz >= self._warm_mhz.get(uuid, state.most_sm_mhz or 0):
             return
         for _ in range(_MOST_WARMINGS):
-            self.ask(worker, WarmUpDevice(str(settings.device), _WARMING_SECONDS))
+            self.request(worker, WarmUpDevice(str(settings.device), _WARMING_SECONDS))
             state = self.gpu_state(launch, settings)
             before, mhz = mhz, (state and state.sm_mhz) or 0
             if mhz <= before or mhz >= self._warm_mhz.get(uuid, math.inf):
                 break
         self._warm_mhz.setdefault(uuid, mhz)
 
-    def worker(self, launch: Launch, settings: Settings, apart: Hashable = 0) -> Worker:
-        """The worker for these settings. Callers that differ in `apart` get different processes."""
-        return self._worker((launch, settings.of_process, apart), launch, settings)
+    def worker(self, launch: Launch, settings: Settings, group: Hashable = 0) -> Worker:
+        """The worker for these settings. Callers that differ in `group` get different processes."""
+        return self._worker((launch, settings.of_process, group), launch, settings)
 
     def _worker(self, key: Hashable, launch: Launch, settings: Settings | None) -> Worker:
         if key in self._workers and self._workers[key].alive:
@@ -200,12 +200,14 @@ class Pool:
         folder = launch.folder or os.getcwd()
         start = self.clock()
         try:
-            self.ask(worker, Load(launch.load, objects, libraries(launch.preload), folder, launch.tree))
+            self.request(worker, Load(launch.load, objects, libraries(launch.preload), folder, launch.tree))
             if settings is not None:
-                self.ask(worker, ApplySettings(settings, launch.leaves_heap_alone))
+                self.request(worker, ApplySettings(settings, launch.leaves_heap_alone))
                 worker.device = settings.device
             if launch.tests:
-                self.ask(worker, StartTests(launch.tests, launch.tree.root if launch.tree and launch.folder else None))
+                self.request(
+                    worker, StartTests(launch.tests, launch.tree.root if launch.tree and launch.folder else None)
+                )
                 self._running_tests.append(worker)
         except RequestFailed as refusal:
             raise UsageError(refusal.failure.reason) from None
@@ -214,26 +216,26 @@ class Pool:
         self.loading_seconds = self.clock() - start
         return worker
 
-    def ask(self, worker: Worker, request: Request[Reply], seconds: float = START_SECONDS) -> Reply:
+    def request(self, worker: Worker, request: Request[Reply], seconds: float = START_SECONDS) -> Reply:
         """Raises Refused."""
         if worker is not self._running:
             if self._running is not None:
                 self._running.signal(signal.SIGSTOP)
             worker.signal(signal.SIGCONT)
             self._running = worker
-        return worker.ask(request, seconds, self.on_one_core)
+        return worker.request(request, seconds, self.on_one_core)
 
     def note_sources(self, launch: Launch, worker: Worker) -> None:
         if launch.tree and worker.alive and not worker.is_answering:
             with contextlib.suppress(RequestFailed):
-                self.sources[launch] = self.sources.get(launch, Sources()).joined(self.ask(worker, ListSources()))
+                self.sources[launch] = self.sources.get(launch, Sources()).joined(self.request(worker, ListSources()))
 
     def note_imports(self, launch: Launch, modules: Iterable[str]) -> None:
         self._imports.setdefault(launch.interpreter, {}).update(dict.fromkeys(modules))
 
-    def retire_worker_apart(self, apart: Hashable) -> None:
-        """End the workers that were asked for with this `apart`."""
-        for key in [key for key in self._workers if isinstance(key, tuple) and key[2:] == (apart,)]:
+    def retire_group(self, group: Hashable) -> None:
+        """End the workers that were asked for with this `group`."""
+        for key in [key for key in self._workers if isinstance(key, tuple) and key[2:] == (group,)]:
             self._workers.pop(key).close()
 
     def retire_workers(self) -> None:
@@ -241,7 +243,7 @@ class Pool:
             while self._running_tests:
                 if (worker := self._running_tests.pop()).alive and not worker.is_answering:
                     with contextlib.suppress(RequestFailed):
-                        self.ask(worker, EndTests(), _CLEANING_SECONDS)
+                        self.request(worker, EndTests(), _CLEANING_SECONDS)
         finally:
             while self._workers:
                 self._workers.popitem()[1].close()

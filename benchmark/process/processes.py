@@ -63,7 +63,7 @@ class Worker:
         self.jobs: set[int] = set()  # the numbers of those that it has served
         self._printed = 0  # bytes, before the case under way
 
-    def ask(self, request: Request[Reply], seconds: float, on_one_core: bool = False) -> Reply:
+    def request(self, request: Request[Reply], seconds: float, on_one_core: bool = False) -> Reply:
         if isinstance(request, Prepare):  # what other cases have printed says nothing of this one's end
             self._printed = os.fstat(self._log.fileno()).st_size
         try:

@@ -26,7 +26,7 @@ class Request(Generic[Reply]):
         dataclass(cls)
 
     @classmethod
-    def by(cls, answer: Callable[[Self], Reply]) -> dict[type, Callable[[Any], Any]]:
+    def handled_by(cls, answer: Callable[[Self], Reply]) -> dict[type, Callable[[Any], Any]]:
         """An entry for a worker's table of answers, made here so that its types are checked."""
         return {cls: answer}
 
@@ -120,22 +120,22 @@ class Prepare(Request[None]):
     is_private: bool = False  # its inputs' values will change, so it shares none with an earlier job
 
 
-class Open(Request[messages.Opened | None]):
+class OpenPass(Request[messages.Opened | None]):
     """Makes a pass ready and runs it once. None: the subject has no such pass."""
 
     slot: int
     direction: str
 
 
-class Examine(Request[messages.Behaviour]):
+class ExaminePass(Request[messages.Behaviour]):
     """Finds how the open pass uses the heap, and whether its time depends on its values."""
 
     slot: int
     tries_values: bool
 
 
-class Adapt(Request[None]):
-    """Sets the open pass up for what `Examine` has found, in this worker or an earlier one."""
+class AdaptPass(Request[None]):
+    """Sets the open pass up for what `ExaminePass` has found, in this worker or an earlier one."""
 
     slot: int
     maps_blocks: bool
@@ -159,8 +159,8 @@ class TimePageFault(Request[float]):
     limit_us: float
 
 
-class Time(Request[list[messages.Timing]]):
-    turns: Sequence[messages.SliceOrder]
+class TimeSlices(Request[list[messages.Timing]]):
+    slices: Sequence[messages.SliceOrder]
 
 
 class TimeSingly(Request[messages.SingleTimes]):
@@ -176,7 +176,7 @@ class TimeCpu(Request[tuple[float, float]]):
     calls: int
 
 
-class Hold(Request[int | None]):
+class HoldPass(Request[int | None]):
     """Keeps the open pass for as long as the worker lives, under the number of the reply. None: there is no room."""
 
     slot: int
@@ -203,7 +203,7 @@ class CountDetails(Request[messages.MemoryAndWorkCounts]):
     slot: int
 
 
-class CountInstructions(Request[messages.Counts]):
+class CountInstructions(Request[messages.InstructionCounts]):
     slot: int
 
 
@@ -263,7 +263,7 @@ class MeasurePeak(Request[float]):
 class ProfileModel(Request[messages.ModelProfile]):
     case: ModelCase
     settings: Settings
-    sampling: messages.Sampling
+    sampling: messages.ProfileOptions
 
 
 class CountRewrites(Request[dict[str, dict[str, int]]]):

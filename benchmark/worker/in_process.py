@@ -69,8 +69,8 @@ class CallersProcess:
             loading.load(source)
         slots = serve.Slots()
         table = serve.answers(slots) | {
-            **requests.ResolveSettings.by(lambda ask: self._settle(ask.settings)),
-            **requests.Release.by(lambda ask: slots.release_gently(ask.keep_slots)),
+            **requests.ResolveSettings.handled_by(lambda ask: self._settle(ask.settings)),
+            **requests.Release.handled_by(lambda ask: slots.release_gently(ask.keep_slots)),
         }
 
         @with_room_for_frames

@@ -86,54 +86,60 @@ def serve(channel: Channel) -> None:
 
 def answers(slots: Slots) -> Answers:
     return {
-        **requests.Load.by(_load),
-        **requests.ListSources.by(lambda ask: source_tree.new_sources()),
-        **requests.StartTests.by(lambda ask: _pytest_session().start(ask.paths, ask.checkout, slots.conversation)),
-        **requests.EndTests.by(lambda ask: None),
-        **requests.ListTests.by(lambda ask: _pytest_session().list_tests()),
-        **requests.FindUnknown.by(lambda ask: [*map(_why_unknown, ask.cases)]),
-        **requests.ResolveSettings.by(settle),
-        **requests.ApplySettings.by(lambda ask: process_state.enter(ask.settings, ask.leaves_heap_alone)),
-        **requests.WarmUpDevice.by(lambda ask: warm_up(ask.device, ask.seconds)),
-        **requests.SelectCases.by(lambda ask: selection.select(ask.selection, ask.dtype)),
-        **requests.IdentifyCases.by(_identify),
-        **requests.FindDomains.by(lambda ask: [[*map(resolve.domains, case.calls)] for case in ask.cases]),
-        **requests.ListRules.by(lambda ask: selection.describe_rules(ask.selection)),
-        **requests.ListUncovered.by(lambda ask: coverage.compare(coverage.installed_operators())),
-        **requests.Prepare.by(slots.prepare),
-        **requests.Open.by(slots.open),
-        **requests.Examine.by(lambda ask: behaviour.examine(slots[ask.slot], ask.tries_values)),
-        **requests.Adapt.by(lambda ask: slots[ask.slot].adapt(ask.maps_blocks, ask.value_sets, ask.weight_sets)),
-        **requests.ReplayStep.by(slots.replay_step),
-        **requests.TimePageFault.by(lambda ask: heap.page_fault_us(ask.limit_us)),
-        **requests.Time.by(lambda ask: timer.time_slices([(slots[turn.slot].workload, turn) for turn in ask.turns])),
-        **requests.TimeSingly.by(lambda ask: slots[ask.slot].workload.time_singly(ask.calls, ask.untimed)),
-        **requests.TimeCpu.by(lambda ask: timer.time_cpu(slots[ask.slot].workload, ask.calls)),
-        **requests.Hold.by(lambda ask: slots.held.add(slots[ask.slot], ask.made_bytes)),
-        **requests.Visit.by(slots.visit),
-        **requests.Profile.by(lambda ask: profiling.trace(slots[ask.slot].workload, ask.calls)),
-        **requests.CountDetails.by(slots.details),
-        **requests.CountInstructions.by(lambda ask: instructions.count(slots[ask.slot].workload)),
-        **requests.ChangeValues.by(slots.change_values),
-        **requests.PackOutputs.by(lambda ask: outputs.pack(slots[ask.slot].outputs())),
-        **requests.CompareOutputs.by(slots.difference),
-        **requests.IsRepeatable.by(slots.is_repeatable),
-        **requests.CheckAccuracy.by(lambda ask: slots[ask.slot].error()),
-        **requests.ListFlags.by(lambda ask: slots[ask.slot].flags()),
-        **requests.Release.by(slots.release),
-        **requests.MeasurePeak.by(lambda ask: peaks.measure(ask.settings, ask.peak, ask.may_profile)),
-        **requests.ProfileModel.by(lambda ask: steps.profile_model(ask.case, ask.settings, ask.sampling)),
-        **requests.CountRewrites.by(lambda ask: count_rewrites(ask.case, ask.settings, ask.seed)),
-        **requests.ListNodes.by(lambda ask: capture.nodes_of(ask.origin)),
-        **requests.SaveRange.by(lambda ask: save_range(ask.origin, ask.span, ask.path)),
+        **requests.Load.handled_by(_load),
+        **requests.ListSources.handled_by(lambda ask: source_tree.new_sources()),
+        **requests.StartTests.handled_by(
+            lambda ask: _pytest_session().start(ask.paths, ask.checkout, slots.conversation)
+        ),
+        **requests.EndTests.handled_by(lambda ask: None),
+        **requests.ListTests.handled_by(lambda ask: _pytest_session().list_tests()),
+        **requests.FindUnknown.handled_by(lambda ask: [*map(_why_unknown, ask.cases)]),
+        **requests.ResolveSettings.handled_by(settle),
+        **requests.ApplySettings.handled_by(lambda ask: process_state.enter(ask.settings, ask.leaves_heap_alone)),
+        **requests.WarmUpDevice.handled_by(lambda ask: warm_up(ask.device, ask.seconds)),
+        **requests.SelectCases.handled_by(lambda ask: selection.select(ask.selection, ask.dtype)),
+        **requests.IdentifyCases.handled_by(_identify),
+        **requests.FindDomains.handled_by(lambda ask: [[*map(resolve.domains, case.calls)] for case in ask.cases]),
+        **requests.ListRules.handled_by(lambda ask: selection.describe_rules(ask.selection)),
+        **requests.ListUncovered.handled_by(lambda ask: coverage.compare(coverage.installed_operators())),
+        **requests.Prepare.handled_by(slots.prepare),
+        **requests.OpenPass.handled_by(slots.open),
+        **requests.ExaminePass.handled_by(lambda ask: behaviour.examine(slots[ask.slot], ask.tries_values)),
+        **requests.AdaptPass.handled_by(
+            lambda ask: slots[ask.slot].adapt(ask.maps_blocks, ask.value_sets, ask.weight_sets)
+        ),
+        **requests.ReplayStep.handled_by(slots.replay_step),
+        **requests.TimePageFault.handled_by(lambda ask: heap.page_fault_us(ask.limit_us)),
+        **requests.TimeSlices.handled_by(
+            lambda ask: timer.time_slices([(slots[turn.slot].workload, turn) for turn in ask.slices])
+        ),
+        **requests.TimeSingly.handled_by(lambda ask: slots[ask.slot].workload.time_singly(ask.calls, ask.untimed)),
+        **requests.TimeCpu.handled_by(lambda ask: timer.time_cpu(slots[ask.slot].workload, ask.calls)),
+        **requests.HoldPass.handled_by(lambda ask: slots.held.add(slots[ask.slot], ask.made_bytes)),
+        **requests.Visit.handled_by(slots.visit),
+        **requests.Profile.handled_by(lambda ask: profiling.trace(slots[ask.slot].workload, ask.calls)),
+        **requests.CountDetails.handled_by(slots.details),
+        **requests.CountInstructions.handled_by(lambda ask: instructions.count(slots[ask.slot].workload)),
+        **requests.ChangeValues.handled_by(slots.change_values),
+        **requests.PackOutputs.handled_by(lambda ask: outputs.pack(slots[ask.slot].outputs())),
+        **requests.CompareOutputs.handled_by(slots.difference),
+        **requests.IsRepeatable.handled_by(slots.is_repeatable),
+        **requests.CheckAccuracy.handled_by(lambda ask: slots[ask.slot].error()),
+        **requests.ListFlags.handled_by(lambda ask: slots[ask.slot].flags()),
+        **requests.Release.handled_by(slots.release),
+        **requests.MeasurePeak.handled_by(lambda ask: peaks.measure(ask.settings, ask.peak, ask.may_profile)),
+        **requests.ProfileModel.handled_by(lambda ask: steps.profile_model(ask.case, ask.settings, ask.sampling)),
+        **requests.CountRewrites.handled_by(lambda ask: count_rewrites(ask.case, ask.settings, ask.seed)),
+        **requests.ListNodes.handled_by(lambda ask: capture.nodes_of(ask.origin)),
+        **requests.SaveRange.handled_by(lambda ask: save_range(ask.origin, ask.span, ask.path)),
         **Verifier().answers(),
-        **AuditRewriteRules.by(lambda ask: audit([*ask.spellings, *USER_REWRITE_RULES], ask.settings)),
-        **Propose.by(lambda ask: propose(ask.case, ask.settings, ask.seed, _spellings(ask.spellings))),
-        **SurveyStep.by(lambda ask: survey(ask.case, ask.settings, ask.seed, _spellings(ask.spellings))),
-        **ListUserRungs.by(lambda ask: list(USER_RUNGS)),
-        **FindTinyCase.by(lambda ask: planning.tiny_case(ask.wanted, ask.settings)),
-        **GrowCase.by(lambda ask: planning.sizes(ask.case, ask.settings)),
-        **ProfileRung.by(lambda ask: planning.table(ask.case, ask.settings)),
+        **AuditRewriteRules.handled_by(lambda ask: audit([*ask.spellings, *USER_REWRITE_RULES], ask.settings)),
+        **Propose.handled_by(lambda ask: propose(ask.case, ask.settings, ask.seed, _spellings(ask.spellings))),
+        **SurveyStep.handled_by(lambda ask: survey(ask.case, ask.settings, ask.seed, _spellings(ask.spellings))),
+        **ListUserRungs.handled_by(lambda ask: list(USER_RUNGS)),
+        **FindTinyCase.handled_by(lambda ask: planning.tiny_case(ask.wanted, ask.settings)),
+        **GrowCase.handled_by(lambda ask: planning.sizes(ask.case, ask.settings)),
+        **ProfileRung.handled_by(lambda ask: planning.table(ask.case, ask.settings)),
     }
 
 
@@ -217,7 +223,7 @@ class Slots(dict[int, Subject]):
         if isinstance(subject := self[ask.slot], TestSubject):
             _pytest_session().run_test(subject)
 
-    def open(self, ask: requests.Open) -> Opened | None:
+    def open(self, ask: requests.OpenPass) -> Opened | None:
         self.opening = self[ask.slot]
         opened = self.opening.open(ask.direction)
         if opened and self.opening.device.wait:
@@ -257,7 +263,7 @@ class Slots(dict[int, Subject]):
     def release(self, ask: requests.Release) -> list[str]:
         if not ask.keep_slots:
             self.clear()
-            heap.HEAP.suit(maps_blocks=False)
+            heap.HEAP.prepare_for(maps_blocks=False)
             backends.forget()
             gc.collect()
             gc.freeze()  # what a case imported need not be searched again

@@ -17,7 +17,7 @@ from benchmark.commands.advise.worker.faster import edited
 from benchmark.commands.advise.worker.module_calls import ModuleTrace
 from benchmark.commands.advise.worker.tracing import name_of
 from benchmark.models.cases import ModelCase
-from benchmark.models.worker.models import model_of
+from benchmark.models.worker.models import shared_model
 from benchmark.process.worker import loading
 from benchmark.rules.rewrites import REWRITE_RULES
 
@@ -31,7 +31,7 @@ def surveyed():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(surveying, "_LEAST_SHARE", 0)
         patch.setitem(loading.MODULES, "slow_model", loading.import_file(Path("examples/slow_model.py")))
-        model = model_of(CASE, SETTINGS, 0)
+        model = shared_model(CASE, SETTINGS, 0)
         for norm in (one for one in model.module.modules() if isinstance(one, nn.BatchNorm2d)):
             norm.running_mean.normal_(), norm.running_var.uniform_(0.5, 2)
         yield surveying.survey(CASE, SETTINGS, 0, REWRITE_RULES), model

@@ -98,7 +98,7 @@ def linear_graph(seed):
 
 
 def test_the_cache_tells_graphs_apart_by_their_weights():
-    contents = [exporting.content_of(linear_graph(seed)[0]) for seed in (0, 0, 1)]
+    contents = [exporting.cache_content(linear_graph(seed)[0]) for seed in (0, 0, 1)]
     assert contents[0] == contents[1] != contents[2]
 
 

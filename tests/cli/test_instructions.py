@@ -10,7 +10,7 @@ from benchmark.measure import counting, perf_events
 from benchmark.measure.worker import instructions
 from benchmark.measure.worker.timer import Workload
 from benchmark.process import callgrind
-from benchmark.process.messages import Counts
+from benchmark.process.messages import InstructionCounts
 from benchmark.process.worker.devices import Device
 from benchmark.results.public import Results
 from benchmark.results.result import Result
@@ -49,12 +49,12 @@ def not_under_valgrind(x):
 
 def test_a_dump_gives_each_functions_own_count_without_the_allocators():
     assert callgrind.own_counts(DUMP) == {"sinh_kernel": 800, "unnamed code in libtorch_cpu": 40}
-    assert callgrind.total_of(DUMP) == 9840
+    assert callgrind.total_instructions(DUMP) == 9840
 
 
 def test_a_count_is_of_one_call_in_the_least_sample_without_the_loop():
     empty = b"fn=sinh_kernel\n0 400\n"
-    counted = counting.per_call(Counts(4, [DUMP.replace(b"700", b"900"), DUMP], empty))
+    counted = counting.per_call(InstructionCounts(4, [DUMP.replace(b"700", b"900"), DUMP], empty))
     assert counted == (110, "callgrind", {"sinh_kernel": 100, "unnamed code in libtorch_cpu": 10})
 
 

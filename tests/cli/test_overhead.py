@@ -123,7 +123,7 @@ def test_a_preloaded_allocator_is_in_force_and_on_record(opperf):
 
 def test_a_library_that_the_loader_ignores_is_refused():
     with Pool() as pool, pytest.raises(UsageError, match=r"cannot preload libnowhere\.so"):
-        pool.settle(Launch(preload="libnowhere.so"), Settings("cpu"))
+        pool.resolve_settings(Launch(preload="libnowhere.so"), Settings("cpu"))
 
 
 @pytest.mark.parametrize(

@@ -17,9 +17,9 @@ from benchmark.process import pool
 from benchmark.process.messages import (
     Behaviour,
     CaseFacts,
-    Counts,
     Difference,
     Failure,
+    InstructionCounts,
     MemoryAndWorkCounts,
     Opened,
     Profiled,
@@ -94,7 +94,7 @@ class FakeWorker:
     def close(self):
         self.alive = False
 
-    def ask(self, request, seconds, on_one_core):
+    def request(self, request, seconds, on_one_core):
         assert self.alive and not self.paused
         assert all(other.paused for other in self.machine.workers if other.alive and other is not self)
         self.seconds, self.is_awake = seconds, False
@@ -155,7 +155,7 @@ class FakeWorker:
         self.machine.prepared[key] += 1
         self.machine.now += 0.01
 
-    def Open(self, slot, direction):
+    def OpenPass(self, slot, direction):
         self.held[slot].direction, self.held[slot].requests = direction, -1
         first_us = self._visit(self.held[slot]).call_us
         self.machine.now += first_us / 1e6
@@ -172,17 +172,17 @@ class FakeWorker:
         time_us, faults = calls * visit.call_us + pauses * pause_us, calls * visit.page_faults
         return Timing(time_us, visit.reference_us, faults, visit.waiting, visit.cycles_us, faults * visit.is_growing)
 
-    def Examine(self, slot, tries_values):
+    def ExaminePass(self, slot, tries_values):
         held, known = self.held[slot], self.machine.behaviours
         found = known.get((held.op, held.backend)) or known.get(held.op, Behaviour(call_us=10))
         return found if tries_values else found._replace(value_sets=1)
 
-    def Adapt(self, slot, maps_blocks, value_sets, weight_sets):
+    def AdaptPass(self, slot, maps_blocks, value_sets, weight_sets):
         self.held[slot].value_sets, self.held[slot].weight_sets = value_sets, weight_sets
 
-    def Time(self, turns):
+    def TimeSlices(self, slices):
         timings = []
-        for turn in turns:
+        for turn in slices:
             self.is_awake |= turn.untimed > 0 or turn.calls > 10
             visit = self._visit(held := self.held[turn.slot], returns_memory=turn.returns_memory)
             self.machine.timed.append((self, held.op, turn))
@@ -201,7 +201,7 @@ class FakeWorker:
         visits = [(self.held[slot], self._visit(self.held[slot], is_in_step=True), count) for slot, count in counts]
         return [Replayed([visit.call_us] * count, self._timing(held, visit, count)) for held, visit, count in visits]
 
-    def Hold(self, slot, made_bytes):
+    def HoldPass(self, slot, made_bytes):
         if len(self.kept) >= self.machine.room:
             return None
         self.kept.append(copy.copy(self.held[slot]))
@@ -245,7 +245,7 @@ class FakeWorker:
     ChangeValues = lambda self, slots, **request: [None] * len(slots)  # noqa: E731
     TimePageFault = lambda self, limit_us: 2.0  # noqa: E731
     ListFlags = lambda self, slot: []  # noqa: E731
-    CountInstructions = lambda self, slot: Counts(1, [700], 0)  # noqa: E731
+    CountInstructions = lambda self, slot: InstructionCounts(1, [700], 0)  # noqa: E731
     CountDetails = lambda self, slot: self.machine.details  # noqa: E731
     Profile = lambda self, slot, calls: self.machine.profiled  # noqa: E731
 
@@ -257,5 +257,5 @@ def machine(monkeypatch):
     monkeypatch.setattr(pool, "free_cores", lambda wanted: min(wanted, made.free_cores))
     monkeypatch.setattr(run_command, "PLAN", PLAN)
     monkeypatch.setattr(pool.Pool, "clock", staticmethod(lambda: made.now))
-    monkeypatch.setattr(pool.Pool, "rest", staticmethod(lambda seconds: setattr(made, "now", made.now + seconds)))
+    monkeypatch.setattr(pool.Pool, "sleep", staticmethod(lambda seconds: setattr(made, "now", made.now + seconds)))
     return made

@@ -64,7 +64,7 @@ def measure(monkeypatch):
 
     def measure(link, device=None):
         with open_pool(link, UserObjects(), [], [], print) as pool:
-            settings = pool.settle(Launch(), Settings(device)).settings
+            settings = pool.resolve_settings(Launch(), Settings(device)).settings
             jobs = [Job((Side(case, settings),)) for case in cases_of(["relu(T([n]))"], {"n": range(40)}, {})]
             done = measure_all(pool, jobs, Plan())
         assert sorted(one.number for one in done) == list(range(40))

@@ -78,7 +78,7 @@ def test_no_worker_times_anything_once_it_has_profiled_or_lives_beside_another(m
     run("a()", "b()")
     profilers = [worker.requests for worker in machine.workers if "Profile" in worker.requests]
     later = {request for requests in profilers for request in requests[requests.index("Profile") :]}
-    assert len(profilers) >= 5 and not later & {"Time", "TimeSingly", "TimeCpu", "Visit"}
+    assert len(profilers) >= 5 and not later & {"TimeSlices", "TimeSingly", "TimeCpu", "Visit"}
     assert {len(workers) for workers in alive} == {1}  # a GPU in exclusive mode has room for one
 
 

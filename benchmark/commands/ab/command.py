@@ -184,7 +184,9 @@ class Ab(CompileOptions, CountOptions, VerdictOptions, TestOptions):
         settled = []
         for variant, name in zip(self._variants, (self.base, WORKING_TREE), strict=True):
             try:
-                settled.append([pool.settle(variant.launch, variant.applied_to(one)).settings for one in self.asked])
+                settled.append(
+                    [pool.resolve_settings(variant.launch, variant.applied_to(one)).settings for one in self.asked]
+                )
             except UsageError as error:
                 raise UsageError(f"in {name}: {error}" if self.base else error) from None
         return list(dict.fromkeys(zip(*settled, strict=True)))

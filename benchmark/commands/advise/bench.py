@@ -56,13 +56,13 @@ class ProposalBench:
     def settings_of(self, proposal: Proposal) -> Settings:
         changed = replace(self.settings, **dict(proposal.idea.changes))
         changed = replace(changed, switches=joined(self.settings.switches, changed.switches))
-        return changed if changed == self.settings else self.pool.settle(self.launch, changed).settings
+        return changed if changed == self.settings else self.pool.resolve_settings(self.launch, changed).settings
 
     def _launch_of(self, proposal: Proposal) -> Launch:
         if SuggestionKind.ALLOCATOR not in proposal.idea.kinds:
             return self.launch
         launch = replace(self.launch, env=proposal.idea.variables, preload=proposal.idea.preload)
-        self.pool.settle(launch, self.settings)
+        self.pool.resolve_settings(launch, self.settings)
         return launch
 
     def _jobs(self, case: Case, proposals: Sequence[Proposal], checks: bool) -> list[Job]:

@@ -106,7 +106,7 @@ def _avoid_page_faults(
 def _proposed(bench: ProposalBench, case: Case, is_inner: bool) -> Proposed:
     """Raises Refused."""
     request = Propose(case, bench.settings, bench.plan.seed, USER_REWRITE_RULES)
-    found = bench.pool.ask(
+    found = bench.pool.request(
         bench.pool.worker(bench.launch, bench.settings, "proposer"), request, bench.plan.limits.timeout
     )
     return replace(found, proposals=[one for one in found.proposals if not (is_inner and one.idea.is_like_autocast)])

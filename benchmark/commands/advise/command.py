@@ -95,7 +95,7 @@ class Advise(CompileOptions, CaseOptions):
         is_open_ended = self.calls and not is_model(self.calls[0])
         end = Pool.clock() + (self.budget or (math.inf if is_open_ended else _BUDGET))
         with Pool(self.user_objects(), self.warn) as pool:
-            settings = pool.settle(self.launch, self.asked[0]).settings
+            settings = pool.resolve_settings(self.launch, self.asked[0]).settings
             self._require_like_device(settings)
             self._environment = result.add_environment(pool.environment(self.launch, settings))
             bench = ProposalBench(pool, self.launch, settings, self.plan(SCREENING).until(end))
@@ -129,7 +129,7 @@ class Advise(CompileOptions, CaseOptions):
                 AuditRewriteRules(bench.settings, USER_REWRITE_RULES),
             )
             try:
-                faults = bench.pool.ask(worker, request, self.timeout)
+                faults = bench.pool.request(worker, request, self.timeout)
             except RequestFailed as refusal:
                 faults = [f"your spellings could not be tried on their examples: {refusal.failure.reason}"]
             self._result.header["notes"] += [f"Warning: {public_text(fault)}" for fault in faults]
@@ -137,7 +137,7 @@ class Advise(CompileOptions, CaseOptions):
     def _survey(self, bench: ProposalBench, case: Case, is_needed: bool) -> Survey | None:
         request = SurveyStep(case, bench.settings, self.seed, USER_REWRITE_RULES)
         try:
-            survey = bench.pool.ask(bench.pool.worker(self.launch, bench.settings), request, self.compile_timeout)
+            survey = bench.pool.request(bench.pool.worker(self.launch, bench.settings), request, self.compile_timeout)
         except RequestFailed as refusal:
             if is_needed:
                 raise UsageError(f"{case.text}: {public_text(refusal.failure.reason)}") from None

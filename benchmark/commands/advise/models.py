@@ -54,7 +54,7 @@ class ModelSearch:
         if bench.settings.device != "cpu":
             return
         bench = replace(bench, launch=replace(bench.launch, leaves_heap_alone=True))
-        bench.pool.settle(bench.launch, bench.settings)
+        bench.pool.resolve_settings(bench.launch, bench.settings)
         if page_faults.fault_cost(bench, self.case).is_always_large:
             self.found.count(fixes := [*page_faults.allocator_fixes(bench, self.case)])
             self.found.gains += bench.confirm(self.case, fixes)

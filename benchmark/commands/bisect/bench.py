@@ -104,7 +104,7 @@ class RevisionBench:
         self.tell(revision)
         launch = self.revisions.launch(revision, side, self.workspace)
         try:
-            self.settings = pool.settle(launch, self.settings).settings
+            self.settings = pool.resolve_settings(launch, self.settings).settings
         except UsageError as error:
             raise Unbuilt(str(error).replace(f"{self.workspace / side}/", "")) from None
         if unbuilt := pool.sources.pop(launch, Sources()).unbuilt:

@@ -47,11 +47,11 @@ class Doctor(LoadOptions):
             Pool.clock() + self.budget - _ENDING_SECONDS,
         )
         with Pool() as pool:
-            usual = pool.settle(self.launch, Settings("cpu", threads=1))
+            usual = pool.resolve_settings(self.launch, Settings("cpu", threads=1))
             cores = usual.environment["cores"] or 1
             rows = [machine.other_work(cores), machine.quota(cores), *machine.clocks(), *machine.tools(usual.settings)]
             devices = [one.device for one in self.asked if one.device] or ["cpu", *usual.accelerators]
-            settled = [pool.settle(self.launch, Settings(device, threads=1)).settings for device in devices]
+            settled = [pool.resolve_settings(self.launch, Settings(device, threads=1)).settings for device in devices]
             with progress(self.progress_label("timing known answers"), len(settled)) as advance:
                 for settings in settled:
                     rows += self._timed(pool, settings)
@@ -101,7 +101,7 @@ class Doctor(LoadOptions):
         try:
             with Pool() as pool:
                 return answers.of_backend(
-                    pool, self.launch, pool.settle(self.launch, settings).settings, self._deadline
+                    pool, self.launch, pool.resolve_settings(self.launch, settings).settings, self._deadline
                 )
         except UsageError as error:
             return FindingRow(check=settings.backend, verdict=DoctorVerdict.FAIL, reason=str(error))

@@ -35,9 +35,9 @@ class List(CatalogueOptions):
     def execute(self) -> Result:
         with Pool(self.user_objects()) as pool:
             if self.uncovered:
-                gaps, counts = pool.plan(self.launch, ListUncovered())
+                gaps, counts = pool.query(self.launch, ListUncovered())
                 return Result("list", rows=gaps, header={"coverage": counts, "notes": [_COVERAGE.format_map(counts)]})
-            rules = pool.plan(self.launch, ListRules(self.selection))
+            rules = pool.query(self.launch, ListRules(self.selection))
         categories = {rule["category"]: [r for r in rules if r["category"] == rule["category"]] for rule in rules}
         cases = [{"case": case, "op": r["op"], "category": r["category"]} for r in rules for case in r["cases"]]
         by_category = [

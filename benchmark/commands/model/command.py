@@ -13,7 +13,7 @@ from benchmark.commands.shared.destination import Destination
 from benchmark.commands.shared.options import CountOptions, ModelOptions, SaveCasesOptions
 from benchmark.measure.jobs import Side
 from benchmark.models.cases import ModelCase
-from benchmark.process.messages import ModelProfile, Sampling
+from benchmark.process.messages import ModelProfile, ProfileOptions
 from benchmark.process.pool import Pool
 from benchmark.process.processes import RequestFailed
 from benchmark.process.requests import ProfileModel
@@ -78,7 +78,7 @@ class Model(CountOptions, SaveCasesOptions, ModelOptions):
     def execute(self) -> Result:
         cases = self.model_cases
         with Pool(self.user_objects(), self.warn) as pool:
-            settled = dict.fromkeys(pool.settle(self.launch, one).settings for one in self.asked)
+            settled = dict.fromkeys(pool.resolve_settings(self.launch, one).settings for one in self.asked)
             subjects = [Side(case, settings, self.launch) for settings in settled for case in cases]
             if not self.rewrite:
                 return self._profile(pool, subjects)
@@ -93,8 +93,8 @@ class Model(CountOptions, SaveCasesOptions, ModelOptions):
         from benchmark.commands.model.rows import add_profile
         from benchmark.dumps.saved_cases import SavedCases  # these import NumPy, which --help need not
 
-        warmup = Sampling.warmup if self.warmup is None else self.warmup
-        sampling = Sampling(self.train, warmup, self.runs, self.seed, save_cases=self.save_cases is not None)
+        warmup = ProfileOptions.warmup if self.warmup is None else self.warmup
+        sampling = ProfileOptions(self.train, warmup, self.runs, self.seed, save_cases=self.save_cases is not None)
         result = Result("model", header={"by": None if self.by == "op" else self.by, "models": []})
         saved = SavedCases()
         with progress(self.progress_label("profiling"), len(subjects)) as advance:
@@ -113,14 +113,14 @@ class Model(CountOptions, SaveCasesOptions, ModelOptions):
                 result.header["notes"] = [f"{plural(lost, 'call')} could not be saved; the file of cases says why."]
         return result
 
-    def _take(self, pool: Pool, side: Side, sampling: Sampling) -> ModelProfile:
+    def _take(self, pool: Pool, side: Side, sampling: ProfileOptions) -> ModelProfile:
         """Profile the model in a process of its own, whose heap is as in any program."""
         case = side.subject
         assert isinstance(case, ModelCase)
         pool.retire_workers()
         worker = pool.worker(replace(side.launch, leaves_heap_alone=True), side.settings)
         try:
-            return pool.ask(worker, ProfileModel(case, side.settings, sampling), self.timeout)
+            return pool.request(worker, ProfileModel(case, side.settings, sampling), self.timeout)
         except RequestFailed as refusal:
             failure = refusal.failure
         if failure.status == Status.TIMEOUT:

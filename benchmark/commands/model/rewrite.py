@@ -44,7 +44,7 @@ def compare_rewrites(
         whole = RewriteCase(
             op=case.op, name=case.name, fixed=case.fixed, rewrites=names, is_from_python=case.is_from_python
         )
-        counts = pool.plan(side.launch, CountRewrites(whole, side.settings, plan.seed))
+        counts = pool.query(side.launch, CountRewrites(whole, side.settings, plan.seed))
         parts = [replace(whole, part=name) for name in names if any(counts[name].values())]
         rows = _measured(pool, side, [*parts, whole], plan, shows_progress) if parts else []
         result.add_environment(pool.environment(side.launch, side.settings))

@@ -75,18 +75,18 @@ class Overhead(CompileOptions, PreloadOptions):
         wanted = [op if "(" not in op else cases_of([op], {}, {})[0] for op in self.ops or OPS]
         result = Result("overhead", header={"created": now(), "notes": []})
         with Pool(self.user_objects(), self.warn) as pool:
-            # Not `pool.settle`, after which no import of one worker would be kept for the next, on the CPU either.
-            settled = dict.fromkeys(pool.plan(launch, requests.ResolveSettings(one)).settings for one in asked)
-            hosts = dict.fromkeys(pool.settle(launch, _host(one)).settings for one in settled)
+            # After `pool.resolve_settings`, no import of one worker would be kept for the next, on the CPU either.
+            settled = dict.fromkeys(pool.query(launch, requests.ResolveSettings(one)).settings for one in asked)
+            hosts = dict.fromkeys(pool.resolve_settings(launch, _host(one)).settings for one in settled)
             devices = [one for one in settled if one.device != "cpu"]
-            chosen = self.chosen(pool.plan(launch, ListUserRungs()), bool(devices))
-            cases = {host: dict.fromkeys(pool.plan(launch, FindTinyCase(op, host)) for op in wanted) for host in hosts}
+            chosen = self.chosen(pool.query(launch, ListUserRungs()), bool(devices))
+            cases = {host: dict.fromkeys(pool.query(launch, FindTinyCase(op, host)) for op in wanted) for host in hosts}
             ladders = _Ladders(pool, self, result)
             on_cpu = [name for name in chosen if name != DEVICE]
             ladders.measure([(case, host) for host in hosts for case in cases[host]], on_cpu)
             if DEVICE in chosen:
                 pool.retire_interpreters()  # what they have imported may have touched a GPU's driver
-                devices = [pool.settle(launch, one).settings for one in devices]
+                devices = [pool.resolve_settings(launch, one).settings for one in devices]
                 ladders.measure([(case, one) for one in devices for case in cases[_host(one)]], [PLAIN, DEVICE])
         result.rows = [as_json(row) for rows in ladders.rows.values() for row in rows]
         return result
@@ -163,7 +163,7 @@ class _Ladders:
     def _ask(self, what: str, case: Case, request: requests.Request[Reply]) -> Reply | None:
         """For what adds to a row, and must not cost the run."""
         try:
-            return self.pool.plan(self.launch, request)
+            return self.pool.query(self.launch, request)
         except UsageError as error:
             self.result.header["notes"].append(public_text(f"No {what} for {case.text}: {error}"))
             return None

@@ -126,7 +126,7 @@ class Run(CompileOptions, CountOptions, PassOptions, PreloadOptions, CaseOptions
             pool.start([self.launch], plan.rounds.layouts)
             if plan.probe(OperatorTimes):
                 importlib.import_module("benchmark.dumps.windows")  # while the worker is busy importing torch
-            settled = list(dict.fromkeys(pool.settle(self.launch, one).settings for one in asked))
+            settled = list(dict.fromkeys(pool.resolve_settings(self.launch, one).settings for one in asked))
             jobs = self.share_of(self._jobs(pool, settled))
             if len(jobs) > _LONG and self.runs is None and not self.budget:  # each costs the seconds of an import
                 plan = plan.with_rounds(layouts=plan.rounds.count)

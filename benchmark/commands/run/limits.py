@@ -63,7 +63,7 @@ class Limits:
                 name: self._peak(pool, start, measurement, record, peak) for name, peak in wanted.items()
             }
             one.peaks = Peaks(**found) if all(found.values()) else None
-        pool.retire_worker_apart("peaks")
+        pool.retire_group("peaks")
 
     def _peak(self, pool: Pool, start: float, measurement: Measurement, record: SideRecord, peak: Peak) -> float | None:
         tf32 = switches_in(record.side.settings.switches).get("tf32")
@@ -79,8 +79,8 @@ class Limits:
         if (is_due or not known.tries) and (seconds := min(_SECONDS, self._deadline - pool.clock())) > 0:
             with contextlib.suppress(RequestFailed, UsageError):
                 # An accelerator's worker has done its timing, and another would take seconds to start.
-                worker = pool.worker(launch, settings, apart="peaks" if settings.device == "cpu" else 0)
-                value = pool.ask(worker, MeasurePeak(settings, peak), seconds)
+                worker = pool.worker(launch, settings, group="peaks" if settings.device == "cpu" else 0)
+                value = pool.request(worker, MeasurePeak(settings, peak), seconds)
                 known.value = (min if peak.limit == Limit.OVERHEAD else max)(value, known.value or value)
             known.tries, known.tried_at = known.tries + 1, pool.clock()
         if known.value:

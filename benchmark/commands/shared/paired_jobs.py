@@ -51,7 +51,7 @@ def jobs_of(
 def _cases_of_either(pool: Pool, wanted: CaseOptions, a: Launch, b: Launch, settings: Settings) -> list[Case]:
     """Return the cases of two versions of some code. Only one that neither has is wrong usage."""
     if given := wanted.given_cases(settings):
-        is_unknown = pool.plan(b, FindUnknown(given))
+        is_unknown = pool.query(b, FindUnknown(given))
         of_b = wanted.identify(pool, b, [case for case, why in zip(given, is_unknown, strict=True) if not why])
         return of_b + wanted.identify(pool, a, [case for case, why in zip(given, is_unknown, strict=True) if why])
     of_a: list[Case] = []
@@ -67,7 +67,7 @@ def _cases_of_either(pool: Pool, wanted: CaseOptions, a: Launch, b: Launch, sett
 
 
 def _unknown(pool: Pool, launch: Launch, cases: Sequence[Case]) -> set[str]:
-    return {case.text for case, why in zip(cases, pool.plan(launch, FindUnknown(cases)), strict=True) if why}
+    return {case.text for case, why in zip(cases, pool.query(launch, FindUnknown(cases)), strict=True) if why}
 
 
 def _require_converted(cases: Sequence[Case]) -> None:
@@ -107,14 +107,14 @@ def _pairs_of_calls(pool: Pool, wanted: CaseOptions, a: Launch, b: Launch) -> li
     """Each call with the first, at every swept value."""
     cases = wanted.named_cases(together=True)
     each = len(cases) // len(wanted.calls)
-    own, others = pool.plan(a, IdentifyCases(cases[:each])), pool.plan(b, IdentifyCases(cases[each:]))
+    own, others = pool.query(a, IdentifyCases(cases[:each])), pool.query(b, IdentifyCases(cases[each:]))
     first = [case for case in own for _ in wanted.calls[1:]]
     second = [case for place in range(each) for case in others[place::each]]
     return on_equal_values(pool, first, second, a, b)
 
 
 def on_equal_values(pool: Pool, first: list[Case], second: list[Case], a: Launch, b: Launch) -> list[tuple[Case, Case]]:
-    domains = zip(pool.plan(a, FindDomains(first)), pool.plan(b, FindDomains(second)), strict=True)
+    domains = zip(pool.query(a, FindDomains(first)), pool.query(b, FindDomains(second)), strict=True)
     return [_aligned(x, y, *both) for x, y, both in zip(first, second, domains, strict=True)]
 
 

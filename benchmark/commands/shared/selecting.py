@@ -135,7 +135,7 @@ class CaseOptions(SweepOptions, CatalogueOptions):
 
     def find(self, pool: Pool, launch: Launch, settings: Settings) -> list[Case]:
         if self.is_catalogue:
-            found = pool.plan(launch, SelectCases(self.selection, settings.dtype))
+            found = pool.query(launch, SelectCases(self.selection, settings.dtype))
             return [self.objects.marked(case, USER_RULES) for case in found] if USER_RULES else found
         return self.identify(pool, launch, self.given_cases(settings))
 
@@ -146,7 +146,7 @@ class CaseOptions(SweepOptions, CatalogueOptions):
     def identify(self, pool: Pool, launch: Launch, given: Sequence[Case]) -> list[Case]:
         """Return the cases under their canonical names, each once."""
         merged: dict[str, Case] = {}
-        for case in pool.plan(launch, IdentifyCases(given, self.selection)):
+        for case in pool.query(launch, IdentifyCases(given, self.selection)):
             earlier = merged.get(case.text)
             merged[case.text] = (
                 replace(case, count=earlier.count + (case.count or 0)) if earlier and earlier.count else case

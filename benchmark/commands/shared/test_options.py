@@ -75,6 +75,6 @@ class TestOptions(MetricOptions, CaseOptions):
     def find(self, pool: Pool, launch: Launch, settings: Settings) -> list[Case]:
         if not self.pytest:
             return super().find(pool, launch, settings)
-        if not (tests := pool.plan(launch, ListTests())):
+        if not (tests := pool.query(launch, ListTests())):
             raise UsageError(f"no test in {', '.join(self.pytest)} uses the fixture benchmark or benchmark_op")
         return tests

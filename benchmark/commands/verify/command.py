@@ -149,9 +149,9 @@ class Verify(CompileOptions, PassOptions, CatalogueOptions):
         asked = variant.applied_to(replace(self.asked[0], backend=backend))
         if may_interpret and asked.device in (None, "cpu"):
             launch = replace(variant.launch, env=(_INTERPRET, *variant.launch.env))
-            if (settled := pool.settle(launch, asked).settings).device == "cpu":
+            if (settled := pool.resolve_settings(launch, asked).settings).device == "cpu":
                 return launch, settled
-        return variant.launch, pool.settle(variant.launch, asked).settings
+        return variant.launch, pool.resolve_settings(variant.launch, asked).settings
 
     def execute(self) -> Result:
         result = Result("verify", header={"created": now(), "complete": False})
@@ -215,10 +215,10 @@ class Verify(CompileOptions, PassOptions, CatalogueOptions):
             return
         named = [self.objects.marked(case, USER_RULES) for case in self._named]
         each = len(named) // max(len(self.calls), 1)
-        references = pool.plan(
+        references = pool.query(
             launch, IdentifyCases(named[:each]) if named else SelectCases(self.selection, settings.dtype)
         )
-        candidates = pool.plan(candidate_launch, IdentifyCases(named[each:])) if named[each:] else []
+        candidates = pool.query(candidate_launch, IdentifyCases(named[each:])) if named[each:] else []
         backends = [one for one, other in self._theirs.items() if other != self._ours or candidates]
         for place, reference in enumerate(references):
             for candidate in candidates[place::each] if candidates else [reference]:

@@ -48,20 +48,20 @@ class Cluster(Pool):
     def start(self, launches: Iterable[Launch], layouts: int = 1) -> None:
         """Each machine starts its interpreters when it is first asked."""
 
-    def plan(self, launch: Launch, request: Request[Reply]) -> Reply:
+    def query(self, launch: Launch, request: Request[Reply]) -> Reply:
         for _ in range(_MOST_LOSSES):
-            for answer in self.remotes.ask(self.remotes.present()[:1], RemotePool.plan, launch, request).values():
+            for answer in self.remotes.ask(self.remotes.present()[:1], RemotePool.query, launch, request).values():
                 if isinstance(answer, Exception):
                     raise UsageError(describe(answer))
                 return answer
         raise UsageError(f"{_MOST_LOSSES} Dask workers in a row were lost while the cases were listed")
 
-    def settle(self, launch: Launch, settings: Settings) -> ResolvedSettings:
+    def resolve_settings(self, launch: Launch, settings: Settings) -> ResolvedSettings:
         """Fixes the device: by default a GPU, if any machine has one. Each machine keeps its own other defaults."""
         found: dict[DaskWorker, Any] = {}
         while not found:
             for remote, answer in self.remotes.ask(
-                self.remotes.present(), RemotePool.settle, [(launch, settings)]
+                self.remotes.present(), RemotePool.resolve_settings, [(launch, settings)]
             ).items():
                 if isinstance(answer, Exception):
                     self.remotes.leave_out(remote, answer)
@@ -112,7 +112,7 @@ class _Dispatch:
     def _employ(self, remote: DaskWorker, present: list[DaskWorker]) -> None:
         if not remote.settled:  # for which it imports torch, and that would show in a neighbour's times on a CPU
             if not any(remote.disturbs(other) and not other.gpus for other in self.away):
-                self.remotes.send(remote, RemotePool.settle, self.cluster.asked)
+                self.remotes.send(remote, RemotePool.resolve_settings, self.cluster.asked)
             return
         busy = [other for other in present if other.future is not None and (other.settled or not remote.gpus)]
         if any(map(remote.disturbs, busy)):

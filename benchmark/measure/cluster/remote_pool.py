@@ -133,14 +133,14 @@ class RemotePool:
     def _here(self, launch: Launch) -> Launch:
         return replace(self._files.unpacked(launch, Path(self._folder.name)), unset=self._unset)
 
-    def plan(self, launch: Launch, request: Request[Reply]) -> Reply:
+    def query(self, launch: Launch, request: Request[Reply]) -> Reply:
         with _locked(self._machine, shared=True):
-            return self._pool.plan(self._here(launch), request)
+            return self._pool.query(self._here(launch), request)
 
-    def settle(self, asked: Sequence[tuple[Launch, Settings]]) -> list[ResolvedSettings]:
+    def resolve_settings(self, asked: Sequence[tuple[Launch, Settings]]) -> list[ResolvedSettings]:
         with _locked(self._machine, shared=True):
             self._pool.start(self._here(launch) for launch, _ in asked)
-            found = [self._pool.settle(self._here(launch), settings) for launch, settings in asked]
+            found = [self._pool.resolve_settings(self._here(launch), settings) for launch, settings in asked]
         return [one._replace(gpu=one.gpu and _digest(one.gpu)) for one in found]
 
     def measure(

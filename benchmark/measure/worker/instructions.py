@@ -12,7 +12,7 @@ from benchmark.base.worker import torch_private
 from benchmark.measure import perf_events
 from benchmark.measure.worker.timer import Workload
 from benchmark.process import callgrind
-from benchmark.process.messages import Counts
+from benchmark.process.messages import InstructionCounts
 
 _ENOUGH = 2**17  # instructions in a sample; what happens once in a loop is then lost in it
 _MOST_TURNS = 64
@@ -59,11 +59,11 @@ def _counter() -> _Callgrind | _Hardware:
     return _Callgrind(folder) if folder else _Hardware()
 
 
-def count(workload: Workload) -> Counts:
+def count(workload: Workload) -> InstructionCounts:
     """In a steady loop. Every choice in here follows from counts, so that it repeats."""
     with without_collection(), workload.mode():
         sample, loops = _sample(workload, turns := 1)
-        samples, first = [sample], max(sample if isinstance(sample, int) else callgrind.total_of(sample), 1)
+        samples, first = [sample], max(sample if isinstance(sample, int) else callgrind.total_instructions(sample), 1)
         if first < _LARGE:
             for burst in workload.bursts(min(_WARMING_TURNS, _LARGE // first) * workload.turns):
                 workload.loop(burst, int, None)
@@ -71,7 +71,7 @@ def count(workload: Workload) -> Counts:
             taken = [_sample(workload, turns) for _ in range(_SAMPLES)]
             samples, loops = [sample for sample, _ in taken], taken[0][1]
         empty = _counter().reading(sum(workload.loop((), _counter().clock, None) for _ in range(loops)))
-    return Counts(turns * workload.turns, samples, empty)
+    return InstructionCounts(turns * workload.turns, samples, empty)
 
 
 def _sample(workload: Workload, turns: int) -> tuple[int | bytes, int]:

@@ -51,7 +51,7 @@ class Workload:
 
     def bursts(self, calls: int, singly: bool = False) -> Iterator[Iterable[Frame]]:
         """Splits `calls` into runs of calls with nothing between them, and does the untimed work before each."""
-        heap.HEAP.suit(self.maps_blocks)
+        heap.HEAP.prepare_for(self.maps_blocks)
         count, singly = len(self.frames), singly or self.cold
         if self.restore is None and not singly:
             yield itertools.repeat(self.frames[0], calls) if count == 1 else self._cycle(calls)

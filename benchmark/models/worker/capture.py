@@ -44,14 +44,14 @@ def export(module: nn.Module, args: tuple[Any, ...]) -> ExportedProgram:
         return torch.export.export(_Flat(module, args), tensors)
 
 
-def graph_of(origin: Origin) -> NumberedGraph:
+def numbered_graph(origin: Origin) -> NumberedGraph:
     if not _held or _held[0][0] != origin:
         _held[:] = [(origin, NumberedGraph(_shared(origin) or _captured(origin)))]
     return _held[0][1]
 
 
 def nodes_of(origin: Origin) -> list[NodeSummary]:
-    if not (nodes := graph_of(origin).describe()):
+    if not (nodes := numbered_graph(origin).describe()):
         raise UsageError(f"{origin.model} calls no operator")
     return nodes
 

@@ -63,7 +63,7 @@ class LoadedModel:
 _shared: weakref.WeakValueDictionary[str, LoadedModel] = weakref.WeakValueDictionary()
 
 
-def model_of(case: ModelCase, settings: Settings, seed: int) -> LoadedModel:
+def shared_model(case: ModelCase, settings: Settings, seed: int) -> LoadedModel:
     assert settings.device is not None
     request = case.name, case.turns, settings.device, settings.dtype, seed
     model = _shared.get(repr(request))
@@ -73,7 +73,7 @@ def model_of(case: ModelCase, settings: Settings, seed: int) -> LoadedModel:
     return model
 
 
-def weights_of(module: nn.Module) -> list[Tensor]:
+def trainable_weights(module: nn.Module) -> list[Tensor]:
     return [weight for weight in module.parameters() if weight.requires_grad]
 
 

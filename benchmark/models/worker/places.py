@@ -40,7 +40,7 @@ def _file_name(path: str) -> str | None:
     )
 
 
-def is_ours_or_torchs(frame: FrameType) -> bool:
+def is_library_frame(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith((*_LIBRARIES, "<opperf>", "<eval_with_key"))
 
 
@@ -54,12 +54,12 @@ def users_frame() -> FrameType | None:
     return frame
 
 
-def line_of(frame: FrameType) -> str:
+def source_line(frame: FrameType) -> str:
     file = _file_name(frame.f_code.co_filename)
     return f"{frame.f_code.co_qualname if file == _NAMELESS else file}:{frame.f_lineno}"
 
 
-class Places:
+class PlaceTracker:
     """`names` are those of the model's modules, by id."""
 
     def __init__(self, names: Mapping[int, str], leaves_marks: bool = True) -> None:
@@ -98,7 +98,7 @@ class Places:
         if event == "return":
             self._stack.pop()
         elif _file_name(frame.f_code.co_filename):
-            self._stack[-1] = self._stack[-1]._replace(line=line_of(frame))
+            self._stack[-1] = self._stack[-1]._replace(line=source_line(frame))
         if self._leaves_marks and self._stack[-1] != self._marked:
             self._marked = self._stack[-1]
             with profiler.record_function(f"{_MARK}{self._numbers.setdefault(self._marked, len(self._numbers))}"):

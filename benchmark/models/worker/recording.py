@@ -71,7 +71,7 @@ class _Recorder(torch_private.TorchDispatchMode):
         try:
             if func.namespace == "opperf" or operators.find(str(func)) is None:
                 raise UsageError("a file of cases cannot name this operator")
-            writer = Writer(tensors, [self._needs_grad(tensor) for tensor in tensors])
+            writer = ArgumentWriter(tensors, [self._needs_grad(tensor) for tensor in tensors])
             names = [parameter.name for parameter in torch_private.schema_of(func).arguments]
             call = Call(
                 str(func),
@@ -92,7 +92,7 @@ def _with_first_gradient(call: Call) -> Call:
     return with_tensors(call, [first._with(grad=True), *others])
 
 
-class Writer:
+class ArgumentWriter:
     """Writes the arguments of one call."""
 
     def __init__(self, tensors: Sequence[Tensor], grads: Sequence[bool]) -> None:

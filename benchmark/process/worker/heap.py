@@ -107,7 +107,7 @@ class _Heap:
         _libc().mallopt(_M_MMAP_THRESHOLD, MAPPED_BYTES)
         _libc().mallopt(_M_TRIM_THRESHOLD, _NEVER)
 
-    def suit(self, maps_blocks: bool) -> None:
+    def prepare_for(self, maps_blocks: bool) -> None:
         """Get ready for a call that allocates blocks of 32 MB or more, or for one that does not."""
         if not self.is_steered or maps_blocks == self._maps_blocks:
             return
@@ -122,7 +122,7 @@ class _Heap:
     @contextlib.contextmanager
     def mapping_from(self, size: int) -> Iterator[None]:
         """Within this, the heap starts with no free pages, and each block of at least `size` bytes is mapped."""
-        self.suit(maps_blocks=False)
+        self.prepare_for(maps_blocks=False)
         return_pages()
         _libc().mallopt(_M_MMAP_THRESHOLD, size)
         self._fill_areas(size)

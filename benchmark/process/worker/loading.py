@@ -30,7 +30,7 @@ def receive(user_objects: UserObjects) -> None:
     sys.path += [entry for entry in user_objects.path if entry not in sys.path]
     TENSORS.update(user_objects.tensors)
     for name, data in user_objects.rules.items():
-        tampering.remember()
+        tampering.remember_originals()
         try:
             USER_RULES[name] = pickle.loads(data)
         except Exception as error:
@@ -46,7 +46,7 @@ def load(source: str) -> None:
     path, is_file = Path(source), is_code_file(source)
     if is_file and not path.is_file():
         raise UsageError(f"cannot load {source}: no such file")
-    tampering.remember()
+    tampering.remember_originals()
     try:
         if not is_file:
             sys.path += [] if os.getcwd() in sys.path else [os.getcwd()]

@@ -30,7 +30,7 @@ def _places() -> dict[str, Any]:
 
 
 @cache
-def remember() -> dict[str, tuple[Any, dict[str, Any]]]:
+def remember_originals() -> dict[str, tuple[Any, dict[str, Any]]]:
     """Before the first of a user's code runs."""
     return {name: (place, dict(vars(place))) for name, place in _places().items()}
 
@@ -41,9 +41,9 @@ def _is_torchs_own(function: Any) -> bool:
     return code is not None and code.co_filename.startswith(_TORCH_FOLDER)
 
 
-def found() -> str | None:
+def find_replacements() -> str | None:
     replaced = []
-    for name, (place, before) in remember().items():
+    for name, (place, before) in remember_originals().items():
         for key, now in vars(place).items():
             inherited = next((vars(one)[key] for one in getattr(place, "__mro__", ())[1:] if key in vars(one)), None)
             was = before.get(key, inherited)
@@ -72,5 +72,5 @@ def watching_settings() -> Iterator[None]:
     _left_changed.update({name: None for name, value in _settings().items() if value != before[name]})
 
 
-def left_changed() -> str | None:
+def find_changed_settings() -> str | None:
     return f"a call leaves changed {' and '.join(_left_changed)}" if _left_changed else None

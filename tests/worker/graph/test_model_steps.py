@@ -18,7 +18,7 @@ from benchmark.measure.worker.subjects.call import CallSubject
 from benchmark.measure.worker.subjects.model import ModelSubject
 from benchmark.models.cases import ModelCase
 from benchmark.models.worker.recording import record_calls
-from benchmark.process.messages import ModelProfile, OperatorCall, Place, Sampling, StepTrace
+from benchmark.process.messages import ModelProfile, OperatorCall, Place, ProfileOptions, StepTrace
 from benchmark.process.worker import loading
 
 
@@ -33,7 +33,7 @@ def nets():
 
 
 def profile(name, **options):
-    return profile_model(ModelCase(name=name), settings(), Sampling(runs=2, **options))
+    return profile_model(ModelCase(name=name), settings(), ProfileOptions(runs=2, **options))
 
 
 def calls(rows, direction):

@@ -15,7 +15,7 @@ from torch import Tensor, fx, nn
 from benchmark.base.worker import torch_private
 from benchmark.base.worker.torch_private import pytree
 from benchmark.commands.advise.worker.tracing import FunctionTrace
-from benchmark.models.worker.places import is_ours_or_torchs
+from benchmark.models.worker.places import is_library_frame
 from benchmark.process import module_state
 from benchmark.process.worker.devices import Device
 
@@ -93,9 +93,9 @@ class ModuleTrace(FunctionTrace):
         is_plumbing = self._is_recording or frame.f_globals is vars(contextlib)
         if event == "c_call" and self._stack and not is_plumbing:
             home = function.__module__ or type(function.__self__).__module__
-            is_harmless = home.partition(".")[0] in _HARMLESS_MODULES or is_ours_or_torchs(frame)
+            is_harmless = home.partition(".")[0] in _HARMLESS_MODULES or is_library_frame(frame)
             is_read = function.__name__ in _ESCAPES and (
-                isinstance(function.__self__, Tensor) or not is_ours_or_torchs(frame)
+                isinstance(function.__self__, Tensor) or not is_library_frame(frame)
             )
             if is_read or not is_harmless:
                 self._object(f"it calls {function.__name__}()")

@@ -18,7 +18,7 @@ from benchmark.calls.tree import Call, Index, Let, Named
 from benchmark.calls.worker import operators
 from benchmark.commands.advise.messages import CallSite, Idea
 from benchmark.commands.advise.worker.tracing import arguments_of, is_operator, name_of
-from benchmark.models.worker.recording import Writer
+from benchmark.models.worker.recording import ArgumentWriter
 from benchmark.models.worker.rewrite.editor import Editor
 from benchmark.rules.rewrites import TENSOR_NAMES
 
@@ -62,7 +62,7 @@ class Subgraph:
         found = {}
         for number, node in enumerate(self.inputs):
             name, tensor = TENSOR_NAMES[number] if number < len(TENSOR_NAMES) else f"x{number}", node.meta["val"]
-            found[node] = Let(name, Writer([tensor], [True]).value(tensor, name))
+            found[node] = Let(name, ArgumentWriter([tensor], [True]).value(tensor, name))
         return found
 
     @property
@@ -98,7 +98,7 @@ class Subgraph:
             if isinstance(value, list | tuple):
                 return [*map(visit, value)]
             if not isinstance(value, fx.Node):
-                return Writer([], []).value(value, "")
+                return ArgumentWriter([], []).value(value, "")
             if value not in known:
                 made = (spell or call_of)(value, visit(value.args), {k: visit(v) for k, v in value.kwargs.items()})
                 uses = sum(torch_private.pytree.tree_leaves((u.args, u.kwargs)).count(value) for u in value.users)

@@ -30,7 +30,7 @@ from benchmark.commands.advise.worker.subgraphs import Subgraph, is_view
 from benchmark.commands.advise.worker.tracing import FunctionTrace, is_operator, name_of, place_of
 from benchmark.commands.advise.worker.trying import Original
 from benchmark.models.cases import ModelCase
-from benchmark.models.worker.models import model_of, module_names
+from benchmark.models.worker.models import module_names, shared_model
 from benchmark.models.worker.rewrite.editor import Editor
 from benchmark.process.messages import CaseFacts
 from benchmark.process.worker.devices import device_for
@@ -108,7 +108,7 @@ def _step(
 ) -> tuple[Callable[[], Any], list[Tensor], dict[int, str], nn.Module] | None:
     """Return what runs it, its inputs, the names of its modules, and the one whose calls are followed."""
     if isinstance(case, ModelCase):
-        model = model_of(case, settings, seed)
+        model = shared_model(case, settings, seed)
         return (
             lambda: model.module(*model.bind(0, model.inputs[0])),
             model.inputs[0],

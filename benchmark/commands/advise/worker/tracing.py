@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from benchmark.base.worker import torch_private
 from benchmark.base.worker.torch_private import OpOverload, pytree, tree_tensors
-from benchmark.models.worker.places import Places
+from benchmark.models.worker.places import PlaceTracker
 from benchmark.models.worker.recording import IGNORED_NAMESPACES
 from benchmark.process.messages import Place
 from benchmark.process.worker.devices import Device
@@ -41,7 +41,7 @@ class FunctionTrace(torch_private.EagerDispatchMode):
         super().__init__()
         self.graph, self.constants = fx.Graph(), dict[str, Tensor]()
         self.spent_us = 0.0
-        self._device, self._places = device, Places(module_names or {}, leaves_marks=False)
+        self._device, self._places = device, PlaceTracker(module_names or {}, leaves_marks=False)
         self._nodes: dict[int, fx.Node] = {}  # by the id of a tensor, which its node keeps alive
 
     def run(self, function: Callable[[], Any], inputs: Sequence[Tensor]) -> Any:

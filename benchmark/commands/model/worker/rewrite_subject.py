@@ -12,7 +12,7 @@ from benchmark.calls.worker import outputs
 from benchmark.correctness.worker.perturbations import Alteration, altered_tensors
 from benchmark.measure.worker.subjects.model import ModelSubject
 from benchmark.models.cases import RewriteCase
-from benchmark.models.worker.models import LoadedModel, model_of
+from benchmark.models.worker.models import LoadedModel, shared_model
 from benchmark.models.worker.rewrite.passes import GraphPart, Rewriting, capture, rewrite
 
 
@@ -20,7 +20,7 @@ class _Graphs:
     """All sides of one model's jobs. They share its weights and inputs."""
 
     def __init__(self, case: RewriteCase, settings: Settings, seed: int) -> None:
-        self.model = model_of(case, settings, seed)
+        self.model = shared_model(case, settings, seed)
         self.captured = capture(self.model.module, self.model.fresh_frame())
         self.passes: dict[str, Rewriting] = rewrite(self.captured, case.rewrites)
         self._parts: dict[str, list[LoadedModel]] = {}

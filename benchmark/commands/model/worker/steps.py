@@ -25,10 +25,10 @@ from benchmark.dumps.records import ANNOTATION, CPP_DTYPES, OPERATOR, input_shap
 from benchmark.measure.worker import profiling
 from benchmark.measure.worker.timer import Workload
 from benchmark.models.cases import ModelCase
-from benchmark.models.worker.models import model_of, module_names, weights_of
-from benchmark.models.worker.places import Places
+from benchmark.models.worker.models import module_names, shared_model, trainable_weights
+from benchmark.models.worker.places import PlaceTracker
 from benchmark.models.worker.recording import record_calls
-from benchmark.process.messages import ModelProfile, OperatorCall, Place, Sampling, StepTrace
+from benchmark.process.messages import ModelProfile, OperatorCall, Place, ProfileOptions, StepTrace
 from benchmark.process.worker import heap, host, process_state
 from benchmark.process.worker.devices import device_for
 
@@ -39,7 +39,7 @@ _SAMPLING_US = 2e6
 _LEAST_TRACES, _MOST_TRACES = 5, 20
 
 
-def profile_model(case: ModelCase, settings: Settings, sampling: Sampling) -> ModelProfile:
+def profile_model(case: ModelCase, settings: Settings, sampling: ProfileOptions) -> ModelProfile:
     process_state.apply(settings, sampling.seed)
     try:
         return _profile(_Steps(case, settings, sampling), sampling)
@@ -50,7 +50,7 @@ def profile_model(case: ModelCase, settings: Settings, sampling: Sampling) -> Mo
         raise UsageError(f"{case.text} {fails}: {describe(error)}") from None
 
 
-def _profile(steps: _Steps, sampling: Sampling) -> ModelProfile:
+def _profile(steps: _Steps, sampling: ProfileOptions) -> ModelProfile:
     step_us = min(steps.workload.time(1) for _ in range(max(sampling.warmup, 1)))
     each = 1 if sampling.runs else min(math.ceil(_TRACE_US / max(step_us, 1)), _MOST_STEPS_A_TRACE)
     count = sampling.runs or min(max(int(_SAMPLING_US / max(step_us * each, 1)), _LEAST_TRACES), _MOST_TRACES)
@@ -93,9 +93,9 @@ def _operators(trace: StepTrace) -> list[str]:
 
 
 class _Steps:
-    def __init__(self, case: ModelCase, settings: Settings, sampling: Sampling) -> None:
+    def __init__(self, case: ModelCase, settings: Settings, sampling: ProfileOptions) -> None:
         assert settings.device is not None
-        self.model, self.seed = model_of(case, settings, sampling.seed), sampling.seed
+        self.model, self.seed = shared_model(case, settings, sampling.seed), sampling.seed
         self.device, self._casts = device_for(settings.device), settings.autocast is not None
         module = self.model.module
         mode = process_state.forward_mode(settings, "record" if sampling.train else settings.grad_mode)
@@ -111,7 +111,7 @@ class _Steps:
             self.workload.restore = self._renew
 
     def _training(self, case: ModelCase, result: Any) -> Callable[..., None]:
-        module, weights = self.model.module, weights_of(self.model.module)
+        module, weights = self.model.module, trainable_weights(self.model.module)
         roots, gradients = roots_of(result, self.seed)
         if not roots:
             raise UsageError(f"{case.text} cannot be trained: none of its outputs depends on a weight")
@@ -151,7 +151,7 @@ class _Steps:
     def trace(self, steps: int, shapes: bool) -> StepTrace:
         workload, frames = self.workload, self._frames(steps)
         session = profiling.session(self.device, record_shapes=shapes)
-        places = Places(module_names(self.model.module))
+        places = PlaceTracker(module_names(self.model.module))
         with without_collection(), workload.mode(), session, places.marking() if shapes else contextlib.nullcontext():
             workload.loop(frames, workload.clock, self.device.wait)
         assert session.kineto_results is not None

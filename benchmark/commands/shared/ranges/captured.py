@@ -67,7 +67,7 @@ class RangeOptions(CompileOptions, ModelOptions):
     def capture(self, threshold: float) -> Iterator[CapturedModel]:
         with tempfile.TemporaryDirectory(prefix="opperf-") as folder, Pool(self.user_objects(), self.warn) as pool:
             asked = [replace(self.asked[0], backend=name) for name in self.backend or ["eager"]]
-            sides = [pool.settle(self.launch, one).settings for one in asked]
+            sides = [pool.resolve_settings(self.launch, one).settings for one in asked]
             pool.retire_workers()
             pool.note_imports(self.launch, _IMPORTS)
             file = os.path.join(folder, "graph.pt2") if self.backend else None  # for the workers that follow

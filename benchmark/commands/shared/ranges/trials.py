@@ -66,7 +66,7 @@ class RangeTrials(dict[Span, RangeTrial]):
 
     def ask(self, request: Request[Reply]) -> Reply:
         """Of side A's worker, whatever the deadline. Raises Refused."""
-        return self.pool.ask(self.pool.worker(self.launch, self.sides[0]), request)
+        return self.pool.request(self.pool.worker(self.launch, self.sides[0]), request)
 
     def _sides_of(self, span: Span) -> tuple[Side, ...]:
         return tuple(Side(RangeCase((), origin=self.origin, span=span), one, self.launch) for one in self.sides)

@@ -87,7 +87,7 @@ def constants(path: str, changed: Mapping[str, Any]) -> dict[str, int]:
 def _solution(path: str, problem: str) -> ModuleType:
     """Once, since it may build an extension. It may use the problem's names, as in KernelBench."""
     extensions.build_apart(path)
-    tampering.remember()
+    tampering.remember_originals()
     given = {name: value for name, value in namespace(problem, {}).items() if not name.startswith("__")}
     module = loading.import_file(Path(path), given)
     if not hasattr(module, "ModelNew") and getattr(module, "Model", given["Model"]) is given["Model"]:

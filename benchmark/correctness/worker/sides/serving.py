@@ -32,20 +32,22 @@ class Verifier:
 
     def answers(self) -> dict[type, Callable[[Any], Any]]:
         return {
-            **requests.FitProblem.by(lambda ask: fitting.fit(ask.case, ask.elements, ask.pinned)),
-            **requests.BuildSide.by(self._build),
-            **requests.RunReference.by(self._expect),
-            **requests.RunCandidate.by(lambda ask: candidate.attempt(self.side, ask.scenario, ask.reference_info)),
-            **requests.JudgeAnswer.by(lambda ask: self.expected.judge(ask.answer)),
-            **requests.TryOffsets.by(_try_offsets),
-            **requests.FindKernelGaps.by(lambda ask: kernel_gaps.find(self.side, ask.gradients)),
-            **requests.RecordLayers.by(self._record_layers),
-            **requests.ProbeLayers.by(self._probe_layers),
-            **requests.JudgeLayers.by(lambda ask: self._layers.judge(ask.probe, ask.probed)),
-            **requests.GaugeStrength.by(self._gauge),
-            **requests.Observe.by(lambda ask: side_effects.observe(self.side, ask.side_effect)),
-            **requests.Draw.by(lambda ask: outputs.pack([draws.draw(self.side, self.side.seed + 1)])),
-            **requests.JudgeDraws.by(lambda ask: draws.difference(self.side, outputs.unpack(ask.draws)[0])),
+            **requests.FitProblem.handled_by(lambda ask: fitting.fit(ask.case, ask.elements, ask.pinned)),
+            **requests.BuildSide.handled_by(self._build),
+            **requests.RunReference.handled_by(self._expect),
+            **requests.RunCandidate.handled_by(
+                lambda ask: candidate.attempt(self.side, ask.scenario, ask.reference_info)
+            ),
+            **requests.JudgeAnswer.handled_by(lambda ask: self.expected.judge(ask.answer)),
+            **requests.TryOffsets.handled_by(_try_offsets),
+            **requests.FindKernelGaps.handled_by(lambda ask: kernel_gaps.find(self.side, ask.gradients)),
+            **requests.RecordLayers.handled_by(self._record_layers),
+            **requests.ProbeLayers.handled_by(self._probe_layers),
+            **requests.JudgeLayers.handled_by(lambda ask: self._layers.judge(ask.probe, ask.probed)),
+            **requests.GaugeStrength.handled_by(self._gauge),
+            **requests.Observe.handled_by(lambda ask: side_effects.observe(self.side, ask.side_effect)),
+            **requests.Draw.handled_by(lambda ask: outputs.pack([draws.draw(self.side, self.side.seed + 1)])),
+            **requests.JudgeDraws.handled_by(lambda ask: draws.difference(self.side, outputs.unpack(ask.draws)[0])),
         }
 
     def _build(self, ask: requests.BuildSide) -> BuiltSide:

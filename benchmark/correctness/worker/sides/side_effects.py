@@ -41,9 +41,9 @@ def prepare() -> None:
 
 def observe(side: SideRunner, side_effect: SideEffect) -> str | None:
     if side_effect is SideEffect.PATCHES:
-        return tampering.found()
+        return tampering.find_replacements()
     if side_effect is SideEffect.SETTINGS:
-        return tampering.left_changed()
+        return tampering.find_changed_settings()
     with side.restoring():
         return _reuse(side) if side_effect is SideEffect.REUSE else _unfinished(side)
 

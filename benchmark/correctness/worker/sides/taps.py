@@ -21,7 +21,7 @@ from benchmark.base.worker import torch_private
 from benchmark.base.worker.torch_private import pytree, tree_tensors
 from benchmark.correctness.messages import OperatorSite, call_name
 from benchmark.correctness.worker.perturbations import Alteration
-from benchmark.models.worker.places import line_of, users_frame
+from benchmark.models.worker.places import source_line, users_frame
 
 GRADIENT, OPERATOR = "gradient of ", "operator "  # what the names of such taps begin with
 
@@ -117,5 +117,5 @@ class Taps(TorchFunctionMode):
             is_custom = isinstance(first, FunctionCtx)
             name = f"{frame.f_code.co_qualname.rpartition('.')[0]}'s {name}" if frame and is_custom else name
             self.tensors[f"{OPERATOR}{len(self.operators)}"] = tree_tensors(result)[0].detach().to("cpu", copy=True)
-            self.operators.append(OperatorSite(name, line_of(frame) if frame else None, is_custom))
+            self.operators.append(OperatorSite(name, source_line(frame) if frame else None, is_custom))
         return result

@@ -14,7 +14,7 @@ from triton.runtime import interpreter
 from benchmark.base.errors import WrongAccess
 from benchmark.base.units import plural
 from benchmark.base.worker.torch_private import pytree
-from benchmark.models.worker.places import line_of, users_frame
+from benchmark.models.worker.places import source_line, users_frame
 
 # The builder's methods that touch memory, each with its verb and the places of its pointers and of its mask.
 ACCESSES = {
@@ -44,7 +44,7 @@ LAUNCH = _Launch([])
 
 def kernel_line() -> str:
     frame = users_frame()
-    return f"{frame.f_code.co_name} ({line_of(frame)})" if frame else "a kernel"
+    return f"{frame.f_code.co_name} ({source_line(frame)})" if frame else "a kernel"
 
 
 def tensors_in(names: list[str], args: Any, kwargs: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:

@@ -24,7 +24,7 @@ from benchmark.correctness.worker.perturbations import Alteration, altered_copy,
 from benchmark.measure.worker.subjects.base import Change, Subject
 from benchmark.models.cases import ModelCase
 from benchmark.models.worker import models
-from benchmark.models.worker.models import LoadedModel, model_of, weights_of
+from benchmark.models.worker.models import LoadedModel, shared_model, trainable_weights
 from benchmark.process.messages import CaseFacts, Difference, Opened
 
 
@@ -43,7 +43,7 @@ class ModelSubject(Subject[ModelCase]):
         return case
 
     def _load(self) -> LoadedModel:
-        return model_of(self.case, self.settings, self.seed)
+        return shared_model(self.case, self.settings, self.seed)
 
     def open(self, direction: str) -> Opened | None:
         self._begin(direction)
@@ -99,7 +99,7 @@ class ModelSubject(Subject[ModelCase]):
         self.workload = self._workload(self._function, loop, frames, mode=self.grad_mode, restore=restore)
 
     def _open_backward(self) -> bool:
-        weights = tuple(weights_of(self.model.module))
+        weights = tuple(trainable_weights(self.model.module))
         if not weights:
             return False
 
@@ -129,7 +129,7 @@ class ModelSubject(Subject[ModelCase]):
     def _actual(self, turn: int) -> list[Tensor]:
         with self._untimed():
             frame = self._converted(self.model.fresh_frame(turn))
-            return self._answers(self._function, weights_of(self.model.module), frame)
+            return self._answers(self._function, trainable_weights(self.model.module), frame)
 
     def outputs(self) -> list[Tensor]:
         return self._actual(0)
@@ -137,7 +137,7 @@ class ModelSubject(Subject[ModelCase]):
     def eager_outputs(self, alter: Alteration | None, turn: int = 0) -> list[Tensor]:
         self.model.rewind()
         module = altered_copy([self.model.module], self.model.module, alter) if alter else self.model.module
-        return self._answers(module, weights_of(module), altered_tensors(self.model.fresh_frame(turn), alter))
+        return self._answers(module, trainable_weights(module), altered_tensors(self.model.fresh_frame(turn), alter))
 
     def changes(self, variant: int, fixed: Sequence[int]) -> list[Change]:
         name, tensors = (

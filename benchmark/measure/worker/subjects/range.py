@@ -20,7 +20,7 @@ from benchmark.measure.worker.subjects.base import Lowering, Subject
 from benchmark.measure.worker.timer import Workload
 from benchmark.models.graph_summary import Span
 from benchmark.models.range_cases import ALONE, EMPTY, Origin, RangeCase
-from benchmark.models.worker.capture import graph_of
+from benchmark.models.worker.capture import numbered_graph
 from benchmark.models.worker.cut import Cut
 from benchmark.models.worker.numbered import Values
 from benchmark.process.messages import CaseFacts, Opened
@@ -40,7 +40,7 @@ class RangeSubject(Subject[RangeCase]):
 
     def __init__(self, case: RangeCase, settings: Settings, seed: int, facts: CaseFacts | None = None) -> None:
         super().__init__(case, settings, seed)
-        self.cut = cut = Cut(graph_of(case.origin), case.span)
+        self.cut = cut = Cut(numbered_graph(case.origin), case.span)
         self.examples = _examples(case, cut)
         self.facts.agreement = Agreement.SHAPE if cut.is_random else Agreement.VALUES
         self._token = (torch.ones(1, device=settings.device),) if case.span == EMPTY else None
@@ -110,4 +110,4 @@ def _next_to_nothing() -> fx.GraphModule:
 
 def save_range(origin: Origin, span: Span, path: str) -> None:
     os.makedirs(os.path.dirname(path), exist_ok=True)
-    Cut(graph_of(origin), span).save(path)
+    Cut(numbered_graph(origin), span).save(path)
