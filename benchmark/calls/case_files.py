@@ -16,7 +16,7 @@ from benchmark.calls.cases import MAX_CASES
 from benchmark.calls.parser import Lets, parse_call
 from benchmark.calls.reader import MAX_LENGTH
 from benchmark.calls.tensor_spec import T
-from benchmark.calls.tree import Call, is_nested, rebuild, tensors_of
+from benchmark.calls.tree import Call, has_only_functions, rebuild, tensors_of
 
 ORDER = "# order: "  # starts a comment that goes on with the numbers of calls, in the order of a step
 _PAGE_FAULTS = re.compile(r"#.*\bpage faults: (\d{1,7})\b")
@@ -90,7 +90,7 @@ def _listed(line: str, lets: Lets) -> tuple[Call, int | None]:
         if "*" not in match[0]:
             return parse_call(rest, lets=lets), int(match[1])
         with contextlib.suppress(UsageError):
-            if is_nested(call := parse_call(rest, lets=lets)):
+            if has_only_functions(call := parse_call(rest, lets=lets)):
                 return call, int(match[1])
     return parse_call(line, lets=lets), None
 

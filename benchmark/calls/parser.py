@@ -12,7 +12,7 @@ from typing import Any
 
 from benchmark.base.errors import UsageError, one_line
 from benchmark.calls.reader import MAX_LENGTH, Reader
-from benchmark.calls.tree import Call, is_nested
+from benchmark.calls.tree import Call, has_only_functions
 
 Lets = Sequence[tuple[str, str]]  # names and their texts
 Trees = list[tuple[str, ast.expr]]
@@ -43,7 +43,7 @@ def parse_rotation(text: str, variables: Mapping[str, Any], lets: Lets = ()) -> 
     if len(parts := _NESTED_TURN.split(text)) > 1:
         with contextlib.suppress(UsageError):
             calls = [parse_call(part, variables) for part in parts]
-            if all(is_nested(call) and call.op == calls[0].op for call in calls):
+            if all(has_only_functions(call) and call.op == calls[0].op for call in calls):
                 return calls
     return [parse_call(part, variables, lets) for part in _split(_TURN, text)]
 

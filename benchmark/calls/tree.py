@@ -137,7 +137,7 @@ def holds(node: Any, kind: Any) -> bool:
     return any(isinstance(item, kind) for item in walk(node))
 
 
-def is_nested(call: Call) -> bool:
+def has_only_functions(call: Call) -> bool:
     """It is spelt with functions alone."""
     return not call.lets and all(node.form is CallForm.FUNCTION for node in walk(call) if isinstance(node, Call))
 
@@ -170,7 +170,7 @@ def value_text(node: Any) -> str:
 
 def rotation_text(calls: Sequence[Call]) -> str:
     """Between other spellings than the nested one, a single bar would be Python's operator."""
-    return (" | " if len(calls) < 2 or all(map(is_nested, calls)) else " || ").join(map(str, calls))
+    return (" | " if len(calls) < 2 or all(map(has_only_functions, calls)) else " || ").join(map(str, calls))
 
 
 def _text(node: Any, seen: set[str], bare: bool = True) -> str:

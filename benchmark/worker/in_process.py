@@ -19,7 +19,7 @@ from torch import Tensor
 from benchmark.base.errors import UsageError
 from benchmark.base.settings import Settings
 from benchmark.calls.worker import prepared, set_up
-from benchmark.calls.worker.lent import BorrowedTensor, state_of
+from benchmark.calls.worker.borrowed import BorrowedTensor, tensors_held_by
 from benchmark.process import requests
 from benchmark.process.messages import ResolvedSettings
 from benchmark.process.worker import loading, process_state, switches
@@ -54,7 +54,7 @@ class CallersProcess:
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             stack.enter_context(process_state.left_to_users_code())
             lent = {name: BorrowedTensor(tensor) for name, tensor in self._tensors.items()}
-            for tensor in (*lent.values(), *map(BorrowedTensor, state_of(self._others))):
+            for tensor in (*lent.values(), *map(BorrowedTensor, tensors_held_by(self._others))):
                 stack.callback(tensor.give_back)
             stack.enter_context(patch.dict(loading.TENSORS, lent))
             stack.callback(_forget_rules, self._rules)

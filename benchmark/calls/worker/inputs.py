@@ -15,7 +15,7 @@ from benchmark.base.worker.torch_private import map_tensors_of_module
 from benchmark.calls.tensor_spec import SPARSE_LAYOUTS, T, storage_elements, strides_of
 from benchmark.calls.tree import Symbol
 from benchmark.calls.worker import operators, values
-from benchmark.calls.worker.lent import BorrowedTensor
+from benchmark.calls.worker.borrowed import BorrowedTensor
 from benchmark.process.worker.loading import TENSORS
 from benchmark.rules.domains import GENERATORS
 

@@ -10,7 +10,7 @@ from benchmark.base.dtypes import dtype_of
 from benchmark.base.settings import Settings
 from benchmark.calls.forms import CallForm
 from benchmark.calls.tensor_spec import T, Values, common_values
-from benchmark.calls.tree import Call, Named, Symbol, children, is_nested, rebuild, tensors_of, with_tensors
+from benchmark.calls.tree import Call, Named, Symbol, children, has_only_functions, rebuild, tensors_of, with_tensors
 from benchmark.calls.worker import operators
 from benchmark.rules.aten_domains import aten_domains
 from benchmark.rules.domains import ANY, WHOLE
@@ -20,7 +20,7 @@ _TYPED_BY_NUMBERS = ("arange", "full", "randint")
 
 def resolve(call: Call, settings: Settings) -> Call:
     specs = [filled(spec, domain, settings.dtype) for spec, domain in zip(tensors_of(call), domains(call), strict=True)]
-    as_typed = not is_nested(call)
+    as_typed = not has_only_functions(call)
     return rebuild(with_tensors(call, specs), lambda node: _fill_keywords(node, settings, as_typed))
 
 

@@ -16,7 +16,7 @@ import torch
 
 from benchmark.base.errors import UsageError, describe, missing_from_machine
 from benchmark.base.files import is_code_file
-from benchmark.calls.worker.lent import BorrowedTensor
+from benchmark.calls.worker.borrowed import BorrowedTensor
 from benchmark.process import module_state
 from benchmark.process.messages import UserObjects
 from benchmark.process.worker import tampering

@@ -19,7 +19,7 @@ from benchmark.base.garbage import without_collection
 from benchmark.base.settings import Settings
 from benchmark.calls.cases import Case
 from benchmark.calls.tensor_spec import T
-from benchmark.calls.tree import Call, is_nested, tensors_of, walk, with_tensors
+from benchmark.calls.tree import Call, has_only_functions, tensors_of, walk, with_tensors
 from benchmark.calls.worker import operators, selection
 from benchmark.commands.overhead.rungs import PLAIN, RungCase
 from benchmark.commands.overhead.worker.subject import RungSubject
@@ -59,7 +59,7 @@ def tiny_case(wanted: str | Case, settings: Settings) -> Case:
 
 
 def _single(case: Case) -> Case:
-    if not is_nested(case.calls[0]):
+    if not has_only_functions(case.calls[0]):
         raise UsageError("overhead writes each spelling itself; give the function, as in 'add(T([1]), T([1]))'")
     if len(case.calls) > 1 or sum(isinstance(node, Call) for node in walk(case.calls[0])) > 1:
         raise UsageError(f"overhead takes one operator a call, not {case.text}; wrap several in a function to --load")

@@ -14,8 +14,8 @@ from benchmark.base.worker import torch_private
 from benchmark.calls.cases import Case
 from benchmark.calls.tensor_spec import T
 from benchmark.calls.worker import inputs, outputs, values
+from benchmark.calls.worker.borrowed import without_repeats
 from benchmark.calls.worker.inputs import duplicate, memory_of
-from benchmark.calls.worker.lent import without_repeats
 from benchmark.calls.worker.mutation import geometry_of
 from benchmark.correctness.messages import Edit, OutputForm, Scenario, Training, Variation
 from benchmark.correctness.worker.distance import output_name

@@ -56,7 +56,7 @@ class BorrowedTensor:
             self._tensor[distinct].copy_(self.original[distinct])
 
 
-def state_of(lent: Iterable[Any]) -> list[Tensor]:
+def tensors_held_by(lent: Iterable[Any]) -> list[Tensor]:
     """Return the tensors inside lent arguments, and the buffers of modules that are lent or that a function names."""
     found: dict[int, Tensor] = {}
     pending, seen = [(one, True) for one in lent], set()
