@@ -2,34 +2,43 @@
 
 from __future__ import annotations
 
-import codecs
-import json
 import os
 import re
 import sys
 from pathlib import Path
+from typing import Any
 
 from benchmark.base.errors import UsageError
 
 StrPath = str | os.PathLike[str]
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-
-
-def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
-    """A byte that is no UTF-8 is most often Excel's µ or é, and costs no other character."""
-    assert isinstance(error, UnicodeDecodeError)
-    bad = bytes(error.object[error.start : error.end])
-    return bad.decode("cp1252", "replace") if error.encoding == "utf-8" else "\ufffd", error.end
-
-
-codecs.register_error("opperf", _as_windows_1252)
+# In order of preference. UTF-16 and UTF-32 need their byte order mark. Any bytes are valid Latin-1, so one always fits.
+_ENCODINGS = ["utf_16", "utf_32", "utf_8", "cp1252", "latin_1"]
 
 
 def decode(data: bytes) -> str:
-    """Text with plain newlines, no byte order mark and no colour codes."""
-    text = data.decode(json.detect_encoding(data), "opperf")
+    """Return a file's text with plain newlines, no byte order mark and no colour codes."""
+    text = str(_best_match(data))
     return _COLOUR.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def encoding_of(data: bytes) -> str:
+    """Return the name of the encoding that `decode` reads these bytes in."""
+    return _best_match(data).encoding
+
+
+def _best_match(data: bytes) -> Any:
+    """Return charset-normalizer's match for the first of `_ENCODINGS` in which all of `data` is valid.
+
+    The library would also rank the encodings by how much a sample looks like prose. Calls and tables do not, and
+    valid UTF-8 would then be taken for a code page. So the sample is one character, and no score is too bad.
+    """
+    from charset_normalizer import from_bytes  # not at the top: workers import this module
+
+    return from_bytes(
+        data, cp_isolation=_ENCODINGS, steps=1, chunk_size=1, threshold=float("inf"), preemptive_behaviour=False
+    ).best()
 
 
 def read_text(path: StrPath) -> str:

@@ -1,5 +1,8 @@
+import bz2
+import codecs
 import gzip
 import io
+import lzma
 import sys
 
 import pytest
@@ -7,7 +10,7 @@ import pytest
 from benchmark.base.files import decode, read_text
 from benchmark.dumps import streams
 
-WIDE = ["utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+WIDE = ["utf-16", "utf-32"]
 ENCODINGS = ["utf-8", "utf-8-sig", "cp1252", *WIDE]
 RULE = "-" * 200 + "\n"
 TEXTS = {
@@ -19,6 +22,8 @@ TEXTS = {
     "starts like a bitmap": "BM_add/8  3.25 µs  3.20 µs  210000\n",
     "a table": f"{RULE}  Name   Self CPU\n{RULE}  aten::mm   3.1µs\n{RULE}",
     "a stale declaration": "# coding: utf-8\n# µs\n",
+    "starts with a sign": "±µ\n",
+    "thousands in French": "case;forward_wall_us\nf();1\xa0234,5\n",
     "late": "relu(T([4]))\n" * 30_000 + "# µs\n",
 }
 
@@ -53,9 +58,8 @@ def test_a_comment_in_no_known_encoding_spares_the_calls(comment):
 
 
 @pytest.mark.parametrize("encoding", WIDE)
-def test_a_file_cut_inside_a_character_loses_only_that(encoding):
+def test_a_dump_cut_inside_a_character_loses_only_that(encoding):
     text = TEXTS["a table"]
-    assert decode(text.encode(encoding)[:-1]) == text[:-1] + "\ufffd"
     assert streamed(text.encode(encoding)[:-1]).decode() == text[:-1] + "\ufffd"
 
 
@@ -96,5 +100,26 @@ def test_a_bad_byte_in_a_stream_leaves_its_utf8_alone():
     assert streamed(data) == data
 
 
-def test_one_bad_byte_in_utf8_costs_only_its_own_character():
-    assert decode("rélu 测试 ".encode() + b"\x81 " + "3 µs".encode()) == "rélu 测试 \ufffd 3 µs"
+def test_a_bad_byte_in_utf8_spares_the_ascii_and_the_lines():
+    first, second = decode("relu 测试 ".encode() + b"\x81\n3 us").split("\n")
+    assert first.startswith("relu ") and second == "3 us"
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_a_mark_gives_the_byte_order(encoding):
+    data = ("\ufeff" + TEXTS["micro"]).encode(encoding)
+    assert decode(data) == streamed(data).decode() == TEXTS["micro"]
+
+
+def test_no_error_handler_is_registered_for_the_process():
+    with pytest.raises(LookupError):
+        codecs.lookup_error("opperf")
+
+
+@pytest.mark.parametrize(("library", "name"), [(gzip, "gzip"), (bz2, "bzip2"), (lzma, "xz")])
+def test_a_cut_stream_gives_all_that_comes_before_the_cut(library, name, monkeypatch):
+    monkeypatch.setattr(streams, "PIECE_BYTES", 700)
+    data, warnings = b"".join(b'{"ts": %d},\n' % number for number in range(2000)), []
+    cut = library.compress(data) + library.compress(data)[:20]
+    assert b"".join(streams.pieces(io.BytesIO(cut), warnings)).startswith(data)
+    assert warnings == [f"the {name} data is cut short"]

@@ -22,7 +22,7 @@ CLEAN = {("mm", "forward"): (100, 200), ("relu", "forward"): (100, 200)}
 SAVED_AS = {
     "bom": lambda text: codecs.BOM_UTF8 + text.encode(),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "utf-16 with no mark": lambda text: text.encode("utf-16-be"),
+    "utf-16, big-endian": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
     "gzip": lambda text: gzip.compress(text.encode()),
     "gzip in two members": lambda text: gzip.compress(text[:999].encode()) + gzip.compress(text[999:].encode()),
     "bzip2": lambda text: bz2.compress(text.encode()),

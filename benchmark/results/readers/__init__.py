@@ -77,10 +77,8 @@ def read_any(text: str) -> Result:
         if _JSON_START.search(text[end:]):
             raise UsageError("holds several JSON documents; give each in a file of its own")
         result = _first(_JSON_READERS, document)
-    if result is None and text.startswith(("\x1f\u2039", "BZh", "ý7zXZ", "PK\x03")):
-        raise _not_a_result(text, "a packed file, and only a profiler's dump is read so; unpack it")
     if result is None:
-        raise _not_a_result(text, f"not a benchmark result that opperf reads; {_KNOWN}")
+        raise _not_a_result(text, f"not a benchmark result that opperf reads; {_KNOWN}. Unpack a packed result first")
     return result
 
 
