@@ -25,7 +25,7 @@ class Option:
     repeatable: bool = False
     alone: str | None = None  # the value of the flag when it is given none
     positional: str | None = None  # how many words it takes: "1", or argparse's ?, * or +
-    spelling: str | None = None  # of the flag, where that is not the field's name
+    flag_name: str | None = None  # without its dashes, where that is not the name of the field
     short: str | None = None
     is_keyword: bool = True  # false: it means nothing to the command's Python function
     name: str = ""
@@ -35,7 +35,7 @@ class Option:
 
     @property
     def word(self) -> str:
-        return self.spelling or self.name.replace("_", "-")
+        return self.flag_name or self.name.replace("_", "-")
 
     @property
     def is_switch(self) -> bool:

@@ -53,7 +53,7 @@ class Settings:
         "cpu, gpu, gpu(1) or a torch device; default: the GPU if there is one",
         "DEVICE",
         lambda _, value: device_name(value),
-        spelling="ctx",
+        flag_name="ctx",
         of_process=True,
     ).field()
     dtype: str = Setting("float32", "of tensors that name none", "DTYPE", lambda _, value: dtype_of(value).name).field()
@@ -97,7 +97,7 @@ class Settings:
         f"one of torch's switches: {', '.join(SWITCHES)}",
         "KEY=VALUE",
         lambda _, value: joined(value),
-        spelling="torch",
+        flag_name="torch",
         repeatable=True,
         of_process=True,
         split=alternatives,

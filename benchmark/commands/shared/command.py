@@ -57,7 +57,7 @@ class Command(_Declared):
     setting_help: ClassVar[Mapping[str, str]] = {}  # where a setting means something else to it
 
     output: tuple[str, ...] = option(
-        (), "save as .json, .md, .csv or .html", "FILE", texts, repeatable=True, spelling="output-file", short="-o"
+        (), "save as .json, .md, .csv or .html", "FILE", texts, repeatable=True, flag_name="output-file", short="-o"
     )
     output_format: str | None = option(
         None,

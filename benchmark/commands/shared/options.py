@@ -167,7 +167,7 @@ class PassOptions(Command):
         "forward|backward|both",
         lambda what, name: PASSES if choice(what, name, (*PASSES, "both")) == "both" else (name,),
         show=lambda passes: "both" if passes == PASSES else passes[0],
-        spelling="pass",
+        flag_name="pass",
         reproduces=True,
     )
 
