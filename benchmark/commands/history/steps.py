@@ -1,4 +1,4 @@
-"""The steps in one series of logarithms. ruptures proposes them, and those that noise could explain are taken out."""
+"""The steps in one series of logarithms. A search proposes them, and those that noise could explain are taken out."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from benchmark.analysis.stats import LogRatio
 
@@ -90,10 +91,31 @@ def _chance_of(values: Sequence[float], one: Level, other: Level) -> float:
 
 
 def _proposed(values: Sequence[float], noise: float) -> list[int]:
-    import ruptures  # it takes a second, and most series never get here
+    return change_points(np.array(running_median(values, 1)) / noise, _PENALTY)
 
-    search = ruptures.KernelCPD("linear", min_size=1).fit(np.array(running_median(values, 1)) / noise)
-    return [int(cut) for cut in search.predict(pen=_PENALTY)[:-1]]
+
+def change_points(signal: NDArray[np.float64], penalty: float) -> list[int]:
+    """Return the cuts that minimise the squared error around each segment's mean, plus `penalty` for each cut.
+
+    This is optimal partitioning (Jackson et al., 2005). The best cost of the first `stop` values is the least, over
+    every `start`, of the best cost of the first `start` values plus that of the one segment from `start` to `stop`.
+    """
+    signal = signal - signal.mean()  # or large values would cancel in the sums below
+    sums = np.concatenate([[0], np.cumsum(signal)])
+    squares = np.concatenate([[0], np.cumsum(signal**2)])
+    best_costs = np.zeros(len(signal) + 1)
+    best_starts = [0]  # of the last segment, for each `stop`
+    for stop in range(1, len(signal) + 1):
+        lengths = np.arange(stop, 0, -1)
+        errors = squares[stop] - squares[:stop] - (sums[stop] - sums[:stop]) ** 2 / lengths
+        costs = best_costs[:stop] + errors + penalty
+        best_starts.append(int(costs.argmin()))
+        best_costs[stop] = costs[best_starts[stop]]
+    cuts, start = [], best_starts[-1]
+    while start > 0:
+        cuts.append(start)
+        start = best_starts[start]
+    return cuts[::-1]
 
 
 def change_between(values: Sequence[float], before: Level, after: Level, rules: Rules) -> LogRatio:
