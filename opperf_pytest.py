@@ -6,6 +6,7 @@ costs other test runs nothing, and cannot clash with a project's own folder name
 
 from __future__ import annotations
 
+import importlib.util
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -22,7 +23,15 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 @pytest.fixture
-def benchmark_op(benchmark: Any, pytestconfig: pytest.Config) -> Callable[..., Any]:
+def _opperf_extra() -> None:
+    """Name the extra to install. Without this, pytest would only say that it finds no fixture `benchmark`."""
+    if importlib.util.find_spec("pytest_benchmark") is None:
+        message = "benchmark_op needs pytest-benchmark; install opperf's pytest extra, or: pip install pytest-benchmark"
+        pytest.fail(message, pytrace=False)
+
+
+@pytest.fixture
+def benchmark_op(_opperf_extra: None, benchmark: Any, pytestconfig: pytest.Config) -> Callable[..., Any]:
     """Times one pass of an operator: `benchmark_op("relu(T([1024, 1024]))", backward=True)`.
 
     Or give a function and its arguments: `benchmark_op(torch.mm, a, b, dtype="bf16")`. Returns the pass's result.

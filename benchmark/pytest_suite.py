@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import importlib.util
 from typing import Any
 
 import pytest
 
 from benchmark import nd_operations
-from benchmark.base.errors import UsageError
+from benchmark.base.errors import UsageError, needs_extra
 from benchmark.base.options import choice
 from benchmark.base.settings import PASSES, PRESETS, SETTING_NAMES, Settings
 from benchmark.calls.cases import Case
@@ -18,6 +19,8 @@ from benchmark.worker.pytest_timing import settings_of, time_case
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     try:
+        if importlib.util.find_spec("pytest_benchmark") is None:
+            raise needs_extra("benchmark.pytest_suite", "pytest-benchmark", "pytest")
         preset = choice("preset", metafunc.config.getoption("opperf_preset", None) or "default", PRESETS)
         combinations = settings_of(metafunc.config, {})
     except UsageError as error:

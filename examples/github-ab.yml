@@ -1,7 +1,7 @@
 # Fails a pull request that makes the project's operators slower. Copy it to .github/workflows/.
 #
 # It expects the operators in ops.py and one call a line in cases.txt, such as: ops.swish(T([4096]))
-# For pytest-benchmark tests, write --pytest tests/benchmarks in the place of --cases and --load.
+# For pytest-benchmark tests, install pytest-benchmark and write --pytest tests/benchmarks in the place of --cases and --load.
 # For compiled code, add a build in place, such as --build 'python setup.py build_ext --inplace'.
 name: Operator performance
 

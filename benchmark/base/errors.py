@@ -27,6 +27,11 @@ def unknown(what: str, name: object, known: Iterable[str]) -> UsageError:
     return UsageError(f"unknown {what} {name!r}{hint_for(name, known)}")
 
 
+def needs_extra(feature: str, package: str, extra: str) -> UsageError:
+    """Return the error for a feature whose package is not installed. It names the extra of opperf that brings it."""
+    return UsageError(f"{feature} needs {package}; install opperf's {extra} extra, or: pip install {package}")
+
+
 def hint_for(name: object, known: Iterable[str]) -> str:
     """The end of a message about a name that is not among `known`: the nearest ones, or all of a short list."""
     names = list(dict.fromkeys(known))

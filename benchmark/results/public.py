@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Self
 
 from benchmark.base import files
+from benchmark.base.errors import needs_extra
 from benchmark.results import exports, text, views
 from benchmark.results.result import Result
 
@@ -21,8 +22,10 @@ class Results(Result):
 
     def to_frame(self) -> pandas.DataFrame:
         """The columns of the CSV export."""
-        import pandas
-
+        try:
+            import pandas
+        except ImportError:
+            raise needs_extra("to_frame()", "pandas", "pandas") from None
         return pandas.DataFrame(views.records(views.typed(self)))
 
     def save(self, path: files.StrPath, format: str | None = None, *, force: bool = False) -> None:

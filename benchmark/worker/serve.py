@@ -13,7 +13,7 @@ from typing import Any
 
 from benchmark import backends, nd_operations
 from benchmark.base.backend_names import has_own_runtime
-from benchmark.base.errors import UsageError, describe
+from benchmark.base.errors import UsageError, describe, needs_extra
 from benchmark.base.vocabulary import Status
 from benchmark.base.worker import torch_private
 from benchmark.calls.cases import Case
@@ -185,8 +185,8 @@ def _pytest_session() -> ModuleType:
     """Return the module that runs pytest, which other work neither needs nor has to have installed."""
     try:
         from benchmark.measure.worker import pytest_session
-    except ModuleNotFoundError as error:
-        raise UsageError(f"--pytest needs {error.name} in this side's Python; pip install pytest-benchmark") from None
+    except ModuleNotFoundError:
+        raise needs_extra("--pytest, in the Python of each side,", "pytest-benchmark", "pytest") from None
     return pytest_session
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import importlib.util
 import re
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from benchmark.base.errors import UsageError, describe
+from benchmark.base.errors import UsageError, describe, needs_extra
 from benchmark.base.worker import torch_private
 from benchmark.calls.worker import operators
 
@@ -31,6 +32,8 @@ def installed_operators() -> dict[str, bool]:
 
     The import takes seconds and freezes the flags of `torch.backends`, so it suits no process that measures.
     """
+    if importlib.util.find_spec("expecttest") is None:  # the database imports it, and torch does not install it
+        raise needs_extra("list --uncovered", "expecttest", "opinfo")
     try:
         op_db = torch_private.opinfo.op_db
     except Exception as error:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import csv
+import io
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -20,10 +22,12 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
 
 
 def records_as_csv(records: list[dict[str, Any]]) -> str:
-    import pandas
-
     records = [{_inert(name): _inert(value) for name, value in record.items()} for record in records]
-    return pandas.DataFrame(records, dtype=object).to_csv(index=False, lineterminator="\n")
+    columns = dict.fromkeys(name for record in records for name in record)
+    writer = csv.DictWriter(table := io.StringIO(), columns, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(records)
+    return table.getvalue()
 
 
 def _inert(value: Any) -> Any:
