@@ -87,10 +87,10 @@ def test_a_commands_help_names_its_released_flags(opperf, capsys, command):
     assert set(RELEASED["flags"][command].split()) <= flags_in(help_of(opperf, capsys, command))
 
 
-def test_the_first_help_names_every_command_and_the_flags_of_run(opperf, capsys):
+def test_the_first_help_names_every_command_and_leaves_their_flags_to_them(opperf, capsys):
     text = help_of(opperf, capsys)
     assert set(RELEASED["flags"]) <= set(re.findall(r"^ +(\w+)  ", text, re.MULTILINE))
-    assert set(RELEASED["flags"]["run"].split()) <= flags_in(text)
+    assert not flags_in(text)
 
 
 @pytest.mark.filterwarnings("ignore:A private pytest class")

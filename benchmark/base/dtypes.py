@@ -8,9 +8,11 @@ from benchmark.base.errors import unknown
 
 
 class DType(NamedTuple):
-    short: str
-    name: str
-    size: int
+    """One of torch's dtypes, with every name that a user may give it."""
+
+    short: str  # as in a call's label
+    name: str  # torch's
+    size: int  # of an element, in bytes
     kind: str  # float, complex, int, uint or bool
     nicknames: tuple[str, ...] = ()
 
@@ -40,11 +42,12 @@ _BY_NAME = {name: dtype for dtype in DTYPES for name in (dtype.short, dtype.name
 
 
 def find_dtype(name: object) -> DType | None:
-    """The dtype that a short name, a long name, or a torch or NumPy dtype stands for."""
+    """Return the dtype that a short name, a long name, or a torch or NumPy dtype stands for, or None."""
     return _BY_NAME.get(name.__name__ if isinstance(name, type) else str(name).removeprefix("torch."))
 
 
 def dtype_of(name: object) -> DType:
+    """Return the dtype that `find_dtype` finds, or raise a UsageError that suggests a name."""
     dtype = find_dtype(name)
     if dtype is None:
         raise unknown("dtype", name, (dtype.name for dtype in DTYPES))

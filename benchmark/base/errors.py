@@ -6,6 +6,8 @@ import difflib
 import re
 from collections.abc import Iterable
 
+_MOST_NAMES_LISTED = 30  # a longer list would bury the message
+
 
 class UsageError(ValueError):
     """Wrong usage or unreadable input. The command line prints the message and exits with status 2."""
@@ -20,10 +22,11 @@ class Unsupported(Exception):
 
 
 class TooLarge(Unsupported):
-    """For the memory that is free."""
+    """The case needs more memory than is free."""
 
 
 def unknown(what: str, name: object, known: Iterable[str]) -> UsageError:
+    """Return the error for a name that is not among `known`, such as `unknown dtype 'flot'; did you mean float?`."""
     return UsageError(f"unknown {what} {name!r}{hint_for(name, known)}")
 
 
@@ -33,25 +36,27 @@ def needs_extra(feature: str, package: str, extra: str) -> UsageError:
 
 
 def hint_for(name: object, known: Iterable[str]) -> str:
-    """The end of a message about a name that is not among `known`: the nearest ones, or all of a short list."""
+    """Return the end of a message about an unknown name: the nearest `known` names, or all of a short list."""
     names = list(dict.fromkeys(known))
     if near := difflib.get_close_matches(str(name), names, n=3, cutoff=0.6):
         return f"; did you mean {', '.join(near)}?"
-    return f"; choose from {', '.join(names)}" if 0 < len(names) <= 30 else ""
+    return f"; choose from {', '.join(names)}" if 0 < len(names) <= _MOST_NAMES_LISTED else ""
 
 
 def one_line(text: object, limit: int = 300) -> str:
+    """Return the text with single spaces for all white space, cut to `limit` characters."""
     line = " ".join(str(text).split())
     return line if len(line) <= limit else line[: limit - 3] + "..."
 
 
 def describe(error: BaseException) -> str:
-    """An exception as a row's reason."""
+    """Return an exception as one line, for a row's reason. Only our own errors go without the name of their class."""
     if isinstance(error, UsageError | Unsupported):
         return one_line(error, 600)
     return one_line(f"{type(error).__name__}: {error}".removesuffix(": "))
 
 
+# A pattern in an error's message, and the advice for it.
 _MISSING_FROM_MACHINE = {
     r"CUDA_HOME environment variable is not set|nvcc: (not found|No such file)|No such file.*nvcc'": (
         "it compiles CUDA code, and this machine has no CUDA toolkit; install one, or set CUDA_HOME to it"

@@ -1,4 +1,4 @@
-"""Reading text as people save it, and replacing files atomically."""
+"""Reads text as people save it, replaces files atomically, and tells what kind of thing a path names."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def _best_match(data: bytes) -> Any:
 
 
 def read_text(path: StrPath) -> str:
-    """The text of a file, or of standard input for `-`."""
+    """Return the text of a file, or of standard input for `-`, as `decode` gives it."""
     try:
         return decode(sys.stdin.buffer.read() if str(path) == "-" else Path(path).read_bytes())
     except OSError as error:
@@ -50,7 +50,7 @@ def read_text(path: StrPath) -> str:
 
 
 def system_text(path: StrPath) -> str:
-    """Of a file in /proc or /sys. Empty where the system has none."""
+    """Return the text of a file in /proc or /sys, or an empty string where the system has no such file."""
     try:
         return Path(path).read_text()
     except OSError:
@@ -58,12 +58,12 @@ def system_text(path: StrPath) -> str:
 
 
 def is_file(word: str) -> bool:
-    """For an argument that may also be a call."""
+    """Return whether an argument that may also be a call names an existing file."""
     return "(" not in word and os.path.isfile(word)
 
 
 def is_code_file(source: str) -> bool:
-    """For what `--load` is given, which may also be a module's name."""
+    """Return whether a value of `--load` is the path of a file, and not the name of a module."""
     return Path(source).suffix in (".py", ".so", ".dylib") or os.sep in source
 
 
@@ -73,17 +73,18 @@ def is_installed(path: Path) -> bool:
 
 
 def cache_folder() -> Path:
+    """Return the folder of opperf's caches: $OPPERF_CACHE_DIR, or else `opperf` in the user's cache folder."""
     if chosen := os.environ.get("OPPERF_CACHE_DIR"):
         return Path(os.path.expanduser(chosen)).absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "opperf").absolute()
 
 
 def check_writable(path: StrPath, *, overwrite: bool) -> None:
-    """Fails before any work is done if `write_text` would fail or destroy a file."""
+    """Raise UsageError if `write_text` would fail or destroy a file, so that this shows before any work is done."""
     target = Path(path)
     if target.is_dir():
-        raise UsageError(f"{path} is a folder; name a file")
-    if target.exists() and not target.is_file():
+        raise UsageError(f"{path} is a folder; give the name of a file")
+    if target.exists() and not target.is_file():  # a pipe or a device, of which nothing can be lost
         return
     if target.exists() and not overwrite:
         raise UsageError(f"{path} exists; pass --force to overwrite it")
@@ -93,8 +94,9 @@ def check_writable(path: StrPath, *, overwrite: bool) -> None:
 
 
 def write_text(path: StrPath, text: str) -> None:
-    """Replaces the file in one step, so that a reader or a crash never sees half of it."""
-    target, data = Path(path), text.encode("utf-8", errors="backslashreplace")
+    """Write the text as UTF-8, replacing the file in one step, so that a reader or a crash never sees half of it."""
+    target = Path(path)
+    data = text.encode("utf-8", errors="backslashreplace")
     try:
         if target.exists() and not target.is_file():  # a pipe or a device, such as /dev/stdout
             target.write_bytes(data)

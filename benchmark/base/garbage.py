@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def without_collection() -> Iterator[None]:
+    """Switch the cyclic garbage collector off for the block, and then put it back as it was."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -10,11 +10,13 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TextIO
 
-_LINE_SECONDS = 10
+_LINE_SECONDS = 10  # between plain lines, so that a log stays short
+_REDRAW_SECONDS = 0.25  # between drawings of the bar, which take the CPU from the measurement
+_ROUNDING = 1e-6  # work comes in fractions, whose sum may just miss a whole number
 
 
 def tell(message: str) -> None:
-    """A reader who has left is no reason to stop."""
+    """Print a message on standard error. If its reader has left, carry on without it."""
     try:
         print(f"opperf: {message}", file=sys.stderr, flush=True)
     except OSError:
@@ -22,14 +24,17 @@ def tell(message: str) -> None:
 
 
 def silence(stream: TextIO) -> None:
-    """Python would try again to flush it on exit, and then change the exit status."""
+    """Send a broken stream to the null device. Python would try to flush it on exit, and change the exit status."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 @contextlib.contextmanager
 def progress(label: str | None, total: int, deadline: float = math.inf) -> Iterator[Callable[[float], None]]:
-    """Gives a function that takes the work done since its last call. Nothing is drawn in between, during timing,
-    or at all without a label."""
+    """Show the progress of `total` units of work, and yield a function that takes the units done since its last call.
+
+    Nothing is drawn between those calls, so nothing is drawn during timing. Without a label, nothing is drawn at all.
+    `deadline`, a `time.monotonic()`, caps the time left that plain lines estimate.
+    """
     if not label or not total:
         yield lambda done: None
     elif sys.stderr.isatty():
@@ -41,6 +46,7 @@ def progress(label: str | None, total: int, deadline: float = math.inf) -> Itera
 
 @contextlib.contextmanager
 def _bar(label: str, total: int) -> Iterator[Callable[[float], None]]:
+    """Show a bar on the terminal, and yield the function that advances it."""
     from rich import console, progress
 
     columns = (label, progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn(), "left")
@@ -48,12 +54,13 @@ def _bar(label: str, total: int) -> Iterator[Callable[[float], None]]:
     with progress.Progress(
         *columns, console=screen, auto_refresh=False, transient=True, speed_estimate_period=120
     ) as bar:
-        task, drawn = bar.add_task(label, total=total), 0.0
+        task = bar.add_task(label, total=total)
+        drawn = 0.0
 
         def advance(done: float) -> None:
             nonlocal drawn
             bar.advance(task, done)
-            if time.monotonic() - drawn > 0.25:
+            if time.monotonic() - drawn > _REDRAW_SECONDS:
                 bar.refresh()
                 drawn = time.monotonic()
 
@@ -61,17 +68,19 @@ def _bar(label: str, total: int) -> Iterator[Callable[[float], None]]:
 
 
 def _lines(label: str, total: int, deadline: float) -> Callable[[float], None]:
+    """Return a function that counts work, and prints a line every `_LINE_SECONDS` and at the end."""
     start = told = time.monotonic()
     count = 0.0
 
     def advance(done: float) -> None:
         nonlocal count, told
-        count, now = count + done, time.monotonic()
-        is_last = count > total - 1e-6
+        count += done
+        now = time.monotonic()
+        is_last = count > total - _ROUNDING
         if now - told > _LINE_SECONDS or is_last:
             told = now
             left = min((now - start) * (total / count - 1), max(deadline - now, 0))
             rest = f"in {now - start:.1f} s" if is_last else f"about {left:.0f} s left"
-            tell(f"{label} {int(count + 1e-6):,}/{total:,}, {rest}")
+            tell(f"{label} {int(count + _ROUNDING):,}/{total:,}, {rest}")
 
     return advance

@@ -1,4 +1,4 @@
-"""Paths, messages and command lines, fit to publish: they name neither the user's home nor a secret."""
+"""Makes paths, messages and command lines fit to publish, so that they do not name the user's home folder."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from typing import Any, Self
 class Expanded(str):
     """A word of a command line in which the shell has to put in a variable, such as `-I$HOME/include`."""
 
-    quoted: str
+    quoted: str  # in double quotes, with everything but the variable escaped
 
     @classmethod
     def of(cls, parts: Sequence[str], variable: str) -> Self:
@@ -30,6 +30,7 @@ class Expanded(str):
 
 
 def _split_at_home(text: str) -> list[str]:
+    """Return the parts of the text before, between and after its mentions of the user's home."""
     home = os.path.expanduser("~").rstrip(os.sep)
     if not home or home not in text:
         return [text]
@@ -69,7 +70,8 @@ def runnable_path(path: str, prefix: str = "") -> str:
     """
     if os.sep not in path:
         return prefix + path
-    absolute, home = Path(os.path.abspath(os.path.expanduser(path))), Path.home()
+    absolute = Path(os.path.abspath(os.path.expanduser(path)))
+    home = Path.home()
     relative = os.path.relpath(absolute)
     if home.name not in Path(relative).parts:
         is_ambiguous = os.sep not in relative and not Path(relative).suffix and not absolute.is_dir()
@@ -80,11 +82,15 @@ def runnable_path(path: str, prefix: str = "") -> str:
 
 
 def shell_line(words: Iterable[str]) -> str:
+    """Return the words as a command that can be pasted into a shell, with `$HOME` for the user's home."""
     return " ".join(map(_quoted, words))
 
 
 def _quoted(word: str) -> str:
-    if isinstance(word := word if isinstance(word, Expanded) else public_word(word), Expanded):
+    """Quote a word for the shell, in double quotes if it holds single ones and that is safe."""
+    if not isinstance(word, Expanded):
+        word = public_word(word)
+    if isinstance(word, Expanded):
         return word.quoted
     is_readable = "'" in word and not any(character in word for character in '"$`\\!')
     return f'"{word}"' if is_readable else shlex.quote(word)

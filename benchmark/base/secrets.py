@@ -10,7 +10,9 @@ import os
 import re
 from collections.abc import Mapping
 
+# Words that suggest a credential, in a name or in a value.
 _CREDENTIAL = r"TOKEN|SECRET|KEY|PASS|CRED|AUTH|COOKIE|SIGNATURE|WEBHOOK|BEARER|(?<![A-Z])(PAT|PW|PIN|JWT|DSN|SAS)\b"
+# Words in a name that suggest a person, a machine or an address.
 _IDENTITY = r"PWD|SESSION|PRIVATE|CERT|LICEN[CS]E|ACCOUNT|LOGIN|USER|MAIL|HOST|PROXY|UR[LI]\b|CONN"
 _SWITCH = re.compile(r"|0|1|true|false|on|off|yes|no", re.IGNORECASE)
 _ADDRESS = re.compile(r"://|\w@\w")
@@ -22,6 +24,7 @@ _LEAST_TELLING_LENGTH = 6  # a shorter value would match ordinary words and numb
 
 
 def _mentions(pattern: str, text: str) -> bool:
+    """Return whether the pattern occurs in the text, in any case, with underscores taken as spaces."""
     return re.search(pattern, text.upper().replace("_", " ")) is not None
 
 
@@ -35,13 +38,17 @@ def may_be_secret(name: str, value: str) -> bool:
 
 
 def secrets_among(inherited: Mapping[str, str], given: Mapping[str, str]) -> dict[str, str]:
-    """Return the variables that a worker's messages must not show: credentials, and any doubtful one of its own."""
-    found = {
+    """Return the variables whose values a worker's messages must not show.
+
+    Those are the credentials among the `inherited` variables, and any of those `given` to this worker that may be
+    secret.
+    """
+    credentials = {
         name: value
         for name, value in inherited.items()
         if _mentions(_CREDENTIAL, name) and len(value) >= _LEAST_TELLING_LENGTH
     }
-    return found | {name: value for name, value in given.items() if may_be_secret(name, value)}
+    return credentials | {name: value for name, value in given.items() if may_be_secret(name, value)}
 
 
 def without_secrets(text: str, secrets: Mapping[str, str]) -> str:

@@ -1,4 +1,4 @@
-"""Under which conditions a call is measured, and how the process that measures it starts."""
+"""The conditions under which a call is measured (`Settings`), and how its worker process starts (`Launch`)."""
 
 from __future__ import annotations
 
@@ -20,16 +20,17 @@ PRESETS = ("quick", "default", "large")
 
 
 def device_name(ctx: object) -> str:
-    """torch's name for `gpu`, `gpu(1)`, `cpu(0)`, `cuda:1` or a `torch.device`."""
+    """Return torch's name for a device given as `gpu`, `gpu(1)`, `cpu(0)`, `cuda:1` or a `torch.device`."""
     match = re.fullmatch(r"([a-z_][a-z0-9_]*)(?::(\d+)|\((\d*)\))?", str(ctx).strip().lower())
     if not match:
         raise UsageError(f"unknown device {str(ctx)!r}; write cpu, gpu, gpu(1) or a torch device such as cuda:1")
-    kind, index = match[1], int(match[2] or match[3] or 0)
-    kind = "cuda" if kind == "gpu" else kind
+    kind = "cuda" if match[1] == "gpu" else match[1]
+    index = int(match[2] or match[3] or 0)
     return kind if kind == "cpu" or index == 0 else f"{kind}:{index}"
 
 
-def _autocast(what: str, value: object) -> str | None:
+def _autocast_dtype(what: str, value: object) -> str | None:
+    """Return the name of the dtype that a value of `--autocast` stands for, or None for off."""
     if str(value).lower() in ("off", "none", "false"):
         return None
     return choice(f"dtype for {what}", dtype_of(value).name, ("bfloat16", "float16"))
@@ -37,64 +38,95 @@ def _autocast(what: str, value: object) -> str | None:
 
 @dataclass(frozen=True)
 class Setting(Option):
-    """Also a key of `ab`'s sides, a part of a row's key, and a column."""
+    """An option that is a condition of measurement. It is also a key of `ab`'s sides, part of a row's key, and a
+    column.
+    """
 
-    phrase: Callable[[Any], str] = str  # a value, in a sentence
+    phrase: Callable[[Any], str] = str  # words a value for use in a sentence, as in "2 threads"
     of_process: bool = False  # sides that differ in it cannot share a worker
-    split: Callable[[Any], Sequence[Any]] | None = None  # into its values, where that is more than cutting at commas
+    split: Callable[[Any], Sequence[Any]] | None = None  # gives its values, where cutting at commas would not
 
 
 @dataclass(frozen=True)
 class Settings:
-    """`None` stands for the machine's default until a worker has settled it."""
+    """One value for each setting. A device or thread count of None means the machine's default, which a worker
+    resolves.
+    """
 
     device: str | None = Setting(
         None,
-        "cpu, gpu, gpu(1) or a torch device; default: the GPU if there is one",
+        "Run on this device: cpu, gpu, gpu(1) or a torch device such as cuda:1 (default: the GPU if there is one).",
         "DEVICE",
         lambda _, value: device_name(value),
         flag_name="ctx",
         of_process=True,
     ).field()
-    dtype: str = Setting("float32", "of tensors that name none", "DTYPE", lambda _, value: dtype_of(value).name).field()
+    dtype: str = Setting(
+        "float32",
+        "Give this dtype, such as bfloat16, to each tensor that names none.",
+        "DTYPE",
+        lambda _, value: dtype_of(value).name,
+    ).field()
     threads: int | None = Setting(
-        None, "default: torch's own", "N", whole_number, phrase=lambda count: plural(count, "thread"), of_process=True
+        None,
+        "Let each operator use this many CPU threads (default: torch's own number).",
+        "N",
+        whole_number,
+        phrase=lambda count: plural(count, "thread"),
+        of_process=True,
     ).field()
     backend: str = Setting(
         "eager",
-        "eager, inductor, aoti, onnxruntime, numpy, native, a torch.compile backend or mine.NAME;"
-        " options follow a +, as in inductor+dynamic",
+        "Run the calls with eager, inductor, aoti, onnxruntime, numpy, native, a torch.compile backend or your own"
+        " mine.NAME, with any options after a +, as in inductor+dynamic.",
         "BACKEND",
         lambda _, value: backend_name(value),
     ).field()
     cache: str = Setting(
-        "warm", "cold flushes the caches before each call", choices=("warm", "cold"), phrase="{} cache".format
+        "warm",
+        "With cold, flush the processor's caches before each call; with warm, leave them as they are.",
+        choices=("warm", "cold"),
+        phrase="{} cache".format,
     ).field()
     allocator: str = Setting(
         "system",
-        "warm keeps freed memory in the process, which takes page faults out of the time",
+        "With warm, keep freed memory in the process, which takes page faults out of the time; with system, allocate as"
+        " an ordinary program does.",
         choices=("system", "warm"),
         phrase="{} allocator".format,
         of_process=True,
     ).field()
     inputs: str = Setting(
         "fresh",
-        "same repeats one set of inputs, even where a call is quicker on values that it has just seen",
+        "With fresh, vary the input values of a call that is quicker on values that it has just seen; with same, always"
+        " repeat one set of inputs.",
         choices=("fresh", "same"),
         phrase="{} inputs".format,
     ).field()
     grad_mode: str = Setting(
-        "off", "how forward runs", choices=("off", "record", "inference"), phrase="grad mode {}".format
+        "off",
+        "Time the forward pass under torch.no_grad (off), while autograd records a graph (record), or under"
+        " torch.inference_mode.",
+        choices=("off", "record", "inference"),
+        phrase="grad mode {}".format,
     ).field()
     flush_denormal: bool = Setting(
-        False, "treat denormal numbers as zero", read=switch, phrase="denormals flushed".format, of_process=True
+        False,
+        "Treat denormal floating-point numbers as zero on the CPU (default: off).",
+        read=switch,
+        phrase="denormals flushed".format,
+        of_process=True,
     ).field()
     autocast: str | None = Setting(
-        None, "forward runs under torch.autocast: bf16, f16 or off", "DTYPE", _autocast, phrase="autocast to {}".format
+        None,
+        "Run the forward pass under torch.autocast to this dtype: bf16, f16 or off (default: off).",
+        "DTYPE",
+        _autocast_dtype,
+        phrase="autocast to {}".format,
     ).field()
     switches: str | None = Setting(
         None,
-        f"one of torch's switches: {', '.join(SWITCHES)}",
+        f"Set one of torch's global switches, as in tf32=on: {', '.join(SWITCHES)} (default: as torch sets them).",
         "KEY=VALUE",
         lambda _, value: joined(value),
         flag_name="torch",
@@ -105,7 +137,7 @@ class Settings:
 
     @property
     def rounding(self) -> str | None:
-        """The dtype that products may be rounded to, whichever their results have. TF32 has float16's digits."""
+        """The dtype that products may be rounded to, whatever dtype their results have. TF32 has float16's digits."""
         return self.autocast or ("float16" if switches_in(self.switches).get("tf32") == "on" else None)
 
     def mixes_dtypes_with(self, other: Settings) -> bool:
@@ -124,12 +156,14 @@ class Settings:
 
     @property
     def of_process(self) -> tuple[Any, ...]:
+        """The values that hold for a whole process. Sides can share a worker only if these are equal."""
         return tuple(getattr(self, name) for name, setting in SETTINGS.items() if setting.of_process)
 
 
 SETTINGS: dict[str, Setting] = options_of(Settings)
 SETTING_NAMES = tuple(SETTINGS)
-SETTING_KEYS = {key: name for name, one in SETTINGS.items() for key in (one.word.replace("-", "_"), name)}
+# The field that each keyword means: both `ctx` and `device` mean `device`.
+SETTING_KEYS = {key: name for name, setting in SETTINGS.items() for key in (setting.word.replace("-", "_"), name)}
 
 
 @dataclass(frozen=True)
@@ -144,34 +178,34 @@ class SourceTree:
 
 @dataclass(frozen=True)
 class Launch:
-    """How a worker starts. Without `python` it is this interpreter."""
+    """How a worker process starts. Without `python`, it runs in this interpreter."""
 
     python: str | None = None
-    env: tuple[tuple[str, str], ...] = ()
-    preload: str | None = None
-    load: tuple[str, ...] = ()
+    env: tuple[tuple[str, str], ...] = ()  # variables to set, with their values
+    preload: str | None = None  # a shared library, such as another allocator
+    load: tuple[str, ...] = ()  # the files and modules of `--load`
     unset: tuple[str, ...] = ()  # variables that are not inherited
-    in_callgrind: bool = False
+    in_callgrind: bool = False  # it runs under callgrind, which counts instructions
     leaves_heap_alone: bool = False  # glibc's heap takes whichever state the calls lead it to; see `worker.heap`
     folder: str | None = None  # to work in, if that is not the parent's
-    tree: SourceTree | None = None
+    tree: SourceTree | None = None  # the version of the user's project to import
     tests: tuple[str, ...] = ()  # pytest collects these, and its session lasts as long as the worker
 
     @property
     def interpreter(self) -> Launch:
-        """The part that a fork server starts with. The rest comes after the fork."""
+        """The part of this launch that a fork server starts with. The rest is applied after the fork."""
         return replace(self, load=(), folder=None, tree=None, tests=(), leaves_heap_alone=False)
 
 
 def setting_name(key: str) -> str:
-    """The field of `Settings` that a flag or keyword means."""
+    """Return the field of `Settings` that a flag or keyword means."""
     if (name := SETTING_KEYS.get(key.replace("-", "_"))) is None:
         raise unknown("setting", key, SETTING_KEYS)
     return name
 
 
 def expand_settings(given: Mapping[str, Any]) -> list[Settings]:
-    """Every combination of the given values, each a single value, a list or a comma list."""
+    """Return every combination of the given settings, each of which is a single value, a list or a comma list."""
     options: dict[str, list[Any]] = {}
     for key, value in given.items():
         if value is None:

@@ -1,4 +1,4 @@
-"""The command line. Private."""
+"""The command line: picks the command, runs it, prints its result and gives the exit status. Private."""
 
 from __future__ import annotations
 
@@ -9,48 +9,53 @@ from collections.abc import Sequence
 
 from benchmark.base.errors import UsageError, one_line, unknown
 from benchmark.base.progress import silence, tell
-from benchmark.cli.parser import Parser
+from benchmark.cli.parser import DefaultParser, Parser
 from benchmark.commands import COMMANDS
 from benchmark.commands.shared.command import Command, Interrupted
 from benchmark.commands.shared.destination import Unsaved
 from benchmark.results.exports import format_of, render
 from benchmark.results.result import Result
 
-_INTERRUPTED = 130
+_INTERRUPTED = 130  # the exit status that a shell gives a program ended by Ctrl-C
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command that `argv` names, by default this process's arguments, and return the exit status.
+
+    That is 0 for success, 1 if the command's result is a failure, 2 for wrong usage and 130 after Ctrl-C.
+    """
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     if argv is None:
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop saves the run, as Ctrl-C does
     try:
-        return _perform(*_dispatch(list(sys.argv[1:] if argv is None else argv)))
+        return _perform(*_choose_parser(list(sys.argv[1:] if argv is None else argv)))
     except UsageError as error:
         tell(one_line(error, 1000))
         return 2
     except KeyboardInterrupt:
         tell("interrupted")
         return _INTERRUPTED
-    except BrokenPipeError:  # of --help
+    except BrokenPipeError:  # the reader of --help has left
         silence(sys.stdout)
         return 0
 
 
-def _dispatch(words: list[str]) -> tuple[Parser, list[str]]:
+def _choose_parser(words: list[str]) -> tuple[Parser, list[str]]:
+    """Return the parser of the command that the first word names, and the words left for it. The default is `run`."""
     if words and words[0] in COMMANDS:
         return Parser(words[0]), words[1:]
     if words and words[0].isidentifier():
         raise UsageError(f"{unknown('command', words[0], COMMANDS)} (to time an operator: opperf run --op NAME)")
-    parser, overview = Parser("run"), "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
-    parser.prog = "opperf [COMMAND]"
-    parser.description = f"What each PyTorch operator costs.\n\ncommands (each has its own --help):\n{overview}"
-    return parser, words
+    return DefaultParser(), words
 
 
 def _print(text: str) -> None:
-    """Python does not notice a short write to an unbuffered stream, so the rest is offered until it is refused."""
+    """Write all of the text to standard output, or raise UsageError.
+
+    Python does not notice a short write to an unbuffered stream, so the rest is offered until it is refused.
+    """
     try:
         if not isinstance(raw := getattr(sys.stdout, "buffer", None), io.RawIOBase):
             print(text, end="", flush=True)
@@ -65,7 +70,11 @@ def _print(text: str) -> None:
 
 
 def _perform(parser: Parser, words: list[str]) -> int:
-    """Prints the table, or the format of `-f` if there is no file for it, and says where the files are."""
+    """Run the command, show its result, and return the exit status.
+
+    The result is shown as text, or in the format of `-f` if there is no file for that. It is also shown when the
+    command was interrupted or its files could not be saved.
+    """
     command = parser.kind.read(parser.read(words), progress=True, in_shell=True)
     name = format_of(command.destination.kind, None, None if command.output else command.output_format)
     try:
@@ -81,6 +90,7 @@ def _perform(parser: Parser, words: list[str]) -> int:
 
 
 def _show(command: Command, result: Result, name: str) -> None:
+    """Print the result, and then on standard error where it was saved and the command's remarks."""
     _print(command.on_screen(result, name))
     if command.destination.files:
         tell(f"saved {', '.join(map(str, command.destination.files))}")

@@ -1,1 +1,1 @@
-"""What builds on torch alone."""
+"""The lowest layer of the code that runs in a worker. It builds on torch alone."""

@@ -17,10 +17,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmark.base.errors import UsageError
 
-# Modules to import ahead of a compilation, whose time they are no part of.
-DYNAMO, AOT_AUTOGRAD, EXPORT = "torch._dynamo", "torch._functorch.aot_autograd", "torch.export._trace"
+# Modules to import ahead of a compilation, so that importing them is not counted in its time.
+DYNAMO = "torch._dynamo"
+AOT_AUTOGRAD = "torch._functorch.aot_autograd"
+EXPORT = "torch.export._trace"
 
-# Found on first use: the compilers take seconds to import, and too old a torch must get as far as `require_version`.
+# This module's attributes that are imported on first use, as `module` or `module:attribute`. The compilers take seconds
+# to import, and too old a torch must get as far as `require_version`.
 _LAZY = {
     "dynamo": DYNAMO,
     "export_trace": EXPORT,
@@ -57,6 +60,7 @@ _LAZY = {
 
 
 def __getattr__(name: str) -> Any:
+    """Import and return one of the names in `_LAZY`."""
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module, _, attribute = _LAZY[name].partition(":")
@@ -73,45 +77,51 @@ map_tensors_of_module = torch.nn.Module._apply
 
 
 def require_version() -> None:
+    """Raise UsageError if this interpreter's torch is too old."""
     if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 9):
         raise UsageError(f"opperf needs torch 2.9 or newer, and {sys.executable} has {torch.__version__}")
 
 
 def taken_apart(compiled: Any) -> tuple[Any, tuple[Any]] | None:
-    """For pickle: what compiles a function with the options that `torch.compile` was given, and the plain function."""
-    plain, context = (
-        getattr(compiled, "_torchdynamo_orig_callable", None),
-        __getattr__("dynamo").eval_frame.OptimizeContext,
-    )
+    """Return how pickle can rebuild a function that `torch.compile` has wrapped, or None for anything else.
+
+    That is the decorator, with the options that `torch.compile` was given, and the plain function as its argument.
+    """
+    plain = getattr(compiled, "_torchdynamo_orig_callable", None)
+    context = __getattr__("dynamo").eval_frame.OptimizeContext
     if plain is None or not inspect.isfunction(compiled):
         return None
-    cells = (cell.cell_contents for cell in compiled.__closure__ or ())
-    return next(((one, (plain,)) for one in cells if isinstance(one, context)), None)
+    for cell in compiled.__closure__ or ():
+        if isinstance(cell.cell_contents, context):
+            return cell.cell_contents, (plain,)
+    return None
 
 
 def spinning_kernel(device_module: Any) -> Any:
-    """Takes a number of cycles."""
+    """Return the function that keeps the device busy for a given number of cycles, or None if it has none."""
     return getattr(device_module, "_sleep", None)
 
 
 def has_cuda_graphs(index: int) -> bool:
+    """Return whether Inductor has set up CUDA graphs on the GPU with this index."""
     trees = sys.modules.get("torch._inductor.cudagraph_trees")
     return trees is not None and trees.get_manager(index, create_if_none_exists=False) is not None
 
 
 def tree_tensors(tree: Any) -> list[Tensor]:
-    """The tensors that `torch.export` sees in it."""
+    """Return the tensors in a nested structure, as `torch.export` sees them."""
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def packet_of(function: Any) -> OpOverloadPacket | None:
+    """Return the `torch.ops` operator, with all its overloads, behind an overload or a custom op, or else None."""
     own = getattr(function, "_opoverload", function)  # a custom_op holds its overload
     own = getattr(own, "overloadpacket", own)
     return own if isinstance(own, OpOverloadPacket) else None
 
 
 def schemas_behind(function: Any) -> list[Any] | None:
-    """None for a function that is written in Python."""
+    """Return the schemas of the operators that a function may call, or None if it is written in Python."""
     if isinstance(function, OpOverload):
         return [function._schema]
     if isinstance(function, OpOverloadPacket):
@@ -121,36 +131,47 @@ def schemas_behind(function: Any) -> list[Any] | None:
 
 
 def named_arguments(overload: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    return {one.name: value for one, value in zip(overload._schema.arguments, args, strict=False)} | dict(kwargs)
+    """Return the arguments of a call by the names in the overload's schema."""
+    positional = zip(overload._schema.arguments, args, strict=False)
+    return {parameter.name: value for parameter, value in positional} | dict(kwargs)
 
 
 def written_parameters(overload: OpOverload) -> list[str]:
-    return [one.name for one in overload._schema.arguments if one.alias_info and one.alias_info.is_write]
+    """Return the names of the parameters that the overload changes in place."""
+    parameters = overload._schema.arguments
+    return [parameter.name for parameter in parameters if parameter.alias_info and parameter.alias_info.is_write]
 
 
 def erase_cast_checks(graph: fx.Graph) -> None:
-    """Export adds one to each cast. They are not the model's."""
+    """Remove the assertion that `torch.export` adds to each cast. It is no part of the model."""
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten._assert_tensor_metadata.default):
         graph.erase_node(node)
 
 
 def is_composite(overload: OpOverload) -> bool:
-    """Not `has_kernel_for_dispatch_key`: it counts Python decompositions, on which `decomposed` crashes."""
+    """Return whether the overload is written in C++ as calls of other operators (CompositeImplicitAutograd).
+
+    `has_kernel_for_dispatch_key` will not do: it counts Python decompositions, on which `decomposed` crashes.
+    """
     key = torch._C.DispatchKey.CompositeImplicitAutograd
     return torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), key)
 
 
 def decomposed(overload: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    """Run a composite overload as the operators that it is made of, so that a dispatch mode sees those."""
     return overload._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
 class EagerDispatchMode(TorchDispatchMode):
+    """A dispatch mode for code that is never compiled."""
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first operator would import torch._dynamo, which takes a second
 
 
 def set_version(tensor: torch.Tensor, version: int) -> None:
+    """Set the counter by which autograd notices that a tensor has been written to."""
     torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
 
@@ -165,6 +186,7 @@ def fake_tensors() -> Any:
 
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:
+    """Return whether any hook, the module's own or a global one, runs before or after its forward."""
     shared = torch.nn.modules.module
     return any(
         [
@@ -182,6 +204,7 @@ def convolve(layer: Any, tensor: torch.Tensor, weight: torch.Tensor, bias: torch
 
 
 def without_dispatch_modes() -> Any:
+    """Return a context in which no dispatch mode sees the operators that run."""
     from torch.utils._python_dispatch import _disable_current_modes
 
     return _disable_current_modes()
