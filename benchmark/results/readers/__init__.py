@@ -11,6 +11,7 @@ from benchmark.results.readers import (
     gbench,
     gbench_console,
     gbench_csv,
+    liger,
     nvbench,
     operator_benchmark,
     operator_benchmark_console,
@@ -22,6 +23,7 @@ from benchmark.results.readers import (
     own_json,
     pytest_json,
     timer_tables,
+    triton_perf_report,
     tritonbench,
 )
 from benchmark.results.result import Result
@@ -33,17 +35,20 @@ _TEXT_READERS = (
     opperf_markdown,
     operator_benchmark_csv,
     gbench_csv,
+    liger,
     operator_benchmark_console,
     timer_tables,
     tritonbench,
     gbench_console,
+    triton_perf_report,  # last, as its headings are the least distinctive
 )
 _JSON_START = re.compile(r'^[ \t]*(\[\s*)?\{\s*"', re.MULTILINE)
 _TRACE = re.compile(r'"traceEvents"\s*:\s*\[|"ph"\s*:\s*"\w"')
 _TRACE_SHOWS_WITHIN = 1 << 20
 _KNOWN = (
     "give opperf's JSON or a run's CSV, or results of operator_benchmark, torch.utils.benchmark.Compare, TritonBench"
-    " (CSV), nvbench (JSON), Google Benchmark, pytest-benchmark (JSON) or OpPerf"
+    " (CSV), Triton's perf_report (CSV), Liger-Kernel (CSV), nvbench (JSON), Google Benchmark, pytest-benchmark (JSON)"
+    " or OpPerf"
 )
 
 

@@ -30,7 +30,8 @@ _NUMBER = {
 @dataclass(frozen=True)
 class Sheet:
     delimiter: str
-    headings: list[str]
+    headings: list[str]  # in lower case, with underscores for spaces
+    titles: dict[str, str]  # each heading as the file has it
     records: list[tuple[int, dict[str, str]]]  # each with its line; a short line lacks the last headings
 
     def decimal_mark(self, cells: Sequence[tuple[int, str, str]], written_with: str = ",") -> str:
@@ -66,7 +67,8 @@ def _sheet(text: str, skipped: int, delimiter: str) -> Sheet:
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     records = []
     try:
-        headings = [_heading(cell) for cell in next(reader)]
+        titles = [cell.strip() for cell in next(reader)]
+        headings = [_heading(title) for title in titles]
         if twice := next((name for name in headings if name and headings.count(name) > 1), None):
             raise UsageError(f"there are two columns named {twice}; delete one")
         for cells in reader:
@@ -77,7 +79,7 @@ def _sheet(text: str, skipped: int, delimiter: str) -> Sheet:
                 records.append((line, {name: cell.strip() for name, cell in zip(headings, cells, strict=False)}))
     except csv.Error as error:
         raise UsageError(f"line {skipped + reader.line_num}: {error}") from None
-    return Sheet(delimiter, headings, records)
+    return Sheet(delimiter, headings, dict(zip(headings, titles, strict=True)), records)
 
 
 def is_empty(cell: str) -> bool:
@@ -121,3 +123,9 @@ def normalised(cell: str, mark: str) -> str:
     """A number as Python writes it. Other text stays as it is."""
     text = _SPACING.sub("", cell)
     return text.replace("," if mark == "." else ".", "").replace(mark, ".") if _NUMBER[mark].fullmatch(text) else cell
+
+
+def parameter(cell: str, mark: str) -> str:
+    """Return a cell as it stands in a case's name. `1,024` and `1024.000000` both give `1024`, and text stays."""
+    text = normalised(cell, mark)
+    return text.rstrip("0").removesuffix(".") if re.fullmatch(r"\d+\.\d*", text) else text
