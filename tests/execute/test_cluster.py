@@ -1,21 +1,28 @@
-"""Against a real Dask cluster on the loopback interface. OPPERF_MACHINE makes its workers stand for two machines."""
+"""Against real Dask clusters, on the loopback interface and across two network namespaces.
 
+OPPERF_MACHINE makes the workers stand for two machines.
+"""
+
+import contextlib
 import itertools
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from benchmark.base.settings import Launch, Settings
-from benchmark.measure.cluster import dask_link
-from benchmark.measure.cluster.dask_workers import DaskWorker
+from benchmark.measure.cluster import admission, connection
 from benchmark.measure.cluster.packed_files import PackedFiles
-from benchmark.measure.cluster.remote_pool import Hardware, ResolvedSettings
+from benchmark.measure.cluster.remote_pool import Machine
+from benchmark.process.messages import ResolvedSettings
 
 distributed = pytest.importorskip("distributed")
 
@@ -35,14 +42,15 @@ def logged(x):
     return x + 1
 """
 BRIEF = ("--pass", "forward", "-w", "1", "-r", "2")
+NO_DASHBOARD = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+ON_LOOPBACK = {"host": "127.0.0.1", "protocol": "tcp", "scheduler_kwargs": NO_DASHBOARD}
 
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     """One machine has two workers of two threads. The other has one, under a nanny, and another environment."""
     folder = tmp_path_factory.mktemp("cluster")
-    options = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
-    with distributed.LocalCluster(n_workers=0, host="127.0.0.1", scheduler_kwargs=options) as scheduler:
+    with distributed.LocalCluster(n_workers=0, **ON_LOOPBACK) as scheduler:
         workers = []
         for name, machine in (("a1", "alpha"), ("a2", "alpha"), ("b", "beta")):
             flags = [
@@ -145,8 +153,109 @@ def test_runs_and_pairs_on_a_cluster_that_loses_a_worker(opperf, cluster, mine):
     assert len({(c[0], c[3]) for c in calls_logged(cluster[1])}) == 2
 
 
+# It says that it has begun on its machine, and then waits for as long as it is held there.
+HELD = """
+import os, pathlib, time
+
+def held(x):
+    place = pathlib.Path(os.environ["TMPDIR"])
+    (place / "begun").write_text(str(os.getpid()))
+    while (place / "hold").exists():
+        time.sleep(0.05)
+    return x + 1
+"""
+HOSTS = {"near": "10.0.0.1", "far": "10.0.0.2"}  # they exist only inside the namespaces
+
+
+def wait_until(is_true):
+    deadline = time.monotonic() + 120
+    while not is_true():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+class Network:
+    """Two network namespaces, joined to each other by a veth pair and to nothing else."""
+
+    def __init__(self, folder, cleanup):
+        self.folder, self.cleanup = folder, cleanup
+        self.names = {host: f"opperf-test-{os.getpid()}-{host}" for host in HOSTS}
+        for host, name in self.names.items():
+            if subprocess.run(["ip", "netns", "add", name], capture_output=True).returncode:
+                pytest.skip("network namespaces cannot be made here")
+            cleanup.callback(subprocess.run, ["ip", "netns", "delete", name], check=True)
+            (folder / host).mkdir()
+        self.ip("near", f"link add near type veth peer name far netns {self.names['far']}")
+        for host, address in HOSTS.items():
+            self.ip(host, f"address add {address}/30 dev {host}")
+            self.ip(host, f"link set {host} up")
+            self.ip(host, "link set lo up")
+
+    def ip(self, host, command):
+        subprocess.run(["ip", "-n", self.names[host], *command.split()], check=True)
+
+    def start(self, host, module, *words, **options):
+        """Run a Python module in a namespace, by default in that host's own folder."""
+        variables = {"OPPERF_MACHINE": host, "TMPDIR": str(self.folder / host)}
+        variables["DASK_DISTRIBUTED__COMM__TIMEOUTS__TCP"] = "12s"  # how soon a cut link is noticed
+        options = {"cwd": self.folder / host, "stderr": subprocess.DEVNULL} | options
+        command = ["ip", "netns", "exec", self.names[host], sys.executable, "-m", module, *words]
+        process = subprocess.Popen(command, env=os.environ | variables, text=True, **options)
+        self.cleanup.enter_context(process)
+        self.cleanup.callback(process.kill)
+        return process
+
+
+@pytest.fixture
+def network(tmp_path):
+    if not shutil.which("ip") or os.geteuid():
+        pytest.skip("network namespaces need root and iproute2")
+    with contextlib.ExitStack() as cleanup:
+        yield Network(tmp_path, cleanup)
+
+
+def test_across_a_network_whose_link_is_cut(network, tmp_path):
+    scheduler, near, far = f"tcp://{HOSTS['near']}:8786", tmp_path / "near", tmp_path / "far"
+    quiet = ("--no-dashboard", "--dashboard-address", "127.0.0.1:0")
+    network.start("near", "distributed.cli.dask_scheduler", "--host", HOSTS["near"], "--port", "8786", *quiet)
+    (tmp_path / "mine.py").write_text(HELD)  # in neither worker's folder
+
+    def start_worker(host):
+        flags = ("--host", HOSTS[host], "--no-nanny", *quiet)
+        return network.start(host, "distributed.cli.dask_worker", scheduler, *flags)
+
+    def start_run(output):
+        words = ("mine.held(T([n]))", "--sweep", "n=1:5", "--load", "mine.py", "--threads", "1", *BRIEF, "-o", output)
+        pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+        return network.start("near", "benchmark.opperf", *words, "--scheduler", scheduler, cwd=tmp_path, **pipes)
+
+    # Ctrl-C ends the run at once, and its processes on the far machine once their round is over.
+    far_worker = psutil.Process(start_worker("far").pid)
+    (far / "hold").touch()
+    run = start_run("interrupted.json")
+    wait_until((far / "begun").exists)
+    run.send_signal(signal.SIGINT)
+    assert run.wait(120) == 130 and far_worker.children()
+    (far / "hold").unlink()
+    wait_until(lambda: not far_worker.children() and not [path for path in far.glob("opperf-*") if path.is_dir()])
+
+    # The only worker is cut off in the middle of a case. One that joins later measures all of them.
+    (far / "begun").unlink()
+    (far / "hold").touch()
+    run = start_run("out.json")
+    wait_until((far / "begun").exists)
+    network.ip("far", "link set far down")
+    start_worker("near")
+    told = run.communicate(timeout=180)[1]
+    rows = json.loads((tmp_path / "out.json").read_text())["rows"]
+    assert run.returncode == 0 and "a Dask worker was lost" in told and "Traceback" not in told
+    assert [row["case"] for row in rows] == [f"mine.held(T([{n}]))" for n in range(1, 5)]
+    assert all(row["status"] == "ok" or "withheld" in row["reason"] for row in rows)  # other tests share the cores
+    assert len({row["machine"] for row in rows}) == 1 and (near / "begun").exists()
+
+
 def test_an_unreachable_scheduler_is_one_line(opperf, monkeypatch):
-    monkeypatch.setattr(dask_link, "CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr(connection, "CONNECT_SECONDS", 0.2)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         for address in (f"tcp://127.0.0.1:{closed.getsockname()[1]}", "", "no-such-file.json"):
@@ -172,9 +281,7 @@ def test_a_missing_extra_is_one_line(opperf, monkeypatch):
 )
 def test_only_different_machines_or_gpus_measure_at_once(ours, theirs, disturbs):
     a, b = (
-        DaskWorker(
-            "", Hardware(machine, (), ""), "", settled={(Launch(), Settings()): ResolvedSettings(Settings(), {}, gpu)}
-        )
+        Machine(machine, {(Launch(), Settings()): ResolvedSettings(Settings(), {}, gpu)})
         for machine, gpu in (ours, theirs)
     )
     assert a.disturbs(b) == b.disturbs(a) == disturbs
@@ -206,12 +313,12 @@ def test_files_travel_with_what_they_import_and_nothing_else(tmp_path, monkeypat
 @pytest.mark.parametrize("other", ["scheduler", "workers"])
 def test_another_minor_version_of_python_is_refused_before_anything_is_sent(opperf, monkeypatch, other):
     def versions(client, check):
-        ours, theirs = ({"host": {"python": f"{version}.1.final.0"}} for version in (dask_link.PYTHON, "3.99"))
+        ours, theirs = ({"host": {"python": f"{version}.1.final.0"}} for version in (admission.PYTHON, "3.99"))
         workers = dict.fromkeys(client.nthreads(), theirs if other == "workers" else ours)
         return {"scheduler": theirs if other == "scheduler" else ours, "workers": workers}
 
     monkeypatch.setattr(distributed.Client, "get_versions", versions)
-    monkeypatch.setattr(dask_link, "_courier", lambda: pytest.fail)
-    with distributed.LocalCluster(n_workers=1, processes=False, dashboard_address=None) as local:
+    monkeypatch.setattr(connection, "_entry_points", lambda: (pytest.fail, pytest.fail))
+    with distributed.LocalCluster(n_workers=1, processes=False, **ON_LOOPBACK) as local:
         status, _, err = opperf("run", "neg(T([4]))", "--scheduler", local.scheduler_address)
     assert status == 2 and "Python 3.99" in err

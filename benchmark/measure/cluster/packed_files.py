@@ -19,12 +19,15 @@ _MODULES = "modules"  # the folder for what is loaded by a module's name
 
 @dataclass
 class PackedFiles:
+    """The contents of the files that a run needs, and where each goes in a folder on another machine."""
+
     files: dict[str, bytes] = field(default_factory=dict)  # by their path in the folder they are unpacked to
     places: dict[str, str] = field(default_factory=dict)  # those paths, by the name that the user gave
-    _folders: dict[Path, str] = field(default_factory=dict)
+    _folders: dict[Path, str] = field(default_factory=dict)  # each folder here gets a numbered one there
 
     @classmethod
     def of(cls, launches: Iterable[Launch], cases: Iterable[Case]) -> Self:
+        """Pack the files that the launches load, and the cases' exported models."""
         packed = cls()
         for case in cases:
             if isinstance(case, ModelCase) and os.path.isfile(case.name):
@@ -34,7 +37,10 @@ class PackedFiles:
         return packed
 
     def pack(self, launch: Launch) -> None:
-        """What is not here, such as an installed module or a system library, is looked for on each machine."""
+        """Pack the files that a launch loads or preloads.
+
+        What is not here, such as an installed module or a system library, is looked for on each machine.
+        """
         for source in launch.load:
             if Path(source).suffix in (".py", ".so", ".dylib") or os.sep in source:
                 self._pack_file(source)
@@ -45,6 +51,7 @@ class PackedFiles:
                 self._pack_file(library)
 
     def _pack_file(self, source: str) -> None:
+        """Pack a file that the user has named by its path."""
         path = Path(os.path.abspath(source))
         if not path.is_file():
             raise UsageError(f"cannot load {source}: no such file")
@@ -53,16 +60,20 @@ class PackedFiles:
         self._add(path.parent, path, folder)
 
     def _pack_module(self, root: Path, name: str, folder: str) -> None:
+        """Pack the module of this name, or the whole package around it, if it lies in `root`."""
         top = name.partition(".")[0]
         if not top.isidentifier() or top == "benchmark":  # a worker already has ours
             return
         is_package = (root / top / "__init__.py").is_file() or (root / f"{name.replace('.', '/')}.py").is_file()
-        inside = [*(root / top).rglob("*.py"), *(root / top).rglob("*.so")] if is_package else []
-        for path in [root / f"{top}.py", root / f"{top}.so", *root.glob(f"{top}.*.so"), *inside]:
+        paths = [root / f"{top}.py", root / f"{top}.so", *root.glob(f"{top}.*.so")]
+        if is_package:
+            paths += [*(root / top).rglob("*.py"), *(root / top).rglob("*.so")]
+        for path in paths:
             if path.is_file():
                 self._add(root, path, folder)
 
     def _add(self, root: Path, path: Path, folder: str) -> None:
+        """Read one file, and pack the neighbours that it imports."""
         place = f"{folder}/{path.relative_to(root).as_posix()}"
         if place in self.files:
             return
@@ -70,16 +81,18 @@ class PackedFiles:
             self.files[place] = path.read_bytes()
         except OSError as error:
             raise UsageError(f"cannot load {path.name}: {error.strerror}") from None
-        for name in _imports(self.files[place]) if path.suffix == ".py" else ():
-            self._pack_module(root, name, folder)
+        if path.suffix == ".py":
+            for name in _imported_names(self.files[place]):
+                self._pack_module(root, name, folder)
 
     def unpack(self, folder: Path) -> None:
+        """Write all the files into a folder."""
         for place, content in self.files.items():
             (folder / place).parent.mkdir(parents=True, exist_ok=True)
             (folder / place).write_bytes(content)
 
     def unpacked(self, launch: Launch, folder: Path) -> Launch:
-        """The launch with its files in `folder`."""
+        """Return the launch as it is with its files unpacked in `folder`."""
 
         def moved(source: str) -> str:
             return str(folder / self.places[source]) if source in self.places else source
@@ -92,12 +105,14 @@ class PackedFiles:
         return replace(launch, load=tuple(map(moved, launch.load)), preload=preload, env=env)
 
     def unpacked_case(self, case: Case, folder: Path) -> Case:
+        """Return the case as it is with its exported model unpacked in `folder`."""
         if isinstance(case, ModelCase) and case.name in self.places:
             return replace(case, name=str(folder / self.places[case.name]))
         return case
 
 
-def _imports(source: bytes) -> Iterator[str]:
+def _imported_names(source: bytes) -> Iterator[str]:
+    """Yield every name in Python code's absolute imports that may be a module."""
     try:
         nodes: Iterable[ast.AST] = ast.walk(ast.parse(source))
     except (SyntaxError, ValueError):  # the worker that loads it says what is wrong

@@ -1,4 +1,4 @@
-"""What runs inside a Dask worker: a pool of our own workers, kept for as long as a run lasts."""
+"""What runs inside a Dask worker: a pool of opperf's own workers, kept for as long as a run lasts."""
 
 from __future__ import annotations
 
@@ -6,23 +6,22 @@ import contextlib
 import fcntl
 import hashlib
 import os
-import queue
 import socket
 import tempfile
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
-from dataclasses import replace
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from benchmark.base.publishing import environment_id
 from benchmark.base.settings import Launch, Settings
 from benchmark.base.version import VERSION
 from benchmark.measure import schedule
 from benchmark.measure.cluster.packed_files import PackedFiles
-from benchmark.measure.jobs import Job, Measurement, SideRecord
+from benchmark.measure.jobs import Job, Measurement
 from benchmark.measure.plan import Plan
 from benchmark.process.messages import ResolvedSettings, UserObjects
 from benchmark.process.pool import Pool
@@ -33,151 +32,186 @@ _GPU_VARIABLES = (
     *("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"),
     *("ZE_AFFINITY_MASK", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS"),
 )
+_POOLS: dict[tuple[str, str], RemotePool] = {}  # by run and address, since Dask workers can share a process
 
 
-class Closed(Exception):
-    """The pool is no longer there."""
+class PoolClosed(Exception):
+    """The run has no pool on this Dask worker any more."""
 
 
 class Hardware(NamedTuple):
-    """Dask workers that are equal in this have the same hardware before them."""
+    """What a Dask worker can measure on. Of workers that are equal in this, a run needs only one."""
 
     machine: str
     visible_gpus: tuple[str | None, ...]
-    version: str
+    version: str  # of opperf
 
 
-class Payload(NamedTuple):
-    objects: UserObjects
-    files: PackedFiles
+@dataclass
+class Machine:
+    """A machine as one Dask worker sees it, with what the run's settings come to there."""
+
+    name: str  # a hash, which is fit to publish
+    settings: dict[tuple[Launch, Settings], ResolvedSettings] = field(default_factory=dict)
+
+    @property
+    def kind(self) -> tuple[str, ...]:
+        """The ids of its environments, which like machines share."""
+        return tuple(environment_id(resolved.environment) for resolved in self.settings.values())
+
+    @property
+    def gpus(self) -> set[str]:
+        """The GPUs that it measures on, or none if it needs the whole machine."""
+        gpus = [resolved.gpu for resolved in self.settings.values()]
+        return set(filter(None, gpus)) if all(gpus) else set()
+
+    def disturbs(self, other: Machine) -> bool:
+        """Return whether the two must not measure at the same time."""
+        have_own_gpus = self.gpus and other.gpus and self.gpus.isdisjoint(other.gpus)
+        return self.name == other.name and not have_own_gpus
+
+    def blank_measurement(self, job: Job, plan: Plan, number: int) -> Measurement:
+        """Return a job's measurement before it begins, with this machine's name, settings and environment."""
+        blank = Measurement.of(replace(job, machine=self.name), plan.passes, number)
+        for record in blank.sides:
+            side = record.side
+            resolved = next(  # a case can bring a backend of its own, which changes no default
+                resolved
+                for (launch, settings), resolved in self.settings.items()
+                if launch == side.launch and replace(settings, backend=side.settings.backend) == side.settings
+            )
+            record.side = replace(side, settings=replace(resolved.settings, backend=side.settings.backend))
+            record.environment = resolved.environment
+        return blank
+
+
+def identify(dask_worker: Any) -> Hardware:
+    """Return this Dask worker's hardware. Containers on one host share its boot id, as they share its caches."""
+    boot_id = Path("/proc/sys/kernel/random/boot_id")
+    name = os.environ.get("OPPERF_MACHINE")
+    if not name:
+        name = boot_id.read_text() if boot_id.exists() else f"{socket.gethostname()} {uuid.getnode()}"
+    return Hardware(_digest(name), tuple(map(os.environ.get, _GPU_VARIABLES)), VERSION)
+
+
+def open_pool(dask_worker: Any, run: str, objects: UserObjects, files: PackedFiles) -> None:
+    """Give a run its pool on this Dask worker."""
+    _POOLS[run, dask_worker.address] = RemotePool(dask_worker, run, objects, files)
+
+
+def call_pool(dask_worker: Any, run: str, method: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a method of the run's `RemotePool` on this Dask worker."""
+    if (pool := _POOLS.get((run, dask_worker.address))) is None:
+        raise PoolClosed
+    return pool.call(method, *arguments)
+
+
+def close_pool(dask_worker: Any, run: str) -> None:
+    """Close the run's pool on this Dask worker. A measurement in progress stops at the end of its round."""
+    if pool := _POOLS.pop((run, dask_worker.address), None):
+        pool.close()
+
+
+class RemotePool:
+    """A run's pool on one Dask worker. It has a thread of its own, since processes end with the one that began them."""
+
+    def __init__(self, dask_worker: Any, run: str, objects: UserObjects, files: PackedFiles) -> None:
+        self._dask_worker, self._run, self._files = dask_worker, run, files
+        self._machine = Machine(identify(dask_worker).machine)
+        self._cleanup = contextlib.ExitStack()
+        self._folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="opperf-")))
+        files.unpack(self._folder)
+        self._pool = self._cleanup.enter_context(Pool(objects))
+        self._after_round: schedule.AfterRound | None = None  # the first one to come, which keeps this machine's peaks
+        self._thread = ThreadPoolExecutor(1, "opperf")
+        self._is_closed = False
+        self._start_idle_timer()
+
+    def _start_idle_timer(self) -> None:
+        self._idle_timer = threading.Timer(_IDLE_SECONDS, close_pool, (self._dask_worker, self._run))
+        self._idle_timer.daemon = True
+        self._idle_timer.start()
+
+    def call(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        """Call one of this pool's methods in its own thread, and wait for the value."""
+
+        def work() -> Any:
+            self._require_open()
+            self._idle_timer.cancel()
+            try:
+                return method(self, *arguments)
+            finally:
+                self._start_idle_timer()
+
+        return self._thread.submit(work).result()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._thread.submit(lambda: self._idle_timer.cancel())  # the one that the call in progress will start
+        self._thread.submit(self._cleanup.close)
+        self._thread.shutdown(wait=False)
+
+    def _require_open(self, progress: float = 0) -> None:
+        if self._is_closed:
+            raise PoolClosed
+
+    def _local(self, launch: Launch) -> Launch:
+        """Return the launch with this machine's copies of the user's files, and without Dask's own variables."""
+        return replace(self._files.unpacked(launch, self._folder), unset=_set_by_nanny(self._dask_worker))
+
+    def query(self, launch: Launch, request: Request[Reply]) -> Reply:
+        """Answer a request that involves no timing."""
+        with _locked(self._machine.name, shared=True):
+            return self._pool.query(self._local(launch), request)
+
+    def resolve_settings(self, required: Sequence[tuple[Launch, Settings]]) -> Machine:
+        """Fill in this machine's defaults for each of the run's settings."""
+        self._machine = Machine(self._machine.name)
+        with _locked(self._machine.name, shared=True):
+            self._pool.start(self._local(launch) for launch, _ in required)
+            for launch, settings in required:
+                resolved = self._pool.resolve_settings(self._local(launch), settings)
+                self._machine.settings[launch, settings] = resolved._replace(gpu=resolved.gpu and _digest(resolved.gpu))
+        return self._machine
+
+    def measure(self, jobs: dict[int, Job], plan: Plan, after_round: schedule.AfterRound | None) -> list[Measurement]:
+        """Measure jobs, which come by their numbers, while holding the whole machine or the run's GPUs on it."""
+        blanks = [self._machine.blank_measurement(job, plan, number) for number, job in jobs.items()]
+        local_jobs = [self._local_job(blank) for blank in blanks]
+        self._after_round = self._after_round or after_round
+        with contextlib.ExitStack() as held:
+            held.enter_context(_locked(self._machine.name, shared=bool(self._machine.gpus)))
+            for gpu in sorted(self._machine.gpus):
+                held.enter_context(_locked(f"{self._machine.name}-{gpu}"))
+            held.callback(self._pool.retire_workers)
+            self._require_open()
+            batches = schedule.measure(self._pool, local_jobs, plan, self._require_open, self._after_round)
+            latest = {measurement.number: measurement for batch in batches for measurement in batch}
+        measurements = [latest[place] for place in range(len(blanks))]
+        for measurement, blank in zip(measurements, blanks, strict=True):  # rows name the user's files, not our copies
+            measurement.number, measurement.job = blank.number, replace(blank.job, apart=measurement.job.apart)
+            for record, original in zip(measurement.sides, blank.sides, strict=True):
+                record.side = original.side
+        return measurements
+
+    def _local_job(self, blank: Measurement) -> Job:
+        """Return a measurement's job with this machine's settings and its copies of the user's files."""
+        sides = []
+        for record in blank.sides:
+            subject = self._files.unpacked_case(record.side.subject, self._folder)
+            sides.append(replace(record.side, subject=subject, launch=self._local(record.side.launch)))
+        return replace(blank.job, sides=tuple(sides))
 
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:8]
 
 
-def hardware() -> Hardware:
-    """Containers on one host share its boot id, as they share its caches and memory."""
-    boot = Path("/proc/sys/kernel/random/boot_id")
-    name = os.environ.get("OPPERF_MACHINE") or (
-        boot.read_text() if boot.exists() else f"{socket.gethostname()} {uuid.getnode()}"
-    )
-    return Hardware(_digest(name), tuple(map(os.environ.get, _GPU_VARIABLES)), VERSION)
-
-
-_POOLS: dict[str, RemotePool] = {}
-
-
-def visit(name: str, payload: Payload | None, method: Callable[..., Any], *arguments: Any) -> Any:
-    """Calls a method of `RemotePool`. The first visit brings the payload."""
-    if payload is not None and name not in _POOLS:
-        _POOLS[name] = RemotePool(name, payload)
-    if (pool := _POOLS.get(name)) is None:
-        raise Closed
-    return pool.ask(partial(method, pool, *arguments))
-
-
-def leave(run: str) -> None:
-    for name, pool in list(_POOLS.items()):
-        if name.startswith(run):
-            pool.close()
-
-
-class RemotePool:
-    """It has a thread of its own, because the processes that a thread starts end with that thread."""
-
-    def __init__(self, name: str, payload: Payload) -> None:
-        self._name, self._files, self._pool = name, payload.files, Pool(payload.objects)
-        self._folder = tempfile.TemporaryDirectory(prefix="opperf-")
-        self._files.unpack(Path(self._folder.name))
-        self._machine, self._unset = hardware().machine, _set_by_dask()
-        self._after_round: schedule.AfterRound | None = None
-        self._requests: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
-        self._closed, self._closing = False, threading.Lock()
-        threading.Thread(target=self._serve, name="opperf", daemon=True).start()
-
-    def ask(self, work: Callable[[], Any]) -> Any:
-        answer: Future[Any] = Future()
-        with self._closing:
-            self._check_open()
-            self._requests.put((answer, work))
-        return answer.result()
-
-    def close(self) -> None:
-        """A measurement in progress stops at the end of its round."""
-        with self._closing:
-            self._closed = True
-            self._requests.put(None)
-
-    def _check_open(self, *_: object) -> None:
-        if self._closed:
-            raise Closed
-
-    def _serve(self) -> None:
-        with self._folder, self._pool:
-            while (item := self._next_request()) is not None:
-                answer, work = item
-                try:
-                    answer.set_result(work())
-                except Exception as error:
-                    answer.set_exception(error)
-            _POOLS.pop(self._name, None)
-
-    def _next_request(self) -> tuple[Future[Any], Callable[[], Any]] | None:
-        try:
-            return self._requests.get(timeout=_IDLE_SECONDS)
-        except queue.Empty:
-            self.close()
-            return self._requests.get()
-
-    def _here(self, launch: Launch) -> Launch:
-        return replace(self._files.unpacked(launch, Path(self._folder.name)), unset=self._unset)
-
-    def query(self, launch: Launch, request: Request[Reply]) -> Reply:
-        with _locked(self._machine, shared=True):
-            return self._pool.query(self._here(launch), request)
-
-    def resolve_settings(self, asked: Sequence[tuple[Launch, Settings]]) -> list[ResolvedSettings]:
-        with _locked(self._machine, shared=True):
-            self._pool.start(self._here(launch) for launch, _ in asked)
-            found = [self._pool.resolve_settings(self._here(launch), settings) for launch, settings in asked]
-        return [one._replace(gpu=one.gpu and _digest(one.gpu)) for one in found]
-
-    def measure(
-        self, measurements: list[Measurement], gpus: Sequence[str], plan: Plan, after_round: schedule.AfterRound | None
-    ) -> list[Measurement]:
-        """Fills in blank measurements. Without `gpus` they have the whole machine."""
-        jobs = [self._moved(blank.job, blank.sides) for blank in measurements]
-        with contextlib.ExitStack() as held:
-            held.enter_context(_locked(self._machine, shared=bool(gpus)))
-            for gpu in sorted(gpus):
-                held.enter_context(_locked(f"{self._machine}-{gpu}"))
-            held.callback(self._pool.retire_workers)
-            self._check_open()
-            self._after_round = self._after_round or after_round
-            parts = schedule.measure(self._pool, jobs, plan, self._check_open, self._after_round)
-            done = sorted({one.number: one for part in parts for one in part}.values(), key=lambda one: one.number)
-        for one, blank in zip(done, measurements, strict=True):  # rows name the user's files, not our copies
-            one.number, one.job = blank.number, replace(blank.job, apart=one.job.apart)
-            for record, original in zip(one.sides, blank.sides, strict=True):
-                record.side = original.side
-        return done
-
-    def _moved(self, job: Job, records: Sequence[SideRecord]) -> Job:
-        folder = Path(self._folder.name)
-        sides = [
-            replace(side, subject=self._files.unpacked_case(side.subject, folder), launch=self._here(side.launch))
-            for side in (record.side for record in records)
-        ]
-        return replace(job, sides=tuple(sides))
-
-
-def _set_by_dask() -> tuple[str, ...]:
-    """A nanny gives its worker one thread and another malloc threshold. Those must not pass for the machine's own."""
+def _set_by_nanny(dask_worker: Any) -> tuple[str, ...]:
+    """Return the variables by which Dask's nanny has given its worker one thread and another malloc threshold."""
     import dask.config
-    import distributed
 
-    if not distributed.get_worker().nanny:
+    if not dask_worker.nanny:
         return ()
     defaults = dask.config.get("distributed.nanny.pre-spawn-environ", None) or {}
     return tuple(name for name, value in defaults.items() if os.environ.get(name) == str(value))
@@ -185,7 +219,10 @@ def _set_by_dask() -> tuple[str, ...]:
 
 @contextlib.contextmanager
 def _locked(name: str, shared: bool = False) -> Iterator[None]:
-    """Keeps out other runs on the same cluster, and a worker that was given up for lost but still measures."""
+    """Hold a file lock on a machine or a GPU, which keeps out other runs.
+
+    Dask's own lock has no shared mode, and would pass on from a worker that was taken for lost but still measures.
+    """
     path = os.path.join(tempfile.gettempdir(), f"opperf-{name}.lock")
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)  # it may be another user's
