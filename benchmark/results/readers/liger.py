@@ -78,7 +78,7 @@ def _group_figures(records: list[tuple[int, dict[str, str]]], mark: str) -> dict
     seen: Counter[tuple[str, ...]] = Counter()
     for line, record in records:
         case = _case_of(record, mark)
-        gpu = record.get("gpu_name", "")
+        gpu = " ".join(record.get("gpu_name", "").split())
         mode = record["kernel_operation_mode"].lower() or "no mode"
         median = spreadsheet.number(record[_MEDIAN], mark)
         if record["metric_unit"].lower() == "mb":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -36,7 +37,7 @@ class Sheet:
 
     def decimal_mark(self, cells: Sequence[tuple[int, str, str]], written_with: str = ",") -> str:
         """Of the cells (line, heading, text). A file that still has its tool's delimiter has the tool's points."""
-        filled = [(line, heading, cell) for line, heading, cell in cells if not is_empty(cell)]
+        filled = [(line, heading, cell) for line, heading, cell in cells if not _has_no_figure(cell)]
         as_written = self.delimiter == written_with and not any("," in cell for *_, cell in filled)
         return _decimal_mark(filled, usual="." if as_written else None)
 
@@ -48,7 +49,7 @@ class Sheet:
 
 def find_sheet(text: str, is_heading: Callable[[list[str]], bool]) -> Sheet | None:
     """The table under the first line that `is_heading` accepts. Headings are in lower case, with underscores."""
-    lines = text.replace("\xa0", " ").replace("\0", "").split("\n")
+    lines = unicodedata.normalize("NFC", text).replace("\xa0", " ").replace("\0", "").split("\n")
     for start, line in enumerate(lines[:_MOST_TITLE_LINES]):
         bare = LOG_PREFIX.sub("", line)
         for delimiter in _DELIMITERS:
@@ -86,6 +87,11 @@ def is_empty(cell: str) -> bool:
     return cell.lower() in _EMPTY
 
 
+def _has_no_figure(cell: str) -> bool:
+    """Return whether a cell is empty or `inf`, which benchmarks write for a size that does not run."""
+    return is_empty(cell) or cell.lower() == "inf"
+
+
 def is_true(line: int, heading: str, cell: str) -> bool:
     if cell.lower() not in _TRUE + _FALSE:
         raise UsageError(f"line {line}, {heading}: write TRUE or FALSE, not {one_line(cell, 40)!r}")
@@ -116,7 +122,7 @@ def _decimal_mark(cells: Iterable[tuple[int, str, str]], usual: str | None) -> s
 
 
 def number(cell: str, mark: str) -> str | None:
-    return None if is_empty(cell) else normalised(cell, mark)
+    return None if _has_no_figure(cell) else normalised(cell, mark)
 
 
 def normalised(cell: str, mark: str) -> str:

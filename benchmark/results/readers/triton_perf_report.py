@@ -50,8 +50,10 @@ def read(text: str) -> Result | None:
             f"this CSV of Triton's perf_report holds no times, only figures with {labels}. Have the benchmark return"
             f" milliseconds, with ylabel='ms'. {_NAME_THE_UNIT}"
         )
-    cells = [(line, heading, _figure(line, record, heading)) for line, record in records for heading in units]
-    mark = sheet.decimal_mark(cells)
+    for line, record in records:
+        if not units.keys() <= record.keys():
+            raise UsageError(f"line {line} is cut short")
+    mark = sheet.decimal_mark([(line, heading, record[heading]) for line, record in records for heading in units])
     rows = []
     for line, record in records:
         values = " ".join(
@@ -59,7 +61,7 @@ def read(text: str) -> Result | None:
         )
         for heading, unit in units.items():
             name = columns[heading][1]
-            time_us = microseconds(spreadsheet.number(_figure(line, record, heading), mark), unit, f"line {line}")
+            time_us = microseconds(spreadsheet.number(record[heading], mark), unit, f"line {line}")
             rows.append(row_of(f"{name} {values}", name, forward=timed(wall_us=time_us)))
     notes = ["The CSV of perf_report does not name the pass, so its times are shown as forward."]
     if others := [title for heading, title in sheet.titles.items() if heading and heading not in (*inputs, *units)]:
@@ -94,10 +96,3 @@ def _unit_of_time(label: str) -> str | None:
     """Return the unit in a label such as `Latency (ms)` or `us/call`, or None for one such as `GB/s`."""
     numerator = re.split(r"/|\bper\b", label.lower())[0]
     return next((_UNITS[word] for word in re.findall(r"[^\W_]+", numerator) if word in _UNITS), None)
-
-
-def _figure(line: int, record: dict[str, str], heading: str) -> str:
-    """Return a cell's text. It is empty for `inf`, which benchmarks return for a size that does not run."""
-    if heading not in record:
-        raise UsageError(f"line {line} is cut short")
-    return "" if record[heading].lower() == "inf" else record[heading]

@@ -49,6 +49,14 @@ def test_ligers_lines_without_a_time_are_skipped_or_named(read):
     assert "left out: 3" in result.header["notes"][-1]
 
 
+def test_an_accent_is_the_same_however_it_is_composed_and_infinity_is_no_time(times):
+    lines = line("forward", 1).replace("gelu", "g\xe9lu") + line("backward", 2).replace("gelu", "ge\u0301lu")
+    assert times(HEADING + lines + line("forward", "inf")) == {
+        CASE.replace("gelu", "g\xe9lu"): (1000, 2000),
+        CASE: ("skipped", "the file has no time for it"),
+    }
+
+
 @pytest.mark.parametrize(
     "text",
     [
