@@ -1,4 +1,8 @@
-"""Results of this tool and of others, recognised by their content. One module a format."""
+"""Reads the results of opperf and of other benchmark tools, and recognises each format by its content.
+
+Each format has a module with a function `read`. That returns None for what is not in its format, and raises UsageError
+for what is but cannot be read. Another tool's result becomes one of `run`.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +32,7 @@ from benchmark.results.readers import (
 )
 from benchmark.results.result import Result
 
-# Each has `read`, which returns None for what is not in its format.
+# Tried in this order, each on the decoded document or on the text.
 _JSON_READERS = (own_json, own_gbench, pytest_json, nvbench, gbench, operator_benchmark, opperf_json)
 _TEXT_READERS = (
     own_csv,
@@ -44,7 +48,7 @@ _TEXT_READERS = (
 )
 _JSON_START = re.compile(r'^[ \t]*(\[\s*)?\{\s*"', re.MULTILINE)
 _TRACE = re.compile(r'"traceEvents"\s*:\s*\[|"ph"\s*:\s*"\w"')
-_TRACE_SHOWS_WITHIN = 1 << 20
+_TRACE_SHOWS_WITHIN = 1 << 20  # characters; the metadata before the first event is shorter
 _KNOWN = (
     "give opperf's JSON or a run's CSV, or results of operator_benchmark, torch.utils.benchmark.Compare, TritonBench"
     " (CSV), Triton's perf_report (CSV), Liger-Kernel (CSV), nvbench (JSON), Google Benchmark, pytest-benchmark (JSON)"
@@ -53,57 +57,68 @@ _KNOWN = (
 
 
 class NotAResult(UsageError):
-    """No reader knows the text. It may be a profiler's dump, and a pipe would not give it again."""
+    """No reader knows the text. It may be a profiler's dump, so `text` keeps it: a pipe would not give it again."""
 
     text = ""
 
 
 def starts_like_a_trace(text: str) -> bool:
+    """Return whether a profiler's trace begins near the start of the text."""
     return bool(_TRACE.search(text, 0, _TRACE_SHOWS_WITHIN))
 
 
 def read_ours(text: str) -> Result:
+    """Return the result in opperf's own JSON, and refuse every other format."""
     if not text.lstrip().startswith("{"):
-        raise UsageError(f"{'not JSON' if text.strip() else 'empty'}; give a result saved with -o FILE.json")
-    if (result := own_json.read(_decoded(text)[0])) is None:
-        raise UsageError("not a result saved by opperf")
+        problem = "not JSON" if text.strip() else "empty"
+        raise UsageError(f"it is {problem}; give a result saved with -o FILE.json")
+    if (result := own_json.read(_decode_json(text)[0])) is None:
+        raise UsageError("it is not a result saved by opperf")
     return result
 
 
 def read_any(text: str) -> Result:
+    """Return the result in a text of any known format, or raise NotAResult."""
     text = text.lstrip("\ufeff")
     if not text.strip():
-        raise UsageError(f"empty; {_KNOWN}")
+        raise UsageError(f"it is empty; {_KNOWN}")
     if starts_like_a_trace(text):
-        raise _not_a_result(text, "a profiler's trace, not a benchmark result; `opperf parse` reads it")
-    result = None if _JSON_START.match(text.lstrip()) else _first(_TEXT_READERS, text)
+        raise _not_a_result(text, "it is a profiler's trace, not a benchmark result; `opperf parse` reads it")
+    result = None if _JSON_START.match(text.lstrip()) else _try_readers(_TEXT_READERS, text)
     if result is None and (start := _JSON_START.search(text)):  # a program's other output may surround it
-        document, end = _decoded(text, start.end() - len(start[0].lstrip()))
+        document, end = _decode_json(text, start.end() - len(start[0].lstrip()))
         if _JSON_START.search(text[end:]):
-            raise UsageError("holds several JSON documents; give each in a file of its own")
-        result = _first(_JSON_READERS, document)
+            raise UsageError("it holds several JSON documents; give each in a file of its own")
+        result = _try_readers(_JSON_READERS, document)
     if result is None:
-        raise _not_a_result(text, f"not a benchmark result that opperf reads; {_KNOWN}. Unpack a packed result first")
+        raise _not_a_result(
+            text, f"it is not a benchmark result that opperf reads; {_KNOWN}. Unpack a packed result first"
+        )
     return result
 
 
 def _not_a_result(text: str, message: str) -> NotAResult:
+    """Return the error for a text that no reader knows, with the text attached."""
     error = NotAResult(message)
     error.text = text
     return error
 
 
-def _first(readers: tuple[Any, ...], content: Any) -> Result | None:
-    return next((result for reader in readers if (result := reader.read(content)) is not None), None)
+def _try_readers(readers: tuple[Any, ...], content: Any) -> Result | None:
+    """Return the result of the first reader that knows the content, or None."""
+    for reader in readers:
+        if (result := reader.read(content)) is not None:
+            return result
+    return None
 
 
-def _decoded(text: str, start: int | None = None) -> tuple[Any, int]:
-    """The JSON that is the whole text, or that begins at `start`, and where it ends."""
+def _decode_json(text: str, start: int | None = None) -> tuple[Any, int]:
+    """Return the JSON document that is the whole text, or that begins at `start`, and the index where it ends."""
     try:
         return (json.loads(text), len(text)) if start is None else json.JSONDecoder().raw_decode(text, start)
     except json.JSONDecodeError as error:
         is_cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
         cause = "it is cut short" if is_cut else f"{error.msg} at line {error.lineno}"
-        raise UsageError(f"not valid JSON ({cause})") from None
+        raise UsageError(f"it is not valid JSON ({cause})") from None
     except (RecursionError, ValueError):
-        raise UsageError("not valid JSON") from None
+        raise UsageError("it is not valid JSON") from None

@@ -1,4 +1,4 @@
-"""What every reader builds its result from."""
+"""The pieces from which every reader builds its result: checked numbers, then passes, then rows."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ LOG_PREFIX = re.compile(r"^(?:\[?\d{4}-\d\d-\d\d[T ][\d:.,]+Z?\]? |\[[\d:.]+\] |
 
 
 def has_entries(document: Any, key: str, entry_key: str) -> bool:
-    """Whether it has a list of `benchmarks`, and either `key` or an entry with `entry_key`."""
+    """Return whether a document has a list of `benchmarks`, and either `key` or an entry with `entry_key`."""
     entries = document.get("benchmarks") if isinstance(document, dict) else None
     if not isinstance(entries, list):
         return False
@@ -27,7 +27,10 @@ def has_entries(document: Any, key: str, entry_key: str) -> bool:
 
 
 def quantity(value: Any, what: str, scale: float = 1) -> float | None:
-    """A time or a size from a file, in our unit. None where the file says that there is none."""
+    """Return a time or a size from a file, multiplied by `scale`, or None where the file has no finite figure.
+
+    Anything but a number of zero or more is refused. `what` names its place in the message.
+    """
     if value is None:
         return None
     try:
@@ -40,19 +43,22 @@ def quantity(value: Any, what: str, scale: float = 1) -> float | None:
 
 
 def microseconds(time: Any, unit: str, where: str) -> float | None:
+    """Return a time in the given unit as microseconds, checked as by `quantity`."""
     if (scale := UNITS_US.get(unit.casefold().replace("μ", "u"))) is None:  # both signs for micro fold to this one
-        raise UsageError(f"{one_line(where, 100)}: unknown time_unit {one_line(unit, 40)!r}")
+        raise UsageError(f"{one_line(where, 100)}: unknown time_unit {one_line(unit, 40)!r}; use ns, us, ms or s")
     return quantity(time, where, scale)
 
 
 def timed(**fields: Any) -> dict[str, Any] | None:
-    """One pass of a row; None unless it has a time."""
-    one = {"wall_us": None, "op_us": None, "peak_bytes": None} | fields
-    return None if one["wall_us"] is None and one["op_us"] is None else one
+    """Return one pass of a row with these fields, or None if they hold no time."""
+    figures = {"wall_us": None, "op_us": None, "peak_bytes": None} | fields
+    return None if figures["wall_us"] is None and figures["op_us"] is None else figures
 
 
 def repeated(samples: Sequence[float | None]) -> dict[str, Any] | None:
-    """The pass of a benchmark that its process ran once or more."""
+    """Return the pass of a benchmark that one process ran once or more: the median, with the samples if there are
+    several.
+    """
     times = [time for time in samples if time is not None]
     if len(times) < 2:
         return timed(wall_us=times[0]) if times else None
@@ -61,7 +67,7 @@ def repeated(samples: Sequence[float | None]) -> dict[str, Any] | None:
 
 
 def row_of(case: str, op: str | None, **fields: Any) -> dict[str, Any]:
-    """A row that has no time and no reason for that is `skipped`."""
+    """Return a row with these fields. One that has no time, and no status that says why, is `skipped`."""
     row = {"case": case, "op": op, "status": Status.OK, "reason": None, "forward": None, "backward": None} | fields
     if row["status"] == Status.OK and not (row["forward"] or row["backward"]):
         row |= {"status": Status.SKIPPED, "reason": row["reason"] or "the file has no time for it"}
@@ -69,7 +75,7 @@ def row_of(case: str, op: str | None, **fields: Any) -> dict[str, Any]:
 
 
 def with_passes_joined(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Where a file has a row for each pass, a case's nth backward goes into the row of its nth forward."""
+    """Return rows of one pass each as rows of both: a case's nth backward goes into the row of its nth forward."""
     forwards = defaultdict(list)
     for row in rows:
         if not _is_backward(row):
@@ -86,6 +92,7 @@ def with_passes_joined(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _is_backward(row: Mapping[str, Any]) -> bool:
+    """Return whether a row of one pass is that of backward, timed or failed."""
     return bool(row["backward"]) or row.get("failed_pass") == "backward"
 
 
@@ -96,7 +103,10 @@ def result_of(
     environment: Mapping[str, Any] | None = None,
     notes: Sequence[str] = (),
 ) -> Result:
-    """A case that the file holds more than once keeps every row, numbered from the second on."""
+    """Return the rows as a result of `run`. `source` names the format, and `timer` the tool that took the times.
+
+    A case that the file holds more than once keeps every row, numbered from the second on.
+    """
     if not rows:
         raise UsageError(f"{source} without any results")
     result = Result("run", rows=rows, header={"source": source, "timer": timer})

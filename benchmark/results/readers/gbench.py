@@ -1,4 +1,4 @@
-"""Google Benchmark's JSON, and the rows that it shares with the CSV and the console text."""
+"""Reads Google Benchmark's JSON, and makes the rows that it shares with the tool's CSV and console text."""
 
 from __future__ import annotations
 
@@ -23,11 +23,13 @@ class OutputLine:
     name: str
     time_us: float | None = None
     iterations: Any = None
-    aggregate: str | None = None
-    problem: tuple[Status, str] | None = None  # and its reason
+    aggregate: str | None = None  # the name of the statistic, such as mean; None for a repetition
+    problem: tuple[Status, str] | None = None  # the status and the reason of a failure or a skip
 
 
 class Entry(Record):
+    """One item of the JSON's list `benchmarks`."""
+
     name: str
     run_type: str | None = None
     aggregate_name: str | None = None
@@ -43,10 +45,14 @@ class Entry(Record):
 
 
 class _Cache(Record):
+    """One of the machine's caches, with its size in bytes."""
+
     size: int | float = 0
 
 
 class _Context(Record):
+    """The machine and the build that the benchmarks ran on."""
+
     num_cpus: int | None = None
     mhz_per_cpu: Any = None
     caches: list[_Cache] = []
@@ -56,11 +62,14 @@ class _Context(Record):
 
 
 class _File(Record):
+    """The parts of the JSON that are read."""
+
     benchmarks: list[Entry]
     context: _Context | None = None
 
 
 def read(document: Any) -> Result | None:
+    """Return the result in Google Benchmark's JSON, or None if the document is something else."""
     if not has_entries(document, "context", "real_time"):
         return None
     file = from_json(document, _File)
@@ -80,12 +89,17 @@ def read(document: Any) -> Result | None:
 
 
 def _is_complexity(entry: Entry) -> bool:
-    """A user's counter may have any name, but it stands beside a time."""
+    """Return whether an entry is a fit of asymptotic complexity, and no measurement.
+
+    A user's counter may also be named `big_o` or `rms`, but it stands beside a time.
+    """
     return entry.real_time is None and (entry.big_o is not None or entry.rms is not None)
 
 
 def run_of(entry: Entry) -> OutputLine:
-    name, aggregate = entry.name, None
+    """Return an entry as a line of output. Of the statistics, only the mean and the median are times."""
+    name = entry.name
+    aggregate = None
     if entry.run_type == "aggregate":
         aggregate = entry.aggregate_name or name.rpartition("_")[2]
         name = name.removesuffix(f"_{aggregate}")
@@ -99,7 +113,11 @@ def run_of(entry: Entry) -> OutputLine:
 
 
 def with_aggregates_marked(runs: Sequence[OutputLine]) -> list[OutputLine]:
-    """Where only a suffix marks a statistic. `BM_mean` is one only beside `BM_stddev`."""
+    """Return the lines with their statistics marked, for output in which only a name's suffix tells them.
+
+    `BM_mean` is a statistic only beside `BM_stddev`. A custom one follows another statistic of its benchmark, and has
+    the same number of iterations.
+    """
     names = {run.name for run in runs}
     marked: list[OutputLine] = []
     for run in runs:
@@ -112,6 +130,7 @@ def with_aggregates_marked(runs: Sequence[OutputLine]) -> list[OutputLine]:
 
 
 def rows_of(runs: Sequence[OutputLine]) -> list[dict[str, Any]]:
+    """Return one row for each benchmark, from all the lines that have its name."""
     groups: dict[str, list[OutputLine]] = {}
     for run in runs:
         groups.setdefault(run.name, []).append(run)
@@ -119,12 +138,13 @@ def rows_of(runs: Sequence[OutputLine]) -> list[dict[str, Any]]:
 
 
 def _row(name: str, runs: Sequence[OutputLine]) -> dict[str, Any]:
+    """Return a benchmark's row: its first problem, or else its repetitions, or else its median or mean."""
     # How long and how often a benchmark ran is no part of what it measures.
     case = re.sub(r"/(repeats|iterations|min_time|min_warmup_time):[\d.]+", "", name)
     op = name.partition("/")[0]
     if problem := next((run.problem for run in runs if run.problem), None):
         return row_of(case, op, status=problem[0], reason=problem[1])
-    given = {run.aggregate: run.time_us for run in runs}
+    statistics = {run.aggregate: run.time_us for run in runs}
     forward = repeated([run.time_us for run in runs if run.aggregate is None])
-    forward = forward or timed(wall_us=given.get("median", given.get("mean")))
+    forward = forward or timed(wall_us=statistics.get("median", statistics.get("mean")))
     return row_of(case, op, forward=forward)

@@ -1,4 +1,4 @@
-"""The table that Google Benchmark prints, with whatever a log has around it."""
+"""Reads the table that Google Benchmark prints, with whatever a log has around it."""
 
 from __future__ import annotations
 
@@ -19,22 +19,24 @@ _ROW_WITHOUT_UNITS = re.compile(r"(.+?) (\d+) \d+ (\d+)(?: |$)")  # the oldest r
 _PROBLEM = re.compile(r"(.+?) (ERROR OCCURRED|SKIPPED): '?(.*?)'?$")
 _LOOKS_TIMED = re.compile(rf" {_TIME} ")
 _MACHINE = re.compile(r"Run on \((\d{1,9}) X (\d{1,9}(?:\.\d*)?) MHz CPU")
-_LONGEST_LINE = 4000
+_LONGEST_LINE = 4000  # no row is longer, and the patterns are slow on a line that is
 
 
 def read(text: str) -> Result | None:
+    """Return the result in Google Benchmark's console text, or None if the text is something else."""
     lines = [LOG_PREFIX.sub("", " ".join(line[:_LONGEST_LINE].split())) for line in text.replace("μ", "µ").split("\n")]
     heading = next(filter(None, map(_HEADING.search, lines)), None)
     if heading is None and not any(map(_SURE_ROW.search, lines)):
         return None
     unit = heading[1] if heading else None
-    runs = [run for number, line in enumerate(lines, 1) if (run := _run(line, number, unit))]
+    runs = [run for number, line in enumerate(lines, 1) if (run := _parse_line(line, number, unit))]
     machine = _MACHINE.search(text)
     environment = {"cores": int(machine[1]), "cpu_mhz": round(float(machine[2]))} if machine else {}
     return result_of("Google Benchmark console text", TIMER, rows_of(with_aggregates_marked(runs)), environment)
 
 
-def _run(line: str, number: int, unit: str | None) -> OutputLine | None:
+def _parse_line(line: str, number: int, unit: str | None) -> OutputLine | None:
+    """Return what a line reports, or None if it is no row of a benchmark. `unit` is the heading's, if that has one."""
     if match := _PROBLEM.match(line):
         return OutputLine(match[1], problem=(Status.SKIPPED if match[2] == "SKIPPED" else Status.ERROR, match[3]))
     if unit and (match := _ROW_WITHOUT_UNITS.match(line)):

@@ -1,4 +1,4 @@
-"""nvbench's JSON, from --json or --jsonbin."""
+"""Reads nvbench's JSON, from --json or --jsonbin."""
 
 from __future__ import annotations
 
@@ -12,22 +12,29 @@ from benchmark.results.readers.common import has_entries, microseconds, result_o
 from benchmark.results.result import Result
 from benchmark.results.rows.records import Count, Record, from_json
 
-# The first that a state has is its time, in seconds. The ends of the case keep unlike ones from being compared.
+# A state's time, in seconds, is the first of these that it has. Each ends the case in its own way, so that unlike times
+# are never compared.
 _TIMES = {"nv/cold/time/gpu/mean": "", "nv/batch/time/gpu/mean": "[batch]", "nv/cpu_only/time/cpu/mean": "[CPU only]"}
 _FILE_VERSION = 1
 
 
 class _Value(Record):
+    """One field of a summary. The figure itself is the one named `value`."""
+
     name: str
     value: Any = None
 
 
 class _Summary(Record):
+    """One figure of a state, named by its tag."""
+
     tag: str
     data: list[_Value] | None = None
 
 
 class _State(Record):
+    """A benchmark at one value of each of its axes, on one device."""
+
     name: str = ""
     device: Count | None = None
     summaries: list[_Summary] | None = None
@@ -36,38 +43,53 @@ class _State(Record):
 
 
 class _Benchmark(Record):
+    """One benchmark, with a state for each combination of its axes."""
+
     name: str
     states: list[_State] | None = None
 
 
 class _Device(Record):
+    """A GPU, with the number by which states name it."""
+
     id: int
     name: str | None = None
 
 
 class _Version(Record):
+    """A version of nvbench or of its file format."""
+
     major: int = 0
     string: str | None = None
 
 
 class _Meta(Record):
+    """The versions that wrote the file: `json` for the format, and `nvbench`."""
+
     version: dict[str, _Version] = {}
 
 
 class _Head(Record):
+    """What is read first, to tell whether the rest can be."""
+
     meta: _Meta | None = None
 
 
 class _File(Record):
+    """The measurements, and the GPUs that they ran on."""
+
     benchmarks: list[_Benchmark]
     devices: list[_Device] | None = None
 
 
 def read(document: Any) -> Result | None:
+    """Return the result in nvbench's JSON, or None if the document is something else."""
     if not has_entries(document, "devices", "states"):
         return None
     versions = (from_json(document, _Head).meta or _Meta()).version
-    is_keyed = any(isinstance(one, dict) and isinstance(one.get("states"), dict) for one in document["benchmarks"])
+    is_keyed = any(  # the oldest files hold their states by name
+        isinstance(entry, dict) and isinstance(entry.get("states"), dict) for entry in document["benchmarks"]
+    )
     if is_keyed or ("json" in versions and versions["json"].major != _FILE_VERSION):
         raise UsageError(f"opperf reads version {_FILE_VERSION} of nvbench's JSON, written since 2022; this is another")
     file = from_json(document, _File)
@@ -77,7 +99,9 @@ def read(document: Any) -> Result | None:
 
 
 def _row(name: str, state: _State, gpus: dict[int, str | None]) -> dict[str, Any]:
-    case = " ".join(filter(None, [name, re.sub(r"^Device=\d+ ?", "", state.name)]))
+    """Return the row of one state of the benchmark `name`. `gpus` has each device's name."""
+    axes = re.sub(r"^Device=\d+ ?", "", state.name)
+    case = f"{name} {axes}" if axes else name
     fields: dict[str, Any] = {}
     if state.device is not None:
         fields = {
@@ -87,7 +111,12 @@ def _row(name: str, state: _State, gpus: dict[int, str | None]) -> dict[str, Any
     if state.is_skipped:
         status = Status.ERROR if state.skip_reason.startswith("Unexpected error") else Status.SKIPPED
         return row_of(case, name, **fields, status=status, reason=state.skip_reason)
-    values = {one.tag: item.value for one in state.summaries or () for item in one.data or () if item.name == "value"}
+    values = {
+        summary.tag: item.value
+        for summary in state.summaries or ()
+        for item in summary.data or ()
+        if item.name == "value"
+    }
     tag = next((tag for tag in _TIMES if tag in values), None)
     if tag is None:
         return row_of(case, name, **fields)

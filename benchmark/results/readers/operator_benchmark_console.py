@@ -1,4 +1,4 @@
-"""What PyTorch's operator_benchmark prints, with whatever a log has around it."""
+"""Reads what PyTorch's operator_benchmark prints, with whatever a log has around it."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ _PEAK = re.compile(r"Peak Memory \(KB\) ?: ?(\S+)", re.IGNORECASE)
 
 
 def read(text: str) -> Result | None:
+    """Return the result in operator_benchmark's console text, or None if the text is something else."""
     lines = [" ".join(line.split()) for line in text.split("\n")]
     if not any(map(_TIME.search, lines)):
         return None
@@ -32,7 +33,7 @@ def read(text: str) -> Result | None:
             op = runtime = None
         elif match := _TIME.search(line):
             if not timings or int(match[1] or 0) != len(timings[-1].times_us):
-                raise UsageError(f"line {number}: a time without its own `# Name:`; are lines lost, or two logs mixed?")
+                raise UsageError(f"line {number} has a time but no `# Name:` above; are lines lost, or two logs mixed?")
             timings[-1].direction = match[2].lower()
             timings[-1].times_us.append(microseconds(match[4], match[3], f"line {number}"))
         elif timings and (match := _PEAK.search(line)):

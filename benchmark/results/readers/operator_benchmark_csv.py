@@ -1,4 +1,4 @@
-"""The CSV of PyTorch's operator_benchmark."""
+"""Reads the CSV of PyTorch's operator_benchmark."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ _BACKWARD = re.compile("_BACKWARD$", re.IGNORECASE)
 
 
 def read(text: str) -> Result | None:
+    """Return the result in operator_benchmark's CSV, or None if the text is something else."""
     sheet = spreadsheet.find_sheet(text, _is_heading)
     if sheet is None:
         return None
@@ -28,8 +29,8 @@ def read(text: str) -> Result | None:
     mark = sheet.decimal_mark([(line, key, record.get(key, "")) for line, record in records for key in (time, _PEAK)])
     timings = []
     for line, record in records:
-        name, marked = _BACKWARD.subn("", record["case_name"])
-        is_backward = spreadsheet.is_true(line, "run_backward", record.get("run_backward", "")) or marked
+        name, has_suffix = _BACKWARD.subn("", record["case_name"])
+        is_backward = spreadsheet.is_true(line, "run_backward", record.get("run_backward", "")) or has_suffix
         times = [microseconds(spreadsheet.number(record[time], mark), unit or "us", f"line {line}")]
         peak = spreadsheet.number(record.get(_PEAK, ""), mark)
         timings.append(ReportedTiming(name, record.get(module), "backward" if is_backward else "forward", times, peak))
@@ -37,11 +38,12 @@ def read(text: str) -> Result | None:
 
 
 def _is_heading(headings: list[str]) -> bool:
+    """Return whether these are the tool's headings, even if some columns have been deleted."""
     return "benchmarking_framework" in headings or {"case_name", "run_backward"} <= set(headings)
 
 
 def _is_test(line: int, record: dict[str, str], time: str) -> bool:
-    """False for a line of a log, or a total that someone has added."""
+    """Return whether a line is a test's, and not a line of a log or a total that someone has added."""
     name = record.get("case_name", "")
     if not name or name.lower() in spreadsheet.SUMMARIES:
         return False

@@ -1,4 +1,4 @@
-"""MXNet OpPerf's Markdown tables. Columns are found by their headings, since releases order them differently."""
+"""Reads MXNet OpPerf's Markdown tables. Columns are found by their headings, since releases order them differently."""
 
 from __future__ import annotations
 
@@ -27,9 +27,10 @@ _BARE_OBJECT = re.compile(r"(?<=[:\[,] )<[^<>]*>")
 
 
 def read(text: str) -> Result | None:
-    keys: list[str | None] | None = None
+    """Return the result in OpPerf's Markdown, or None if the text is something else."""
+    keys: list[str | None] | None = None  # of the current table's columns
     entries: list[tuple[str, dict[str, Any]]] = []
-    found = False
+    has_table = False
     for number, line in enumerate(text.split("\n"), 1):
         if "|" not in line:
             keys = None if line.lstrip().startswith("#") else keys
@@ -37,30 +38,32 @@ def read(text: str) -> Result | None:
         cells = [cell.strip().strip("`*") for cell in re.split(r"(?<!\\)\|", line.strip().strip("|"))]
         headings = [_COLUMNS.get(re.sub(r"[^a-z]", "", cell.lower())) for cell in cells]
         if "op" in headings and any(key and key.startswith("avg_time") for key in headings):
-            keys, found = headings, True
+            keys = headings
+            has_table = True
         elif keys and not all(re.fullmatch(r"[-:\s]*", cell) for cell in cells):
             if len(cells) == len(keys):
-                entries.append(_entry(dict(zip(keys, cells, strict=True)), number))
+                entries.append(_parse_row(dict(zip(keys, cells, strict=True)), number))
             elif line.lstrip().startswith("|"):
-                raise UsageError(f"line {number} has {len(cells)} cells, and the table's heading {len(keys)}")
-    if not found:
+                raise UsageError(f"line {number} has {len(cells)} cells, but the table's heading has {len(keys)}")
+    if not has_table:
         return None
     version = _VERSION.search(text)
     return opperf_json.result_from("OpPerf Markdown", entries, mxnet=version and version[1].rstrip("."))
 
 
-def _entry(cells: dict[str | None, str], number: int) -> tuple[str, dict[str, Any]]:
+def _parse_row(cells: dict[str | None, str], number: int) -> tuple[str, dict[str, Any]]:
+    """Return the operator of the row at line `number`, and the row as OpPerf's JSON would have it."""
     entry: dict[str, Any] = {
         key: quantity(cell, f"line {number}")
         for key, cell in cells.items()
         if key not in (None, "op", "inputs") and key and not _NOTHING.fullmatch(cell)
     }
-    entry["inputs"] = _inputs(cells.get("inputs", "").replace("\\_", "_"), number)
+    entry["inputs"] = _parse_inputs(cells.get("inputs", "").replace("\\_", "_"), number)
     return cells["op"].replace("\\_", "_"), entry
 
 
-def _inputs(text: str, number: int) -> Any:
-    """The dictionary that Python printed, or else its text."""
+def _parse_inputs(text: str, number: int) -> Any:
+    """Return the dictionary of inputs that Python printed into a cell, or the cell's text if that cannot be parsed."""
     if _NOTHING.fullmatch(text):
         return None
     if text.startswith("{") and not text.endswith("}"):

@@ -1,4 +1,4 @@
-"""The CSV that `run` writes, also after a spreadsheet has saved it."""
+"""Reads the CSV that `run` writes, also after a spreadsheet has saved it."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ _CREATED = re.compile(r"\d{4}-\d\d-\d\dT.+")  # in any other form, the texts wou
 
 
 def read(text: str) -> Result | None:
+    """Return the result in a CSV of `run`, or None if the text is something else."""
     sheet = spreadsheet.find_sheet(text, lambda headings: any(time in headings for time in _TIMES))
     if sheet is None:
         return None
@@ -49,7 +50,7 @@ def read(text: str) -> Result | None:
 
 
 def _is_case(line: int, record: dict[str, str]) -> bool:
-    """False for a total or a remark that someone has added."""
+    """Return whether a line is a case's, and not a total or a remark that someone has added."""
     status = record.get("status", "").lower()
     if "(" not in record.get("case", "") and status not in list(Status):
         return False
@@ -61,6 +62,7 @@ def _is_case(line: int, record: dict[str, str]) -> bool:
 
 
 def _row(line: int, record: dict[str, str], mark: str) -> dict[str, Any]:
+    """Return the row in one line. `mark` is the decimal mark, and a leading ' only guards against formulas."""
     texts = {heading: cell.removeprefix("'") for heading, cell in record.items() if not spreadsheet.is_empty(cell)}
     status = texts.get("status", Status.OK).lower()
     if status not in list(Status):
@@ -70,24 +72,28 @@ def _row(line: int, record: dict[str, str], mark: str) -> dict[str, Any]:
     fields: dict[str, Any] = {name: round(cells[name]) for name in _WHOLE if cells.get(name) is not None}
     fields |= {name: texts[name] for name in ("category", "reason", "failed_pass", "command", *_NAMES) if name in texts}
     fields |= {name: spreadsheet.is_true(line, name, texts.get(name, "")) for name in _SWITCHES if name in record}
-    fields |= {name: _setting(line, name, texts[name]) for name in SETTINGS if name in texts and name not in fields}
-    fields |= {name: _pass(line, name, cells) for name in PASSES}
+    fields |= {
+        name: _parse_setting(line, name, texts[name]) for name in SETTINGS if name in texts and name not in fields
+    }
+    fields |= {name: _parse_pass(line, name, cells) for name in PASSES}
     if _CREATED.fullmatch(texts.get("created", "")):
         fields["created"] = texts["created"]
     fields["environment"] = {name: texts.get(name) for name in ("torch", "cpu")}
-    case = _canonical(record["case"].removeprefix("'"))
+    case = _canonical_case(record["case"].removeprefix("'"))
     op = texts.get("op") or case.partition("(")[0]
     return row_of(case, op, status=status, flags=texts.get("flags", "").split(), **fields)
 
 
-def _canonical(case: str) -> str:
+def _canonical_case(case: str) -> str:
+    """Return a call as opperf writes it, whatever has happened to its spaces. Other text stays as it is."""
     try:
         return str(parse_call(case))
     except UsageError:  # a rotation, or the case of another tool
         return case
 
 
-def _setting(line: int, name: str, cell: str) -> Any:
+def _parse_setting(line: int, name: str, cell: str) -> Any:
+    """Return a setting's value from its cell, which a spreadsheet may have capitalised."""
     with contextlib.suppress(UsageError):
         return SETTINGS[name].value_of(cell)
     try:
@@ -96,21 +102,24 @@ def _setting(line: int, name: str, cell: str) -> Any:
         raise UsageError(f"line {line}: {error}") from None
 
 
-def _pass(line: int, name: str, cells: dict[str, Any]) -> dict[str, Any] | None:
-    own = {
+def _parse_pass(line: int, name: str, cells: dict[str, Any]) -> dict[str, Any] | None:
+    """Return the pass `name` from a line's cells, with its intervals checked, or None if it has no figure."""
+    given = {
         key.removeprefix(f"{name}_"): cells[key] for key in cells if key.startswith(name) and _NUMERIC.fullmatch(key)
     }
-    if not own:
+    if not given:
         return None
     for key, kind in _COLUMNS.items():
-        if key not in own and f"{name}_{key}" in cells:
+        if key not in given and f"{name}_{key}" in cells:
             with contextlib.suppress(msgspec.ValidationError):
-                own[key] = msgspec.convert(cells[f"{name}_{key}"], kind, strict=False)
-    one: dict[str, Any] = {"wall_us": None, "op_us": None, "peak_bytes": None, "wall_interval_us": None} | own
-    if one["peak_bytes"] is not None:
-        one["peak_bytes"] = round(one["peak_bytes"])
+                given[key] = msgspec.convert(cells[f"{name}_{key}"], kind, strict=False)
+    figures: dict[str, Any] = {"wall_us": None, "op_us": None, "peak_bytes": None, "wall_interval_us": None} | given
+    if figures["peak_bytes"] is not None:
+        figures["peak_bytes"] = round(figures["peak_bytes"])
     for time in ("wall", "best"):
-        low, value, high = one.pop(f"{time}_low_us", None), one.get(f"{time}_us"), one.pop(f"{time}_high_us", None)
+        low = figures.pop(f"{time}_low_us", None)
+        value = figures.get(f"{time}_us")
+        high = figures.pop(f"{time}_high_us", None)
         if low is None or value is None or high is None:
             continue
         # A spreadsheet that takes 12.345 for twelve thousand and leaves 12.34 alone ends up here.
@@ -119,5 +128,5 @@ def _pass(line: int, name: str, cells: dict[str, Any]) -> dict[str, Any] | None:
                 f"line {line}: {name}_{time}_us ({value:g}) lies outside its interval ({low:g} to {high:g});"
                 " if a spreadsheet has changed the numbers, use the JSON result"
             )
-        one[f"{time}_interval_us"] = [low, high]
-    return one
+        figures[f"{time}_interval_us"] = [low, high]
+    return figures

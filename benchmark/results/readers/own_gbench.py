@@ -1,4 +1,4 @@
-"""What `-f gbench` writes, read back into its cases, settings and passes."""
+"""Reads what `-f gbench` writes back into its cases, settings and passes."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ _SETTING = re.compile(f"/({'|'.join([*KEY_SETTINGS, 'machine'])}):")
 
 
 def read(document: Any) -> Result | None:
+    """Return the result in a file of `-f gbench`, or None if the document is something else."""
     context = document.get("context") if isinstance(document, dict) else None
     if not (isinstance(context, dict) and "opperf_version" in context):
         return None
@@ -31,23 +32,30 @@ def read(document: Any) -> Result | None:
 
 
 def _row(entry: dict[str, Any]) -> dict[str, Any]:
+    """Return the row of one pass, from an entry with a name such as `relu(T([4]))/threads:1/forward`."""
     run = gbench.run_of(from_json(entry, gbench.Entry))
     stem, _, direction = run.name.rpartition("/")
     if direction not in PASSES:  # a script has added or renamed it
         stem, direction = run.name, "forward"
     case, *parts = _SETTING.split(stem)
-    op, named = case.partition("(")[0], dict(zip(parts[::2], parts[1::2], strict=True))
+    op = case.partition("(")[0]
+    named = dict(zip(parts[::2], parts[1::2], strict=True))
     if machine := named.pop("machine", None):
         case += f"/machine:{machine}"
     fields = {name: msgspec.convert(text, SETTING_TYPES[name], strict=False) for name, text in named.items()}
     if run.problem:
-        fields |= {"failed_pass": direction} if direction == "backward" else {}
+        if direction == "backward":
+            fields["failed_pass"] = direction
         return row_of(case, op, **fields, status=run.problem[0], reason=run.problem[1])
-    return row_of(case, op, **fields | {direction: _pass(entry, run)}, flags=str(entry.get("label", "")).split())
+    return row_of(case, op, **fields | {direction: _parse_pass(entry, run)}, flags=str(entry.get("label", "")).split())
 
 
-def _pass(entry: dict[str, Any], run: gbench.OutputLine) -> dict[str, Any] | None:
-    """`real_time` is the best time, or the typical one of a result that has no best."""
-    counters = {one.field: quantity(entry[one.field], run.name) for one in METRICS.values() if one.field in entry}
+def _parse_pass(entry: dict[str, Any], run: gbench.OutputLine) -> dict[str, Any] | None:
+    """Return a pass from an entry's counters. `real_time` is the best time, or the typical one of a result that has no
+    best.
+    """
+    counters = {
+        metric.field: quantity(entry[metric.field], run.name) for metric in METRICS.values() if metric.field in entry
+    }
     is_best = counters.get("wall_us", run.time_us) != run.time_us
     return timed(**counters | {"best_us" if is_best else "wall_us": run.time_us})

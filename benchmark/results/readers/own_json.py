@@ -1,4 +1,4 @@
-"""Our own JSON, which stays as it is."""
+"""Reads opperf's own JSON."""
 
 from __future__ import annotations
 
@@ -34,6 +34,7 @@ def read_run(text: str) -> RunResult | None:
 
 
 def read(document: Any) -> Result | None:
+    """Return the result that opperf has saved, of any kind, or None if the document is something else."""
     if not (isinstance(document, dict) and "format" in document and "kind" in document):
         return None
     if isinstance(document["format"], int) and document["format"] > FORMAT:

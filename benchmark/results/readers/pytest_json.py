@@ -1,4 +1,4 @@
-"""pytest-benchmark's JSON, from --benchmark-json or --benchmark-save."""
+"""Reads pytest-benchmark's JSON, from --benchmark-json or --benchmark-save."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ _LEAST_ROUNDS = 4  # that quartiles can rest on
 
 
 class _Entry(Record):
+    """One test, with its statistics in seconds."""
+
     name: str = ""
     fullname: str = ""
     stats: dict[str, Any] = {}
@@ -22,33 +24,42 @@ class _Entry(Record):
 
 
 class _File(Record):
+    """The parts of the JSON that are read."""
+
     benchmarks: list[_Entry]
     machine_info: dict[str, Any] = {}
     version: Any = None
 
 
 def read(document: Any) -> Result | None:
+    """Return the result in pytest-benchmark's JSON, or None if the document is something else.
+
+    A test of opperf's suite or fixture names its call and pass in `extra_info`, and a call's two passes make one row.
+    Any other test is a row of its own.
+    """
     if not has_entries(document, "machine_info", "stats"):
         return None
     file = from_json(document, _File)
     rows: list[dict[str, Any]] = []
-    ours: dict[tuple[Any, ...], dict[str, Any]] = {}
+    rows_by_key: dict[tuple[Any, ...], dict[str, Any]] = {}
     for entry in file.benchmarks:
-        name, extra = entry.fullname or entry.name, entry.extra_info
-        one = _pass_of(entry.stats, name)
+        name = entry.fullname or entry.name
+        extra = entry.extra_info
+        figures = _pass_of(entry.stats, name)
         if "opperf" not in extra or extra.get("pass") not in PASSES:
             path, mark, test = name.partition("::")
             op = (entry.name or name).partition("[")[0]
-            rows.append(row_of(path.replace("\\", "/") + mark + test, op, forward=one))
+            rows.append(row_of(path.replace("\\", "/") + mark + test, op, forward=figures))
             continue
-        given, direction = from_json(extra, RunRow), extra["pass"]
-        other = ours.get(given.key)
+        given = from_json(extra, RunRow)
+        direction = extra["pass"]
+        other = rows_by_key.get(given.key)
         if other and other["status"] == Status.OK and other[direction] is None:
-            other[direction] = one
+            other[direction] = figures
         else:
-            fields = {"category": given.category, "flags": given.flags, **given.settings, direction: one}
+            fields = {"category": given.category, "flags": given.flags, **given.settings, direction: figures}
             rows.append(row_of(given.case, given.op, **fields, environment={"torch": extra.get("torch")}))
-            ours[given.key] = rows[-1]
+            rows_by_key[given.key] = rows[-1]
     return result_of("pytest-benchmark JSON", "pytest-benchmark", rows, _environment(file))
 
 
@@ -66,6 +77,7 @@ def _pass_of(stats: dict[str, Any], name: str) -> dict[str, Any] | None:
 
 
 def _environment(file: _File) -> dict[str, Any]:
+    """Return the machine and the versions that the file names."""
     machine = file.machine_info
     cpu = machine["cpu"] if isinstance(machine.get("cpu"), dict) else {}
 

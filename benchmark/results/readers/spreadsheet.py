@@ -1,4 +1,9 @@
-"""Tables and numbers as spreadsheets save them."""
+"""Finds a table in a CSV, and reads its numbers, however a spreadsheet has saved them.
+
+The delimiter is the one under which some line is the heading that a reader expects. The decimal mark is the one under
+which every figure is a number: `1,234` alone may be either, but beside `0,5` its comma marks decimals. Where the
+figures leave that open, the file is refused, since a guess could be wrong by a factor of 1,000.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +25,7 @@ _EMPTY = ("", "-", "na", "n/a", "#n/a", "nan", "null", "none")
 # Spreadsheets translate these.
 _TRUE = ("true", "1", "yes", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar", "sant", "prawda")
 _FALSE = ("false", "0", "no", "falsch", "faux", "falso", "onwaar", "falskt", "fałsz", "")
+# By decimal mark, a number whose thousands may be grouped with the other mark, also in the Indian way: 12,34,567.8
 _NUMBER = {
     mark: re.compile(
         rf"\+?(?=\{mark}?\d)(\d*|[1-9]\d{{0,2}}(\{group}\d{{2,3}})*\{group}\d{{3}})(\{mark}\d*)?([eE][-+]?\d+)?"
@@ -30,41 +36,53 @@ _NUMBER = {
 
 @dataclass(frozen=True)
 class Sheet:
+    """A table as text: its headings, and each line's cells by heading."""
+
     delimiter: str
     headings: list[str]  # in lower case, with underscores for spaces
     titles: dict[str, str]  # each heading as the file has it
     records: list[tuple[int, dict[str, str]]]  # each with its line; a short line lacks the last headings
 
     def decimal_mark(self, cells: Sequence[tuple[int, str, str]], written_with: str = ",") -> str:
-        """Of the cells (line, heading, text). A file that still has its tool's delimiter has the tool's points."""
+        """Return the decimal mark of these cells, each given as (line, heading, text).
+
+        A file that still has the delimiter that its tool writes, `written_with`, is taken to have the tool's points
+        too.
+        """
         filled = [(line, heading, cell) for line, heading, cell in cells if not _has_no_figure(cell)]
         as_written = self.delimiter == written_with and not any("," in cell for *_, cell in filled)
         return _decimal_mark(filled, usual="." if as_written else None)
 
     def notes_on_the_rest(self, used: Iterable[tuple[int, object]]) -> list[str]:
-        """About the records that a reader has not used."""
+        """Return a note that names the lines which a reader has not used, if there are any."""
         lines = sorted(dict(self.records).keys() - dict(used))
-        return [f"Lines of the CSV without a case were left out: {one_line(str(lines)[1:-1])}."] if lines else []
+        if not lines:
+            return []
+        return [f"Lines of the CSV without a case were left out: {one_line(', '.join(map(str, lines)))}."]
 
 
 def find_sheet(text: str, is_heading: Callable[[list[str]], bool]) -> Sheet | None:
-    """The table under the first line that `is_heading` accepts. Headings are in lower case, with underscores."""
+    """Return the table under the first line whose headings `is_heading` accepts, or None if there is no such line."""
     lines = unicodedata.normalize("NFC", text).replace("\xa0", " ").replace("\0", "").split("\n")
     for start, line in enumerate(lines[:_MOST_TITLE_LINES]):
         bare = LOG_PREFIX.sub("", line)
         for delimiter in _DELIMITERS:
             cells = [cell.strip() for cell in bare.split(delimiter)]
             if not any("\t" in cell for cell in cells) and is_heading(list(map(_heading, cells))):
-                table = lines[start:] if bare == line else [LOG_PREFIX.sub("", one) for one in lines[start:]]
-                return _sheet("\n".join(table), start, delimiter)
+                table = lines[start:] if bare == line else [LOG_PREFIX.sub("", rest) for rest in lines[start:]]
+                return _parse_sheet("\n".join(table), start, delimiter)
     return None
 
 
 def _heading(cell: str) -> str:
+    """Return a heading in lower case, without quotes, and with underscores for its spaces."""
     return "_".join(cell.strip().strip("\"'").lower().split())
 
 
-def _sheet(text: str, skipped: int, delimiter: str) -> Sheet:
+def _parse_sheet(text: str, skipped: int, delimiter: str) -> Sheet:
+    """Parse a table that starts with its heading, `skipped` lines into the file. Blank lines and repeated headings are
+    dropped.
+    """
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     records = []
     try:
@@ -75,7 +93,7 @@ def _sheet(text: str, skipped: int, delimiter: str) -> Sheet:
         for cells in reader:
             line = skipped + reader.line_num
             if any(cell.strip() for cell in cells[len(headings) :]):
-                raise UsageError(f"line {line} has {len(cells)} cells, and the heading {len(headings)}")
+                raise UsageError(f"line {line} has {len(cells)} cells, but the heading has {len(headings)}")
             if any(cell.strip() for cell in cells) and [_heading(cell) for cell in cells] != headings:
                 records.append((line, {name: cell.strip() for name, cell in zip(headings, cells, strict=False)}))
     except csv.Error as error:
@@ -84,6 +102,7 @@ def _sheet(text: str, skipped: int, delimiter: str) -> Sheet:
 
 
 def is_empty(cell: str) -> bool:
+    """Return whether a cell is blank, or holds a word for that, such as `n/a`."""
     return cell.lower() in _EMPTY
 
 
@@ -93,20 +112,22 @@ def _has_no_figure(cell: str) -> bool:
 
 
 def is_true(line: int, heading: str, cell: str) -> bool:
+    """Return the truth value in a cell, in any language that we know. `line` and `heading` are for the message."""
     if cell.lower() not in _TRUE + _FALSE:
         raise UsageError(f"line {line}, {heading}: write TRUE or FALSE, not {one_line(cell, 40)!r}")
     return cell.lower() in _TRUE
 
 
 def _decimal_mark(cells: Iterable[tuple[int, str, str]], usual: str | None) -> str:
-    """The one mark under which every cell (line, heading, text) is a number.
+    """Return the one mark under which every cell (line, heading, text) is a number.
 
-    `usual` settles a table such as 1.234 and 5.678, which can be read in both ways; without it, that is an error.
+    `usual` decides for a table such as 1.234 and 5.678, which can be read in both ways. Without it, that is an error.
     """
-    needs: dict[str, str] = {}
-    doubt = None
+    needs: dict[str, str] = {}  # for each mark, the first cell that is a number only under it
+    doubt = None  # the first cell that the two marks read differently
     for line, heading, cell in cells:
-        text, where = _SPACING.sub("", cell), f"line {line}, {heading}: {one_line(cell, 40)}"
+        text = _SPACING.sub("", cell)
+        where = f"line {line}, {heading}: {one_line(cell, 40)}"
         marks = [mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(text)]
         if not marks:
             raise UsageError(f"{where} is not a number of zero or more")
@@ -122,11 +143,12 @@ def _decimal_mark(cells: Iterable[tuple[int, str, str]], usual: str | None) -> s
 
 
 def number(cell: str, mark: str) -> str | None:
+    """Return a cell's number as Python writes it, or None if the cell has no figure."""
     return None if _has_no_figure(cell) else normalised(cell, mark)
 
 
 def normalised(cell: str, mark: str) -> str:
-    """A number as Python writes it. Other text stays as it is."""
+    """Return a number with this decimal mark as Python writes it. Other text stays as it is."""
     text = _SPACING.sub("", cell)
     return text.replace("," if mark == "." else ".", "").replace(mark, ".") if _NUMBER[mark].fullmatch(text) else cell
 

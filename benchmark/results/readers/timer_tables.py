@@ -1,4 +1,14 @@
-"""The tables that `torch.utils.benchmark.Compare` prints, with whatever a log has around them."""
+"""Reads the tables that `torch.utils.benchmark.Compare` prints, with whatever a log has around them.
+
+    [------- title -------]
+             |  old  |  new
+    1 threads: ------------
+          4  |  2.5  |  2.0
+
+    Times are in microseconds (us).
+
+Each cell is a case, such as `title: 4 [old]` at one thread.
+"""
 
 from __future__ import annotations
 
@@ -21,31 +31,40 @@ _NO_TIME = re.compile(
     r"speed[- _]?up|flops|\b[kmgt]i?b(/s|ps)\b|\(([kmgt]i?b|%)\)|\b(ratio|throughput)\b(?! ?=)", re.IGNORECASE
 )
 
-Line = tuple[int, str]
+Line = tuple[int, str]  # its number in the file, and its text
 
 
 def read(text: str) -> Result | None:
+    """Return the result in all the text's tables, or None if it has none."""
     lines = [(number, LOG_PREFIX.sub("", line).rstrip()) for number, line in enumerate(text.split("\n"), 1)]
     lines = [(number, line.replace("\xa0", " ")) for number, line in lines if line]
     rows: list[dict[str, Any]] = []
     left_out: list[str] = []
-    for title, heading, body, unit in _tables(lines):
+    for title, heading, body, unit in _find_tables(lines):
         columns = [" ".join(cell.split()) for cell in heading.split("|")[1:]]
         left_out += filter(_NO_TIME.search, columns)
-        for number, threads, name, cells in _entries(body, len(columns)):
+        for number, threads, name, cells in _parse_rows(body, len(columns)):
             for column, cell in zip(columns, cells, strict=True):
                 if cell and not _NO_TIME.search(column):
-                    case = ": ".join(filter(None, [title, name])) + (f" [{column}]" if column else "")
-                    rows.append(row_of(case, title or name, threads=threads, **_figures(cell, unit, number)))
+                    case = _case_name(title, name, column)
+                    rows.append(row_of(case, title or name, threads=threads, **_parse_cell(cell, unit, number)))
     if not (rows or left_out):
         return None
-    names = one_line(", ".join(dict.fromkeys(left_out)))
-    notes = [f"Columns whose headings suggest no time were left out: {names}."] if left_out else []
+    notes = []
+    if left_out:
+        names = one_line(", ".join(dict.fromkeys(left_out)))
+        notes.append(f"Columns whose headings suggest no time were left out: {names}.")
     return result_of("torch.utils.benchmark tables", "torch.utils.benchmark", rows, notes=notes)
 
 
-def _tables(lines: list[Line]) -> Iterator[tuple[str, str, list[Line], str]]:
-    """Each one's title, heading, lines and unit. A table opens at its first count of threads."""
+def _case_name(title: str, row: str, column: str) -> str:
+    """Return `title: row [column]`, without the parts that are empty."""
+    case = ": ".join(part for part in (title, row) if part)
+    return f"{case} [{column}]" if column else case
+
+
+def _find_tables(lines: list[Line]) -> Iterator[tuple[str, str, list[Line], str]]:
+    """Yield each table's title, heading, lines and unit. A table opens at its first count of threads."""
     start = None
     for at, (number, line) in enumerate(lines):
         if at and _THREADS.match(line) and _is_heading(lines[at - 1][1]):
@@ -65,20 +84,29 @@ def _tables(lines: list[Line]) -> Iterator[tuple[str, str, list[Line], str]]:
 
 
 def _is_heading(line: str) -> bool:
+    """Return whether a line names columns: it has no row's name before its first bar."""
     return line.lstrip().startswith("|")
 
 
-def _entries(body: list[Line], width: int) -> Iterator[tuple[int, int, str, list[str]]]:
-    """Each row's line, threads, name and cells. A statement, as a name, may have several lines and bars of its own."""
-    threads, indent, environment = 0, "", ""
-    earlier: list[str] = []
+def _parse_rows(body: list[Line], width: int) -> Iterator[tuple[int, int, str, list[str]]]:
+    """Yield each row's line number, threads, name and `width` cells.
+
+    A row that is named by its statement may have several lines, and bars of its own.
+    """
+    threads = 0
+    indent = environment = ""
+    earlier: list[str] = []  # the lines of a name before the one that has the cells
     for number, line in body:
         if match := _THREADS.match(line):
-            threads, indent, environment, earlier = int(match[2]), match[1], "", []
+            indent = match[1]
+            threads = int(match[2])
+            environment = ""
+            earlier = []
             continue
         line = line.removeprefix(indent)
         if not earlier and (match := _ENVIRONMENT.match(line.partition("|")[0])):
-            environment, line = match[1], line[match.end() :]
+            environment = match[1]
+            line = line[match.end() :]
         if "|" not in line:
             earlier.append(line)
             continue
@@ -91,7 +119,8 @@ def _entries(body: list[Line], width: int) -> Iterator[tuple[int, int, str, list
         raise UsageError(f"line {body[-1][0]} is no row of its table; is it cut short or wrapped?")
 
 
-def _figures(cell: str, unit: str, number: int) -> dict[str, Any]:
+def _parse_cell(cell: str, unit: str, number: int) -> dict[str, Any]:
+    """Return a row's fields from a cell: its time and any warning, or the word in its place as the reason."""
     if match := _CELL.fullmatch(" ".join(cell.split())):
         reason = match[2] and f"high variance: the interquartile range is {match[2]} of the median"
         return {"forward": timed(wall_us=microseconds(match[1], unit, f"line {number}")), "reason": reason}
