@@ -104,7 +104,7 @@ def run(
     stays off unless you pass `profiler="native"`.
     """
     settings = settings if isolate else {"profiler": "python"} | settings
-    return Results._of(_read(Run, calls, args, kwargs, settings, isolate, progress=progress).perform())
+    return Results._from_result(_read(Run, calls, args, kwargs, settings, isolate, progress=progress).perform())
 
 
 @_with_options_of(Ab)
@@ -121,7 +121,7 @@ def ab(
     Calls are given as to `run`. With `isolate=False` the verdict takes a quarter of a second, in this process.
     `a` and `b` are such as `{"dtype": "bfloat16"}`, `{"python": path}` or `{"env.OMP_PROC_BIND": "true"}`.
     """
-    return Results._of(_read(Ab, calls, args, kwargs, settings, isolate, progress=progress).perform())
+    return Results._from_result(_read(Ab, calls, args, kwargs, settings, isolate, progress=progress).perform())
 
 
 class Verdicts(Results):
@@ -139,7 +139,7 @@ def verify(
 
     Calls are given as to `run`, or as the paths of a KernelBench problem and its solutions.
     """
-    return Verdicts._of(_read(Verify, calls, args, kwargs, settings, progress=progress).perform())
+    return Verdicts._from_result(_read(Verify, calls, args, kwargs, settings, progress=progress).perform())
 
 
 class Advice(Results):
@@ -161,11 +161,11 @@ def advise(
     It takes what `run` takes, or the path of a dump. For a module, the result's `faster()` gives a faster one.
     """
     if not (len(calls) == 1 and is_of_torch(calls[0], "nn.Module")):
-        return Advice._of(_read(Advise, calls, args, kwargs, settings, progress=progress).perform())
+        return Advice._from_result(_read(Advise, calls, args, kwargs, settings, progress=progress).perform())
     objects, given = _new_objects(), GivenModel(calls[0], as_arguments(args), dict(kwargs or {}))
     name = objects.model(*given)
     command = Advise.read(objects.on_their_device(settings), calls=(name,), objects=objects, progress=progress)
-    advice = Advice._of(command.perform())
+    advice = Advice._from_result(command.perform())
 
     def faster(lower_precision: bool) -> Any:
         from benchmark.commands.advise.worker.faster import of_given
@@ -181,14 +181,14 @@ def advise(
 @_with_options_of(Compare)
 def compare(base: StrPath | Results, new: StrPath | Results, **options: Any) -> Results:
     """Compares two results, saved or in memory, as `opperf compare` does."""
-    return Results._of(Compare.read(options, base=base, new=new).perform())
+    return Results._from_result(Compare.read(options, base=base, new=new).perform())
 
 
 @_with_options_of(History)
 def history(*runs: StrPath | Results | Sequence[StrPath | Results], **options: Any) -> Results:
     """Finds the steps in a series of results, saved or in memory, as `opperf history` does."""
     files = [one for given in runs for one in ([given] if isinstance(given, str | os.PathLike | Results) else given)]
-    return Results._of(History.read(options, files=files).perform())
+    return Results._from_result(History.read(options, files=files).perform())
 
 
 @_with_options_of(Bisect)
@@ -196,13 +196,13 @@ def bisect(*calls: str, progress: bool = False, **settings: Any) -> Results:
     """Finds the commit or environment that changed a call, as `opperf bisect` does. It is `header["commit"]`."""
     if not all(isinstance(call, str) for call in calls):
         raise UsageError("bisect takes a call's text and load=FILE, since a function is the same in every revision")
-    return Results._of(_read(Bisect, calls, None, None, settings, progress=progress).perform())
+    return Results._from_result(_read(Bisect, calls, None, None, settings, progress=progress).perform())
 
 
 @_with_options_of(Doctor)
 def doctor(*, progress: bool = False, **options: Any) -> Results:
     """Says whether this machine can be measured, as `opperf doctor` does."""
-    return Results._of(Doctor.read(options, progress=progress).perform())
+    return Results._from_result(Doctor.read(options, progress=progress).perform())
 
 
 @_with_options_of(Model)
@@ -218,7 +218,7 @@ def model(
         name = objects.model(name, as_arguments(args), kwargs or {})
     elif args is not None or kwargs:
         raise UsageError(f"{name} brings its own inputs; args and kwargs go with a module")
-    return Results._of(
+    return Results._from_result(
         Model.read(objects.on_their_device(settings), model=str(name), objects=objects, progress=progress).perform()
     )
 
@@ -233,11 +233,11 @@ def parse(source: Any, *, progress: Callable[[int, int | None], None] | None = N
     """
     command = Parse.read(options, dump=source, progress=progress)
     result = command.perform()
-    for warning in result.header["warnings"]:
+    for warning in result.warnings:
         warnings.warn(f"{command.source}: {warning}", DumpWarning, stacklevel=2)
-    return Results._of(result)
+    return Results._from_result(result)
 
 
 def load(path: StrPath, *more: StrPath) -> Results:
     """Opens a saved result. Several files are merged."""
-    return Results._of(Report(files=(path, *more)).execute())
+    return Results._from_result(Report(files=(path, *more)).execute())

@@ -77,7 +77,7 @@ def _measure(flags: str, lines: Sequence[str], names: dict[str, Any]) -> Results
         raise UsageError(f"a line's names are the notebook's; to sweep, rotate or let, write {instead}")
     calls = tuple(_call(line, names, objects) for line in lines)
     known = {} if is_ab else {"in_haste": True}
-    return Results._of(
+    return Results._from_result(
         parser.kind.read(objects.on_their_device(given), calls=calls, objects=objects, **known).perform()
     )
 

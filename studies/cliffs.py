@@ -91,7 +91,7 @@ def chosen(ratios: dict[str, tuple[str, float]]) -> list[str]:
 
 
 def page(result: benchmark.Results, screened: dict) -> str:
-    typed = views.typed(result)
+    typed = result._to_result()
     exact = [row for row in typed.rows if not (row.lowers_precision or row.changes) and row.ratio < 1 / _LEAST_GAIN]
     exact = [
         row for row in exact if row.kind not in (SuggestionKind.ALLOCATOR, SuggestionKind.IN_PLACE, SuggestionKind.OUT)

@@ -37,14 +37,12 @@ def page(folder: Path) -> str:
             lines.append([model, backend, "not run"])
             continue
         result = load_result(path)
-        header, budget = result.header, f"{result.header['budget_s']:g}"
-        whole = f"{header['whole']['ratio']:.2f}" if header["whole"] else "not measured"
-        named = "; ".join("{},{}".format(*row["range"]) for row in result.rows) or "nothing"
-        ended = "by the budget" if header["stopped"] else "by itself"
-        lost = format_time(header["explained_us"]) if result.rows else ""
-        lines.append(
-            [model, backend, budget, f"{header['search_s']:.0f}", ended, header["lowerings"], whole, named, lost]
-        )
+        budget = f"{result.budget_s:g}"
+        whole = f"{result.whole.ratio:.2f}" if result.whole else "not measured"
+        named = "; ".join("{},{}".format(*row.range) for row in result.rows) or "nothing"
+        ended = "by the budget" if result.stopped else "by itself"
+        lost = format_time(result.explained_us) if result.rows else ""
+        lines.append([model, backend, budget, f"{result.search_s:.0f}", ended, result.lowerings, whole, named, lost])
         body = render(result, "md").partition("\n")[2].strip().replace("\n#", "\n##")
         sections += [f"## {model}, {backend}", f"`opperf {' '.join(words(model, backend, budget))}`", body]
     headings = ["model", "B", "budget, s", "took, s", "ended", "lowerings", "whole B/A", "named", "they lose"]

@@ -79,8 +79,6 @@ def measure(file: Path, trials: int, controls: int) -> None:
     from benchmark.commands.minimize.minimizer import Minimizer
     from benchmark.commands.shared.ranges.captured import CapturedModel
     from benchmark.commands.shared.ranges.trials import RangeTrials
-    from benchmark.results.rows.common import Environment
-    from benchmark.results.rows.records import from_json
     from benchmark.results.views.common import machine
 
     me = Path(__file__).stem
@@ -88,7 +86,7 @@ def measure(file: Path, trials: int, controls: int) -> None:
     with command.capture() as first, file.open("a") as records:
         assert len(first.graph.nodes) == NODES
         ours, (environment,) = first.trials, first.result.environments.values()
-        where = machine(from_json(environment, Environment))
+        where = machine(environment)
         model_us = ours.time([first.graph.whole], 20)[0].timing()[0]
 
         def search(seed: int, names: Sequence[str], **about: Any) -> None:
@@ -97,8 +95,8 @@ def measure(file: Path, trials: int, controls: int) -> None:
             trials = RangeTrials(ours.pool, ours.launch, sides, ours.origin, replace(ours.plan, seed=seed))
             model = CapturedModel(replace(command, backend=tuple(names)), trials)
             result = Minimizer(model, command.threshold, time.monotonic(), command.budget, False).run("time")
-            about |= {"named": [row["range"] for row in result.rows], "machine": where}
-            about |= {"lowerings": result.header["lowerings"], "seconds": result.header["search_s"]}
+            about |= {"named": [row.range for row in result.rows], "machine": where}
+            about |= {"lowerings": result.lowerings, "seconds": result.search_s}
             print(json.dumps(about), file=records, flush=True)
 
         choice = random.Random(0)

@@ -74,9 +74,9 @@ def failing_rows(saved: Path) -> dict[str, bool]:
     """Return, for each test that was not skipped, whether it fails the gate for any reason."""
     from benchmark.base.vocabulary import REGRESSIONS
     from benchmark.commands.shared.gate import Gate
-    from benchmark.results.loading import load_typed
+    from benchmark.results.loading import load_result
 
-    gate, rows = Gate(REGRESSIONS, THRESHOLD), load_typed(saved).rows
+    gate, rows = Gate(REGRESSIONS, THRESHOLD), load_result(saved).rows
     return {row.case: bool(gate.objection_to(row)) for row in rows if row.statuses != ["skipped", "skipped"]}
 
 

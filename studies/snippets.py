@@ -23,8 +23,8 @@ def outcome(snippet: dict) -> str | None:
         (row,) = parser.kind.read(given, in_shell=True, in_haste=True).perform().rows
     except UsageError as error:
         return f"refused: {error}"
-    is_timed = row["status"] == "ok" and row["forward"]["best_us"]
-    return None if is_timed or "busy" in row["flags"] else f"{row['status']}: {row['reason']}"
+    is_timed = row.status == "ok" and row.forward.best_us
+    return None if is_timed or "busy" in row.flags else f"{row.status}: {row.reason}"
 
 
 def main() -> None:

@@ -80,10 +80,10 @@ def _perform(parser: Parser, words: list[str]) -> int:
     try:
         result = command.perform()
     except Unsaved as unsaved:
-        _print(render(unsaved.result, name))
+        _print(render(unsaved.typed_result, name))
         raise
     except Interrupted as interrupted:
-        _show(command, interrupted.result, name)
+        _show(command, interrupted.typed_result, name)
         raise
     _show(command, result, name)
     return command.exit_status(result)

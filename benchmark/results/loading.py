@@ -1,4 +1,4 @@
-"""Opens saved results. What is wrong with a file gets one line that names the file and the place."""
+"""Opens saved results. Whatever is wrong with a file gets one line that names the file and the place."""
 
 from __future__ import annotations
 
@@ -6,42 +6,33 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from msgspec import ValidationError
+
 from benchmark.base import files
 from benchmark.base.errors import UsageError, one_line
 from benchmark.base.files import StrPath
 from benchmark.base.garbage import without_collection
-from benchmark.results import views
-from benchmark.results.result import Result
-
-
-def load_result(path: StrPath, any_format: bool = False) -> Result:
-    return load_typed(path, any_format).plain
 
 
 @without_collection()
-def load_typed(path: StrPath, any_format: bool = False, needs_plain_rows: bool = True) -> Any:
-    """Our JSON. With `any_format`, also what `readers` knows: as a `run`, with `source` and `timer` in its header."""
+def load_result(path: StrPath, any_format: bool = False, will_be_saved: bool = True) -> Any:
+    """Read a file of our JSON, and return it as the `Result` subclass of its kind.
+
+    With `any_format`, whatever `readers` knows is read too: as a `run`, whose `source` and `timer` name the format.
+    A run that will not be saved again is read faster and in far less memory, since it can do without unknown keys.
+    """
     from benchmark.results import readers
 
     text = files.read_text(path)
-    with _blaming(path):
-        if not needs_plain_rows and (run := readers.own_json.read_run(text)):
+    with blaming(path):
+        if not will_be_saved and (run := readers.own_json.read_run(text)):
             return run
-        result = readers.read_any(text) if any_format else readers.read_ours(text)
-        del text  # it may be a hundred megabytes
-        return views.typed(result)
-
-
-def checked(result: Result, source: object) -> Any:
-    """`views.typed` for a result that the user may have changed."""
-    with _blaming(source):
-        return views.typed(result)
+        return readers.read_any(text) if any_format else readers.read_ours(text)
 
 
 @contextlib.contextmanager
-def _blaming(source: object) -> Iterator[None]:
-    from msgspec import ValidationError
-
+def blaming(source: object) -> Iterator[None]:
+    """Turn a failure to read or check a result into a UsageError that begins with where the result came from."""
     try:
         yield
     except UsageError as error:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from datetime import UTC, datetime
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from msgspec.structs import replace
 
-from benchmark.results.rows.common import TypedResult
+from benchmark.results.result import Result
 
-AnyResult = TypeVar("AnyResult", bound=TypedResult[Any])
+AnyResult = TypeVar("AnyResult", bound=Result)
 
 
 def seconds_of(created: str | None) -> float | None:
@@ -20,7 +20,7 @@ def seconds_of(created: str | None) -> float | None:
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
-def is_mixed(result: TypedResult[Any]) -> bool:
+def is_mixed(result: Result) -> bool:
     """Whether one of its devices stands for unlike machines, as after a run on a cluster."""
     kinds = {(row.value("device"), result.environment_of(row).hardware) for row in result.rows}
     return len(kinds) > len({device for device, _ in kinds})

@@ -1,61 +1,51 @@
-"""Results and their JSON, format 1. Rows are plain dictionaries here, so unknown keys survive loading and saving.
+"""The result of a command, in the one form that the package builds, merges and shows.
 
-`core/rows/` has them as types, which is how they are made and read.
+Each kind of result is a subclass, in `rows/` or in its command's `format.py`. JSON exists only at the edges:
+`json_format.py` reads and writes it, and `public.py` hands it to the user.
 """
 
-from __future__ import annotations
-
-import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic
 
 from benchmark.analysis.stats import CONFIDENCE
 from benchmark.base.publishing import environment_id
-from benchmark.base.settings import SETTING_NAMES
-from benchmark.base.version import FORMAT, REFERENCE_VERSION, VERSION
-
-PlainRow = dict[str, Any]
-
-KEY_SETTINGS = (*SETTING_NAMES, "no_repeat", "preload")
+from benchmark.base.version import REFERENCE_VERSION, VERSION
+from benchmark.results.rows.common import Environment, GateOutcome, R, Row
+from benchmark.results.rows.records import Amount, IfSet, Positive, Record, Sparse, from_json
 
 
-@dataclass
-class Result:
-    """`header` holds the other top-level keys. Its `notes` are sentences that every rendering shows."""
+class Result(Record, Generic[R], kw_only=True):
+    """Rows, the environments that they were measured in, and a header: the other fields."""
 
     kind: str
-    environments: dict[str, dict[str, Any]] = field(default_factory=dict)
-    rows: list[PlainRow] = field(default_factory=list)
-    header: dict[str, Any] = field(default_factory=dict)
+    tool_version: str = VERSION
+    reference_version: int = REFERENCE_VERSION  # of the workload that tells the machine's speed
+    confidence: Amount = CONFIDENCE  # of the intervals
+    created: Sparse[str] = None  # when the command began
+    complete: IfSet[bool] = True
+    shards: IfSet[list[tuple[Positive, Positive]]] = []  # each I/N of --shard that it holds
+    notes: IfSet[list[str]] = []  # sentences to show with the table
+    warnings: IfSet[list[str]] = []  # what was lost in reading a profiler's dump
+    gate: Sparse[GateOutcome] = None  # with --fail-on
+    superseded: IfSet[int] = 0  # how many rows of earlier runs `merged_runs.latest` has left out
+    environments: dict[str, Environment] = {}
+    rows: list[R] = []
 
-    def __post_init__(self) -> None:
-        own = {"tool_version": VERSION, "reference_version": REFERENCE_VERSION, "confidence": CONFIDENCE}
-        self.header = own | self.header
+    def add_environment(self, description: Mapping[str, Any]) -> str:
+        """Add an environment as a worker describes it, and return the id by which rows name it.
 
-    def add_environment(self, environment: Mapping[str, Any]) -> str:
-        """Returns the id by which rows name it. Equal environments have equal ids in every file."""
-        name = environment_id(environment)
-        self.environments[name] = dict(environment)
+        Equal environments have equal ids in every file.
+        """
+        name = environment_id(description)
+        if name not in self.environments:
+            self.environments[name] = from_json(dict(description), Environment)
         return name
 
+    def environment_of(self, row: Row) -> Environment:
+        """Return the environment that a row was measured in, or an empty one if the result does not say."""
+        return self.environments.get(row.environment or "") or Environment()
 
-def row_key(row: Mapping[str, Any]) -> tuple[Any, ...]:
-    """`Row.key` of a plain row."""
-    return (row.get("case"), *(row.get(name) or None for name in KEY_SETTINGS))
-
-
-def dumps(result: Result) -> str:
-    """Indented JSON with one row a line, which keeps large files small and their diffs readable."""
-    import msgspec
-
-    head = {"format": FORMAT, "kind": result.kind, **result.header, "environments": result.environments}
-    rows = ",\n".join("  " + _encode(row, msgspec.json.encode) for row in result.rows)
-    return f'{json.dumps(head, indent=1)[:-2]},\n "rows": [\n{rows}\n ]\n}}\n'
-
-
-def _encode(row: PlainRow, fast: Any) -> str:
-    try:
-        return fast(row).decode()
-    except UnicodeError:  # a lone surrogate, from a file name or a trace
-        return json.dumps(row)
+    def keys_among(self, *keys: str) -> list[str]:
+        """Return those of the keys that any row has in its JSON, be it as null."""
+        saved = {key for row in self.rows for key in row.saved_keys()}
+        return [key for key in keys if key in saved]

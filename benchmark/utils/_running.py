@@ -10,7 +10,6 @@ from benchmark import api
 from benchmark.base.errors import UsageError
 from benchmark.commands.run.command import Run
 from benchmark.commands.shared.objects import Objects
-from benchmark.results import views
 from benchmark.results.exports.opperf import by_operator, opperf_row
 from benchmark.worker.signatures import bind
 
@@ -21,7 +20,7 @@ def run_catalogue(
     ctx: object, dtype: object, profiler: str, int64_tensor: str, warmup: int | None, runs: int | None, **options: Any
 ) -> Rows:
     given = {"ctx": ctx, "dtype": dtype, "profiler": profiler, "int64_tensor": int64_tensor, **options}
-    return by_operator(api.run(warmup=warmup, runs=runs, **given))
+    return by_operator(api.run(warmup=warmup, runs=runs, **given)._to_result())
 
 
 def run_inputs(op: str | Callable[..., Any], inputs: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> Rows:
@@ -34,6 +33,6 @@ def run_inputs(op: str | Callable[..., Any], inputs: Sequence[Mapping[str, Any]]
     command = Run.read(options, calls=tuple(texts), objects=objects)
     if len(command.asked) > 1:
         raise UsageError("run_performance_test takes one value for each setting; benchmark.run takes lists")
-    rows = dict(zip(dict.fromkeys(texts), views.typed(command.perform()).rows, strict=True))
+    rows = dict(zip(dict.fromkeys(texts), command.perform().rows, strict=True))
     short = re.sub(r"^(torch\.(ops\.)?|nn\.functional\.|Tensor\.|user\.)+", "", name).replace("lambda_", "lambda")
     return {short: [opperf_row(rows[text], short, given) for text, given in zip(texts, inputs, strict=True)]}

@@ -13,7 +13,6 @@ from benchmark.process import callgrind
 from benchmark.process.messages import InstructionCounts
 from benchmark.process.worker.devices import Device
 from benchmark.results.public import Results
-from benchmark.results.result import Result
 
 DUMP = b"""events: Ir
 ob=/lib/libtorch_cpu.so
@@ -88,7 +87,7 @@ def counted(count, counter="callgrind"):
         "counter": counter,
         "instructions_by_function": {"f": count - 100, "g": 100},
     }
-    return Results._of(Result("run", rows=[{"case": "a()", "forward": one}]))
+    return Results("run", rows=[{"case": "a()", "forward": one}])
 
 
 def test_compare_finds_one_percent_names_the_function_and_never_mixes_counters():

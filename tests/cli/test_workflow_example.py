@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmark.results.result import Result, dumps
+from benchmark.results.public import Results
 
 WORKFLOW = Path(__file__).parents[2] / "examples" / "github-ab.yml"
 
@@ -42,7 +42,7 @@ def test_the_nightly_workflow_fails_on_the_night_of_a_step_alone(tmp_path):
     statuses = []
     for night, count in enumerate([1000, 1020, 1020]):
         row = {"case": "f()", "forward": {"best_us": 1, "instructions": count, "counter": "callgrind"}}
-        (tmp_path / f"nights/{night}.json").write_text(dumps(Result("run", rows=[row])))
+        Results("run", rows=[row]).save(tmp_path / f"nights/{night}.json", force=True)
         shutil.rmtree(tmp_path / "opperf", ignore_errors=True)
         statuses.append(subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=environment).returncode)
     assert statuses == [0, 1, 0] and "1 slower" in (tmp_path / "opperf/counts.md").read_text()

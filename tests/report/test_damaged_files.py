@@ -104,7 +104,7 @@ def test_damage_never_gives_a_traceback(tmp_path, name):
             opened += 1
             for output in ("json", "html", *(exports.ONLY_OF_RUNS if result.kind == "run" else ())):
                 with contextlib.suppress(UsageError) if name in OTHER_TOOLS else contextlib.nullcontext():
-                    exports.render(result, output)
+                    exports.render(result._to_result(), output)
     assert 0 < opened < 3 * TRIALS
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from benchmark.base.errors import UsageError
 from benchmark.results import exports
-from benchmark.results.result import Result
+from benchmark.results.public import Results
 
 LABEL = '=f("<b>|,\n")'
 FORWARD = {"wall_us": 3, "best_us": 2.5, "best_interval_us": [2, 2.75], "op_us": 1, "peak_bytes": 2048}
@@ -19,7 +19,7 @@ ROWS = [
 
 def exported(name, rows=ROWS):
     rows = [row | {"environment": "e", "device": "cuda:1", "threads": 2} for row in rows]
-    return json.loads(exports.render(Result("run", {"e": {"gpu": {"name": "a GPU"}}}, rows), name))
+    return json.loads(exports.render(Results("run", {"e": {"gpu": {"name": "a GPU"}}}, rows)._to_result(), name))
 
 
 def test_bencher_gets_nanoseconds_with_intervals_and_no_time_of_a_failure():

@@ -1,8 +1,8 @@
 import json
 from pathlib import Path
 
-from benchmark.results.loading import load_result
-from benchmark.results.result import Result, dumps
+from benchmark import load
+from benchmark.results.public import Results
 
 
 def test_our_reader_reads_back_times_and_failures(opperf):
@@ -16,12 +16,12 @@ def test_our_reader_reads_back_times_and_failures(opperf):
         both | {"case": "half()", "status": "crashed", "reason": "backward: SIGSEGV"},
         both | {"case": "never()", "status": "skipped", "reason": "no kernel", "forward": None, "backward": None},
     ]
-    Path("run.json").write_text(dumps(Result("run", {"e": {"cores": 2, "cpu": "a CPU"}}, rows)))
+    Results("run", {"e": {"cores": 2, "cpu": "a CPU"}}, rows).save("run.json", force=True)
     assert opperf("report", "run.json", "-f", "gbench", "-o", "out.json")[0] == 0
     first = json.loads(Path("out.json").read_text())["benchmarks"][0]
     assert (first["real_time"], first["time_unit"], first["iterations"]) == (1250, "ns", 7)
     assert first["bytes_per_second"] == 2.5e9 and "op_us" not in first
-    back = load_result("out.json", any_format=True).rows
+    back = load("out.json").rows
     times = [[row[name] and row[name]["wall_us"] for name in ("forward", "backward")] for row in back]
     assert times == [[1.25, 4000], [1.25, None], [None, None], [1.25, None], [None, None]]
     assert [(row["case"], row["dtype"], row["status"], row.get("failed_pass")) for row in back] == [
@@ -36,7 +36,7 @@ def test_our_reader_reads_back_times_and_failures(opperf):
 def test_an_export_equals_the_result_that_it_came_from(opperf):
     passes = {"forward": {"wall_us": 3, "best_us": 2}, "backward": {"wall_us": 9, "best_us": 5}}
     rows = [{"case": "x / 2", "threads": count, "flush_denormal": True, **passes} for count in (1, 4)]
-    Path("run.json").write_text(dumps(Result("run", {}, rows)))
+    Results("run", {}, rows).save("run.json", force=True)
     opperf("report", "run.json", "-f", "gbench", "-o", "out.json")
     compared = json.loads(opperf("compare", "run.json", "out.json", "-f", "json")[1])
     found = [(row["pass"], row["a_us"], row["b_us"]) for row in compared["rows"]]

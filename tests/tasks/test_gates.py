@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from benchmark.results.result import Result, dumps
+from benchmark.results.public import Results
 
 GATES = (["--fail-on-slower"], ["--fail-on", "slower"])
 HARMLESS = ("same", "noise", "faster")
@@ -30,7 +30,7 @@ def row_of(number, fate="same"):
 def save(path, rows, night=0, **header):
     Path(path).parent.mkdir(exist_ok=True)
     header = {"created": f"2026-01-{night + 1:02}T03:00:00+00:00", **header}
-    Path(path).write_text(dumps(Result("run", rows=rows, header=header)))
+    Results("run", rows=rows, header=header).save(path, force=True)
 
 
 def last_line(err):
@@ -118,7 +118,7 @@ def test_a_broken_file_fails_the_gate_unless_it_is_surely_old(opperf, name, text
 def test_a_latest_run_on_another_machine_cannot_be_judged(opperf):
     for night in range(6):
         rows = [row_of(0) | {"environment": "e"}]
-        Path(f"{night}.json").write_text(dumps(Result("run", {"e": {"cpu": "new" if night == 5 else "old"}}, rows)))
+        Results("run", {"e": {"cpu": "new" if night == 5 else "old"}}, rows).save(f"{night}.json", force=True)
     status, _, err = opperf("history", *sorted(Path().glob("*.json")), "--fail-on-slower")
     assert status == 1 and "no earlier run on a like machine" in last_line(err)
 

@@ -8,7 +8,6 @@ import pytest
 
 import benchmark
 from benchmark.results.public import Results
-from benchmark.results.result import Result, dumps
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -32,7 +31,7 @@ def nights(change=lambda night, case, row: None, count=20, cases=6, noise=0.02, 
             )
             change(night, case, rows[-1])
         header = {"label": f"n{night}", "created": f"2026-01-{night + 1:02}T03:00:00+00:00"}
-        found.append(Results._of(Result("run", {machine(night): {"cpu": machine(night)}}, rows, header)))
+        found.append(Results("run", {machine(night): {"cpu": machine(night)}}, rows, header))
     return found
 
 
@@ -120,7 +119,7 @@ def test_runs_from_before_best_times_are_no_step():
 def test_files_folders_merged_files_and_the_gate(opperf):
     Path("nights").mkdir()
     for place, run in enumerate(nights(scaled(1.55, lambda night, case: case == 0 and night >= 6), count=10)):
-        Path(f"nights/{9 - place}.json").write_text(dumps(run))
+        run.save(f"nights/{9 - place}.json")
     assert opperf("report", *Path("nights").iterdir(), "-o", "merged.json")[0] == 0
     status, out, _ = opperf("history", "nights", "-o", "steps.json", "-o", "steps.csv")
     assert status == 0 and opperf("history", "merged.json")[1] == out == opperf("report", "steps.json")[1]
@@ -224,7 +223,7 @@ def test_what_the_latest_runs_lack_is_missing_unless_they_are_unfinished_or_busy
 def test_undated_files_go_by_their_numbers_and_a_stray_one_in_a_folder_is_left_out(tmp_path):
     for number, run in enumerate(nights(scaled(1.5, lambda night, case: case == 0 and night >= 7), count=12), 1):
         del run.header["created"]
-        (tmp_path / f"n{number}.json").write_text(dumps(run))
+        run.save(tmp_path / f"n{number}.json")
     (tmp_path / "cut.json").write_text('{"format": 1, "ki')
     assert steps([tmp_path]) == [("op0()", "n7", "slower")]
     assert "cut.json" in benchmark.history(tmp_path).header["notes"][0]

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import pytest
 
-from benchmark.results.result import Result, dumps
+from benchmark.results.public import Results
 
 MACHINES = {"x": {"cpu": "Xeon", "cores": 8}, "y": {"cpu": "EPYC", "cores": 8}}
 
 
 def save(name, rows, kind="run", day=1, **header):
     environments = {row["environment"]: MACHINES[row["environment"]] for row in rows}
-    Path(name).write_text(dumps(Result(kind, environments, rows, {"created": f"2026-01-0{day}T00:00:00", **header})))
+    Results(kind, environments, rows, {"created": f"2026-01-0{day}T00:00:00", **header}).save(name, force=True)
     return name
 
 

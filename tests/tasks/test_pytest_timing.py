@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from benchmark import load
 from benchmark.measure.worker.timer import Workload
-from benchmark.results.loading import load_result
 from benchmark.worker import pytest_timing
 
 
@@ -28,7 +28,7 @@ def test_the_suite_runs_from_any_folder_and_its_json_reads_back_as_our_cases(tmp
         ("relu6", "forward"),
         ("relu6", "backward"),
     ]
-    (row,) = load_result(tmp_path / "a", any_format=True).rows
+    (row,) = load(tmp_path / "a").rows
     assert row["case"] == f"relu6(T({entries[0]['extra_info']['shapes'][0]}))"
     assert row["dtype"] == "float64"
     assert row["backward"]["wall_us"] == pytest.approx(entries[1]["stats"]["median"] * 1e6)

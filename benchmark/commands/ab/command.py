@@ -48,9 +48,7 @@ from benchmark.measure.jobs import Job
 from benchmark.models.cases import ModelCase
 from benchmark.process.messages import Sources
 from benchmark.process.pool import Pool
-from benchmark.results.result import Result
-from benchmark.results.rows.comparison import ComparisonRow
-from benchmark.results.rows.records import as_json
+from benchmark.results.rows.comparison import ComparisonResult, ComparisonRow
 from benchmark.results.views.run import spread_of
 
 
@@ -129,11 +127,11 @@ class Ab(CompileOptions, CountOptions, VerdictOptions, TestOptions):
         self._commit = checkouts.commit_of("--base", self.base)
         return checkouts
 
-    def execute(self) -> Result:
+    def execute(self) -> ComparisonResult:
         a, b = self._variants
         names = ([f"{self.base} ({self._commit[:10]})"], [WORKING_TREE]) if self.base else ([], [])
-        header = {"created": now(), "a": [*names[0], *a.shown], "b": [*names[1], *b.shown]}
-        result = Result("ab", header=header | {"complete": False})
+        result = ComparisonResult(kind="ab", created=now(), a=[*names[0], *a.shown], b=[*names[1], *b.shown])
+        result.always_write("complete")
         note_shard(result, self.shard)
         deadline = deadline_for(self.budget)
         with self._checked_out(), self.open_pool(a.launch, b.launch) as pool:
@@ -143,16 +141,16 @@ class Ab(CompileOptions, CountOptions, VerdictOptions, TestOptions):
             jobs, found = self._compare(pool, self._own_jobs, deadline)
             self._where = self._locate(pool, jobs, found)
             if versions := self._check_sources(pool, has_run=bool(found) and not self.was_interrupted):
-                result.header["sources"] = dict(zip("ab", versions.digests, strict=True))
-                result.header["notes"] = [versions.note()]
-            result.header["complete"] = len(found) == len(jobs) and not self.was_interrupted
+                result.sources = dict(zip("ab", versions.digests, strict=True))
+                result.notes = [versions.note()]
+            result.complete = len(found) == len(jobs) and not self.was_interrupted
             left = len(jobs) - len(found)
             found = {n: found[n] if n in found else [self._unreached(pool, job)] for n, job in enumerate(jobs)}
         rows = self._add_rows(result, jobs, found)
         if self.budget:
-            result.header["notes"] = [*result.header.get("notes", ()), _bought(rows, self.budget, left)]
+            result.notes.append(_bought(rows, self.budget, left))
         if self.gated:
-            result.header["gate"] = self._gate().judge(
+            result.gate = self._gate().judge(
                 rows, ["the run was interrupted"] if self.was_interrupted else [], needs_comparison=not self.shard
             )
         return result
@@ -243,7 +241,7 @@ class Ab(CompileOptions, CountOptions, VerdictOptions, TestOptions):
         return unreached_comparison(job, self.plan(SCREENING), criteria, environments)
 
     def _add_rows(
-        self, result: Result, jobs: Sequence[Job], found: Mapping[int, list[Comparison]]
+        self, result: ComparisonResult, jobs: Sequence[Job], found: Mapping[int, list[Comparison]]
     ) -> list[ComparisonRow]:
         by_job = {n: [row_of(comparison, jobs[n].machine) for comparison in found[n]] for n in found}
         self._mark(by_job)
@@ -253,16 +251,18 @@ class Ab(CompileOptions, CountOptions, VerdictOptions, TestOptions):
                 cases = [side.subject for side in jobs[number].sides]
                 row.where = self._where.get(number) if row.verdict == Verdict.MISMATCH else None
                 row.command = self.command_for(cases, self._line(jobs[number], row))
-                result.rows.append(as_json(row, nulls=["resolved"]))
+                for compared in row.sides:
+                    compared.always_write("resolved")
+                result.rows.append(row)
                 for side, environments in zip((comparison.a, comparison.b), described, strict=True):
                     environments.append(side.environment)
                     result.add_environment(environments[-1])
         judging.summarise(result, self.least_change, differences.between_machines(*described))
-        if busy := sum(Flag.BUSY in row["flags"] for row in result.rows):
+        if busy := sum(Flag.BUSY in row.flags for row in result.rows):
             self.warn(
                 f"Other work kept the threads of {busy:,} of {plural(len(result.rows), 'row')} waiting for a core."
             )
-        for message in gpu_warnings([row["flags"] for row in result.rows]):
+        for message in gpu_warnings([row.flags for row in result.rows]):
             self.warn(message)
         return [row for rows in by_job.values() for row in rows]
 
@@ -304,10 +304,10 @@ class Ab(CompileOptions, CountOptions, VerdictOptions, TestOptions):
         words = [first.word, *([] if is_one_call else [second.word]), *first.flags]
         return self.line(words, common, a=a.words, b=b.words, repeat=self.repeat, passes=(row.direction,))
 
-    def has_failed(self, result: Result) -> bool:
-        is_broken = any(row["verdict"] == Verdict.MISMATCH or {*row["statuses"]} & {*FAILURES} for row in result.rows)
+    def has_failed(self, result: ComparisonResult) -> bool:
+        is_broken = any(row.verdict == Verdict.MISMATCH or {*(row.statuses or ())} & {*FAILURES} for row in result.rows)
         # The other shards may have something to measure.
-        has_measured = self.shard or any(row["statuses"] == [Status.OK, Status.OK] for row in result.rows)
+        has_measured = self.shard or any(row.statuses == [Status.OK, Status.OK] for row in result.rows)
         return not has_measured or is_broken
 
 

@@ -19,6 +19,7 @@ from benchmark.calls.parser import parse_call
 from benchmark.commands.advise import rows
 from benchmark.commands.advise.bench import Gain, ProposalBench
 from benchmark.commands.advise.calls import CallAdvice, search
+from benchmark.commands.advise.format import AdviceResult
 from benchmark.commands.advise.messages import EditedCase, Edits, Survey, Target
 from benchmark.commands.advise.models import ModelSearch
 from benchmark.commands.advise.requests import AuditRewriteRules, SurveyStep
@@ -31,8 +32,6 @@ from benchmark.measure.measuring import measure_all
 from benchmark.models.cases import ModelCase, is_model
 from benchmark.process.pool import Pool
 from benchmark.process.processes import RequestFailed
-from benchmark.results.result import Result
-from benchmark.results.rows.records import as_json
 from benchmark.rules.rewrites import USER_REWRITE_RULES
 from benchmark.rules.weights import as_one_step
 
@@ -89,9 +88,10 @@ class Advise(CompileOptions, CaseOptions):
             if has_kernels and settings.device == "cpu" and self.asked[0].device is None:
                 raise UsageError(f"{path} is from a GPU, and this machine has none; pass --ctx cpu for advice on a CPU")
 
-    def execute(self) -> Result:
-        self._result = result = Result("advise", header={"created": now(), "complete": False, "searched": []})
-        result.header |= {"unreached": 0, "notes": [_ONE_AT_A_TIME] if self._dumps else []}
+    def execute(self) -> AdviceResult:
+        self._result = result = AdviceResult(
+            created=now(), complete=False, notes=[_ONE_AT_A_TIME] if self._dumps else []
+        )
         is_open_ended = self.calls and not is_model(self.calls[0])
         end = Pool.clock() + (self.budget or (math.inf if is_open_ended else _BUDGET))
         with Pool(self.user_objects(), self.warn) as pool:
@@ -112,14 +112,14 @@ class Advise(CompileOptions, CaseOptions):
                 else:
                     label = self.progress_label(f"ranking cases, to search for {end - pool.clock():.0f} s:")
                     self._work_down(bench, _ranked(bench.until(_RANKING), cases, label))
-                result.header["complete"] = True
+                result.complete = True
             except KeyboardInterrupt:
-                if not result.header["searched"]:
+                if not result.searched:
                     raise
                 self.was_interrupted = True
-        if not self.compile and any(one["is_measured"] for one in result.header["searched"]):
-            result.header["notes"].append("--compile also tries torch.compile.")
-        result.rows.sort(key=lambda row: (row["lowers_precision"], -(row["saved_us"] or 0)))
+        if not self.compile and any(one.is_measured for one in result.searched):
+            result.notes.append("--compile also tries torch.compile.")
+        result.rows.sort(key=lambda row: (row.lowers_precision, -(row.saved_us or 0)))
         return result
 
     def _audit(self, bench: ProposalBench) -> None:
@@ -132,7 +132,7 @@ class Advise(CompileOptions, CaseOptions):
                 faults = bench.pool.request(worker, request, self.timeout)
             except RequestFailed as refusal:
                 faults = [f"your spellings could not be tried on their examples: {refusal.failure.reason}"]
-            self._result.header["notes"] += [f"Warning: {public_text(fault)}" for fault in faults]
+            self._result.notes += [f"Warning: {public_text(fault)}" for fault in faults]
 
     def _survey(self, bench: ProposalBench, case: Case, is_needed: bool) -> Survey | None:
         request = SurveyStep(case, bench.settings, self.seed, USER_REWRITE_RULES)
@@ -157,7 +157,7 @@ class Advise(CompileOptions, CaseOptions):
                 if nodes and nodes <= fixed_call:
                     pass
                 elif bench.is_over:
-                    self._result.header["unreached"] += 1
+                    self._result.unreached += 1
                 else:
                     done.append(found := search(bench, target, self.compile))
                     self._add(bench, found)
@@ -188,21 +188,21 @@ class Advise(CompileOptions, CaseOptions):
         for gain in sorted(model.found.gains, key=lambda gain: -(gain.forward.ratio or 0)):
             if isinstance(edited := gain.proposal.case, EditedCase) and not edited.edits.folds_once:
                 self.edits |= dict.fromkeys({True, gain.proposal.idea.lowers_precision}, edited.edits)
-        self._result.header["notes"] += [
+        self._result.notes += [
             f"faster() and the combined change leave out {one_line(part.python, 80)}, as unsafe to replace: {why}."
             for part in parts
             for why in dict.fromkeys(part.target.obstacles.values() if part.gains else ())
         ]
         mended = {place for one in parts if one.gains for place in one.target.places}
-        self._result.header["notes"] += [
+        self._result.notes += [
             f"{where} calls one operator {calls:,} times a step. Nothing was found to replace that loop."
             for place, calls in survey.loops
             if (where := rows.where([place])) and place not in mended
         ]
 
     def _add(self, bench: ProposalBench, found: CallAdvice, survey: Survey | None = None) -> None:
-        self._result.header["searched"].append(as_json(rows.searched(found)))
-        self._result.header["notes"] += found.notes
+        self._result.searched.append(rows.searched(found))
+        self._result.notes += found.notes
         for gain in found.gains:
             is_folding = survey and SuggestionKind.FOLDING in gain.proposal.idea.kinds
             row = rows.row_of(
@@ -210,7 +210,7 @@ class Advise(CompileOptions, CaseOptions):
             )
             row.environment, row.command = self._environment, self._command(found.target.case, gain, row.settings)
             row.flags = [] if row.command else [Flag.FROM_PYTHON]
-            self._result.rows.append(as_json(row))
+            self._result.rows.append(row)
 
     def _command(self, case: Case, gain: Gain, settings: dict[str, Any]) -> str | None:
         """`ab`, unless only `advise` can make the other side."""
@@ -227,8 +227,8 @@ class Advise(CompileOptions, CaseOptions):
         words += ["--pass", "forward"] if gain.backward is None else []
         return self.command_for([case], self.line(words, shown, "ab", compile=False))
 
-    def has_failed(self, result: Result) -> bool:
-        return not any(one["is_measured"] for one in result.header["searched"])
+    def has_failed(self, result: AdviceResult) -> bool:
+        return not any(one.is_measured for one in result.searched)
 
 
 def _is_dump(text: str) -> bool:

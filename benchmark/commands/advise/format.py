@@ -4,7 +4,8 @@ from typing import Any
 
 from msgspec import field
 
-from benchmark.results.rows.common import Row, TypedResult
+from benchmark.results.result import Result
+from benchmark.results.rows.common import Row
 from benchmark.results.rows.records import Amount, Count, Interval, Ratio, Record, Sparse
 
 
@@ -46,6 +47,11 @@ class Searched(Record):
     is_measured: bool = False
 
 
-class AdviceResult(TypedResult[AdviceRow], kw_only=True):
+class AdviceResult(Result[AdviceRow], kw_only=True):
+    """The result of `advise`."""
+
+    kind: str = "advise"
+    complete: bool = True
+    notes: list[str] = []
     searched: list[Searched] = []
     unreached: Count = 0  # cases, when the budget ended

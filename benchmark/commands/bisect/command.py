@@ -8,7 +8,6 @@ import shutil
 from collections.abc import Iterator
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
 from benchmark.analysis.metrics import INSTRUCTIONS
 from benchmark.base.errors import UsageError
@@ -18,6 +17,7 @@ from benchmark.base.progress import tell
 from benchmark.base.units import plural
 from benchmark.base.vocabulary import Verdict
 from benchmark.commands.bisect.bench import RevisionBench
+from benchmark.commands.bisect.format import BisectResult
 from benchmark.commands.bisect.revisions import Commits, Environments, Revisions
 from benchmark.commands.bisect.search import GOALS, Bisection, verdict_on
 from benchmark.commands.bisect.view import short
@@ -33,9 +33,9 @@ from benchmark.commands.shared.options import (
 from benchmark.commands.shared.test_options import TestOptions
 from benchmark.comparison.stages import SCREENING, THRESHOLD, Stages
 from benchmark.process.pool import Pool
-from benchmark.results.result import Result
+from benchmark.results.rows.common import Environment
 from benchmark.results.rows.comparison import ComparisonRow
-from benchmark.results.rows.records import as_json
+from benchmark.results.rows.records import from_json
 
 _MOST_OF_IT = 0.75  # of the change between the ends; a commit with less has company
 _NOT_OF_THE_SEARCH = ("output", "output_format", "force", "resume", "timeout", "compile_timeout", "good", "bad")
@@ -117,10 +117,11 @@ class Bisect(CompileOptions, TestOptions):
                 if not is_interrupted:
                     shutil.rmtree(folder, ignore_errors=True)
 
-    def execute(self) -> Result:
+    def execute(self) -> BisectResult:
         revisions = self._revisions
-        header: dict[str, Any] = {"created": now(), "complete": False, "good": revisions.good, "bad": revisions.bad}
-        result = Result("bisect", header=header | {"threshold": self.least_change, "commit": None})
+        result = BisectResult(
+            created=now(), complete=False, good=revisions.good, bad=revisions.bad, threshold=self.least_change
+        )
         try:
             with self._workspace() as workspace, Pool(self.user_objects(), self.warn) as pool:
                 stages = Stages(pool, self.plan(self.plan_for_cases(SCREENING)), self.least_change, self.judged_metric)
@@ -130,22 +131,21 @@ class Bisect(CompileOptions, TestOptions):
                 )
                 if bench.done and self.progress:
                     tell(f"resuming after {plural(bench.done, 'measurement')}; --force starts again")
-                result.header |= self._outcome(bench)
-                result.header["complete"] = True
+                self._add_outcome(result, bench)
+                result.complete = True
         except KeyboardInterrupt:
             if self._search is None:
                 raise
             self.was_interrupted = True
-            result.header["reason"] = (
-                f"the search was interrupted; repeat the command{' with --resume' if self.output else ''}"
-            )
+            result.reason = f"the search was interrupted; repeat the command{' with --resume' if self.output else ''}"
         if search := self._search:
             for row in search.rows.values():
                 row.case, row.subject = search.ends.case, revisions.subject(row.commit)
-            result.rows = as_json(list(search.rows.values()))
-            result.header |= {"ends": as_json(search.ends)}
-            result.header["candidates"] = [] if result.header["commit"] else revisions.in_order(search.candidates)
-        result.environments = {name: one for name, one in bench.environments.items() if name}
+            result.rows = list(search.rows.values())
+            result.ends = search.ends
+            result.candidates = [] if result.commit else revisions.in_order(search.candidates)
+            result.always_write("candidates")
+        result.environments = {name: from_json(one, Environment) for name, one in bench.environments.items() if name}
         return result
 
     def _tell(self, revision: str) -> None:
@@ -153,32 +153,34 @@ class Bisect(CompileOptions, TestOptions):
         if self.progress:
             tell(f"{left}trying {short(revision)}")
 
-    def _outcome(self, bench: RevisionBench) -> dict[str, Any]:
-        """As keys of the header."""
+    def _add_outcome(self, result: BisectResult, bench: RevisionBench) -> None:
+        """Search, and give the result the first bad commit, or the reason why there is none."""
         revisions = self._revisions
         if isinstance(ends := verdict_on(bench.measure, revisions.good, revisions.bad), str):
             raise UsageError(f"the bad end cannot be measured: {ends}")
         if ends.verdict not in GOALS:
-            return {"ends": as_json(ends), "reason": self._why_not(ends)}
+            result.ends = ends
+            result.reason = self._why_not(ends)
+            return
         bench.keep_to(ends)
         self._search = search = Bisection(revisions, bench.measure, ends, self.least_change)
         commit, confirmation = search.run(), search.confirmation
         if len(search.candidates) > 1:
-            return {"reason": "revisions that cannot be measured hide which one it is"}
-        if not isinstance(confirmation, ComparisonRow):
-            return {"reason": f"{short(search.candidates[0])} cannot be set against its parent: {confirmation}"}
-        if commit is None:
-            return {"reason": "no one revision differs enough from its parent, so the change came in small steps"}
-        both = [[bench.environments[side.environment]] for side in confirmation.sides]
-        return {
-            "commit": commit,
-            "subject": revisions.subject(commit),
-            "parent": revisions.parent(commit),
-            "confirmation": as_json(confirmation),
-            "changed_files": revisions.changed_files(commit),
-            "differences": differences.between_machines(*both),
-            "notes": [*_notes(ends, confirmation)],
-        }
+            result.reason = "revisions that cannot be measured hide which one it is"
+        elif not isinstance(confirmation, ComparisonRow):
+            result.reason = f"{short(search.candidates[0])} cannot be set against its parent: {confirmation}"
+        elif commit is None:
+            result.reason = "no one revision differs enough from its parent, so the change came in small steps"
+        else:
+            both = [[bench.environments[side.environment]] for side in confirmation.sides]
+            result.subject = revisions.subject(commit)
+            result.parent = revisions.parent(commit)
+            result.changed_files = revisions.changed_files(commit)
+            result.confirmation = confirmation
+            result.differences = differences.between_machines(*both)
+            result.notes = [*_notes(ends, confirmation)]
+            result.commit = commit
+            result.always_write("subject", "parent", "changed_files", "differences", "notes")
 
     def _why_not(self, ends: ComparisonRow) -> str:
         if not ends.ratio and ends.reason:
@@ -189,8 +191,8 @@ class Bisect(CompileOptions, TestOptions):
         hint = ". Only committed code changes with the revision, and no copy of it that is installed without -e"
         return f"the bad end is not slower{hint if is_git else ''}"
 
-    def has_failed(self, result: Result) -> bool:
-        return result.header["commit"] is None
+    def has_failed(self, result: BisectResult) -> bool:
+        return result.commit is None
 
 
 def _notes(ends: ComparisonRow, confirmation: ComparisonRow) -> Iterator[str]:

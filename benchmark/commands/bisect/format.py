@@ -1,9 +1,10 @@
 """Results of `bisect`."""
 
 from benchmark.base.vocabulary import RevisionVerdict
-from benchmark.results.rows.common import Row, TypedResult
+from benchmark.results.result import Result
+from benchmark.results.rows.common import Row
 from benchmark.results.rows.comparison import ComparisonRow
-from benchmark.results.rows.records import Count, Interval, Ratio, Sparse
+from benchmark.results.rows.records import Count, IfSet, Interval, Ratio, Sparse
 
 
 class RevisionRow(Row, kw_only=True):
@@ -20,16 +21,20 @@ class RevisionRow(Row, kw_only=True):
     round_ratios: Sparse[list[float]] = None
 
 
-class BisectResult(TypedResult[RevisionRow], kw_only=True):
+class BisectResult(Result[RevisionRow], kw_only=True):
+    """The result of `bisect`."""
+
+    kind: str = "bisect"
+    complete: bool = True
     good: str
     bad: str
     threshold: Ratio
     commit: str | None = None  # the first bad one
-    subject: str | None = None
-    parent: str | None = None
-    reason: str | None = None  # why there is none
-    candidates: list[str] = []  # that are left, if there is none
-    changed_files: list[str] = []
-    differences: list[str] = []  # between its environment and its parent's
-    ends: ComparisonRow | None = None
-    confirmation: ComparisonRow | None = None  # the first bad one against its parent
+    subject: Sparse[str] = None
+    parent: Sparse[str] = None
+    reason: Sparse[str] = None  # why no commit was found
+    candidates: IfSet[list[str]] = []  # the revisions that are left, if none was found
+    changed_files: IfSet[list[str]] = []
+    differences: IfSet[list[str]] = []  # between the commit's environment and its parent's
+    ends: Sparse[ComparisonRow] = None  # the bad end against the good one
+    confirmation: Sparse[ComparisonRow] = None  # the first bad commit against its parent

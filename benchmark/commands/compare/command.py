@@ -7,7 +7,9 @@ from benchmark.base.vocabulary import Verdict
 from benchmark.commands.compare.comparing import compare
 from benchmark.commands.shared.gate import Gate
 from benchmark.commands.shared.options import VerdictOptions, metric_threshold_option
+from benchmark.results.public import Results
 from benchmark.results.result import Result
+from benchmark.results.rows.comparison import ComparisonResult, ComparisonRow
 
 
 class Compare(VerdictOptions):
@@ -20,20 +22,20 @@ class Compare(VerdictOptions):
     heading = "verdicts"
     usual_threshold = 0.10
 
-    base: StrPath | Result = option("", "the earlier result", "BASE", positional="1")
-    new: StrPath | Result = option("", "the later one", "NEW", positional="1")
+    base: StrPath | Results = option("", "the earlier result", "BASE", positional="1")
+    new: StrPath | Results = option("", "the later one", "NEW", positional="1")
     threshold: float | None = metric_threshold_option(usual_threshold)
     ignore: tuple[str, ...] = option((), "match rows that differ in this setting", "SETTING", names, repeatable=True)
 
-    def execute(self) -> Result:
+    def execute(self) -> ComparisonResult:
         gate = Gate(self.gated, self.least_change) if self.gated else None
         return compare(self.base, self.new, self.least_change, self.metric, self.ignore, self.passes, gate)
 
-    def has_failed(self, result: Result) -> bool:
-        return not any(row["ratio"] or row["verdict"] == Verdict.SAME for row in result.rows)
+    def has_failed(self, result: Result[ComparisonRow]) -> bool:
+        return not any(row.ratio or row.verdict == Verdict.SAME for row in result.rows)
 
-    def exit_status(self, result: Result) -> int:
+    def exit_status(self, result: Result[ComparisonRow]) -> int:
         """A gate over files that have ratios, but no spread to judge any of them by, is refused as wrong usage."""
-        if self.gated and all(row["reason"] == NO_INTERVAL for row in result.rows) and result.rows:
+        if self.gated and all(row.reason == NO_INTERVAL for row in result.rows) and result.rows:
             return 2
         return super().exit_status(result)

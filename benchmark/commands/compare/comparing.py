@@ -14,8 +14,9 @@ from benchmark.commands.compare.rows import NAMES, Comparer
 from benchmark.commands.shared import differences, judging, release_0_1
 from benchmark.commands.shared.gate import Gate
 from benchmark.commands.shared.saved_runs import matched_rows, read_runs
-from benchmark.results.result import KEY_SETTINGS, Result
-from benchmark.results.rows.comparison import ComparisonRow
+from benchmark.results.public import Results
+from benchmark.results.rows.common import KEY_SETTINGS
+from benchmark.results.rows.comparison import ComparisonResult, ComparisonRow
 from benchmark.results.rows.records import as_json
 from benchmark.results.rows.run import RunResult
 from benchmark.results.views.common import varying_settings
@@ -23,21 +24,21 @@ from benchmark.results.views.common import varying_settings
 
 @without_collection()
 def compare(
-    base: StrPath | Result,
-    new: StrPath | Result,
+    base: StrPath | Results,
+    new: StrPath | Results,
     threshold: float,
     metric: str | None = None,
     ignore: Sequence[str] = (),
     directions: Sequence[str] = PASSES,
     gate: Gate | None = None,
-) -> Result:
+) -> ComparisonResult:
     ignored = [name if name in KEY_SETTINGS else setting_name(name) for name in ignore]
     labels = [
-        name if isinstance(one, Result) else public_path(str(one)) for name, one in zip(NAMES, (base, new), strict=True)
+        name if isinstance(one, Results) else public_path(str(one))
+        for name, one in zip(NAMES, (base, new), strict=True)
     ]
     a, b = read_runs((base, new), labels)
     is_one_run = gate is not None and a.created == b.created and a.rows == b.rows
-    ours, theirs = ({name: one.plain.environments[name] for name in one.environments} for one in (a, b))
     varying = varying_settings(a.rows) + varying_settings(b.rows)
     keys = [name for name in KEY_SETTINGS if name in varying and name not in ignored]
     pairs = list(matched_rows(a, b, keys))
@@ -52,10 +53,11 @@ def compare(
     unmatched = [name for name in KEY_SETTINGS if name not in keys]
     settings = differences.between(*([row.values(*unmatched) for row in one.rows] for one in (a, b)))
     a.rows, b.rows, pairs = [], [], []  # they would be half of the peak memory
-    result = Result("compare", ours | theirs, as_json(rows), {"a": labels[:1], "b": labels[1:]})
-    machines = differences.between_machines(list(ours.values()), list(theirs.values()))
+    environments = a.environments | b.environments
+    result = ComparisonResult(kind="compare", a=labels[:1], b=labels[1:], environments=environments, rows=rows)
+    machines = differences.between_machines(*(as_json([*run.environments.values()]) for run in (a, b)))
     judging.summarise(result, threshold, settings + machines)
-    result.header["notes"] = list(dict.fromkeys([*_notes(a, b, labels, rows), *of_methods, *comparer.notes]))
+    result.notes = list(dict.fromkeys([*_notes(a, b, labels, rows), *of_methods, *comparer.notes]))
     if gate:
         problems = [
             f"{label} is an unfinished run" for one, label in zip((a, b), labels, strict=True) if not one.complete
@@ -64,8 +66,8 @@ def compare(
             f"{label} was read only in part" for one, label in zip((a, b), labels, strict=True) if one.warnings
         ]
         problems += ["both sides hold the same run"] if is_one_run else []
-        result.header["gate"] = gate.judge(rows, problems, needs_comparison=True)
-    return result
+        result.gate = gate.judge(rows, problems, needs_comparison=True)
+    return result.always_write("notes")
 
 
 def _notes(a: RunResult, b: RunResult, labels: Sequence[str], rows: Sequence[ComparisonRow]) -> Iterator[str]:

@@ -212,7 +212,7 @@ def _with_deciding_time(rows: Sequence[ComparisonRow], threshold: float) -> Comp
         return JudgedTime(row.metric, row.verdict, row.ratio)
 
     deciding, other = sorted(rows, key=lambda row: -precedence(judged(row), threshold))
-    deciding.other_time = OtherTime(**other.values(*OtherTime.__struct_fields__))
+    deciding.other_time = OtherTime(**other.values(*OtherTime.field_names()))
     if reason := disagreement(judged(deciding), judged(other)):
         deciding.reason, deciding.flags = reason, [*deciding.flags, Flag.TIMES_DISAGREE]
     return deciding

@@ -12,12 +12,10 @@ from benchmark.base.progress import progress
 from benchmark.base.settings import SETTINGS, Launch, Settings
 from benchmark.base.vocabulary import DoctorVerdict
 from benchmark.commands.doctor import answers, machine
-from benchmark.commands.doctor.format import FindingRow
+from benchmark.commands.doctor.format import DoctorResult, FindingRow
 from benchmark.commands.shared.command import now
 from benchmark.commands.shared.options import LoadOptions
 from benchmark.process.pool import Pool
-from benchmark.results.result import Result
-from benchmark.results.rows.records import as_json
 
 _ON_ANY_DEVICE = ("inductor", "native", "aoti")
 _ON_A_CPU = ("numpy", "onnxruntime")
@@ -41,9 +39,9 @@ class Doctor(LoadOptions):
     def launch(self) -> Launch:
         return Launch(load=(*self.load, answers.MODULE))
 
-    def execute(self) -> Result:
+    def execute(self) -> DoctorResult:
         self._result, self._deadline = (
-            Result("doctor", header={"created": now()}),
+            DoctorResult(created=now()),
             Pool.clock() + self.budget - _ENDING_SECONDS,
         )
         with Pool() as pool:
@@ -57,7 +55,7 @@ class Doctor(LoadOptions):
                     rows += self._timed(pool, settings)
                     advance(1)
         rows += self._backends(settled, cores)
-        self._result.rows = as_json(rows)
+        self._result.rows = rows
         return self._result
 
     def _timed(self, pool: Pool, settings: Settings) -> list[FindingRow]:
@@ -106,8 +104,8 @@ class Doctor(LoadOptions):
         except UsageError as error:
             return FindingRow(check=settings.backend, verdict=DoctorVerdict.FAIL, reason=str(error))
 
-    def has_failed(self, result: Result) -> bool:
-        return any(row["verdict"] == DoctorVerdict.FAIL for row in result.rows)
+    def has_failed(self, result: DoctorResult) -> bool:
+        return any(row.verdict == DoctorVerdict.FAIL for row in result.rows)
 
 
 def _on(settings: Settings, row: FindingRow) -> FindingRow:

@@ -1,7 +1,8 @@
 """Results of `doctor`."""
 
 from benchmark.base.vocabulary import DoctorVerdict
-from benchmark.results.rows.common import Row, TypedResult
+from benchmark.results.result import Result
+from benchmark.results.rows.common import Row
 
 
 class FindingRow(Row, kw_only=True):
@@ -12,5 +13,7 @@ class FindingRow(Row, kw_only=True):
     reason: str
 
 
-class DoctorResult(TypedResult[FindingRow], kw_only=True):
-    pass
+class DoctorResult(Result[FindingRow], kw_only=True):
+    """The result of `doctor`."""
+
+    kind: str = "doctor"

@@ -12,10 +12,11 @@ from benchmark.base.files import StrPath
 from benchmark.base.options import option, whole_number
 from benchmark.base.units import plural
 from benchmark.base.vocabulary import Verdict
+from benchmark.commands.history.format import HistoryResult, ListedRun
 from benchmark.commands.shared.command import now
 from benchmark.commands.shared.gate import Gate
 from benchmark.commands.shared.options import VerdictOptions, metric_threshold_option
-from benchmark.results.result import Result
+from benchmark.results.public import Results
 
 
 class History(VerdictOptions):
@@ -30,24 +31,22 @@ class History(VerdictOptions):
     heading = "verdicts"
     usual_threshold = 0.10
 
-    files: Sequence[StrPath | Result] = option((), "saved runs, or a folder of their JSON", "FILE", positional="+")
+    files: Sequence[StrPath | Results] = option((), "saved runs, or a folder of their JSON", "FILE", positional="+")
     threshold: float | None = metric_threshold_option(usual_threshold)
     recent: int | None = option(
         None, "only what the latest N runs have brought to light trips the gate", "N", whole_number
     )
 
-    def execute(self) -> Result:
+    def execute(self) -> HistoryResult:
         from benchmark.commands.history.findings import Findings, mark_new
-        from benchmark.commands.history.format import ListedRun
         from benchmark.commands.history.saved_runs import SavedRuns
-        from benchmark.results.rows.records import as_json  # not for --help
 
         saved, in_folders = (
             SavedRuns(self.metric, self.passes),
             {one: _in(one) for one in self.files if _is_folder(one)},
         )
         sources = [one for given in self.files for one in (in_folders[given] if _is_folder(given) else [given])]
-        distinct = {id(one) if isinstance(one, Result) else os.path.realpath(one): one for one in sources}
+        distinct = {id(one) if isinstance(one, Results) else os.path.realpath(one): one for one in sources}
         saved.read([*distinct.values()], {path for paths in in_folders.values() for path in paths})
         found = Findings(saved, self.least_change)
         rows = found.rows()
@@ -66,16 +65,24 @@ class History(VerdictOptions):
                     f"Known before the latest {plural(self.recent, 'run')}, and so tripping no gate: {known:,}."
                 )
         runs = [ListedRun(run.label, run.created, run.file) for run in saved.runs]
-        header = {"created": now(), "threshold": self.least_change, "runs": as_json(runs), "series": len(found.series)}
+        result = HistoryResult(
+            created=now(),
+            threshold=self.least_change,
+            runs=runs,
+            series=len(found.series),
+            notes=notes,
+            environments=saved.environments,
+            rows=rows,
+        )
         if self.gated:
             new = [row for row in rows if row.is_new is not False]
             problems = [*saved.troubles_of_latest(), *found.gaps()]
-            header["gate"] = Gate(self.gated, self.least_change).judge(new, problems, needs_comparison=False)
-        return Result("history", saved.environments, as_json(rows), header | {"notes": notes})
+            result.gate = Gate(self.gated, self.least_change).judge(new, problems, needs_comparison=False)
+        return result
 
 
-def _is_folder(source: StrPath | Result) -> TypeGuard[StrPath]:
-    return not isinstance(source, Result) and os.path.isdir(source)
+def _is_folder(source: StrPath | Results) -> TypeGuard[StrPath]:
+    return not isinstance(source, Results) and os.path.isdir(source)
 
 
 def _in(folder: StrPath) -> list[Path]:

@@ -1,6 +1,6 @@
 """Results of `history`."""
 
-from benchmark.results.rows.common import TypedResult
+from benchmark.results.result import Result
 from benchmark.results.rows.comparison import ComparisonRow
 from benchmark.results.rows.records import Amount, Count, Ratio, Record, Sparse
 
@@ -24,7 +24,11 @@ class StepRow(ComparisonRow, kw_only=True):
     levels: Sparse[list[tuple[Count, Count, Amount]]] = None  # the first and last run of each, and its value
 
 
-class HistoryResult(TypedResult[StepRow], kw_only=True):
+class HistoryResult(Result[StepRow], kw_only=True):
+    """The result of `history`."""
+
+    kind: str = "history"
+    notes: list[str] = []
     runs: list[ListedRun]
-    series: Count
+    series: Count  # how many were searched for steps
     threshold: Ratio

@@ -12,6 +12,7 @@ from benchmark.commands.history.format import ALL_CASES, StepRow
 from benchmark.commands.history.saved_runs import Point, SavedRuns, Track
 from benchmark.commands.shared import differences
 from benchmark.results.rows.comparison import ComparedSide
+from benchmark.results.rows.records import as_json
 
 _COMMIT = re.compile(r"[0-9a-f]{7,64}( \(\d+\))?")  # a label, numbered if it has come before
 
@@ -49,7 +50,7 @@ def row_of_all(saved: SavedRuns, any_track: Track, last: int, first: int, change
 
 
 def what_differs(saved: SavedRuns, before: Point, after: Point) -> list[str]:
-    ours, theirs = ([saved.environments.get(one.environment or "", {})] for one in (before, after))
+    ours, theirs = ([as_json(saved.environments.get(one.environment or "", {}))] for one in (before, after))
     return differences.between_machines(ours, theirs)
 
 

@@ -21,7 +21,8 @@ from benchmark.commands.history.files import BrokenFile, in_natural_order, name_
 from benchmark.commands.shared import release_0_1
 from benchmark.commands.shared.saved_runs import read_runs
 from benchmark.results.merged_runs import seconds_of
-from benchmark.results.result import KEY_SETTINGS, Result
+from benchmark.results.public import Results
+from benchmark.results.rows.common import KEY_SETTINGS, Environment
 from benchmark.results.rows.run import Pass, RunResult, RunRow
 from benchmark.results.views.common import varying_settings
 
@@ -68,15 +69,15 @@ class SavedRuns:
     directions: Sequence[str]
     runs: list[SavedRun] = field(default_factory=list)
     rows: dict[tuple[Any, ...], RunRow] = field(default_factory=dict)  # one of each key, without its passes
-    environments: dict[str, dict[str, Any]] = field(default_factory=dict)
+    environments: dict[str, Environment] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     broken: list[BrokenFile] = field(default_factory=list)
     _known: dict[Track, tuple[Track, Pass]] = field(default_factory=dict)  # equal ones are kept once
 
-    def read(self, sources: Sequence[StrPath | Result], optional: Collection[StrPath] = ()) -> None:
+    def read(self, sources: Sequence[StrPath | Results], optional: Collection[StrPath] = ()) -> None:
         """An `optional` file that is no run is left out."""
         for place, source in enumerate(sources, 1):
-            name = f"run {place}" if isinstance(source, Result) else public_path(str(source))
+            name = f"run {place}" if isinstance(source, Results) else public_path(str(source))
             try:
                 with without_collection():
                     result = read_runs([source], [name], only_latest=False)[0]
@@ -84,7 +85,7 @@ class SavedRuns:
                 if not result.rows:
                     self.broken.append(BrokenFile(name, seconds_of(result.created)))
             except UsageError as error:
-                if isinstance(source, Result) or source not in optional:
+                if isinstance(source, Results) or source not in optional:
                     raise
                 self.notes.append(f"Warning: left out, since {public_text(str(error))}.")
                 self.broken += filter(None, [BrokenFile.of(Path(source), name)])
@@ -135,7 +136,7 @@ class SavedRuns:
                 equals.append(run)
 
     def _add(self, result: RunResult, name: str) -> None:
-        self.environments |= {key: result.plain.environments[key] for key in result.environments}
+        self.environments |= result.environments
         self.notes += [f"Warning: {name}: {warning}" for warning in result.warnings]
         parts: dict[tuple[str | None, str | None], list[RunRow]] = {}
         for row in result.rows:

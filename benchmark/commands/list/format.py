@@ -2,20 +2,26 @@
 
 from typing import Any
 
-from benchmark.results.rows.common import Row, TypedResult
+from benchmark.results.result import Result
+from benchmark.results.rows.common import Row
+from benchmark.results.rows.records import Sparse
 
 
 class ListRow(Row, kw_only=True):
     """A case, an operator, a category, or a gap in the catalogue."""
 
-    op: str | None = None
-    category: str | None = None
-    backward: bool | None = None
-    operators: int | None = None
-    cases: int | list[str] | None = None
-    status: str | None = None
-    reason: str | None = None
+    environment: Sparse[str] = None  # nothing is measured
+    op: Sparse[str] = None
+    category: Sparse[str] = None
+    backward: Sparse[bool] = None  # whether the operator's backward pass is measured
+    operators: Sparse[int] = None  # how many a category has
+    cases: Sparse[int | list[str]] = None  # a category's count, or an operator's calls
+    status: Sparse[str] = None  # the kind of gap
+    reason: Sparse[str] = None
 
 
-class ListResult(TypedResult[ListRow], kw_only=True):
-    coverage: dict[str, Any] | None = None
+class ListResult(Result[ListRow], kw_only=True):
+    """The result of `list`."""
+
+    kind: str = "list"
+    coverage: Sparse[dict[str, Any]] = None  # with --uncovered: torch's version, and counts of its operators

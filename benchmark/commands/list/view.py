@@ -6,6 +6,7 @@ from typing import Any
 
 from benchmark.commands.list.format import ListResult
 from benchmark.results.document import Column, Document, field_column, table
+from benchmark.results.rows.records import as_json
 
 
 def document(result: ListResult) -> Document:
@@ -30,4 +31,4 @@ def _count(value: Any) -> Any:
 
 
 def records(result: ListResult) -> list[dict[str, Any]]:
-    return [{key: _count(value) for key, value in row.items()} for row in result.plain.rows]
+    return [{key: _count(value) for key, value in row.items()} for row in as_json(result.rows)]

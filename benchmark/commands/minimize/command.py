@@ -5,8 +5,8 @@ from benchmark.base.vocabulary import FAILURES
 from benchmark.commands.minimize.minimizer import Minimizer, Stop
 from benchmark.commands.shared.options import threshold_option
 from benchmark.commands.shared.ranges.captured import RangeOptions, read_backends
+from benchmark.commands.shared.ranges.format import MinimizeResult
 from benchmark.process.pool import Pool
-from benchmark.results.result import Result
 
 
 class Minimize(RangeOptions):
@@ -29,15 +29,14 @@ class Minimize(RangeOptions):
         read_backends("backend", ",".join(self.backend))  # here they are not optional
         super().__post_init__()
 
-    def execute(self) -> Result:
+    def execute(self) -> MinimizeResult:
         start = Pool.clock()
         with self.capture(self.threshold) as model:
             result = Minimizer(model, self.threshold, start, self.budget, self.progress).run(self.on)
-        self.was_interrupted = result.header["stopped"] == Stop.INTERRUPT
+        self.was_interrupted = result.stopped == Stop.INTERRUPT
         return result
 
-    def has_failed(self, result: Result) -> bool:
-        header = result.header
-        has_mismatch = header.get("mismatched") or (self.on == "mismatch" and result.rows)
-        has_failure = any(row["status"] in FAILURES for row in header["failed"])
-        return not header["measured"] or has_failure or bool(has_mismatch)
+    def has_failed(self, result: MinimizeResult) -> bool:
+        has_mismatch = result.mismatched or (self.on == "mismatch" and result.rows)
+        has_failure = any(row.status in FAILURES for row in result.failed)
+        return not result.measured or has_failure or bool(has_mismatch)

@@ -12,7 +12,7 @@ from benchmark.base.progress import tell
 from benchmark.base.units import plural
 from benchmark.commands.minimize.search import Gap, MismatchSearch, SlowRangeSearch, Suspect
 from benchmark.commands.shared.ranges.captured import CapturedModel
-from benchmark.commands.shared.ranges.format import Block, Inside, RangeRow
+from benchmark.commands.shared.ranges.format import Block, Inside, MinimizeResult, RangeRow
 from benchmark.commands.shared.ranges.trials import RangeTrial
 from benchmark.correctness.locating import ONLY_AS_A_WHOLE, locate_mismatch
 from benchmark.measure.jobs import Job, OutOfTime, Side
@@ -20,8 +20,6 @@ from benchmark.measure.sampling import Conditions
 from benchmark.measure.trust import WITHHELD
 from benchmark.models.graph_summary import Span
 from benchmark.models.range_cases import EMPTY
-from benchmark.results.result import PlainRow, Result
-from benchmark.results.rows.records import as_json
 
 _ROUNDS = 6
 _CONFIRMING_ROUNDS, _CONFIRMING_PROCESSES = 3, 4
@@ -29,6 +27,7 @@ _CONFIRMING_SHARE = 0.2  # of the budget is kept for confirming, unless less wil
 _LINE_SECONDS = 2.0  # between lines of progress
 _HOPELESS = 8  # failures without one success, the empty range's among them
 _OF_FINDINGS = ("share", "confirmed", "inside")  # in the JSON, be it as null
+_OF_TIME_SEARCHES = ("survey", "whole", "explained_us", "unexplained_us", "rejected", "mismatched")  # likewise
 
 
 class Stop(StrEnum):
@@ -44,7 +43,7 @@ class _Hopeless(Exception):
 
 class Minimizer:
     def __init__(self, model: CapturedModel, threshold: float, start: float, budget: float, verbose: bool) -> None:
-        self.model, self.trials, self.header = model, model.trials, model.result.header
+        self.model, self.trials = model, model.trials
         self.clock = model.trials.pool.clock
         self.threshold, self.start, self.budget, self.verbose = threshold, start, budget, verbose
         self.search = SlowRangeSearch(model.graph, self._measure, threshold)
@@ -54,22 +53,32 @@ class Minimizer:
         self._stop = self.trials.deadline = start + budget  # no lowering starts that would end later
         self._seconds: dict[Span, float] = {}  # of each lowering
 
-    def run(self, on: str) -> Result:
-        result = self.model.result
-        self.header |= {"on": on, "threshold": self.threshold, "budget_s": self.budget, "stopped": None}
-        self.header["backends"] = [side.backend for side in self.trials.sides]
-        rows = self._slow_ranges() if on == "time" else self._first_mismatch()
+    def run(self, on: str) -> MinimizeResult:
+        a, b = self.trials.sides
+        self.result = self.model.result = result = MinimizeResult(
+            **self.model.result.values("model", "variables", "nodes", "settings", "environments", "notes"),
+            on=on,
+            threshold=self.threshold,
+            backends=(a.backend, b.backend),
+            budget_s=self.budget,
+            search_s=0,
+            lowerings=0,
+            measured=0,
+        )
+        result.rows = self._slow_ranges() if on == "time" else self._first_mismatch()
         tried = [trial for span, trial in sorted(self.trials.items()) if span != EMPTY]
-        self.header["measured"] = sum(trial.difference is not None for trial in tried)
-        self.header["failed"] = self._smallest([trial for trial in tried if trial.failure])
+        result.measured = sum(trial.difference is not None for trial in tried)
+        result.failed = self._smallest([trial for trial in tried if trial.failure])
         if on == "time":
-            self.header["mismatched"] = self._smallest([t for t in tried if t.difference and t.difference.problem])
-        searching = self.header.setdefault("lowerings", self.trials.lowerings)
-        self.header["confirming_lowerings"] = self.trials.lowerings - searching
-        self.header["search_s"] = round(self.clock() - self.start, 1)
-        for row in rows:
+            result.mismatched = self._smallest([t for t in tried if t.difference and t.difference.problem])
+            result.always_write(*_OF_TIME_SEARCHES)
+        else:
+            result.lowerings = self.trials.lowerings
+        result.confirming_lowerings = self.trials.lowerings - result.lowerings
+        result.search_s = round(self.clock() - self.start, 1)
+        for row in result.rows:
             row.file = self.model.save(Span(*row.range))
-        result.rows = as_json(rows, nulls=_OF_FINDINGS if on == "time" else ["share"])
+            row.always_write(*(_OF_FINDINGS if on == "time" else ["share"]))
         return result
 
     @contextlib.contextmanager
@@ -77,18 +86,17 @@ class Minimizer:
         try:
             yield
         except OutOfTime:
-            self.header["stopped"] = self.header["stopped"] or Stop.BUDGET
+            self.result.stopped = self.result.stopped or Stop.BUDGET
         except _Hopeless:
             pass
         except KeyboardInterrupt:
             self.trials.pool.retire_workers()  # one may be in the middle of a request
-            self.header["stopped"], self.trials.deadline = Stop.INTERRUPT, 0
+            self.result.stopped, self.trials.deadline = Stop.INTERRUPT, 0
 
-    def _smallest(self, trials: list[RangeTrial]) -> list[PlainRow]:
+    def _smallest(self, trials: list[RangeTrial]) -> list[RangeRow]:
         least = [t for t in trials if not any(t.span.holds(other.span) for other in trials if other is not t)]
-        rows = [as_json(self.model.row(trial)) for trial in least]
         keys = ("range", "ops", "module", "status", "reason", "command")
-        return [{key: row[key] for key in keys} for row in rows]
+        return [RangeRow(**self.model.row(trial).values(*keys)).write_only(*keys) for trial in least]
 
     def _tell(self, doing: str, always: bool = False) -> None:
         now = self.clock()
@@ -128,7 +136,7 @@ class Minimizer:
             except OutOfTime:
                 if span != whole or self.clock() > self._stop:  # the search can do without the whole
                     raise
-                self.header["stopped"] = Stop.BUDGET
+                self.result.stopped = Stop.BUDGET
         if self.clock() > self._stop:
             raise OutOfTime
         trials = {trial.span: trial for trial in self.trials.time(wanted, _ROUNDS)}
@@ -152,24 +160,25 @@ class Minimizer:
             self.search.run()
         whole = self.trials.get(self.model.graph.whole)
         blocks = [self._surveyed(one) for one in self.search.survey if one.gap]
-        found, self.header["lowerings"] = self.search.findings(), self.trials.lowerings
+        found, self.result.lowerings = self.search.findings(), self.trials.lowerings
         rows = [self._finding(suspect) for suspect in found]
-        if found and self.header["stopped"] != Stop.INTERRUPT:
+        if found and self.result.stopped != Stop.INTERRUPT:
             with self._until_stopped():
                 self._confirm(found, rows, whole)
-        self.header["rejected"] = [as_json(row, _OF_FINDINGS) for row in rows if row.confirmed is False]
+        self.result.rejected = [row.always_write(*_OF_FINDINGS) for row in rows if row.confirmed is False]
         rows = sorted((row for row in rows if row.confirmed is not False), key=lambda row: -(row.lost_us or 0))
         for block in blocks:
             block.named_us = tidy(_named_in(block, rows))
-        self.header["survey"] = as_json(blocks)
+        self.result.survey = blocks
         lost = sum(row.lost_us or 0 for row in rows)
         for row in rows:
             row.share = tidy((row.lost_us or 0) / lost)
-        self.header |= {"whole": None, "explained_us": tidy(lost), "unexplained_us": None}
+        self.result.explained_us = tidy(lost)
         if whole and whole.failure is None and whole.comparison and whole.comparison.ratio and whole.a_us:
             row = self.model.row(whole)
-            self.header |= {"whole": as_json(row), "unexplained_us": tidy(row.gap_us - lost)}
-            del self.header["whole"]["ops"]
+            row.remove("ops")
+            self.result.whole = row
+            self.result.unexplained_us = tidy(row.gap_us - lost)
         return rows
 
     def _surveyed(self, suspect: Suspect) -> Block:
@@ -204,7 +213,7 @@ class Minimizer:
         empty, *trials = self.trials.time([*inside, *beside], _CONFIRMING_ROUNDS, _CONFIRMING_PROCESSES, inside)
         for suspect, row, trial in zip(found, rows, trials, strict=False):
             there, gap = self.model.row(trial), _gap(trial, empty)
-            row.inside = Inside(**there.values(*Inside.__struct_fields__))
+            row.inside = Inside(**there.values(*Inside.field_names()))
             if gap is None:
                 row.reason = f"inside the model it failed on {there.reason}" if trial.failure else WITHHELD
                 continue
@@ -226,7 +235,7 @@ class Minimizer:
         if search.found is None:
             return []
         row = self.model.row(self.trials[search.found])
-        if self.header["stopped"] is None and self.header["backends"][0] == "eager":
+        if self.result.stopped is None and self.result.backends[0] == "eager":
             with self._until_stopped():
                 row.where = self._wrong_module()
         return [row]

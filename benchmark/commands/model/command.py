@@ -18,6 +18,7 @@ from benchmark.process.pool import Pool
 from benchmark.process.processes import RequestFailed
 from benchmark.process.requests import ProfileModel
 from benchmark.results.result import Result
+from benchmark.results.rows.profile import ModelResult
 
 
 class Model(CountOptions, SaveCasesOptions, ModelOptions):
@@ -95,7 +96,7 @@ class Model(CountOptions, SaveCasesOptions, ModelOptions):
 
         warmup = ProfileOptions.warmup if self.warmup is None else self.warmup
         sampling = ProfileOptions(self.train, warmup, self.runs, self.seed, save_cases=self.save_cases is not None)
-        result = Result("model", header={"by": None if self.by == "op" else self.by, "models": []})
+        result = ModelResult(by=None if self.by == "op" else self.by, models=[])
         saved = SavedCases()
         with progress(self.progress_label("profiling"), len(subjects)) as advance:
             for side in subjects:
@@ -108,9 +109,9 @@ class Model(CountOptions, SaveCasesOptions, ModelOptions):
                 saved.left_out += found.left_out
                 advance(1)
         if self.save_cases is not None:
-            result.header["saved_cases"] = self.write_cases(saved)
+            result.saved_cases = self.write_cases(saved)
             if lost := saved.left_out.total():
-                result.header["notes"] = [f"{plural(lost, 'call')} could not be saved; the file of cases says why."]
+                result.notes = [f"{plural(lost, 'call')} could not be saved; the file of cases says why."]
         return result
 
     def _take(self, pool: Pool, side: Side, sampling: ProfileOptions) -> ModelProfile:
@@ -128,4 +129,4 @@ class Model(CountOptions, SaveCasesOptions, ModelOptions):
         raise UsageError(failure.reason if failure.is_usage else f"{case.text} {failure.status}: {failure.reason}")
 
     def has_failed(self, result: Result) -> bool:
-        return bool(self.rewrite) and (not result.rows or any(row["ratio"] is None for row in result.rows))
+        return bool(self.rewrite) and (not result.rows or any(row.ratio is None for row in result.rows))

@@ -16,9 +16,7 @@ from benchmark.measure.sampling import Rounds, Slices
 from benchmark.models.cases import ModelCase, RewriteCase
 from benchmark.process.pool import Pool
 from benchmark.process.requests import CountRewrites
-from benchmark.results.result import Result
-from benchmark.results.rows.comparison import ComparisonRow
-from benchmark.results.rows.records import as_json
+from benchmark.results.rows.comparison import ComparisonResult, ComparisonRow
 
 REWRITES = ("fuse", "layout")
 # A pass is often worth a percent of a model, so the threshold is low and the rounds are long.
@@ -34,10 +32,10 @@ def compare_rewrites(
     plan: Plan,
     line: Callable[[Side], str | None],
     shows_progress: bool,
-) -> Result:
+) -> ComparisonResult:
     """An `ab` result. Side A is the exported graph as it is, so that both sides pay alike for being a graph."""
-    sides = {"a": ["the exported graph"], "b": [f"rewritten by {' and '.join(names)}"]}
-    result = Result("ab", header={**sides, "rewrites": [], "notes": []})
+    result = ComparisonResult(kind="ab", a=["the exported graph"], b=[f"rewritten by {' and '.join(names)}"])
+    result.rewrites = []
     for side in models:
         case = side.subject
         assert isinstance(case, ModelCase)
@@ -50,12 +48,16 @@ def compare_rewrites(
         result.add_environment(pool.environment(side.launch, side.settings))
         for row in rows:
             row.command = line(side)
-            result.rows.append(as_json(row, nulls=["resolved", "rewrite", *(["model_share"] if row.rewrite else [])]))
-        result.header["rewrites"].append({"model": case.text, **counts})
+            for compared in row.sides:
+                compared.always_write("resolved")
+            if row.rewrite:
+                row.always_write("model_share")
+            result.rows.append(row.always_write("rewrite"))
+        result.rewrites.append({"model": case.text, **counts})
         shares = {row.rewrite: row.model_share for row in rows}
-        result.header["notes"] += [_note(case, name, counts[name], shares.get(name)) for name in names]
+        result.notes += [_note(case, name, counts[name], shares.get(name)) for name in names]
     judging.summarise(result, _THRESHOLD, [])
-    result.header |= {"geometric_mean": None, "common_shift": None}  # the rows are a whole and its parts
+    result.geometric_mean = result.common_shift = None  # the rows are a whole and its parts
     return result
 
 

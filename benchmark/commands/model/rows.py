@@ -18,7 +18,8 @@ from benchmark.dumps.summary import Summary, shape_label
 from benchmark.dumps.timeline import summarise
 from benchmark.measure.jobs import Side
 from benchmark.process.messages import ModelProfile, Place, StepTrace
-from benchmark.results.result import PlainRow, Result
+from benchmark.results.rows.profile import ModelResult, ModelSummary, ProfileRow
+from benchmark.results.rows.records import from_json
 
 # The operators that only move data, convert it, or view it in another way.
 _COPYING = "_to_copy cat clone contiguous copy_ repeat stack stick to type_as unstick"
@@ -47,20 +48,28 @@ class _Reading(NamedTuple):
 
 
 def add_profile(
-    result: Result, profile: ModelProfile, side: Side, train: bool, environment: str, command: str | None
+    result: ModelResult, profile: ModelProfile, side: Side, train: bool, environment: str, command: str | None
 ) -> None:
-    by = result.header["by"]
+    by = result.by
     rows, shapes, totals = tabulate(profile, side.settings.device != "cpu", by)
-    key = {"model": side.subject.text, "train": train, **side.settings.as_dict(), "environment": environment}
-    result.rows += [row | key for row in rows]
-    shapes.sort(key=lambda row: -(row[f"{totals['clock']}_share"] or 0))
+    key: dict[str, Any] = {
+        "model": side.subject.text,
+        "train": train,
+        **side.settings.as_dict(),
+        "environment": environment,
+    }
+    for row in rows:
+        for name, value in key.items():
+            setattr(row, name, value)
+    result.rows += rows
+    shapes.sort(key=lambda row: -(row.value(f"{totals['clock']}_share") or 0))
     costliest = [] if by == "shape" else shapes[:_COSTLIEST_SHAPES]
-    result.header["models"].append(key | totals | {"command": command, "shapes": costliest})
+    result.models.append(ModelSummary(**key, **totals, command=command, shapes=costliest))
 
 
 def tabulate(
     profile: ModelProfile, on_device: bool, by: str | None = None
-) -> tuple[list[PlainRow], list[PlainRow], dict[str, Any]]:
+) -> tuple[list[ProfileRow], list[ProfileRow], dict[str, Any]]:
     """For one step: the rows by operator and `by`, those by shape, and the totals.
 
     Each is the mean over the middle half of the traces, which leaves out disturbed ones and still adds up.
@@ -76,7 +85,7 @@ def tabulate(
         "clock": "device" if on_device else "cpu",
         "steps": len(readings) * profile.steps,
         "wall_us": tidy(wall_us),
-        "wall_range_us": [tidy(min(profile.wall_us)), tidy(max(profile.wall_us))],
+        "wall_range_us": (tidy(min(profile.wall_us)), tidy(max(profile.wall_us))),
         "sum_us": tidy(total_us / steps),
         "sum_over_wall": tidy(total_us / steps / wall_us),
         "copy_share": tidy(sum(reading.moving_us for reading in kept) / total_us) if total_us else None,
@@ -122,7 +131,7 @@ def _inner_copies_us(events: Events, found: Attribution, on_device: bool) -> flo
     return float((events.end[kernels] - events.start[kernels]).sum()) / 1000
 
 
-def _mean(readings: Sequence[_Reading], steps: int, by: str | None) -> list[PlainRow]:
+def _mean(readings: Sequence[_Reading], steps: int, by: str | None) -> list[ProfileRow]:
     mean = Summary("live profile", by)
     calls, costs = Counter[tuple[str, str | None, str]](), defaultdict[Any, Counter[_Detail]](Counter)
     for reading in readings:
@@ -135,10 +144,10 @@ def _mean(readings: Sequence[_Reading], steps: int, by: str | None) -> list[Plai
                 costs[op, label][detail] += cell["device_us"] or cell["cpu_us"] or 0
     for (op, label, name), count in calls.items():
         mean.add(op, label, name == "backward", calls=round(count / steps, 3) if count % steps else count // steps)
-    return [row | _origin(costs[row["op"], row.get(by or "")]) for row in mean.rows()]
+    return from_json([row | _origin(costs[row["op"], row.get(by or "")]) for row in mean.rows()], list[ProfileRow])
 
 
-def _origin(costs: Counter[_Detail]) -> PlainRow:
+def _origin(costs: Counter[_Detail]) -> dict[str, Any]:
     """A row's dtypes, and the place whose calls cost most."""
     places = Counter[Place]()
     for detail, cost in costs.items():

@@ -9,7 +9,7 @@ from benchmark.base.settings import SETTINGS
 from benchmark.base.units import format_time, plural
 from benchmark.base.vocabulary import Flag
 from benchmark.results.document import Document, Listing, table
-from benchmark.results.result import KEY_SETTINGS
+from benchmark.results.rows.common import KEY_SETTINGS
 from benchmark.results.rows.profile import ModelResult, ModelSummary, model_key
 from benchmark.results.views import common, profile
 

@@ -24,9 +24,7 @@ from benchmark.measure.sampling import Conditions, Rounds, Slices
 from benchmark.process import requests
 from benchmark.process.pool import Pool
 from benchmark.process.requests import Reply
-from benchmark.results.result import Result
-from benchmark.results.rows.overhead import Event, RungRow
-from benchmark.results.rows.records import as_json
+from benchmark.results.rows.overhead import Event, OverheadResult, RungRow
 
 OPS = ("relu", "add", "view", "mm")
 PLAN = Plan(
@@ -69,11 +67,11 @@ class Overhead(CompileOptions, PreloadOptions):
     fit: bool = option(True, "do not fit time against size")
     timeout: float = changed(CompileOptions, "timeout", help="for each rung")
 
-    def execute(self) -> Result:
+    def execute(self) -> OverheadResult:
         """The plain call is always on the CPU. Another device among the settings is a rung."""
         asked, launch = [replace(one, threads=one.threads or 1) for one in self.asked], self.launch
         wanted = [op if "(" not in op else cases_of([op], {}, {})[0] for op in self.ops or OPS]
-        result = Result("overhead", header={"created": now(), "notes": []})
+        result = OverheadResult(created=now())
         with Pool(self.user_objects(), self.warn) as pool:
             # After `pool.resolve_settings`, no import of one worker would be kept for the next, on the CPU either.
             settled = dict.fromkeys(pool.query(launch, requests.ResolveSettings(one)).settings for one in asked)
@@ -88,7 +86,7 @@ class Overhead(CompileOptions, PreloadOptions):
                 pool.retire_interpreters()  # what they have imported may have touched a GPU's driver
                 devices = [pool.resolve_settings(launch, one).settings for one in devices]
                 ladders.measure([(case, one) for one in devices for case in cases[_host(one)]], [PLAIN, DEVICE])
-        result.rows = [as_json(row) for rows in ladders.rows.values() for row in rows]
+        result.rows = [row for rows in ladders.rows.values() for row in rows]
         return result
 
     def chosen(self, users: Sequence[str], has_device: bool) -> list[str]:
@@ -106,8 +104,8 @@ class Overhead(CompileOptions, PreloadOptions):
         chosen = {PLAIN, *(self.rung or known), *tables} - set(self.skip)
         return [name for name in known if name in chosen and (name != DEVICE or has_device)]
 
-    def has_failed(self, result: Result) -> bool:
-        statuses = {row["status"] for row in result.rows}
+    def has_failed(self, result: OverheadResult) -> bool:
+        statuses = {row.status for row in result.rows}
         return Status.OK not in statuses or not statuses.isdisjoint(FAILURES)
 
 
@@ -118,7 +116,7 @@ def _host(settings: Settings) -> Settings:
 class _Ladders:
     """An operator's rungs are the sides of one job."""
 
-    def __init__(self, pool: Pool, command: Overhead, result: Result) -> None:
+    def __init__(self, pool: Pool, command: Overhead, result: OverheadResult) -> None:
         self.pool, self.command, self.result, self.launch = pool, command, result, command.launch
         self.rows: dict[tuple[Case, Settings], list[RungRow]] = {}
 
@@ -165,5 +163,5 @@ class _Ladders:
         try:
             return self.pool.query(self.launch, request)
         except UsageError as error:
-            self.result.header["notes"].append(public_text(f"No {what} for {case.text}: {error}"))
+            self.result.notes.append(public_text(f"No {what} for {case.text}: {error}"))
             return None

@@ -10,7 +10,7 @@ from msgspec import UNSET
 from benchmark.base.vocabulary import Status
 from benchmark.commands.overhead.rungs import DEVICE, LADDER, PLAIN
 from benchmark.results.document import Column, Document, Table, field_column, table
-from benchmark.results.result import KEY_SETTINGS
+from benchmark.results.rows.common import KEY_SETTINGS
 from benchmark.results.rows.overhead import Event, Fit, OverheadResult, RungRow
 from benchmark.results.views.common import ends, machine, setting_column, settings_text, varying_settings
 

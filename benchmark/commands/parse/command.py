@@ -4,9 +4,10 @@ import contextlib
 import fnmatch
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
 
 from benchmark.base.errors import UsageError, hint_for
 from benchmark.base.options import option, whole_number
@@ -14,7 +15,8 @@ from benchmark.base.progress import progress
 from benchmark.base.units import plural
 from benchmark.commands.shared.opening import result_of_dump
 from benchmark.commands.shared.options import SaveCasesOptions
-from benchmark.results.result import PlainRow, Result
+from benchmark.results.loading import blaming
+from benchmark.results.rows.profile import ParseResult, SavedCaseCounts
 from benchmark.rules import aliases
 
 if TYPE_CHECKING:
@@ -61,7 +63,7 @@ class Parse(SaveCasesOptions):
             raise UsageError("the dump, --save-cases and -o need different files")
         super().__post_init__()
 
-    def execute(self) -> Result:
+    def execute(self) -> ParseResult:
         from benchmark.dumps import reading
 
         by, has_inputs = None if self.by == "op" else self.by, self.by == "shape" or self.save_cases is not None
@@ -78,12 +80,12 @@ class Parse(SaveCasesOptions):
             raise UsageError(f"{self.source}: {error}") from None
         if self.op:
             summary.notes.append("Shares are of the whole profile, not of the operators shown.")
-        result = result_of_dump(summary, self.source, rows)
-        if counts is not None:
-            result.header["saved_cases"] = counts
+        with blaming(self.source):
+            result = result_of_dump(summary, self.source, rows)
+        result.saved_cases = counts
         return result
 
-    def _save(self, dump: Dump, rows: list[PlainRow]) -> dict[str, int]:
+    def _save(self, dump: Dump, rows: list[dict[str, Any]]) -> SavedCaseCounts:
         from benchmark.dumps.saved_cases import cases_of
 
         if dump.timeline is None:
@@ -94,26 +96,28 @@ class Parse(SaveCasesOptions):
             reasons = "; ".join(f"{op}: {reason}" for (op, _, reason), _ in saved.left_out.most_common(2))
             raise UsageError(f"no call is described fully enough to save ({reasons or 'there are no forward calls'})")
         counts = self.write_cases(saved)
-        if counts["left_out"]:
+        if counts.left_out:
             names = list(dict.fromkeys(op for (op, _, _), _ in saved.left_out.most_common()))
             listed = ", ".join(names[:_NAMED_IN_A_WARNING]) + (", ..." if len(names) > _NAMED_IN_A_WARNING else "")
-            lost = plural(counts["left_out"], "call")
+            lost = plural(counts.left_out, "call")
             warnings.append(f"{lost} could not be saved ({listed}); the end of the file of cases says why")
-        if counts["assumed"]:
-            warnings.append(f"{plural(counts['assumed'], 'saved call')} had an argument assumed, as the comments say")
+        if counts.assumed:
+            warnings.append(f"{plural(counts.assumed, 'saved call')} had an argument assumed, as the comments say")
         return counts
 
-    def on_screen(self, result: Result, output_format: str) -> str:
+    def on_screen(self, result: ParseResult, output_format: str) -> str:
         """Warnings go to standard error, and the screen shows them once."""
-        shown = replace(result, header=result.header | {"warnings": []}) if output_format == "text" else result
+        shown = replace(result, warnings=[]) if output_format == "text" else result
         return super().on_screen(shown, output_format)
 
-    def remarks(self, result: Result, output_format: str) -> Iterable[str]:
-        yield from (f"warning: {result.header['source']}: {warning}" for warning in result.header["warnings"])
+    def remarks(self, result: ParseResult, output_format: str) -> Iterable[str]:
+        yield from (f"warning: {result.source}: {warning}" for warning in result.warnings)
         yield from super().remarks(result, output_format)
 
 
-def _selected(rows: list[PlainRow], wanted: str | Iterable[str] | None, warnings: list[str]) -> list[PlainRow]:
+def _selected(
+    rows: list[dict[str, Any]], wanted: str | Iterable[str] | None, warnings: list[str]
+) -> list[dict[str, Any]]:
     """A name matches exactly, under any of its aliases: `relu` is not `leaky_relu`, and `clip` is `clamp`."""
     if not wanted:
         return rows

@@ -4,11 +4,12 @@ from benchmark.base.options import option
 from benchmark.base.vocabulary import Verdict
 from benchmark.commands.shared.options import threshold_option
 from benchmark.commands.shared.ranges.captured import CapturedModel, RangeOptions
+from benchmark.commands.shared.ranges.format import RangeResult, RangeRow
 from benchmark.models.graph_summary import Span, read_span
-from benchmark.results.result import Result
-from benchmark.results.rows.records import as_json
 
 _ROUNDS, _PROCESSES = 3, 5
+_NODE_KEYS = ("node", "op", "inputs", "outputs", "module")
+_UNMEASURED_KEYS = ("a_us", "b_us", "ratio", "interval")
 
 
 class Range(RangeOptions):
@@ -23,27 +24,30 @@ class Range(RangeOptions):
     )
     threshold: float = threshold_option(0.03)
 
-    def execute(self) -> Result:
+    def execute(self) -> RangeResult:
         with self.capture(self.threshold) as model:
             model.graph.require(span := self.range or model.graph.whole)
             (self._compare if self.backend else self._list)(model, span)
             return model.result
 
     def _list(self, model: CapturedModel, span: Span) -> None:
-        unmeasured = dict.fromkeys(("a_us", "b_us", "ratio", "interval")) | {"environment": model.environment}
-        model.result.rows = [
-            as_json(one) | {"range": [one.node] * 2, "ops": [one.op], **unmeasured} for one in model.nodes(span)
-        ]
+        for node in model.nodes(span):
+            row = RangeRow(
+                **node.values(*_NODE_KEYS), range=(node.node, node.node), ops=[node.op], environment=model.environment
+            )
+            model.result.rows.append(row.write_only(*_NODE_KEYS, "range", "ops", *_UNMEASURED_KEYS, "environment"))
         if file := model.save(span):
-            model.result.header["notes"].append(f"Saved as {file}.")
+            model.result.notes.append(f"Saved as {file}.")
 
     def _compare(self, model: CapturedModel, span: Span) -> None:
         row = model.row(model.trials.time([span], _ROUNDS, _PROCESSES, with_kernels=True)[0])
         if row.verdict == Verdict.MISMATCH:  # a wrong answer is never a speed-up
             row.ratio = row.interval = None
         row.file = model.save(span)
-        model.result.rows = [as_json(row)]
-        model.result.header |= {"threshold": self.threshold, "selected": as_json(model.nodes(span))}
+        model.result.rows = [row]
+        model.result.threshold = self.threshold
+        model.result.selected = model.nodes(span)
+        model.result.always_write("threshold")
 
-    def has_failed(self, result: Result) -> bool:
-        return any(row.get("verdict") in (Verdict.FAILED, Verdict.MISMATCH) for row in result.rows)
+    def has_failed(self, result: RangeResult) -> bool:
+        return any(row.verdict in (Verdict.FAILED, Verdict.MISMATCH) for row in result.rows)

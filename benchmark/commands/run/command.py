@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from benchmark.analysis.metrics import INSTRUCTIONS, METRICS
 from benchmark.base import git
@@ -37,11 +37,9 @@ from benchmark.measure.profiles import OperatorTimes
 from benchmark.measure.sampling import BestTimes, Conditions, Rounds, Slices
 from benchmark.measure.steps import is_replayed
 from benchmark.process.pool import Pool
-from benchmark.results import text, views
-from benchmark.results.result import PlainRow, Result, row_key
-
-if TYPE_CHECKING:
-    from benchmark.results.rows.run import RunRow
+from benchmark.results import text
+from benchmark.results.rows.common import KEY_SETTINGS, Row
+from benchmark.results.rows.run import RunResult, RunRow
 
 PLAN = Plan(
     rounds=Rounds(count=4, extra=2, layouts=2, batch_seconds=4),
@@ -103,7 +101,7 @@ class Run(CompileOptions, CountOptions, PassOptions, PreloadOptions, CaseOptions
     def destination(self) -> Destination:
         return self.destination_for("run", resume=self.resume)
 
-    def execute(self) -> Result:
+    def execute(self) -> RunResult:
         from benchmark.commands.shared.notes import bought, busy_warning, gpu_warnings, unreplayed_note
         from benchmark.commands.shared.passes import identity  # not for --help
 
@@ -116,11 +114,11 @@ class Run(CompileOptions, CountOptions, PassOptions, PreloadOptions, CaseOptions
             plan = plan.with_probes(Instructions())
         if self.in_haste and plan.best_times and plan.best_times.least_round_seconds > _HASTY_ROUND_SECONDS:
             plan = replace(plan, best_times=replace(plan.best_times, least_round_seconds=_HASTY_ROUND_SECONDS))
-        asked, result = self.asked, self.destination.earlier()
-        earlier = list(zip(result.rows, views.typed(result).rows, strict=True))
-        result.rows = [row for row, typed in earlier if not typed.is_withheld]  # the machine may be free by now
-        lacking = [(row, typed) for row, typed in earlier if not typed.is_withheld and self._is_lacking(typed)]
-        kept = {*plan.passes, *(name for _, typed in lacking for name in PASSES if getattr(typed, name))}
+        asked = self.asked
+        result: RunResult = self.destination.earlier() or RunResult()
+        result.rows = [row for row in result.rows if not row.is_withheld]  # the machine may be free by now
+        lacking = [row for row in result.rows if self._is_lacking(row)]
+        kept = {*plan.passes, *(name for row in lacking for name in PASSES if getattr(row, name))}
         plan = replace(plan, passes=tuple(name for name in PASSES if name in kept))
         with self.open_pool(self.launch) as pool:
             pool.start([self.launch], plan.rounds.layouts)
@@ -133,27 +131,29 @@ class Run(CompileOptions, CountOptions, PassOptions, PreloadOptions, CaseOptions
             if self.runs is None and all(len(job.sides) > 1 for job in jobs):
                 plan = _for_speedups(plan)
             # What a cluster leaves to each machine does not make a case another one.
-            unsettled = {name: None for one in settled for name, value in one.as_dict().items() if value is None}
+            unsettled = {name for one in settled for name, value in one.as_dict().items() if value is None}
 
-            def key(row: PlainRow) -> tuple[Any, ...]:
-                return row_key(row | unsettled)
+            def key(row: Row) -> tuple[Any, ...]:
+                return row.case, *(row.value(name) or None for name in KEY_SETTINGS if name not in unsettled)
 
-            places = {key(identity(side)): place for place, side in enumerate(s for job in jobs for s in job.sides)}
-            done = set(map(key, result.rows)) - {key(row) for row, _ in lacking}
-            # A run that was interrupted before its replay has timed a model's calls only by themselves.
-            alone = {
-                key(row) for row, typed in earlier if typed.status == Status.OK and Flag.IN_STEP not in typed.flags
+            places = {
+                key(Row(**identity(side))): place for place, side in enumerate(s for job in jobs for s in job.sides)
             }
-            of_steps = {key(identity(job.sides[0])) for job in jobs if is_replayed(job)}
+            done = set(map(key, result.rows)) - {key(row) for row in lacking}
+            # A run that was interrupted before its replay has timed a model's calls only by themselves.
+            alone = {key(row) for row in result.rows if row.status == Status.OK and Flag.IN_STEP not in row.flags}
+            of_steps = {key(Row(**identity(job.sides[0]))) for job in jobs if is_replayed(job)}
             done -= alone & of_steps
-            pending = [job for job in jobs if any(key(identity(side)) not in done for side in job.sides)]
+            pending = [job for job in jobs if any(key(Row(**identity(side))) not in done for side in job.sides)]
             if self.progress and done:
                 tell(f"resuming: {len(jobs) - len(pending):,} of {len(jobs):,} cases are done")
-            result.header |= {"created": result.header.get("created") or now(), "complete": False}
-            result.header["label"] = self.label or result.header.get("label") or self._usual_label(result)
-            result.header.pop("notes", None)  # they spoke of the part that was done before
+            result.created = result.created or now()
+            result.complete = False
+            result.always_write("complete")
+            result.label = self.label or result.label or self._usual_label(result)
+            result.remove("notes")  # they spoke of the part that was done before
             note_shard(result, self.shard)
-            resumed, measured = [(key(row), row) for row in result.rows], dict[tuple[Any, ...], PlainRow]()
+            resumed, measured = [(key(row), row) for row in result.rows], dict[tuple[Any, ...], RunRow]()
             with self.destination.journaling(result):
                 for finished in measure(
                     pool, pending, plan, self.progress_label("measuring"), Limits(plan.limits.deadline)
@@ -162,15 +162,13 @@ class Run(CompileOptions, CountOptions, PassOptions, PreloadOptions, CaseOptions
                     measured |= {key(row): row for row in new if key(row) not in done}
                     result.rows = [*(row for name, row in resumed if name not in measured), *measured.values()]
                     self.destination.keep(result)
-        rows = views.typed(result).rows
+        rows = result.rows
         unreached = len(places.keys() - set(map(key, result.rows)))
-        result.header["complete"] = not unreached
+        result.complete = not unreached
         if self.budget:
-            result.header["notes"] = [*result.header.get("notes", ()), bought(rows, self.budget, unreached)]
-        if note := unreplayed_note(
-            [row for row, plain in zip(rows, result.rows, strict=True) if key(plain) in of_steps]
-        ):
-            result.header["notes"] = [*result.header.get("notes", ()), note]
+            result.notes.append(bought(rows, self.budget, unreached))
+        if note := unreplayed_note([row for row in rows if key(row) in of_steps]):
+            result.notes.append(note)
         for message in filter(None, [busy_warning(rows), *gpu_warnings([row.flags for row in rows])]):
             self.warn(message)
         # Cases that come with counts are ranked by count times time.
@@ -179,8 +177,8 @@ class Run(CompileOptions, CountOptions, PassOptions, PreloadOptions, CaseOptions
         result.rows = [row for _, row in ranked]
         return result
 
-    def _usual_label(self, result: Result) -> str:
-        return next(filter(None, map(git.state_of, self.load)), result.header["created"])
+    def _usual_label(self, result: RunResult) -> str | None:
+        return next(filter(None, map(git.state_of, self.load)), result.created)
 
     def _is_lacking(self, row: RunRow) -> bool:
         """An earlier row stays until it has been measured again."""
@@ -212,36 +210,35 @@ class Run(CompileOptions, CountOptions, PassOptions, PreloadOptions, CaseOptions
             raise UsageError("the selection has no cases")
         return [one for _, one in sorted(jobs, key=lambda item: item[0])]
 
-    def _rows(self, measurement: Measurement, plan: Plan, result: Result) -> Iterator[PlainRow]:
+    def _rows(self, measurement: Measurement, plan: Plan, result: RunResult) -> Iterator[RunRow]:
         """Each says where it was measured, and the result learns of that place."""
-        from benchmark.commands.run.rows import asked_fields, rows_of
-        from benchmark.results.rows.records import as_json
+        from benchmark.commands.run.rows import rows_of
 
         if measurement.peaks:
-            result.header["peaks"] = merged_peaks(result.header.get("peaks", []), measurement.peaks)
+            result.peaks = merged_peaks(result.peaks, measurement)
         for row, record in zip(rows_of(measurement, plan), measurement.sides, strict=True):
             case, settings = record.side.subject, record.side.settings
             line = self.line([case.word, *case.flags], settings.as_dict(), repeat=case.repeat)
             row.command = self.command_for([case], line)
             row.environment, row.machine = result.add_environment(record.environment), measurement.job.machine
-            yield as_json(row, nulls=asked_fields(measurement.job))
+            yield row
 
-    def on_screen(self, result: Result, output_format: str) -> str:
+    def on_screen(self, result: RunResult, output_format: str) -> str:
         """A long run ends with a summary, in the place of its table if that is in a file."""
         from benchmark.commands.run import long_run
 
         if output_format != "text" or len(result.rows) <= _LONG or (self.output_format and not self.output):
             return super().on_screen(result, output_format)
-        summary = text.as_text(long_run.document(views.typed(result)))
+        summary = text.as_text(long_run.document(result))
         return summary if self.destination.files else f"{super().on_screen(result, output_format)}\n{summary}"
 
-    def remarks(self, result: Result, output_format: str) -> Iterable[str]:
+    def remarks(self, result: RunResult, output_format: str) -> Iterable[str]:
         saved = [path for path, name in self.destination.files.items() if name == "json"]
         if len(result.rows) > _LONG and saved:
             yield f"for the whole table: {shell_line(['opperf', 'report', str(saved[0])])}"
 
-    def has_failed(self, result: Result) -> bool:
-        statuses = {row.status for row in views.typed(result).rows}
+    def has_failed(self, result: RunResult) -> bool:
+        statuses = {row.status for row in result.rows}
         if self.shard and statuses <= {Status.SKIPPED}:  # the other shards may have something to measure
             return False
         return Status.OK not in statuses or not statuses.isdisjoint(FAILURES)

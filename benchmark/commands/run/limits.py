@@ -18,6 +18,8 @@ from benchmark.measure.jobs import Measurement, SideRecord
 from benchmark.process.pool import Pool
 from benchmark.process.processes import RequestFailed
 from benchmark.process.requests import MeasurePeak
+from benchmark.results.rows.records import as_json, from_json
+from benchmark.results.rows.run import SavedPeak
 
 _SECONDS = 30
 _FIRST_TRIES, _SECONDS_BETWEEN_TRIES = 5, 20
@@ -90,10 +92,15 @@ class Limits:
         return known.value
 
 
-def merged_peaks(earlier: list[dict[str, Any]], later: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Each once, with its latest value."""
-    values = {name for _, name in _NAMES.values()}
-    return list({str([item for item in one.items() if item[0] not in values]): one for one in earlier + later}.values())
+def merged_peaks(earlier: list[SavedPeak], measurement: Measurement) -> list[SavedPeak]:
+    """Return a result's peaks together with a measurement's, each once, with its latest value."""
+    value_keys = {key for _, key in _NAMES.values()}
+
+    def identity(peak: SavedPeak) -> str:
+        return str([(key, value) for key, value in as_json(peak).items() if key not in value_keys])
+
+    peaks = earlier + from_json(measurement.peaks, list[SavedPeak])
+    return list({identity(peak): peak for peak in peaks}.values())
 
 
 def _wanted(record: SideRecord, direction: str, work: Work) -> dict[str, Peak]:

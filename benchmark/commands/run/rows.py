@@ -31,13 +31,20 @@ def rows_of(measurement: Measurement, plan: Plan) -> list[RunRow]:
             _add_backend(row, record)
         if len(rows) > 1:
             _add_speedups(row, measurement, place, plan, rows[0].status != Status.MISMATCH)
+        _keep_requested_nulls(row, measurement.job)
     return rows
 
 
-def asked_fields(job: Job) -> list[str]:
-    """The sparse fields that its rows hold in the JSON, be it as null."""
-    checked = ["max_error", "compile_us", "compile_cached", "backend_options"] if job.check == Check.FLOAT64 else []
-    return [*checked, "speedup", "speedup_interval"] if len(job.sides) > 1 else checked
+def _keep_requested_nulls(row: RunRow, job: Job) -> None:
+    """Have the JSON say null, and not nothing, where the job called for a figure that could not be measured."""
+    if job.check == Check.FLOAT64:
+        row.always_write("backend_options")
+        for record in (row, *row.passes):
+            record.always_write("max_error", "compile_us", "compile_cached")
+    if len(job.sides) > 1:
+        row.always_write("speedup")
+        for saved in row.passes:
+            saved.always_write("speedup", "speedup_interval")
 
 
 def _row(record: SideRecord, plan: Plan) -> RunRow:
@@ -90,7 +97,7 @@ def _add_outcome(row: RunRow, record: SideRecord) -> None:
 
 def _fail(row: RunRow, status: Status, reason: str, in_backward: bool) -> None:
     row.status = status
-    row.failed_pass, row.reason = ("backward", f"backward: {reason}") if in_backward else (None, reason)
+    row.named_failed_pass, row.reason = ("backward", f"backward: {reason}") if in_backward else (None, reason)
 
 
 def _flags(record: SideRecord, passes: list[Pass]) -> Iterator[Flag]:

@@ -16,7 +16,7 @@ from benchmark.base.options import Option, option, options_of, texts
 from benchmark.base.progress import tell
 from benchmark.base.publishing import shell_line
 from benchmark.base.settings import SETTINGS, Settings, expand_settings
-from benchmark.commands.shared.destination import Destination
+from benchmark.commands.shared.destination import CarriesResult, Destination
 from benchmark.process.cores import BusyMachineWarning
 from benchmark.results.exports import render
 from benchmark.results.result import Result
@@ -33,12 +33,12 @@ def _callers_level() -> int:
     return next((level for level, name in enumerate(modules) if not name.startswith("benchmark.")), 1)
 
 
-class Interrupted(KeyboardInterrupt):
+class Interrupted(CarriesResult, KeyboardInterrupt):
     """Ctrl-C has ended a command. `result` holds what it had found, which is also in its files."""
 
-    def __init__(self, result: Result) -> None:
+    def __init__(self, result: Any) -> None:
         super().__init__()
-        self.result = result
+        self.typed_result = result
 
 
 @dataclass_transform(kw_only_default=True)
@@ -107,7 +107,7 @@ class Command(_Declared):
         with self.destination.claimed():
             result = self.execute()
             if self._warnings:
-                result.header["notes"] = list(dict.fromkeys([*result.header.get("notes", ()), *self._warnings]))
+                result.notes = list(dict.fromkeys([*result.notes, *self._warnings]))
             self.destination.finish(result)
         if self.was_interrupted:
             raise Interrupted(result)
@@ -136,18 +136,18 @@ class Command(_Declared):
         flags += [one.words_for(values[key]) for key, one in self.options.items() if one.reproduces]
         return shell_line(["opperf", name or self.name, *words, *(word for flag in flags for word in flag)])
 
-    # On the command line
+    # On the command line. A subclass annotates `result` with the class that its `execute` returns.
 
-    def on_screen(self, result: Result, output_format: str) -> str:
+    def on_screen(self, result: Any, output_format: str) -> str:
         return render(result, output_format)
 
-    def remarks(self, result: Result, output_format: str) -> Iterable[str]:
+    def remarks(self, result: Any, output_format: str) -> Iterable[str]:
         """For standard error, after the result."""
         return ()
 
-    def has_failed(self, result: Result) -> bool:
+    def has_failed(self, result: Any) -> bool:
         """Whether the exit status is 1."""
         return False
 
-    def exit_status(self, result: Result) -> int:
+    def exit_status(self, result: Any) -> int:
         return int(self.has_failed(result))

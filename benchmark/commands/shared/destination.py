@@ -10,7 +10,9 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from benchmark.base import files
 from benchmark.base.errors import UsageError
@@ -18,16 +20,26 @@ from benchmark.base.files import StrPath
 from benchmark.base.progress import tell
 from benchmark.results.exports import format_of, write
 from benchmark.results.loading import load_result
+from benchmark.results.public import Results
 from benchmark.results.result import Result
 
 # Rewriting the journal may take this share of a run's time, however large it grows.
 _JOURNAL_SHARE = 0.02
 
 
-class Unsaved(UsageError):
-    """A file could not be written at the end. `result` is what was measured."""
+class CarriesResult(BaseException):
+    """An exception that ends a command without losing what the command had found."""
 
-    result: Result
+    typed_result: Result
+
+    @cached_property
+    def result(self) -> Results:
+        """What had been found, in the form that the Python API returns."""
+        return Results._from_result(self.typed_result)
+
+
+class Unsaved(CarriesResult, UsageError):
+    """A file could not be written when the command had done its work."""
 
 
 class Destination:
@@ -63,10 +75,10 @@ class Destination:
             files.check_writable(path, overwrite=force or bool(resume and has_journal))
         self._next_write = 0.0
 
-    def earlier(self) -> Result:
+    def earlier(self) -> Any:
         """What to continue from."""
         if not (self.resume and self.journal and self.journal.exists()):
-            return Result(self.kind)
+            return None
         result = load_result(self.journal)
         if result.kind != self.kind:
             raise UsageError(f"{self.journal} is a result of {result.kind}, which {self.kind} cannot resume")
@@ -112,7 +124,7 @@ class Destination:
                 failures.append(error)
         if failures:
             unsaved = Unsaved(failures[0])
-            unsaved.result = result
+            unsaved.typed_result = result
             raise unsaved
         if self.journal is not None and self.journal not in self.files:
             self.journal.unlink(missing_ok=True)

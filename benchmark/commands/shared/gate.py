@@ -10,12 +10,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from benchmark.analysis.verdicts import is_plain_noise
 from benchmark.base.errors import one_line
 from benchmark.base.units import plural
 from benchmark.base.vocabulary import FAILURES, Flag, Status, Verdict
+from benchmark.results.rows.common import GateOutcome
 from benchmark.results.rows.comparison import ComparisonRow, OtherTime
 
 _BROKEN = (Verdict.MISMATCH, Verdict.FAILED)
@@ -31,7 +31,7 @@ class Gate:
     allows_removed: bool = True  # a case that B no longer has fails only if `missing` is among them
     allows_broken_base: bool = True  # A is an earlier version, so a case that only B can run is good news
 
-    def judge(self, rows: Sequence[ComparisonRow], problems: Sequence[str], needs_comparison: bool) -> dict[str, Any]:
+    def judge(self, rows: Sequence[ComparisonRow], problems: Sequence[str], needs_comparison: bool) -> GateOutcome:
         """Return the header's `gate`.
 
         `problems` keep the input as a whole from being judged. With `needs_comparison`, so does having no row that
@@ -42,10 +42,10 @@ class Gate:
             if objection := self.objection_to(row):
                 failing[objection].append(row)
         if causes := [*(_summed_up(*item) for item in failing.items()), *problems]:
-            return {"passed": False, "summary": f"The gate fails: {'; '.join(causes)}."}
+            return GateOutcome(False, f"The gate fails: {'; '.join(causes)}.")
         if needs_comparison and all(row.verdict in (Verdict.NEW, Verdict.MISSING) or _is_skipped(row) for row in rows):
-            return {"passed": False, "summary": "The gate fails: no case ran on both sides."}
-        return {"passed": True, "summary": f"The gate passes: {_what_passed(rows)}."}
+            return GateOutcome(False, "The gate fails: no case ran on both sides.")
+        return GateOutcome(True, f"The gate passes: {_what_passed(rows)}.")
 
     def objection_to(self, row: ComparisonRow) -> str | None:
         """Return why a row fails the gate, as the end of "2 rows ...", or None if it passes."""

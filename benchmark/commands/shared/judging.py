@@ -10,9 +10,7 @@ from benchmark.analysis.metrics import Metric
 from benchmark.analysis.stats import CONFIDENCE, LogRatio, tidy, tidy_interval
 from benchmark.analysis.verdicts import NO_INTERVAL, verdict
 from benchmark.base.vocabulary import Verdict
-from benchmark.results import views
-from benchmark.results.result import Result
-from benchmark.results.rows.comparison import ComparisonResult, ComparisonRow
+from benchmark.results.rows.comparison import ComparisonResult, ComparisonRow, Winners
 from benchmark.results.winners import rankings
 
 _LEAST_FOR_SHIFT = 3
@@ -33,30 +31,34 @@ def set_ratio(row: ComparisonRow, estimate: LogRatio, threshold: float) -> None:
     row.confidence, row.reason = (CONFIDENCE, None) if interval else (None, NO_INTERVAL)
 
 
-def summarise(result: Result, threshold: float, differences: list[str]) -> None:
-    typed: ComparisonResult = views.typed(result)
-    timed = [(row, row.ratio) for row in typed.rows if row.ratio and row.verdict != Verdict.MISMATCH]
-    timed = [(row, ratio) for row, ratio in timed if row.counts_in_means]
-    is_mixed = len({typed.environment_of(row).hardware for row, _ in timed}) > 1
-    # No one figure stands for unlike machines, or for several candidates.
-    ratios = [] if is_mixed or len({row.names for row, _ in timed}) > 1 else [ratio for _, ratio in timed]
-    result.header |= {
-        "threshold": threshold,
-        "geometric_mean": tidy(statistics.geometric_mean(ratios)) if ratios else None,
-        "common_shift": _common_shift(ratios, threshold),
-        "differences": differences,
-    }
-    if found := rankings(typed.rows, threshold):
-        result.header["winners"] = [
-            {
-                "pass": one.row.direction,
-                "sweep": one.sweep,
-                "case": one.row.case,
-                "winners": list(one.winners),
-                "ratio": one.ratio,
-            }
-            for one in found
-        ]
+def summarise(result: ComparisonResult, threshold: float, differences: list[str]) -> None:
+    """Fill in the header of a comparison from its rows: the mean ratio, a shift of all cases, and the winners."""
+    ratios = _ratios_to_average(result)
+    result.threshold = threshold
+    result.geometric_mean = tidy(statistics.geometric_mean(ratios)) if ratios else None
+    result.common_shift = _common_shift(ratios, threshold)
+    result.differences = differences
+    result.always_write("threshold", "geometric_mean", "common_shift", "differences")
+    result.winners = [
+        Winners(
+            direction=ranking.row.direction,
+            sweep=ranking.sweep,
+            case=ranking.row.case,
+            winners=list(ranking.winners),
+            ratio=ranking.ratio,
+        )
+        for ranking in rankings(result.rows, threshold)
+    ]
+
+
+def _ratios_to_average(result: ComparisonResult) -> list[float]:
+    """Return the ratios that one figure can stand for. None can for unlike machines, or for several candidates."""
+    rows = [row for row in result.rows if row.ratio and row.verdict != Verdict.MISMATCH and row.counts_in_means]
+    machines = {result.environment_of(row).hardware for row in rows}
+    candidates = {row.names for row in rows}
+    if len(machines) > 1 or len(candidates) > 1:
+        return []
+    return [row.ratio for row in rows if row.ratio]
 
 
 def _common_shift(ratios: Sequence[float], threshold: float) -> float | None:

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from benchmark.base.errors import UsageError
 from benchmark.base.files import StrPath
-from benchmark.results.loading import checked, load_typed
-from benchmark.results.result import PlainRow, Result
+from benchmark.results.loading import blaming, load_result
+from benchmark.results.rows.profile import ClockTotals, ParseResult, ProfileRow
+from benchmark.results.rows.records import from_json
 
 if TYPE_CHECKING:
     from benchmark.dumps.summary import Summary
@@ -22,7 +23,7 @@ def open_result_or_dump(path: StrPath) -> Any:
     if is_file and _is_trace(Path(path)):  # it may be gigabytes, which `parse` reads in pieces
         return _parsed(Path(path), path)
     try:
-        return load_typed(path, any_format=True, needs_plain_rows=False)
+        return load_result(path, any_format=True, will_be_saved=False)
     except NotAResult as refusal:
         try:
             return _parsed(Path(path) if is_file else refusal.text.encode(), path)
@@ -46,19 +47,21 @@ def _parsed(dump: Path | bytes, label: StrPath) -> Any:
     from benchmark.dumps import reading
 
     summary = reading.read(dump, reading.DumpOptions()).summary
-    return checked(result_of_dump(summary, reading.label_of(dump), summary.rows()), label)
+    with blaming(label):
+        return result_of_dump(summary, reading.label_of(dump), summary.rows())
 
 
-def result_of_dump(summary: Summary, source: str, rows: list[PlainRow]) -> Result:
-    """Return these rows of a dump's summary as a result of `parse`."""
-    header: dict[str, Any] = {
-        "source": PurePath(source).name,
-        "by": summary.by,
-        "totals": {"cpu_us": summary.total("cpu"), "device_us": summary.total("device")},
-        "notes": summary.notes,
-        "warnings": summary.warnings,
-    }
-    result = Result("parse", header=header)
-    environment = result.add_environment({"source": header["source"], "dump_format": summary.format})
-    result.rows = [row | {"environment": environment} for row in rows]
+def result_of_dump(summary: Summary, source: str, rows: list[dict[str, Any]]) -> ParseResult:
+    """Return a dump's summary as a result of `parse`. `rows` are all of `summary.rows()`, or some."""
+    result = ParseResult(
+        source=PurePath(source).name,
+        by=summary.by,
+        totals=ClockTotals(cpu_us=summary.total("cpu"), device_us=summary.total("device")),
+        notes=summary.notes,
+        warnings=summary.warnings,
+        rows=from_json(rows, list[ProfileRow]),
+    )
+    environment = result.add_environment({"source": result.source, "dump_format": summary.format})
+    for row in result.rows:
+        row.environment = environment
     return result

@@ -10,6 +10,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import msgspec
+
 from benchmark.analysis.metrics import INSTRUCTIONS, METRICS
 from benchmark.analysis.verdicts import read_threshold
 from benchmark.base.errors import UsageError
@@ -30,6 +32,7 @@ from benchmark.process import module_state
 from benchmark.process.messages import UserObjects
 from benchmark.process.pool import Pool
 from benchmark.results.result import Result
+from benchmark.results.rows.profile import ProfileResult, SavedCaseCounts
 from benchmark.rules.user_rules import USER_RULES
 
 if TYPE_CHECKING:
@@ -238,14 +241,14 @@ class VerdictOptions(MetricOptions):
     def on_screen(self, result: Result, output_format: str) -> str:
         """The gate's line is left to `remarks`, which makes it the last one whatever the format."""
         if output_format == "text":
-            result = replace(result, header={key: value for key, value in result.header.items() if key != "gate"})
+            result = msgspec.structs.replace(result, gate=None)
         return super().on_screen(result, output_format)
 
     def remarks(self, result: Result, output_format: str) -> Iterable[str]:
-        return [result.header["gate"]["summary"]] if self.gated else []
+        return [result.gate.summary] if result.gate else []
 
     def exit_status(self, result: Result) -> int:
-        return int(not result.header["gate"]["passed"]) if self.gated else super().exit_status(result)
+        return int(not result.gate.passed) if result.gate else super().exit_status(result)
 
 
 class SaveCasesOptions(Command):
@@ -260,17 +263,17 @@ class SaveCasesOptions(Command):
                 raise UsageError("--save-cases and -o need different files")
             check_writable(self.save_cases, overwrite=self.force)
 
-    def write_cases(self, saved: SavedCases) -> dict[str, int]:
+    def write_cases(self, saved: SavedCases) -> SavedCaseCounts:
         """Returns the header's `saved_cases`."""
         assert self.save_cases is not None
         write_text(self.save_cases, saved.text())
         assumed = sum(count for (_, assumption), count in saved.cases.items() if assumption)
         calls, left_out = saved.cases.total(), saved.left_out.total()
-        return {"cases": len(saved.cases), "calls": calls, "assumed": assumed, "left_out": left_out}
+        return SavedCaseCounts(cases=len(saved.cases), calls=calls, assumed=assumed, left_out=left_out)
 
-    def remarks(self, result: Result, output_format: str) -> Iterable[str]:
-        if saved := result.header.get("saved_cases"):
-            yield f"saved {plural(saved['cases'], 'case')}, for {plural(saved['calls'], 'call')}, in {self.save_cases}"
+    def remarks(self, result: Any, output_format: str) -> Iterable[str]:
+        if isinstance(result, ProfileResult) and (saved := result.saved_cases):
+            yield f"saved {plural(saved.cases, 'case')}, for {plural(saved.calls, 'call')}, in {self.save_cases}"
 
 
 def budget_option() -> Any:

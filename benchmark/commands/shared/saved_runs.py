@@ -11,17 +11,18 @@ from benchmark.base.errors import UsageError
 from benchmark.base.files import StrPath
 from benchmark.base.settings import PASSES
 from benchmark.commands.shared.opening import open_result_or_dump
-from benchmark.results.loading import checked
+from benchmark.results.loading import blaming
 from benchmark.results.merged_runs import is_mixed, latest
-from benchmark.results.result import KEY_SETTINGS, Result
-from benchmark.results.rows.common import TypedResult
+from benchmark.results.public import Results
+from benchmark.results.result import Result
+from benchmark.results.rows.common import KEY_SETTINGS
 from benchmark.results.rows.overhead import OverheadResult, RungRow
 from benchmark.results.rows.profile import ProfileResult, ProfileRow
 from benchmark.results.rows.records import MOST
 from benchmark.results.rows.run import Pass, RunResult, RunRow
 
 
-def read_runs(sources: Sequence[StrPath | Result], labels: Sequence[str], only_latest: bool = True) -> list[RunResult]:
+def read_runs(sources: Sequence[StrPath | Results], labels: Sequence[str], only_latest: bool = True) -> list[RunResult]:
     """A `parse` or `model` result becomes each operator's mean time a call: on the device if both have that."""
     results = [_read(source, label) for source, label in zip(sources, labels, strict=True)]
     results = [*map(latest, results)] if only_latest else results
@@ -31,9 +32,7 @@ def read_runs(sources: Sequence[StrPath | Result], labels: Sequence[str], only_l
     by_model = any(len({row.model for row in rows}) > 1 for rows in profiles)
 
     def as_run(one: Any) -> RunResult:
-        shared = one.values(
-            "kind", "tool_version", "reference_version", "confidence", "environments", "plain", "created"
-        )
+        shared = one.values("kind", "tool_version", "reference_version", "confidence", "environments", "created")
         if isinstance(one, ProfileResult):
             rows = [_of_operator(row, clock, by_model) for row in one.rows]
             return RunResult(**shared, rows=rows, timer=timer, warnings=one.warnings)
@@ -44,8 +43,12 @@ def read_runs(sources: Sequence[StrPath | Result], labels: Sequence[str], only_l
     return list(map(as_run, results))
 
 
-def _read(source: StrPath | Result, label: str) -> TypedResult[Any]:
-    result = checked(source, label) if isinstance(source, Result) else open_result_or_dump(source)
+def _read(source: StrPath | Results, label: str) -> Result:
+    if isinstance(source, Results):
+        with blaming(label):
+            result = source._to_result()
+    else:
+        result = open_result_or_dump(source)
     if result.kind not in ("run", "parse", "model", "overhead"):
         raise UsageError(f"{label} is a result of {result.kind}, not of run, parse, model or overhead")
     return result

@@ -5,28 +5,22 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
 
-from benchmark.results import views
 from benchmark.results.result import Result
-
-if TYPE_CHECKING:
-    from benchmark.results.rows.common import TypedResult
 
 _MOST_NAMED = 50
 
 
 def note_shard(result: Result, shard: tuple[int, int] | None) -> None:
     """A resumed result keeps the shards that it has. Without a shard it becomes the whole."""
-    earlier = views.typed(result)
-    result.header.pop("shards", None)
-    if shard is not None:
-        result.header["shards"] = [list(one) for one in dict.fromkeys([*earlier.shards, shard])]
-    if earlier.notes:
-        result.header["notes"] = other_notes(earlier)
+    result.notes = other_notes(result)
+    if shard is None:
+        result.remove("shards")
+    else:
+        result.shards = list(dict.fromkeys([*result.shards, shard]))
 
 
-def other_notes(result: TypedResult[Any]) -> list[str]:
+def other_notes(result: Result) -> list[str]:
     """Those that do not follow from its shards."""
     return [note for note in result.notes if note not in shard_notes(result.shards)]
 

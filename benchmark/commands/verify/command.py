@@ -22,7 +22,7 @@ from benchmark.commands.shared.sides import Changes, Variant, side_option
 from benchmark.commands.verify import files, timing
 from benchmark.commands.verify.checks import CheckRunner
 from benchmark.commands.verify.coverage import OF_OTHER_INPUTS
-from benchmark.commands.verify.format import CheckRow, LayerRecord
+from benchmark.commands.verify.format import CheckRow, LayerRecord, VerifyResult
 from benchmark.commands.verify.trial_runner import CheckResult, skipped
 from benchmark.comparison.stages import SCREENING, Stages
 from benchmark.correctness.harness import Harness, ReferenceFailed
@@ -32,8 +32,6 @@ from benchmark.measure.jobs import Job
 from benchmark.models.cases import is_model, model_cases
 from benchmark.process.pool import Pool
 from benchmark.process.requests import IdentifyCases, SelectCases
-from benchmark.results.result import Result
-from benchmark.results.rows.records import as_json
 from benchmark.rules.user_rules import USER_RULES
 
 _INTERPRET = ("TRITON_INTERPRET", "1")
@@ -153,8 +151,8 @@ class Verify(CompileOptions, PassOptions, CatalogueOptions):
                 return launch, settled
         return variant.launch, pool.resolve_settings(variant.launch, asked).settings
 
-    def execute(self) -> Result:
-        result = Result("verify", header={"created": now(), "complete": False})
+    def execute(self) -> VerifyResult:
+        result = VerifyResult(created=now(), complete=False)
         rows: list[CheckRow] = []
         with Pool(self.user_objects(), self.warn) as pool:
             a, b = self._variants
@@ -165,18 +163,18 @@ class Verify(CompileOptions, PassOptions, CatalogueOptions):
             environment = result.add_environment(pool.environment(*each[0]))
             try:
                 self._verify_all(pool, list(self._matches(pool)), rows)
-                result.header["complete"] = True
+                result.complete = True
             except KeyboardInterrupt:
                 if not rows:
                     raise
                 self.was_interrupted = True
         if self._surveys_device:
             timing.flag_slow(rows)
-            result.header["surveyed_device"] = each[0][1].device
+            result.surveyed_device = each[0][1].device
         for row in rows:
             row.environment = environment
-        result.rows = as_json(rows)
-        result.header["passed"] = self._has_passed(result)
+        result.rows = rows
+        result.passed = self._has_passed(result)
         return result
 
     @property
@@ -198,13 +196,13 @@ class Verify(CompileOptions, PassOptions, CatalogueOptions):
                 advance(1)
         self._time(pool, waiting, rows)
 
-    def _has_passed(self, result: Result) -> bool:
+    def _has_passed(self, result: VerifyResult) -> bool:
         """Each named candidate has to be checked. The catalogue has operators that a backend or a device lacks."""
-        verdicts = {row["verdict"] for row in result.rows}
+        verdicts = {row.verdict for row in result.rows}
         is_unchecked = any(
-            row["check"] == CheckName.OUTPUTS and row["verdict"] == CheckVerdict.SKIPPED for row in result.rows
+            row.check == CheckName.OUTPUTS and row.verdict == CheckVerdict.SKIPPED for row in result.rows
         )
-        is_whole = result.header["complete"] and not (is_unchecked and self.calls)
+        is_whole = result.complete and not (is_unchecked and self.calls)
         return is_whole and CheckVerdict.PASS in verdicts and CheckVerdict.FAIL not in verdicts
 
     def _matches(self, pool: Pool) -> Iterator[Match]:
@@ -319,5 +317,5 @@ class Verify(CompileOptions, PassOptions, CatalogueOptions):
         waiting.clear()
         pool.retire_workers()
 
-    def has_failed(self, result: Result) -> bool:
-        return not result.header["passed"]
+    def has_failed(self, result: VerifyResult) -> bool:
+        return not result.passed

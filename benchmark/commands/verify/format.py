@@ -3,7 +3,8 @@
 from msgspec import field
 
 from benchmark.base.vocabulary import CheckVerdict, Verdict
-from benchmark.results.rows.common import Row, TypedResult
+from benchmark.results.result import Result
+from benchmark.results.rows.common import Row
 from benchmark.results.rows.comparison import OtherTime
 from benchmark.results.rows.records import Amount, Count, Interval, Ratio, Record, Sparse
 
@@ -47,6 +48,10 @@ class CheckRow(Row, kw_only=True):
     flags: list[str] = []
 
 
-class VerifyResult(TypedResult[CheckRow], kw_only=True):
+class VerifyResult(Result[CheckRow], kw_only=True):
+    """The result of `verify`."""
+
+    kind: str = "verify"
+    complete: bool = True
     passed: Sparse[bool] = None
     surveyed_device: Sparse[str] = None  # on which the catalogue was checked against another

@@ -14,9 +14,9 @@ from benchmark.base.errors import UsageError, unknown
 from benchmark.base.files import StrPath
 from benchmark.base.garbage import without_collection
 from benchmark.base.publishing import public_text
-from benchmark.base.settings import PASSES
-from benchmark.results import text, views
-from benchmark.results.result import Result, dumps
+from benchmark.results import json_format, text, views
+from benchmark.results.result import Result
+from benchmark.results.rows.run import RunResult
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
 
@@ -38,14 +38,14 @@ def _inert(value: Any) -> Any:
     return f"'{value}" if value.startswith(_FORMULA_STARTS) or value.lstrip().startswith(_FORMULA_STARTS) else value
 
 
-def _check_times(result: Result, field: str, name: str) -> None:
+def _check_times(result: RunResult, field: str, name: str) -> None:
     """Another tool's result may lack the one kind of time that a format has a place for."""
-    passes = [row[direction] for row in result.rows for direction in PASSES if row.get(direction)]
-    if result.header.get("source") and passes and all(one.get(field) is None for one in passes):
+    passes = [timed for row in result.rows for timed in row.passes]
+    if result.source and passes and all(timed.value(field) is None for timed in passes):
         raise UsageError(f"-f {name} holds {field}, which this result lacks; use -f csv or -f json")
 
 
-def _opperf(result: Result) -> str:
+def _opperf(result: RunResult) -> str:
     from benchmark.results.exports.opperf import by_operator
 
     _check_times(result, "op_us", "opperf")
@@ -55,37 +55,37 @@ def _opperf(result: Result) -> str:
 def _html(result: Result) -> str:
     from benchmark.results.page import page
 
-    return page(views.typed(result))
+    return page(result)
 
 
-def _gbench(result: Result) -> str:
+def _gbench(result: RunResult) -> str:
     from benchmark.results.exports.gbench import as_gbench
 
     _check_times(result, "wall_us", "gbench")
-    return _indented(as_gbench(views.typed(result)))
+    return _indented(as_gbench(result))
 
 
-def _bencher(result: Result) -> str:
+def _bencher(result: RunResult) -> str:
     from benchmark.results.exports.bencher import as_bencher
 
-    return _indented(as_bencher(views.typed(result)))
+    return _indented(as_bencher(result))
 
 
-def _pytorch(result: Result) -> str:
+def _pytorch(result: RunResult) -> str:
     from benchmark.results.exports.pytorch import as_database_records
 
-    return _indented(as_database_records(views.typed(result)))
+    return _indented(as_database_records(result))
 
 
 def _indented(document: Any) -> str:
     return json.dumps(document, indent=2) + "\n"
 
 
-FORMATS: dict[str, Callable[[Result], str]] = {
-    "text": lambda result: text.as_text(views.document(views.typed(result))),
-    "md": lambda result: text.as_markdown(views.document(views.typed(result))),
-    "csv": lambda result: records_as_csv(views.records(views.typed(result))),
-    "json": dumps,
+FORMATS: dict[str, Callable[[Any], str]] = {
+    "text": lambda result: text.as_text(views.document(result)),
+    "md": lambda result: text.as_markdown(views.document(result)),
+    "csv": lambda result: records_as_csv(views.records(result)),
+    "json": lambda result: json_format.encode_for_publishing(json_format.to_document(result)),
     "html": _html,
     "gbench": _gbench,
     "bencher": _bencher,
@@ -112,12 +112,16 @@ def format_of(kind: str, path: StrPath | None, named: str | None) -> str:
 @without_collection()
 def render(result: Result, name: str) -> str:
     """Return the result in a format. Users' calls, labels and messages may name their home, which no file does."""
-    saved = dumps(result)
+    if name != "json":
+        result = _without_home(result)
+    return FORMATS[name](result)
+
+
+def _without_home(result: Result) -> Result:
+    """Return the result with `~` for the user's home, before any table has cut or wrapped that path."""
+    saved = json_format.encode(json_format.to_document(result))
     public = public_text(saved)
-    if public != saved:  # before any table has cut or wrapped the path
-        document = json.loads(public)
-        result = Result(document.pop("kind"), document.pop("environments"), document.pop("rows"), document)
-    return public if name == "json" else FORMATS[name](result)
+    return result if public == saved else json_format.from_document(json.loads(public))
 
 
 def write(result: Result, path: StrPath, name: str) -> None:

@@ -10,14 +10,12 @@ from benchmark.base.vocabulary import Flag
 from benchmark.calls.parser import parse_call
 from benchmark.calls.tensor_spec import T
 from benchmark.calls.tree import value_text
-from benchmark.results import views
-from benchmark.results.result import Result
-from benchmark.results.rows.run import Pass, RunRow
+from benchmark.results.rows.run import Pass, RunResult, RunRow
 from benchmark.results.views.common import varying_settings
 
 
-def by_operator(result: Result) -> dict[str, list[dict[str, Any]]]:
-    rows: list[RunRow] = views.typed(result).rows
+def by_operator(result: RunResult) -> dict[str, list[dict[str, Any]]]:
+    rows = result.rows
     varying = varying_settings(rows)
     found: dict[str, list[dict[str, Any]]] = {}
     for row in rows:

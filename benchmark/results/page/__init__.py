@@ -22,7 +22,7 @@ from benchmark.results.document import LeftOut
 from benchmark.results.page import changes, comparisons, profiles, runs
 from benchmark.results.page.charts import Overview
 from benchmark.results.page.columns import columns_of
-from benchmark.results.rows.common import TypedResult
+from benchmark.results.result import Result
 
 _SCRIPTS = ("base.js", "view.js", "lists.js", "plot.js", "table.js", "main.js")
 # A kind that is not here still gets its view's document and a table of its records.
@@ -41,7 +41,7 @@ _OVERVIEWS: dict[str, Callable[[Any], Overview]] = {
 _TABLES_ARE_ROWS = ("run", "ab", "compare", "parse", "list", "history", "doctor")
 
 
-def page(result: TypedResult[Any]) -> str:
+def page(result: Result) -> str:
     content = _content(result)
     style, script = _file("page.css"), "\n".join(map(_file, _SCRIPTS))
     return Template(_file("page.html")).substitute(
@@ -65,7 +65,7 @@ def _json(content: dict[str, Any]) -> str:
         return json.dumps(json.loads(json.dumps(content, default=asdict), parse_constant=lambda name: None))
 
 
-def _content(result: TypedResult[Any]) -> dict[str, Any]:
+def _content(result: Result) -> dict[str, Any]:
     document, records = views.document(result, with_notes=False), views.records(result)
     overview = _OVERVIEWS[result.kind](result) if result.kind in _OVERVIEWS else Overview()
     parts = document.parts

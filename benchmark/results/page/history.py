@@ -22,7 +22,8 @@ from benchmark.results.page.charts import (
     counted,
     grouped,
 )
-from benchmark.results.rows.common import R, Row, TypedResult
+from benchmark.results.result import Result
+from benchmark.results.rows.common import R, Row
 from benchmark.results.rows.comparison import ComparisonRow
 from benchmark.results.rows.run import RunResult, RunRow
 from benchmark.results.views import common
@@ -32,7 +33,7 @@ Reading = tuple[str, float | None, Sequence[float] | None]
 Naming = Callable[[Row], str]
 
 
-def machine_names(result: TypedResult[Any]) -> dict[str | None, str]:
+def machine_names(result: Result) -> dict[str | None, str]:
     """A short name for each environment, if the machines are unlike."""
     kinds = {name: one.hardware for name, one in result.environments.items()}
     distinct = list(dict.fromkeys(kinds.values()))
@@ -43,7 +44,7 @@ def machine_names(result: TypedResult[Any]) -> dict[str | None, str]:
     }
 
 
-def conditions(result: TypedResult[Any]) -> Naming:
+def conditions(result: Result) -> Naming:
     """Names the settings and the machine of a row, as far as they vary."""
 
     def side(row: Row) -> Row:
@@ -55,7 +56,7 @@ def conditions(result: TypedResult[Any]) -> Naming:
     )
 
 
-def histories(result: TypedResult[R], key: Callable[[R], Any]) -> list[list[Numbered[R]]]:
+def histories(result: Result[R], key: Callable[[R], Any]) -> list[list[Numbered[R]]]:
     """For each case that has several runs on like machines, its rows from the earliest on."""
     dated = [(number, row) for number, row in enumerate(result.rows) if seconds_of(row.created) is not None]
     groups = grouped(dated, lambda row: (key(row), result.environment_of(row).hardware)).values()

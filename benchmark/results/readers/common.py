@@ -10,8 +10,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from benchmark.base.errors import UsageError, one_line
+from benchmark.base.publishing import environment_id
 from benchmark.base.vocabulary import FAILURES, Status
-from benchmark.results.result import Result, row_key
+from benchmark.results import json_format
+from benchmark.results.result import Result
+from benchmark.results.rows.common import KEY_SETTINGS
 
 UNITS_US = {"ns": 1e-3, "us": 1.0, "µs": 1.0, "ms": 1e3, "s": 1e6}
 # What a CI log, torchrun, ctest or a quotation puts before each line.
@@ -79,16 +82,21 @@ def with_passes_joined(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     forwards = defaultdict(list)
     for row in rows:
         if not _is_backward(row):
-            forwards[row_key(row)].append(row)
+            forwards[_row_key(row)].append(row)
     kept = []
     for row in rows:
-        if _is_backward(row) and (waiting := forwards[row_key(row)]):
+        if _is_backward(row) and (waiting := forwards[_row_key(row)]):
             first = waiting.pop(0)
             has_forward_failed = first["status"] in FAILURES
             first |= {"backward": row["backward"]} if has_forward_failed else row | {"forward": first["forward"]}
         else:
             kept.append(row)
     return kept
+
+
+def _row_key(row: Mapping[str, Any]) -> tuple[Any, ...]:
+    """Return the case and the settings, as `Row.key` will once the row is checked."""
+    return (row.get("case"), *(row.get(name) or None for name in KEY_SETTINGS))
 
 
 def _is_backward(row: Mapping[str, Any]) -> bool:
@@ -109,14 +117,17 @@ def result_of(
     """
     if not rows:
         raise UsageError(f"{source} without any results")
-    result = Result("run", rows=rows, header={"source": source, "timer": timer})
+    header: dict[str, Any] = {"kind": "run", "source": source, "timer": timer}
     if notes:
-        result.header["notes"] = list(notes)
+        header["notes"] = list(notes)
+    environments = {}
     seen: Counter[tuple[Any, ...]] = Counter()
     for row in rows:
-        seen[key := (*row_key(row), row.get("created"))] += 1
+        seen[key := (*_row_key(row), row.get("created"))] += 1
         if seen[key] > 1:
             row["case"] += f" #{seen[key]}"
         described = {**(environment or {}), **row.get("environment", {})}
-        row["environment"] = result.add_environment({k: v for k, v in described.items() if v not in (None, "")})
-    return result
+        described = {name: value for name, value in described.items() if value not in (None, "")}
+        row["environment"] = environment_id(described)
+        environments[row["environment"]] = described
+    return json_format.from_document(header | {"environments": environments, "rows": rows})

@@ -25,7 +25,7 @@ _NAMES = ("backend", "preload", "machine")  # the user's own, so taken as they a
 _JUDGED = "|".join([r"\w+_us", "page_faults", *(metric.field for metric in METRICS.values())])
 # These must be numbers, and they tell the decimal mark. A pass's other columns are read as far as they can be.
 _NUMERIC = re.compile("|".join([f"(forward|backward)_({_JUDGED})", *_WHOLE]))
-_COLUMNS = {field.name: field.type for field in msgspec.structs.fields(PassColumns)}
+_COLUMNS = {field.name: field.type for field in msgspec.structs.fields(PassColumns) if field.name != "json_keys"}
 _TIMES = [f"{name}_{time}_us" for name in PASSES for time in ("wall", "op", "best")]
 _CREATED = re.compile(r"\d{4}-\d\d-\d\dT.+")  # in any other form, the texts would not sort in the order of time
 

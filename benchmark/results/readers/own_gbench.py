@@ -12,8 +12,8 @@ from benchmark.base.settings import PASSES
 from benchmark.results.exports.dashboards import DEFAULTS
 from benchmark.results.readers import gbench
 from benchmark.results.readers.common import quantity, result_of, row_of, timed, with_passes_joined
-from benchmark.results.result import KEY_SETTINGS, Result
-from benchmark.results.rows.common import SETTING_TYPES
+from benchmark.results.result import Result
+from benchmark.results.rows.common import KEY_SETTINGS, SETTING_TYPES
 from benchmark.results.rows.records import from_json
 
 _SETTING = re.compile(f"/({'|'.join([*KEY_SETTINGS, 'machine'])}):")

@@ -8,28 +8,37 @@ import msgspec
 
 from benchmark.base.errors import UsageError
 from benchmark.base.version import FORMAT
+from benchmark.results import json_format
 from benchmark.results.result import Result
-from benchmark.results.rows.records import Record, from_json
+from benchmark.results.rows.common import Environment
+from benchmark.results.rows.records import from_json
 from benchmark.results.rows.run import RunResult
 
 
-class _Head(Record):
+class _Head(msgspec.Struct):
     format: Literal[1]
     kind: str
     environments: dict[str, dict[str, Any]]
 
 
-class _Frame(_Head):
-    rows: list[dict[str, Any]]
+class _DecodedFrame(_Head):
+    rows: list[Any]
+
+
+class _EncodedFrame(_Head):
+    rows: msgspec.Raw
 
 
 def read_run(text: str) -> RunResult | None:
-    """Without plain rows, which take several times the room. None for all but a run as we write it."""
+    """Decode a run straight into records, of which only the environments keep their unknown keys.
+
+    That spares the dictionaries, which take several times the room. Return None for all but a run as we write it.
+    """
     try:
-        head, run = msgspec.json.decode(text, type=_Head), msgspec.json.decode(text, type=RunResult)
+        head, run = msgspec.json.decode(text, type=_EncodedFrame), msgspec.json.decode(text, type=RunResult)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         return None
-    run.plain = Result(head.kind, head.environments)
+    run.environments = from_json(head.environments, dict[str, Environment])
     return run if head.kind == "run" else None
 
 
@@ -39,6 +48,5 @@ def read(document: Any) -> Result | None:
         return None
     if isinstance(document["format"], int) and document["format"] > FORMAT:
         raise UsageError(f"format {document['format']} is newer than this opperf reads ({FORMAT}); upgrade opperf")
-    frame = from_json(document, _Frame)
-    header = {key: value for key, value in document.items() if key not in _Frame.__struct_fields__}
-    return Result(frame.kind, frame.environments, frame.rows, header)
+    from_json(document, _DecodedFrame)
+    return json_format.from_document(document)

@@ -1,24 +1,30 @@
-"""What results of every kind hold."""
+"""The parts that results of every kind have: rows with their settings, environments, and a gate's outcome."""
 
 from operator import attrgetter
-from typing import Annotated, Any, Generic, TypeVar, get_type_hints
+from typing import Any, TypeVar, get_type_hints
 
 from msgspec import UNSET
 
-from benchmark.base.settings import Settings
-from benchmark.results.result import KEY_SETTINGS
-from benchmark.results.rows.records import SPARSE, Amount, Count, Positive, Record, Sparse, with_fields
+from benchmark.base.settings import SETTING_NAMES, Settings
+from benchmark.results.rows.records import Count, IfSet, Record, Sparse, with_fields
 
+# With the case, these tell one measurement from another.
+KEY_SETTINGS = (*SETTING_NAMES, "no_repeat", "preload")
 SETTING_TYPES = get_type_hints(Settings) | {"no_repeat": bool, "preload": str}
 
 
 class Gpu(Record):
+    """The accelerator of an environment."""
+
     name: str | None = None
     driver: str | int | None = None
 
 
 class Environment(Record):
-    """As far as we read it. `process/worker/environment.py` writes more."""
+    """The machine and the software on which rows were measured.
+
+    Only the keys that the code reads have fields. `process/worker/environment.py` reports more, which are kept too.
+    """
 
     torch: str | None = None
     torch_cpu_capability: str | None = None
@@ -29,66 +35,44 @@ class Environment(Record):
     cores: Count | None = None
     gpu: Gpu | None = None
     variables: dict[str, str] = {}
-    source: str | None = None  # of a parsed dump
+    source: str | None = None  # the file name of a parsed dump
     dump_format: str | None = None
 
     @property
     def hardware(self) -> tuple[Any, ...]:
-        """Machines that differ in this are unlike: their times are never pooled."""
+        """What tells one kind of machine from another. The times of different kinds are never pooled."""
         return self.cpu, self.cpu_model, self.cores, self.gpu and self.gpu.name
 
 
-settings_of = attrgetter(*KEY_SETTINGS)  # of a row; what it does not name is false
+# Returns a row's values of KEY_SETTINGS. One that the row does not name is UNSET, which is false.
+settings_of = attrgetter(*KEY_SETTINGS)
 
 
 @with_fields(SETTING_TYPES)
 class Row(Record, kw_only=True):
-    """What was measured, where, and under which settings, each of which is a field."""
+    """What was measured, where, and under which settings. Each of KEY_SETTINGS is a field."""
 
-    case: Annotated[str, SPARSE] = ""
-    environment: str | None = None
-    machine: Sparse[str] = None  # on a cluster
+    case: IfSet[str] = ""
+    environment: str | None = None  # a key of the result's `environments`
+    machine: Sparse[str] = None  # its id on a cluster
     created: Sparse[str] = None  # when a merged row's run began; the texts sort in the order of time
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Those that it names."""
+        """The settings that the row names, by their names."""
         return {name: value for name in KEY_SETTINGS if (value := getattr(self, name)) is not UNSET}
 
     @property
     def key(self) -> tuple[Any, ...]:
+        """The case and the settings. Rows with equal keys are measurements of the same thing."""
         return self.case, *[value or None for value in settings_of(self)]
-
-
-class GateOutcome(Record):
-    passed: bool
-    summary: str
 
 
 R = TypeVar("R", bound=Row)
 
 
-class TypedResult(Record, Generic[R], kw_only=True):
-    """A `Result`, checked. The keys of its header are fields."""
+class GateOutcome(Record):
+    """Whether a comparison passed the gate of `--fail-on`, and a sentence that says why."""
 
-    kind: str
-    tool_version: str
-    reference_version: int
-    confidence: Amount
-    environments: dict[str, Environment]
-    rows: list[R]
-    created: str | None = None
-    complete: bool = True
-    shards: list[tuple[Positive, Positive]] = []
-    notes: list[str] = []
-    warnings: list[str] = []
-    gate: GateOutcome | None = None  # with --fail-on
-    superseded: int = 0  # rows of earlier runs that `history.latest` has left out
-    plain: Any = None  # the `Result` itself, which has the unknown keys too
-
-    def environment_of(self, row: Row) -> Environment:
-        return self.environments.get(row.environment or "") or Environment()
-
-    def keys_among(self, *keys: str) -> list[str]:
-        """Those that a row has in the JSON, be it as null."""
-        return [key for key in keys if any(key in row for row in self.plain.rows)]
+    passed: bool
+    summary: str

@@ -6,8 +6,9 @@ from msgspec import field
 
 from benchmark.analysis.metrics import AMOUNTS, METRICS, WALL
 from benchmark.base.vocabulary import Flag, Verdict
-from benchmark.results.rows.common import Row, TypedResult
-from benchmark.results.rows.records import Amount, Interval, Ratio, Record, Sparse, with_fields
+from benchmark.results.result import Result
+from benchmark.results.rows.common import Row
+from benchmark.results.rows.records import Amount, IfSet, Interval, Ratio, Record, Sparse, with_fields
 
 
 class ComparedSide(Row, kw_only=True):
@@ -87,13 +88,28 @@ class ComparisonRow(Row, kw_only=True):
         return metric.show(self.value(f"{side}_{metric.unit}"))
 
 
-class ComparisonResult(TypedResult[ComparisonRow], kw_only=True):
-    a: list[str] = []
+class Winners(Record, kw_only=True):
+    """The quickest of `ab`'s candidates in one pass, at one value of each swept variable."""
+
+    direction: str = field(name="pass")
+    sweep: dict[str, Any]
+    case: str
+    winners: list[str]  # the quickest, and then those that cannot be told from it
+    ratio: Ratio  # the quickest one's time over the first call's
+
+
+class ComparisonResult(Result[ComparisonRow], kw_only=True):
+    """The result of `ab`, of `compare`, or of `model --rewrite`, whose kind is `ab`."""
+
+    a: list[str] = []  # what sets each side apart, such as a setting or a file's name
     b: list[str] = []
-    threshold: Ratio | None = None
-    common_shift: Ratio | None = None
-    differences: list[str] = []
-    rewrites: list[Any] | None = None  # of `model --rewrite`, whose rows are a whole and its parts
+    sources: Sparse[dict[str, dict[str, str]]] = None  # of two versions: the digest of each side's source files
+    threshold: Ratio | None = None  # the least relative change that gets a verdict
+    geometric_mean: Ratio | None = None  # of the ratios
+    common_shift: Ratio | None = None  # the median ratio, if nearly all cases have moved its way
+    differences: list[str] = []  # between the sides' settings and environments
+    winners: IfSet[list[Winners]] = []
+    rewrites: Sparse[list[Any]] = None  # of `model --rewrite`: for each model, what each pass has changed
 
     @property
     def side_names(self) -> tuple[str, str]:

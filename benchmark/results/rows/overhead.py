@@ -5,7 +5,8 @@ from typing import Annotated
 from msgspec import UNSET, Meta, UnsetType
 
 from benchmark.base.vocabulary import Status
-from benchmark.results.rows.common import Row, TypedResult
+from benchmark.results.result import Result
+from benchmark.results.rows.common import Row
 from benchmark.results.rows.records import Amount, Count, Interval, Ratio, Record, Signed, Sparse
 from benchmark.results.rows.run import SavedSlice
 
@@ -54,5 +55,8 @@ class RungRow(Row, kw_only=True):
     slices: Sparse[list[SavedSlice]] = None
 
 
-class OverheadResult(TypedResult[RungRow]):
-    pass
+class OverheadResult(Result[RungRow], kw_only=True):
+    """The result of `overhead`."""
+
+    kind: str = "overhead"
+    notes: list[str] = []

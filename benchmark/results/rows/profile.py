@@ -4,7 +4,8 @@ from typing import Any
 
 from msgspec import UNSET, UnsetType
 
-from benchmark.results.rows.common import Row, TypedResult
+from benchmark.results.result import Result
+from benchmark.results.rows.common import Row
 from benchmark.results.rows.records import Amount, Count, Record, Signed, Sparse
 
 
@@ -64,9 +65,41 @@ def model_key(one: ProfileRow | ModelSummary) -> tuple[Any, ...]:
     return one.model, one.train, one.environment, *one.key
 
 
-class ProfileResult(TypedResult[ProfileRow]):
-    pass
+class SavedCaseCounts(Record, kw_only=True):
+    """What `--save-cases` has written."""
+
+    cases: Count
+    calls: Count  # that the cases stand for
+    assumed: Count  # the calls of which an argument had to be assumed
+    left_out: Count  # the calls that could not be written
+
+
+class ClockTotals(Record, kw_only=True):
+    """The time of a whole profile by each clock."""
+
+    cpu_us: Signed | None = None
+    device_us: Signed | None = None
+
+
+class ProfileResult(Result[ProfileRow], kw_only=True):
+    """What the results of `parse` and `model` share."""
+
+    by: str | None = None  # the field that splits an operator into several rows
+    saved_cases: Sparse[SavedCaseCounts] = None
+
+
+class ParseResult(ProfileResult, kw_only=True):
+    """The result of `parse`."""
+
+    kind: str = "parse"
+    notes: list[str] = []
+    warnings: list[str] = []
+    source: str | None = None  # the dump's file name
+    totals: ClockTotals | None = None
 
 
 class ModelResult(ProfileResult, kw_only=True):
+    """The result of `model`."""
+
+    kind: str = "model"
     models: list[ModelSummary]

@@ -3,15 +3,20 @@
 from collections.abc import Iterable
 from typing import Any, Self
 
+from msgspec import field
+
 from benchmark.analysis.slices import Slice
 from benchmark.analysis.stats import tidy
 from benchmark.base.settings import PASSES
 from benchmark.base.vocabulary import Flag, Status
-from benchmark.results.rows.common import Row, TypedResult
-from benchmark.results.rows.records import Amount, Count, Interval, Positive, Ratio, Record, Sparse
+from benchmark.results.result import Result
+from benchmark.results.rows.common import Row
+from benchmark.results.rows.records import Amount, Count, IfSet, Interval, Positive, Ratio, Record, Sparse
+
+OWN_TIMER = "opperf"
 
 
-class SavedSlice(Record, gc=False):  # a large run has a million
+class SavedSlice(Record, gc=False, omit_defaults=True):  # a large run has a million
     process: int
     round: int
     calls: Positive
@@ -122,7 +127,7 @@ class RunRow(Row, kw_only=True):
     profiler: str | None = None
     status: str = Status.OK  # like a flag, it may be one that only a later release knows
     reason: str | None = None
-    failed_pass: Sparse[str] = None  # backward, if the status and the reason do not concern forward
+    named_failed_pass: Sparse[str] = field(name="failed_pass", default=None)  # read it as `failed_pass`
     no_gradient: Sparse[bool] = None  # backward was asked for, and the call has none
     flags: list[str] = []
     resolved: str | None = None
@@ -137,10 +142,15 @@ class RunRow(Row, kw_only=True):
     forward: Pass | None = None
     backward: Pass | None = None
 
-    def __post_init__(self) -> None:
-        """Release 0.1 named the failed pass only in the reason."""
-        if self.failed_pass is None and (self.reason or "").startswith("backward: "):
-            self.failed_pass = "backward"
+    @property
+    def failed_pass(self) -> str | None:
+        """The name "backward", if the status and the reason do not concern the forward pass.
+
+        Release 0.1 said so only in the reason.
+        """
+        if self.named_failed_pass is None and (self.reason or "").startswith("backward: "):
+            return "backward"
+        return self.named_failed_pass
 
     @property
     def is_withheld(self) -> bool:
@@ -162,14 +172,23 @@ class RunRow(Row, kw_only=True):
 
 
 class SavedPeak(Row, kw_only=True):
+    """The best that the machine reaches under one limit, which a pass's `limit_share` is set against."""
+
     limit: str
-    working_set_bytes: Amount = 0
-    gb_per_s: Amount = 0
-    gflop_per_s: Amount = 0
+    # What it was measured for. The limit of a product names a `dtype` in their place.
+    direction: Sparse[str] = field(name="pass", default=None)
+    working_set_bytes: IfSet[Amount] = 0
+    # Its value, which is one of these.
+    wall_us: IfSet[Amount] = 0
+    gb_per_s: IfSet[Amount] = 0
+    gflop_per_s: IfSet[Amount] = 0
 
 
-class RunResult(TypedResult[RunRow], kw_only=True):
-    peaks: list[SavedPeak] = []
-    label: str | None = None
-    timer: str = "opperf"
-    source: str | None = None  # the format, if it was not our JSON
+class RunResult(Result[RunRow], kw_only=True):
+    """The result of `run`, or of another benchmark tool."""
+
+    kind: str = "run"
+    label: Sparse[str] = None  # names the run in a history
+    peaks: IfSet[list[SavedPeak]] = []
+    source: Sparse[str] = None  # the format that it was read from, if that was not our JSON
+    timer: IfSet[str] = OWN_TIMER  # the tool that took the times

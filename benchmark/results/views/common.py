@@ -9,8 +9,8 @@ from typing import Any
 from benchmark.base.settings import PASSES, SETTINGS
 from benchmark.base.units import format_time, plural
 from benchmark.results.document import Column
-from benchmark.results.result import KEY_SETTINGS
-from benchmark.results.rows.common import Environment, R, Row, TypedResult, settings_of
+from benchmark.results.result import Result
+from benchmark.results.rows.common import KEY_SETTINGS, Environment, R, Row, settings_of
 
 _OUR_OWN = "TORCHINDUCTOR_COMPILE_THREADS"
 _MOST_ROTATED = 3
@@ -111,7 +111,7 @@ def ends(interval: Sequence[float] | None, low: str = "ratio_low", high: str = "
     return dict(zip((low, high), interval or (None, None), strict=True))
 
 
-def pass_keys(result: TypedResult[Any]) -> set[str]:
+def pass_keys(result: Result) -> set[str]:
     """Those that a pass has in the JSON, be it as null."""
-    passes = [row.get(name) for row in result.plain.rows for name in PASSES]
-    return {key for one in passes if isinstance(one, dict) for key in one}
+    passes = [getattr(row, name) for row in result.rows for name in PASSES]
+    return {key for one in passes if one for key in one.saved_keys()}

@@ -13,8 +13,8 @@ from benchmark.base.units import format_time, plural
 from benchmark.base.vocabulary import Verdict
 from benchmark.results import winners
 from benchmark.results.document import Column, Document, LeftOut, Listing, Table, field_column, table
-from benchmark.results.result import KEY_SETTINGS
-from benchmark.results.rows.common import TypedResult
+from benchmark.results.result import Result
+from benchmark.results.rows.common import KEY_SETTINGS
 from benchmark.results.rows.comparison import ComparisonResult, ComparisonRow, OperatorChange
 from benchmark.results.views import common
 
@@ -275,7 +275,7 @@ def explanations(changes: Sequence[ComparisonRow], when: Callable[[Any], str] = 
     return [Listing(lines[1:])] if lines else []
 
 
-def records(result: TypedResult[Any]) -> list[dict[str, Any]]:
+def records(result: Result) -> list[dict[str, Any]]:
     amounts = ["a_us", "b_us", *result.keys_among(*AMOUNTS)]
     named = {name for row in result.rows for side in row.sides for name in side.settings}
     settings = [name for name in KEY_SETTINGS if name in named]

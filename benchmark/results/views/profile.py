@@ -90,7 +90,7 @@ def total_of(rows: Sequence[ProfileRow]) -> ProfileRow:
 
 def records(result: ProfileResult) -> list[dict[str, Any]]:
     used = pass_keys(result)
-    fields = [key for key in Totals.__struct_fields__ if key in used or getattr(Totals(), key) is not UNSET]
+    fields = [key for key in Totals.field_names() if key in used or getattr(Totals(), key) is not UNSET]
     details = result.keys_among("shape", "kernel")
     origins = result.keys_among("input_dtype", "module", "line", "places")
     return [

@@ -242,7 +242,7 @@ def records(result: RunResult) -> list[dict[str, Any]]:
     optional = result.keys_among("count", "no_repeat", "preload", "machine", "created", "label")
     problem = ["reason", *result.keys_among("failed_pass")]
     used = common.pass_keys(result).union(_ALWAYS)
-    fields = [field for field in PassColumns.__struct_fields__ if field in used]
+    fields = [field for field in PassColumns.field_names() if field in used]
     return [
         {
             **row.values("case", "op", "category", *SETTINGS, *optional, "status"),

@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 from benchmark.results.exports import render
+from benchmark.results.public import Results
 
 FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
 
@@ -35,6 +36,8 @@ def show(tab, tmp_path):
         tab.on(event, listener)
 
     def show(result):
+        if isinstance(result, Results):
+            result = result._to_result()
         (tmp_path / "page.html").write_text(render(result, "html"), encoding="utf-8")
         tab.goto((tmp_path / "page.html").as_uri())
         tab.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")

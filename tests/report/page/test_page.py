@@ -10,7 +10,7 @@ from benchmark.results import views
 from benchmark.results.document import Table
 from benchmark.results.loading import load_result
 from benchmark.results.page import comparisons
-from benchmark.results.result import Result
+from benchmark.results.public import Results
 
 HOSTILE = "</script><img src=x onerror=alert(1)><!--<script>$script ${x} &amp; \"'"
 SAVED = sorted((Path(__file__).parents[2] / "fixtures" / "format1").glob("*.json"))
@@ -36,7 +36,7 @@ def run(rows, day=1, cpu="a CPU"):
         where | {"limit": "matmul", "dtype": "float32", "gflop_per_s": 100},
         where | {"limit": "memory", "working_set_bytes": 65536, "gb_per_s": 50},
     ]
-    return Result("run", {"e": {"cpu": cpu}}, rows, {"created": f"2026-01-0{day}T00:00:00+00:00", "peaks": peaks})
+    return Results("run", {"e": {"cpu": cpu}}, rows, {"created": f"2026-01-0{day}T00:00:00+00:00", "peaks": peaks})
 
 
 def card(page, title):
@@ -79,7 +79,7 @@ def test_a_point_names_and_opens_its_row(show):
 
 def test_several_runs_show_what_changed_and_each_case_over_time(show):
     days = {3: (10, 30), 1: (50, 20), 2: (10, 20)}
-    page = show(merge([run([row("add", 1, x), row("mul", 1, y)], day) for day, (x, y) in days.items()]))
+    page = show(merge([run([row("add", 1, x), row("mul", 1, y)], day)._to_result() for day, (x, y) in days.items()]))
     assert card(page, "What changed").locator(".item .code").all_text_contents() == ["mul(T([1]))"] * 2
     assert card(page, "What changed").locator(".number").all_text_contents() == ["1.500×"] * 2
     assert card(page, "Slowest").locator(".number").all_text_contents() == ["90.0 µs", "30.0 µs"]
@@ -91,8 +91,8 @@ def test_several_runs_show_what_changed_and_each_case_over_time(show):
 def test_labels_stay_text(show):
     rows = [row(HOSTILE, size, 5, name, flags=[HOSTILE]) for size, name in ((1, HOSTILE), (2, "__proto__"))]
     rows.append(row("a\u202e\ud800", 1, 1, command="opperf run\nrm x", count=None, backward={"op_us": float("nan")}))
-    result = merge([run(rows, 1, HOSTILE), run(rows, 2, HOSTILE)])
-    result.header["notes"] = [HOSTILE]
+    result = merge([run(rows, day, HOSTILE)._to_result() for day in (1, 2)])
+    result.notes = [HOSTILE]
     page = show(result)
     page.locator("tr.row").first.click()
     assert page.locator("img").count() == 0 and page.locator("script").count() == 2
@@ -125,7 +125,7 @@ def test_a_ratio_stands_within_its_interval_and_on_its_side_of_one(show):
         common | {"case": "up", "verdict": "slower", "ratio": 2.0, "interval": [1.9, 2.2]},
         common | {"case": "gone", "verdict": "missing", "ratio": None, "interval": None},
     ]
-    page = show(Result("ab", {}, rows, {"threshold": 0.05}))
+    page = show(Results("ab", {}, rows, {"threshold": 0.05}))
     assert card(page, "What changed").locator(".code").all_text_contents() == ["up", "down"]
     for place, is_slower in enumerate((True, False)):
         dot, whisker, one = (page.locator(name).nth(place).bounding_box() for name in (".dot", ".whisker", ".origin"))
@@ -138,7 +138,7 @@ def test_a_ratio_stands_within_its_interval_and_on_its_side_of_one(show):
 )
 def test_the_table_has_the_cells_of_the_text(show, path):
     result = load_result(path)
-    tables = [part for part in views.document(views.typed(result)).parts if isinstance(part, Table)]
+    tables = [part for part in views.document(result).parts if isinstance(part, Table)]
     page = show(result)
     headings = page.locator("#rows th").all_text_contents()
     lines = [
@@ -185,7 +185,7 @@ def test_on_a_phone_labels_and_an_opened_row_fit(show, tab):
 def test_what_a_chart_leaves_out_is_said(show):
     before = [*(row(f"op{n}", 1, 400) for n in range(11)), row("breaks", 1, 1), row("gone", 1, 1, status="error")]
     after = [*(row(f"op{n}", 1, 1) for n in range(11)), row("breaks", 1, 1, status="crashed"), row("op0", 2, 1)]
-    page = show(merge([run(before, 1), run(after, 2)]))
+    page = show(merge([run(before, 1)._to_result(), run(after, 2)._to_result()]))
     changed = card(page, "What changed")
     assert "10 of 22" in changed.text_content() and "Began to fail: breaks(T([1]))." in changed.text_content()
     assert changed.locator(".number").first.text_content() == "0.0025×"
@@ -199,7 +199,7 @@ def test_the_winner_is_call_b_and_doubt_shows(show):
     common = {"pass": "forward", "metric": "wall", "a_us": 1.0, "case": "slow()", "b": {"case": "quick()"}}
     found = {"faster": [0.4, 0.6], "unsure": [0.01, 99], "same": [0.99, 1.01]}
     rows = [common | {"verdict": name, "ratio": min(ends[1], 1), "interval": ends} for name, ends in found.items()]
-    page = show(Result("ab", {}, rows, {"threshold": 0.05}))
+    page = show(Results("ab", {}, rows, {"threshold": 0.05}))
     assert page.locator(".item .name").first.text_content().startswith("quick()faster, against slow()")
     assert page.locator("#rows th").all_text_contents()[:3] == ["verdict", "call A", "call B"]
     assert page.locator(".whisker.cut-low.cut-high").count() == 1
@@ -207,7 +207,7 @@ def test_the_winner_is_call_b_and_doubt_shows(show):
 
 
 def test_the_gaps_of_a_search_are_those_of_its_table():
-    result = views.typed(load_result(SAVED[0].with_stem("minimize")))
+    result = load_result(SAVED[0].with_stem("minimize"))
     drawn = [point[1] for one in comparisons.search(result).charts[0].drawings[""].series for point in one.points]
     assert {one.gap_us / one.copies for one in result.survey} <= {*drawn}
 
@@ -216,7 +216,7 @@ def test_the_gaps_of_a_search_are_those_of_its_table():
 def test_every_kind_has_a_page(show, path):
     result = load_result(path)
     page = show(result)
-    assert page.locator("tr.row").count() == min(len(views.records(views.typed(result))), 50)
+    assert page.locator("tr.row").count() == min(len(views.records(result)), 50)
     assert page.locator(".charts > section").count() > 0 or result.kind in ("list", "range")
     assert "NaN" not in page.locator("#page").inner_html() and "undefined" not in page.locator("#page").inner_text()
 
@@ -244,6 +244,6 @@ def test_a_bisection_opens_on_its_commit(show):
         {"commit": "c" * 40, "verdict": "skipped", "counts_as": "skipped", "reason": "the build exited with 2"},
     ]
     page = show(
-        Result("bisect", rows=rows, header={"good": "a" * 40, "bad": "b" * 40, "commit": "b" * 40, "threshold": 0.03})
+        Results("bisect", rows=rows, header={"good": "a" * 40, "bad": "b" * 40, "commit": "b" * 40, "threshold": 0.03})
     )
     assert f"first bad, {HOSTILE}" in card(page, "Revisions").inner_text() and cases(page) == ["b" * 10, "c" * 10]

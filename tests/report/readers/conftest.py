@@ -3,6 +3,7 @@ import json
 import pytest
 
 from benchmark.results.loading import load_result
+from benchmark.results.public import Results
 
 
 @pytest.fixture
@@ -12,7 +13,7 @@ def read(tmp_path):
     def saved(content, encoding="utf-8"):
         path = tmp_path / "result"
         path.write_bytes((content if isinstance(content, str) else json.dumps(content)).encode(encoding))
-        return load_result(path, any_format=True)
+        return Results._from_result(load_result(path, any_format=True))
 
     return saved
 

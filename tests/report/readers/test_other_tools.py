@@ -27,7 +27,7 @@ def test_opperf_markdown_is_in_milliseconds_and_kilobytes(read):
     assert (first["backward"]["op_us"], second["backward"], third["status"]) == (500, None, "skipped")
     assert result.header["timer"] == "mxnet profiler"
     assert list(result.environments.values()) == [{"mxnet": "1.6.0"}]
-    assert "sum(axis=[0], data=[8, 4], p=1)" in exports.render(result, "text")
+    assert "sum(axis=[0], data=[8, 4], p=1)" in exports.render(result._to_result(), "text")
 
 
 def test_opperf_inputs_match_by_value_across_formats_and_devices(read):

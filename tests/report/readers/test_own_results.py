@@ -7,11 +7,11 @@ import pytest
 from benchmark.base.errors import UsageError
 from benchmark.base.settings import Settings
 from benchmark.results import exports
-from benchmark.results.result import Result, row_key
+from benchmark.results.public import Results
 
 
 def result():
-    made = Result("run")
+    made = Results("run")
     shared = Settings("cpu", threads=2, allocator="warm").as_dict()
     shared["environment"] = made.add_environment({"torch": "2.13.0", "cpu": "Some CPU"})
     forward = {"wall_us": 1234.56, "wall_interval_us": [1200.5, 1300.0], "op_us": 1.234, "peak_bytes": 4194304}
@@ -24,7 +24,7 @@ def result():
 
 def resaved(delimiter, number=lambda text: text):
     out = io.StringIO()
-    for cells in csv.reader(io.StringIO(exports.render(result(), "csv"))):
+    for cells in csv.reader(io.StringIO(exports.render(result()._to_result(), "csv"))):
         cells = [number(cell) if re.fullmatch(r"\d+(\.\d+)?", cell) else cell for cell in cells]
         csv.writer(out, delimiter=delimiter).writerow(["FALSCH" if cell == "False" else cell for cell in cells])
     return out.getvalue()
@@ -35,13 +35,13 @@ def german(text):
 
 
 def test_our_json_is_unchanged(read):
-    assert read(exports.render(result(), "json")) == result()
+    assert read(exports.render(result()._to_result(), "json")) == result()
 
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        (exports.render(result(), "csv"), "utf-8"),
+        (exports.render(result()._to_result(), "csv"), "utf-8"),
         (resaved(";", lambda text: text.replace(".", ",")), "utf-8-sig"),
         (resaved(";", german), "cp1252"),
         (resaved(",", lambda text: f"{float(text):,}"), "utf-8"),
@@ -53,7 +53,7 @@ def test_our_json_is_unchanged(read):
 )
 def test_a_csv_gives_its_rows_back_however_it_was_saved(read, text, encoding):
     found, original = read(text, encoding), result()
-    assert [row_key(row) for row in found.rows] == [row_key(row) for row in original.rows]
+    assert [row.key for row in found._to_result().rows] == [row.key for row in original._to_result().rows]
     assert found.rows[0]["forward"] == original.rows[0]["forward"]
     assert found.rows[0]["backward"] is None
     assert (found.rows[1]["status"], found.rows[1]["reason"]) == ("error", original.rows[1]["reason"])
@@ -88,7 +88,7 @@ def test_a_line_of_totals_is_left_out_and_named(read):
 
 
 def test_our_opperf_format_keeps_times_and_failures(read):
-    found = read(exports.render(result(), "opperf"))
+    found = read(exports.render(result()._to_result(), "opperf"))
     assert found.header["timer"] == "opperf"
     assert found.rows[0]["forward"] == {"wall_us": None, "op_us": 1.234, "peak_bytes": 4194300}
     assert [(row["status"], row["device"]) for row in found.rows] == [("ok", "cpu"), ("error", "cpu")]

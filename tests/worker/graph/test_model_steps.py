@@ -37,7 +37,7 @@ def profile(name, **options):
 
 
 def calls(rows, direction):
-    return {row.get("shape") or row["op"]: row[direction]["calls"] for row in rows if row[direction]}
+    return {row.shape or row.op: row.of(direction).calls for row in rows if row.value(direction)}
 
 
 def test_a_training_step_is_counted_by_operator_and_by_shape():
@@ -45,9 +45,9 @@ def test_a_training_step_is_counted_by_operator_and_by_shape():
     forward = {"embedding": 1, "linear": 2, "transpose": 2, "contiguous": 1, "relu": 1, "sum": 1}
     assert calls(rows, "forward") == forward
     assert calls(rows, "backward") == forward | {"(gradient accumulation)": 5}
-    linear = [row for row in shapes if row["op"] == "linear"]
+    linear = [row for row in shapes if row.op == "linear"]
     assert calls(linear, "backward") == {"[4, 6, 8], [16, 8], [16]": 1, "[4, 6, 16], [2, 16], [2]": 1}
-    assert sum(row["cpu_share"] for row in rows) == pytest.approx(1, abs=1e-3)
+    assert sum(row.cpu_share for row in rows) == pytest.approx(1, abs=1e-3)
 
 
 def test_a_model_that_does_not_export_is_profiled():

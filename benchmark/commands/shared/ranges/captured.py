@@ -18,14 +18,14 @@ from benchmark.base.options import changed, names, option
 from benchmark.base.publishing import public_path, public_text
 from benchmark.base.vocabulary import Status, Verdict
 from benchmark.commands.shared.options import CompileOptions, ModelOptions
-from benchmark.commands.shared.ranges.format import NodeRow, RangeRow
+from benchmark.commands.shared.ranges.format import NodeRow, RangeResult, RangeRow
 from benchmark.commands.shared.ranges.trials import PLAN, RangeTrial, RangeTrials
 from benchmark.models.graph_summary import GraphSummary, Span
 from benchmark.models.range_cases import Origin
 from benchmark.process.pool import Pool
 from benchmark.process.processes import RequestFailed
 from benchmark.process.requests import ListNodes, SaveRange
-from benchmark.results.result import Result
+from benchmark.results.rows.common import Row
 
 # Imported once where workers are forked from, so that each new one is quick to start.
 _IMPORTS = ("benchmark.models.worker.export_start",)
@@ -85,8 +85,12 @@ class CapturedModel:
             reason = refusal.failure.reason
             raise UsageError(reason if refusal.failure.is_usage else f"cannot run {command.model}: {reason}") from None
         self._settings = {key: value for key, value in trials.sides[0].as_dict().items() if key != "backend"}
-        header = {"model": self.case.short_name, "variables": dict(self.case.fixed), "nodes": len(self.graph.nodes)}
-        self.result = Result(command.name, header=header | {"settings": self._settings, "notes": []})
+        self.result = RangeResult(
+            model=self.case.short_name,
+            variables=dict(self.case.fixed),
+            nodes=len(self.graph.nodes),
+            settings=Row(**self._settings).write_only(*self._settings),
+        )
         self.environment = self.result.add_environment(trials.pool.environment(trials.launch, trials.sides[0]))
 
     def nodes(self, span: Span) -> list[NodeRow]:
@@ -138,6 +142,6 @@ class CapturedModel:
             self.trials.ask(SaveRange(self.trials.origin, span, path))
         except RequestFailed as refusal:
             reason = public_text(refusal.failure.reason)
-            self.result.header["notes"].append(f"Nodes {span} could not be saved: {reason}")
+            self.result.notes.append(f"Nodes {span} could not be saved: {reason}")
             return None
         return public_path(path, keep=2)

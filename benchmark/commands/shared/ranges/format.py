@@ -3,8 +3,9 @@
 from typing import Any
 
 from benchmark.base.vocabulary import Verdict
-from benchmark.results.rows.common import Row, TypedResult
-from benchmark.results.rows.records import Amount, Count, Interval, Ratio, Record, Signed, Sparse
+from benchmark.results.result import Result
+from benchmark.results.rows.common import Row
+from benchmark.results.rows.records import Amount, Count, IfSet, Interval, Ratio, Record, Signed, Sparse
 
 Nodes = tuple[Count, Count]  # the first and the last
 
@@ -87,27 +88,37 @@ class Block(Record, kw_only=True):
         return max(self.gap_us - (self.named_us or 0), 0)
 
 
-class RangeResult(TypedResult[RangeRow], kw_only=True):
+class RangeResult(Result[RangeRow], kw_only=True):
+    """The result of `range`."""
+
+    kind: str = "range"
+    notes: list[str] = []
     model: str
     variables: dict[str, Any]
     nodes: Count
     settings: Row
-    threshold: Ratio = 0
-    selected: list[NodeRow] | None = None  # None: the rows list the nodes
+    threshold: IfSet[Ratio] = 0
+    selected: Sparse[list[NodeRow]] = None  # None: the rows list the nodes
 
 
 class MinimizeResult(RangeResult, kw_only=True):
+    """The result of `minimize`."""
+
+    kind: str = "minimize"
+    threshold: Ratio = 0
     on: str
     backends: tuple[str, str]
     budget_s: Amount
     search_s: Amount
-    lowerings: Count
+    lowerings: Count  # while searching
+    confirming_lowerings: Count = 0
     measured: Count
     stopped: str | None = None
-    survey: list[Block] = []
-    whole: RangeRow | None = None
-    explained_us: Signed | None = None
-    unexplained_us: Signed | None = None
-    rejected: list[RangeRow] = []
     failed: list[RangeRow] = []
-    mismatched: list[RangeRow] = []
+    # Only of a search by time.
+    survey: IfSet[list[Block]] = []
+    whole: Sparse[RangeRow] = None
+    explained_us: Sparse[Signed] = None
+    unexplained_us: Sparse[Signed] = None
+    rejected: IfSet[list[RangeRow]] = []
+    mismatched: IfSet[list[RangeRow]] = []

@@ -9,7 +9,8 @@ from benchmark.base.units import format_time, plural
 from benchmark.base.vocabulary import Verdict
 from benchmark.commands.shared.ranges.format import Block, Inside, MinimizeResult, RangeResult, RangeRow
 from benchmark.results.document import Column, Document, Listing, Table, field_column, table
-from benchmark.results.result import KEY_SETTINGS
+from benchmark.results.rows.common import KEY_SETTINGS
+from benchmark.results.rows.records import as_json
 from benchmark.results.views import common
 from benchmark.results.views.common import ERROR, signed_time
 
@@ -185,7 +186,7 @@ def _unnamed(result: MinimizeResult) -> Parts:
 def records(result: RangeResult) -> list[dict[str, Any]]:
     """A column for every key, known or not."""
     found = []
-    for row, plain in zip(result.rows, result.plain.rows, strict=True):
+    for row, plain in zip(result.rows, as_json(result.rows), strict=True):
         keys = [*(key for key in _FIRST_COLUMNS if key in plain and row.case), *plain]
         found.append({name: cell for key in keys for name, cell in _cells(row, key, plain[key]).items()})
     return found
