@@ -15,11 +15,26 @@ import pytest
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
+    """Add the --opperf-* options to pytest's command line."""
     group = parser.getgroup("opperf", "operator benchmarks (opperf)")
-    group.addoption("--opperf-preset", metavar="NAME", help="the suite's cases: quick, default or large")
-    group.addoption("--opperf-ctx", metavar="DEVICE", help="cpu, gpu, cuda:1...; default: the GPU if there is one")
-    group.addoption("--opperf-dtype", metavar="DTYPE", help="of tensors that name none; default: float32")
-    group.addoption("--opperf-threads", metavar="N", help="default: torch's own number")
+    group.addoption(
+        "--opperf-preset",
+        metavar="NAME",
+        help="Run this preset's cases in benchmark.pytest_suite: quick, default or large (default: default).",
+    )
+    group.addoption(
+        "--opperf-ctx",
+        metavar="DEVICE",
+        help="Run on this device, such as cpu, gpu or cuda:1 (default: the GPU if there is one).",
+    )
+    group.addoption(
+        "--opperf-dtype", metavar="DTYPE", help="Give this dtype to tensors that name none (default: float32)."
+    )
+    group.addoption(
+        "--opperf-threads",
+        metavar="N",
+        help="Run operators on this many threads (default: torch's own number, or fewer if cores are busy).",
+    )
 
 
 @pytest.fixture
@@ -32,7 +47,7 @@ def _opperf_extra() -> None:
 
 @pytest.fixture
 def benchmark_op(_opperf_extra: None, benchmark: Any, pytestconfig: pytest.Config) -> Callable[..., Any]:
-    """Times one pass of an operator: `benchmark_op("relu(T([1024, 1024]))", backward=True)`.
+    """Time one pass of an operator: `benchmark_op("relu(T([1024, 1024]))", backward=True)`.
 
     Or give a function and its arguments: `benchmark_op(torch.mm, a, b, dtype="bf16")`. Returns the pass's result.
     """

@@ -1,4 +1,4 @@
-"""AOTInductor: an exported graph, compiled into a package and called as `aoti_load_package` returns it."""
+"""The `aoti` backend: AOTInductor compiles an exported graph into a package, which `aoti_load_package` runs."""
 
 from __future__ import annotations
 
@@ -9,21 +9,23 @@ from typing import Any
 import torch
 
 from benchmark.backends import exporting, inductor, store, toolchain
-from benchmark.backends.interface import Backend, Lowered, LoweringRequest, require_plain
+from benchmark.backends.interface import Backend, Lowered, LoweringRequest, require_dense_inference
 from benchmark.base.worker import torch_private
 
 
 def backend(options: Mapping[str, Any]) -> Backend:
-    config, dynamic = inductor.checked(options)
+    """Return the backend for these options, which are Inductor's and `dynamic`."""
+    config, dynamic = inductor.read_options(options)
 
     def lower(request: LoweringRequest) -> Lowered:
-        require_plain("aoti", request)
-        return exporting.ahead_of_time("aoti", request, lambda program: _build(program, request, config), dynamic)
+        require_dense_inference("aoti", request)
+        return exporting.lower_ahead_of_time("aoti", request, lambda program: _build(program, request, config), dynamic)
 
     return lower
 
 
 def _build(program: Any, request: LoweringRequest, config: Mapping[str, Any]) -> Lowered:
+    """Compile an exported program into a package, or find that in the cache, and load it."""
     from benchmark.backends import inductor_start  # noqa: F401  (torch loads a package with modules it never imports)
 
     def make(path: Path) -> None:
@@ -32,7 +34,7 @@ def _build(program: Any, request: LoweringRequest, config: Mapping[str, Any]) ->
                 program, package_path=str(path), inductor_configs=dict(config)
             )
         except Exception as error:
-            raise toolchain.lacking(error) or error from None
+            raise toolchain.missing_compiler(error) or error from None
 
     toolchain.remember_probes()  # both compiling and loading probe
     settings = {
@@ -43,9 +45,14 @@ def _build(program: Any, request: LoweringRequest, config: Mapping[str, Any]) ->
     content = (exporting.cache_content(program), settings, config, machine)
     path, cached = store.fetch("aoti", content, "model.pt2", make)
     model = torch_private.inductor.aoti_load_package(str(path))
-    return Lowered(model, exporting.inputs_of, options=inductor.in_force(config) | {"cpp_wrapper": True}, cached=cached)
+    return Lowered(
+        model,
+        exporting.distinct_tensors,
+        options=inductor.options_in_force(config) | {"cpp_wrapper": True},
+        cached=cached,
+    )
 
 
 def _is_plain(value: object) -> bool:
-    """Other settings do not read the same in every process."""
+    """Return whether a setting can be part of a cache key. Other values do not print the same in every process."""
     return value is None or isinstance(value, int | float | str)

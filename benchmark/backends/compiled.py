@@ -1,4 +1,4 @@
-"""Any backend that `torch.compile` knows, or a user's function with such a backend's signature."""
+"""Runs a function through `torch.compile`, with any backend that it knows, or with a user's function as that."""
 
 from __future__ import annotations
 
@@ -20,16 +20,19 @@ _lowered_since_reset = False
 
 
 def backend(name: str, options: Mapping[str, Any], loaded: Mapping[str, ModuleType], others: Sequence[str]) -> Backend:
-    """`dynamic` is an option of `torch.compile`; the others go to the backend."""
-    compiler = _users(name, loaded) if "." in name else name
+    """Return the backend of this name. `dynamic` is an option of `torch.compile`, and the rest go to the backend.
+
+    `others` are the names of opperf's own backends, to suggest after a misspelt name.
+    """
+    compiler = _find_users_backend(name, loaded) if "." in name else name
     if compiler == name and name not in (known := torch.compiler.list_backends(exclude_tags=())):
         raise unknown("backend", name, [*others, *known])
     rest = dict(options)
-    dynamic = take_dynamic(rest)
+    dynamic = pop_dynamic(rest)
 
     def lower(request: LoweringRequest) -> Lowered:
         try:
-            wrapper = counting(torch_private.CompileWrapper)(compiler, None, rest, dynamic)
+            wrapper = with_graph_count(torch_private.CompileWrapper)(compiler, None, rest, dynamic)
         except ImportError as error:
             raise _lacks_package(name, error) from None
         return compile_with(wrapper, request, {"dynamic": dynamic, **rest})
@@ -37,26 +40,33 @@ def backend(name: str, options: Mapping[str, Any], loaded: Mapping[str, ModuleTy
     return lower
 
 
-def _users(name: str, loaded: Mapping[str, ModuleType]) -> Callable[..., Any]:
+def _find_users_backend(name: str, loaded: Mapping[str, ModuleType]) -> Callable[..., Any]:
+    """Return the function that a name such as "mine.backend" refers to, in a loaded module."""
     prefix, _, attribute = name.rpartition(".")
     if prefix not in loaded:
         raise UsageError(f"unknown backend {name!r}; if it is yours, pass --load {prefix}.py")
-    functions = {key: item for key, item in vars(loaded[prefix]).items() if callable(item) and key[:2] != "__"}
+    functions = {key: item for key, item in vars(loaded[prefix]).items() if callable(item) and not key.startswith("__")}
     if attribute not in functions:
         raise unknown("backend", name, [f"{prefix}.{key}" for key in functions])
     return functions[attribute]
 
 
-def take_dynamic(options: dict[str, Any]) -> bool:
-    """Never torch's default, under which a case's code would depend on the shapes of the cases before it."""
+def pop_dynamic(options: dict[str, Any]) -> bool:
+    """Remove the option `dynamic` from `options` and return it. It is False unless given.
+
+    It is never torch's default of None, under which a case's code would depend on the shapes of the cases before it.
+    """
     dynamic = options.pop("dynamic", False)
     if not isinstance(dynamic, bool):
         raise UsageError(f"the option dynamic is True or False, not {dynamic!r}")
     return dynamic
 
 
-def counting(wrapper: Any) -> Any:
-    """One of `torch.compile`'s own wrappers, which also counts its graphs and shares none with another."""
+def with_graph_count(wrapper: Any) -> Any:
+    """Return a subclass of one of `torch.compile`'s backend wrappers, which counts the graphs that it compiles.
+
+    Its instances equal only themselves, so that Dynamo never gives one side the code that it compiled for another.
+    """
 
     class Counting(wrapper):
         graphs = 0
@@ -70,50 +80,60 @@ def counting(wrapper: Any) -> Any:
 
 
 def compile_with(wrapper: Any, request: LoweringRequest, options: Mapping[str, Any]) -> Lowered:
-    """Does what `torch.compile` does once it has made its wrapper, and runs each example."""
-    _configure()
+    """Compile the request's function as `torch.compile` does, with this backend wrapper, and run each example."""
+    _configure_dynamo()
     counters = torch_private.dynamo.utils.counters
     function = torch_private.dynamo.optimize(backend=wrapper, dynamic=wrapper.dynamic)(request.function)
 
-    def tally() -> tuple[int, int, int]:
+    def read_counters() -> tuple[int, int, int]:
+        """Return the graph breaks so far, and the hits and the misses of Inductor's cache on disk."""
         graphs = counters["inductor"]
         misses = graphs["fxgraph_cache_miss"] + graphs["fxgraph_cache_bypass"]
         return sum(counters["graph_break"].values()), graphs["fxgraph_cache_hit"], misses
 
-    before = tally()
+    before = read_counters()
     try:
         for example in request.examples:
             function(*example)
     except torch_private.dynamo.exc.BackendCompilerFailed as error:
-        raise _explained(wrapper.compiler_name, error.inner_exception) from None
-    breaks, hits, misses = (now - then for now, then in zip(tally(), before, strict=True))
+        raise _as_unsupported(wrapper.compiler_name, error.inner_exception) from None
+    breaks, hits, misses = (now - then for now, then in zip(read_counters(), before, strict=True))
+    flags = []
+    if not wrapper.graphs:
+        flags.append(Flag.EAGER_FALLBACK)
+    elif breaks:
+        flags.append(Flag.GRAPH_BREAK)
     return Lowered(
         function,
-        flags=[Flag.EAGER_FALLBACK] if not wrapper.graphs else [Flag.GRAPH_BREAK] if breaks else [],
+        flags=flags,
         options=options,
         cached=not misses if hits or misses else None,
         compilations=lambda: wrapper.graphs,
     )
 
 
-def _configure() -> None:
+def _configure_dynamo() -> None:
+    """Make Dynamo raise where it would silently run eagerly, and make a compiled backward fit to be timed."""
     global _lowered_since_reset
     _lowered_since_reset = True
     toolchain.remember_probes()
-    dynamo, autograd = torch_private.dynamo.config, torch_private.functorch_config
+    dynamo = torch_private.dynamo.config
+    autograd = torch_private.functorch_config
     dynamo.recompile_limit = dynamo.accumulated_recompile_limit = _MOST_COMPILATIONS
-    dynamo.suppress_errors, dynamo.fail_on_recompile_limit_hit = False, True
+    dynamo.suppress_errors = False
+    dynamo.fail_on_recompile_limit_hit = True
     autograd.donated_buffer = False  # backward is repeated on one graph
     if hasattr(autograd, "force_non_lazy_backward_lowering"):  # from torch 2.10 on
         autograd.force_non_lazy_backward_lowering = True  # so that backward's first call holds no compilation
 
 
-def _explained(name: str, error: BaseException) -> BaseException:
+def _as_unsupported(name: str, error: BaseException) -> BaseException:
+    """Return an `Unsupported` for a compiler's error that is no fault of the case, and any other error as it is."""
     if isinstance(error, ImportError):
         return _lacks_package(name, error)
     if isinstance(error, NotImplementedError):
         return Unsupported(f"{name} cannot compile this ({describe(error)}); use another backend")
-    return toolchain.lacking(error) or error
+    return toolchain.missing_compiler(error) or error
 
 
 def _lacks_package(name: str, error: ImportError) -> Unsupported:
@@ -121,6 +141,7 @@ def _lacks_package(name: str, error: ImportError) -> Unsupported:
 
 
 def forget() -> None:
+    """Reset Dynamo, if anything has been compiled since the last reset."""
     global _lowered_since_reset
     if _lowered_since_reset:
         _lowered_since_reset = False

@@ -1,4 +1,4 @@
-"""`torch.compile`'s default compiler, with any of its options."""
+"""The `inductor` backend: `torch.compile`'s default compiler, with any of its options."""
 
 from __future__ import annotations
 
@@ -17,26 +17,30 @@ _ALWAYS_RECORDED = ("freezing", "max_autotune", "cpp_wrapper")
 
 
 def backend(options: Mapping[str, Any]) -> Backend:
-    config, dynamic = checked(options)
+    """Return the backend for these options. It flags a result for which Inductor generated no kernel."""
+    config, dynamic = read_options(options)
 
     def lower(request: LoweringRequest) -> Lowered:
         metrics = torch_private.inductor_metrics
-        wrapper = compiled.counting(torch_private.InductorWrapper)(None, config, dynamic)
-        kernels = metrics.generated_kernel_count
+        wrapper = compiled.with_graph_count(torch_private.InductorWrapper)(None, config, dynamic)
+        kernels_before = metrics.generated_kernel_count
         # Dynamo reads `freezing` before Inductor is given its options.
         with torch_private.inductor_config.patch(config):
-            lowered = compiled.compile_with(wrapper, request, {"dynamic": dynamic, **in_force(config)})
-        if wrapper.graphs and metrics.generated_kernel_count == kernels:
+            lowered = compiled.compile_with(wrapper, request, {"dynamic": dynamic, **options_in_force(config)})
+        if wrapper.graphs and metrics.generated_kernel_count == kernels_before:
             return replace(lowered, flags=[*lowered.flags, Flag.NO_KERNEL])
         return lowered
 
     return lower
 
 
-def checked(options: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
-    """Inductor's settings, with `mode` spelled out, and `dynamic`. Raises UsageError for a wrong name or type."""
+def read_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
+    """Return Inductor's settings, with `mode` expanded into those that it stands for, and the option `dynamic`.
+
+    Raises UsageError for a wrong name or type.
+    """
     config = dict(options)
-    dynamic = compiled.take_dynamic(config)
+    dynamic = compiled.pop_dynamic(config)
     if not config:
         return {}, dynamic
     modes = torch_private.inductor.list_mode_options()
@@ -52,5 +56,6 @@ def checked(options: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
         raise UsageError(f"wrong Inductor option: {one_line(error)}") from None
 
 
-def in_force(config: Mapping[str, Any]) -> dict[str, Any]:
+def options_in_force(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options that are saved with a result: the given ones, and those that are always recorded."""
     return {key: getattr(torch_private.inductor_config, key) for key in _ALWAYS_RECORDED} | dict(config)

@@ -1,4 +1,4 @@
-"""What a backend is given and what it returns."""
+"""What a backend is given and what it returns, and the checks that several backends share."""
 
 from __future__ import annotations
 
@@ -18,15 +18,17 @@ Arguments = tuple[Any, ...]
 
 
 class Source(NamedTuple):
-    """A function as one expression, which a timed loop can hold in place of a call to it."""
+    """A function as the text of one expression, which a timed loop can inline to save the cost of calling it."""
 
     expression: str
     parameters: Sequence[str]
-    names: dict[str, Any]
+    names: dict[str, Any]  # the globals that the expression uses
 
 
 @dataclass(frozen=True)
 class LoweringRequest:
+    """A function for a backend to compile, with examples of its arguments."""
+
     function: Callable[..., Any]  # the eager form: a call's function, or an FX graph module
     examples: Sequence[Arguments]  # once for each shape that it will see; the backend may run them, and so mutate them
     device: str = "cpu"
@@ -37,7 +39,10 @@ class LoweringRequest:
 
 @dataclass(frozen=True)
 class Lowered:
-    """Time `function(*lowered.prepare(arguments))`, with `prepare` outside the timing."""
+    """A function as a backend runs it.
+
+    Time `lowered.function(*lowered.prepare(arguments))`, with `prepare` outside the timing.
+    """
 
     function: Callable[..., Any]
     convert: Callable[[Arguments], Arguments] | None = None  # to the backend's own arguments, sharing their memory
@@ -45,9 +50,10 @@ class Lowered:
     flags: Sequence[Flag] = ()
     options: Mapping[str, Any] = field(default_factory=dict)  # those in force
     cached: bool | None = None  # the compiler's work was found on disk; None: not known, or there is none
-    compilations: Callable[[], int] = int  # so far; it grows if a call recompiles
+    compilations: Callable[[], int] = lambda: 0  # returns the count so far, which grows if a call recompiles
 
     def prepare(self, arguments: Arguments) -> Arguments:
+        """Convert a call's arguments into those that `function` takes."""
         return arguments if self.convert is None else self.convert(arguments)
 
 
@@ -55,41 +61,49 @@ Backend = Callable[[LoweringRequest], Lowered]
 
 
 def signature(arguments: Arguments) -> str:
-    """All of the arguments but the tensors' values."""
+    """Return text that describes all of the arguments but the tensors' values."""
     return repr(pytree.tree_map_only(torch.Tensor, lambda t: (t.dtype, t.shape, t.stride()), arguments))
 
 
-def distinct(examples: Sequence[Arguments]) -> list[Arguments]:
+def distinct_examples(examples: Sequence[Arguments]) -> list[Arguments]:
+    """Return one example for each signature."""
     return list({signature(example): example for example in examples}.values())
 
 
-def per_shape(request: LoweringRequest, lower: Backend) -> Lowered:
-    """For a backend that fixes shapes: one lowering an example, chosen outside the timing."""
-    each = {signature(one): lower(replace(request, examples=[one])) for one in distinct(request.examples)}
-    first = next(iter(each.values()))
+def lower_per_shape(request: LoweringRequest, lower: Backend) -> Lowered:
+    """Lower each distinct example by itself, for a backend that fixes shapes.
+
+    `prepare` picks the right function for a call's arguments, so the choice is not timed.
+    """
+    by_signature = {
+        signature(example): lower(replace(request, examples=[example]))
+        for example in distinct_examples(request.examples)
+    }
+    first = next(iter(by_signature.values()))
 
     def convert(arguments: Arguments) -> Arguments:
-        lowered = each[signature(arguments)]
+        lowered = by_signature[signature(arguments)]
         return lowered.function, *lowered.prepare(arguments)
 
-    if len(each) == 1:
+    if len(by_signature) == 1:
         return first
-    cached = first.cached and all(lowered.cached for lowered in each.values())
+    cached = first.cached and all(lowered.cached for lowered in by_signature.values())
     return Lowered(operator.call, convert, flags=first.flags, options=first.options, cached=cached)
 
 
-def no_options(name: str, options: Mapping[str, Any]) -> None:
+def require_no_options(name: str, options: Mapping[str, Any]) -> None:
     if options:
         raise UsageError(f"the backend {name} takes no options, but was given {', '.join(options)}")
 
 
 def require_packages(name: str, *packages: str) -> None:
+    """Raise `Unsupported` unless these packages are installed. `name` is what needs them."""
     if missing := [package for package in packages if importlib.util.find_spec(package) is None]:
         raise Unsupported(f"{name} needs {', '.join(missing)}; pip install {' '.join(missing)}")
 
 
-def require_plain(name: str, request: LoweringRequest) -> None:
-    """For the backends that take a fixed forward graph of dense tensors."""
+def require_dense_inference(name: str, request: LoweringRequest) -> None:
+    """Raise `Unsupported` unless the request is a forward pass, on dense tensors, that keeps no state."""
     if request.training:
         raise Unsupported(f"{name} has no autograd; use inductor for gradients")
     for leaf in pytree.tree_leaves(request.examples[0]):
@@ -100,6 +114,7 @@ def require_plain(name: str, request: LoweringRequest) -> None:
 
 
 def as_array(name: str, tensor: torch.Tensor) -> Any:
+    """Return a NumPy array that shares the tensor's memory. Raises `Unsupported` for a dtype that NumPy lacks."""
     try:
         return tensor.detach().numpy()
     except TypeError:

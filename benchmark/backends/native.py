@@ -1,4 +1,4 @@
-"""This project's own kernels, in place of the operators that they implement. Other operators run eagerly."""
+"""The `native` backend: opperf's own kernels in place of the operators that they implement. The rest is eager."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from benchmark import kernels
-from benchmark.backends.interface import Backend, Lowered, LoweringRequest, Source, no_options
+from benchmark.backends.interface import Backend, Lowered, LoweringRequest, Source, require_no_options
 from benchmark.base.errors import Unsupported
 from benchmark.base.worker.torch_private import OpOverload, tree_tensors
 from benchmark.kernels import _build, plain
@@ -20,30 +20,36 @@ _PLAIN: dict[str, Callable[..., Any]] = {name: getattr(plain, name) for name in 
 
 
 def backend(options: Mapping[str, Any]) -> Backend:
-    no_options("native", options)
+    """Return the backend, which takes no options."""
+    require_no_options("native", options)
     return _lower
 
 
 def _lower(request: LoweringRequest) -> Lowered:
+    """Put the kernels into a graph, into a call's expression, or in the place of a plain function."""
     start = time.time()
-    function, source = request.function, request.source
+    function = request.function
+    source = request.source
     if isinstance(function, fx.GraphModule):
         function = fx.GraphModule(function, copy.deepcopy(function.graph))
         nodes = [node for node in function.graph.nodes if node.op == "call_function"]
-        for node, target in zip(nodes, _replaced([node.target for node in nodes], request), strict=True):
+        for node, target in zip(nodes, _with_kernels([node.target for node in nodes], request), strict=True):
             node.target = target
         function.recompile()
     elif source is not None:
-        places = [name for name, item in source.names.items() if callable(item)]
-        found = _replaced([source.names[name] for name in places], request)
-        source = Source(source.expression, source.parameters, source.names | dict(zip(places, found, strict=True)))
+        called = [name for name, item in source.names.items() if callable(item)]
+        replacements = _with_kernels([source.names[name] for name in called], request)
+        source = Source(
+            source.expression, source.parameters, source.names | dict(zip(called, replacements, strict=True))
+        )
         function = eval(f"lambda {', '.join(source.parameters)}: {source.expression}", dict(source.names))
     else:
-        (function,) = _replaced([function], request)
+        (function,) = _with_kernels([function], request)
     return Lowered(function, source=source, cached=_build.library().stat().st_mtime < start)
 
 
-def _replaced(functions: list[Any], request: LoweringRequest) -> list[Any]:
+def _with_kernels(functions: list[Any], request: LoweringRequest) -> list[Any]:
+    """Return the functions with each replaced by its native kernel, if it has one. At least one must."""
     names = [_kernel_name(function) for function in functions]
     if not any(names):
         raise Unsupported(f"native kernels exist only for {', '.join(_PLAIN)}; use another backend")
@@ -59,6 +65,6 @@ def _replaced(functions: list[Any], request: LoweringRequest) -> list[Any]:
 
 
 def _kernel_name(function: Any) -> str | None:
-    """In its plain spelling, or as the operator that an exported graph holds."""
+    """Return the name of the kernel for a function of `kernels.plain` or an `opperf` operator, else None."""
     registered = str(function).removesuffix(".default") if isinstance(function, OpOverload) else None
     return next((name for name, own in _PLAIN.items() if function is own or registered == f"opperf.{name}"), None)

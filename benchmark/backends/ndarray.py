@@ -1,4 +1,7 @@
-"""NumPy. The call is traced to ATen operators, and each is written as the NumPy expression with the same meaning."""
+"""The `numpy` backend: traces a call to ATen operators, and writes each as the equivalent NumPy expression.
+
+For example, `relu(x + y)` becomes `np.maximum(np.add(v0, v1), 0)`. The expressions are in `ndarray_expressions.py`.
+"""
 
 from __future__ import annotations
 
@@ -17,12 +20,12 @@ from benchmark.backends.interface import (
     LoweringRequest,
     Source,
     as_array,
-    no_options,
-    per_shape,
+    lower_per_shape,
+    require_dense_inference,
+    require_no_options,
     require_packages,
-    require_plain,
 )
-from benchmark.backends.ndarray_spellings import SPELLINGS, USES_BLAS, Operand, array_type
+from benchmark.backends.ndarray_expressions import TRANSLATORS, USES_BLAS, Operand, array_type
 from benchmark.base.errors import Unsupported, one_line
 from benchmark.base.worker.torch_private import OpOverload, named_arguments, pytree, schema_of, tree_tensors
 
@@ -31,46 +34,56 @@ _LONGEST_NESTED = 400  # characters, which keeps far below the depth that Python
 
 
 def backend(options: Mapping[str, Any]) -> Backend:
-    no_options(_NAME, options)
+    """Return the backend, which takes no options."""
+    require_no_options(_NAME, options)
 
     def lower(request: LoweringRequest) -> Lowered:
         require_packages(_NAME, "numpy")
-        require_plain(_NAME, request)
+        require_dense_inference(_NAME, request)
         if request.device != "cpu":
             raise Unsupported("NumPy runs only on the CPU; use --ctx cpu")
-        return per_shape(request, _lower)
+        return lower_per_shape(request, _lower)
 
     return lower
 
 
 def _arrays(arguments: Arguments) -> Arguments:
+    """Return the tensors among the arguments as NumPy arrays that share their memory."""
     return tuple(as_array(_NAME, tensor) for tensor in tree_tensors(arguments))
 
 
 def _lower(request: LoweringRequest) -> Lowered:
+    """Generate the NumPy function for a request with one example."""
     import numpy
 
-    _arrays(request.examples[0])
+    _arrays(request.examples[0])  # refuses a dtype that NumPy lacks
     # Indexing reads the same in NumPy, where it is one step and not a trace's one for each dimension.
     if (source := request.source) and source.expression == "a0[a1]" and source.parameters == ["a0"]:
         return Lowered(request.function, _arrays, source, options={"version": numpy.__version__})
-    writer = _Writer(_trace(request.function, request.examples[0]))
+    code = _NumpyCode(_trace(request.function, request.examples[0]))
     numpy.seterr(all="ignore")  # torch does not warn either
-    if writer.uses_blas:
+    if code.uses_blas:
         require_packages("NumPy's linear algebra, to follow --threads,", "threadpoolctl")
         import threadpoolctl
 
         threadpoolctl.threadpool_limits(torch.get_num_threads(), user_api="blas")
-    names = {"np": numpy, "inf": numpy.inf, "nan": numpy.nan, **writer.constants}
-    body = "".join(f"    {line}\n" for line in writer.lines)
-    exec(f"def function({', '.join(writer.parameters)}):\n{body}    return {writer.result}", scope := dict(names))
-    source = None if writer.lines else Source(writer.result, writer.parameters, names)
-    spelled = {} if source is None else {"expression": one_line(writer.result)}
-    return Lowered(scope["function"], _arrays, source, options={"version": numpy.__version__, **spelled})
+    names = {"np": numpy, "inf": numpy.inf, "nan": numpy.nan, **code.constants}
+    body = "".join(f"    {line}\n" for line in code.lines)
+    scope = dict(names)
+    exec(f"def function({', '.join(code.parameters)}):\n{body}    return {code.result}", scope)
+    options = {"version": numpy.__version__}
+    source = None
+    if not code.lines:
+        source = Source(code.result, code.parameters, names)
+        options["expression"] = one_line(code.result)
+    return Lowered(scope["function"], _arrays, source, options=options)
 
 
 def _trace(function: Callable[..., Any], example: Arguments) -> fx.GraphModule:
-    """Before dispatch, so that `matmul` and `linear` stay whole. Values do not enter the trace."""
+    """Trace a function to a graph of ATen operators, in which the tensors' values play no part.
+
+    It traces before dispatch, so that `matmul` and `linear` stay whole.
+    """
     from torch.fx.experimental.proxy_tensor import make_fx
 
     def on_tensors(*tensors: torch.Tensor) -> Any:
@@ -80,11 +93,14 @@ def _trace(function: Callable[..., Any], example: Arguments) -> fx.GraphModule:
     try:
         return make_fx(on_tensors, pre_dispatch=True)(*(tensor.detach() for tensor in tree_tensors(example)))
     except RuntimeError as error:
-        raise Unsupported(f"no NumPy form of an untraceable call ({one_line(error, 120)}); use eager") from None
+        raise Unsupported(f"the numpy backend cannot trace this call ({one_line(error, 120)}); use eager") from None
 
 
-class _Writer:
-    """A graph as Python. The text holds only generated names, literals and the spellings of the table."""
+class _NumpyCode:
+    """A traced graph as Python source: its `parameters`, its `lines` of statements, and the `result` expression.
+
+    The text holds only generated names, literals and the expressions of `TRANSLATORS`.
+    """
 
     def __init__(self, module: fx.GraphModule) -> None:
         self.parameters: list[str] = []
@@ -106,7 +122,11 @@ class _Writer:
         self.lines = self._statements(steps)
 
     def _statements(self, steps: list[tuple[str, str]]) -> list[str]:
-        """Nests the last steps, as a person would, so that NumPy can reuse temporaries; frees the others early."""
+        """Nest the last steps into `result`, and return the others as statements that free each array early.
+
+        A person would nest them too, and it lets NumPy reuse temporaries. `steps` are pairs of a name and an
+        expression.
+        """
         may_reorder = len(steps) == 1 or not self._mutates
         while steps and may_reorder and len(self.result) < _LONGEST_NESTED:
             name, expression = steps[-1]
@@ -124,25 +144,30 @@ class _Writer:
         return lines[::-1]
 
     def _operand(self, value: Any) -> Any:
+        """Return an argument with each node in it replaced by an `Operand`."""
         if isinstance(value, fx.Node):
             return Operand(self._texts[value], value.meta.get("val"))
         return [self._operand(item) for item in value] if isinstance(value, list | tuple) else value
 
     def _expression(self, node: fx.Node) -> str:
+        """Return the NumPy expression for one node. Raises `Unsupported` if there is none."""
         if node.target is operator.getitem:
             return f"{self._operand(node.args[0])}[{node.args[1]}]"
         schema = schema_of(node.target) if isinstance(node.target, OpOverload) else None
         name = schema.name.removeprefix("aten::") if schema else str(node.target)
-        in_place = name not in SPELLINGS and name.endswith("_")
-        spell = SPELLINGS.get(name[:-1] if in_place else name)
-        if schema is None or spell is None or any(argument.is_out for argument in schema.arguments):
+        in_place = name not in TRANSLATORS and name.endswith("_")
+        translate = TRANSLATORS.get(name[:-1] if in_place else name)
+        if schema is None or translate is None or any(argument.is_out for argument in schema.arguments):
             raise Unsupported(f"NumPy has no counterpart of {name}; use another backend")
         given = named_arguments(node.target, node.args, node.kwargs)
-        arguments = {a.name: self._operand(given.get(a.name, a.default_value)) for a in schema.arguments}
+        arguments = {
+            argument.name: self._operand(given.get(argument.name, argument.default_value))
+            for argument in schema.arguments
+        }
         result = node.meta.get("val")
         if isinstance(result, torch.Tensor):
             array_type(result.dtype)
-        text = spell(arguments, result, in_place)
+        text = translate(arguments, result, in_place)
         if text is None:
             raise Unsupported(f"NumPy has no counterpart of {name} with these arguments; use another backend")
         self._mutates |= schema.is_mutable

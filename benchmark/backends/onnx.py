@@ -1,4 +1,4 @@
-"""ONNX Runtime on the CPU: `session.run` on NumPy arrays."""
+"""The `onnxruntime` backend: exports to ONNX, and times `session.run` on NumPy arrays, on the CPU."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from benchmark.backends.interface import (
     Lowered,
     LoweringRequest,
     as_array,
+    require_dense_inference,
     require_packages,
-    require_plain,
 )
 from benchmark.base.errors import Unsupported, one_line, unknown
 from benchmark.base.worker.torch_private import tree_tensors
@@ -28,12 +28,13 @@ _PACKAGES = ("onnxruntime", "onnx", "onnxscript")
 _LEVELS = {"off": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
 # Its threads spin between the nodes of a run, as usual, but rest once the run returns.
 _DEFAULTS = {"optimize": "all", "session.force_spinning_stop": 1}
-_ONLY_FATAL = 4
+_ONLY_FATAL = 4  # the level of logging that prints only fatal errors
 
 
 def backend(options: Mapping[str, Any]) -> Backend:
+    """Return the backend for these options: `dynamic`, `optimize`, and any dotted key of a session's configuration."""
     settings = _DEFAULTS | dict(options)
-    dynamic = compiled.take_dynamic(settings)
+    dynamic = compiled.pop_dynamic(settings)
     for key in settings:
         if key != "optimize" and "." not in key:
             raise unknown("ONNX Runtime option", key, ["dynamic", "optimize", "session.KEY"])
@@ -42,19 +43,20 @@ def backend(options: Mapping[str, Any]) -> Backend:
 
     def lower(request: LoweringRequest) -> Lowered:
         require_packages(_NAME, *_PACKAGES)
-        require_plain(_NAME, request)
+        require_dense_inference(_NAME, request)
         if request.device != "cpu":
             raise Unsupported(f"the {_NAME} backend runs only on the CPU; use --ctx cpu")
         if request.mutates:
             raise Unsupported("ONNX has no in-place operators; time the out-of-place form")
         for tensor in tree_tensors(request.examples[0]):
             as_array(_NAME, tensor)
-        return exporting.ahead_of_time(_NAME, request, lambda program: _build(program, settings), dynamic)
+        return exporting.lower_ahead_of_time(_NAME, request, lambda program: _build(program, settings), dynamic)
 
     return lower
 
 
 def _build(program: Any, settings: Mapping[str, Any]) -> Lowered:
+    """Convert an exported program to ONNX, or find that in the cache, and open a session on it."""
     import onnxruntime
 
     formats = {node.kwargs.get("memory_format") for node in program.graph.output_node().all_input_nodes}
@@ -67,7 +69,7 @@ def _build(program: Any, settings: Mapping[str, Any]) -> Lowered:
         try:
             converted = torch.onnx.export(program, input_names=names, dynamo=True, verbose=False)
         except Exception as error:
-            raise Unsupported(f"no ONNX form ({_root_cause(error)}); use another backend") from None
+            raise Unsupported(f"this cannot be converted to ONNX ({_root_cause(error)}); use another backend") from None
         assert converted is not None
         converted.save(path)
 
@@ -81,8 +83,8 @@ def _build(program: Any, settings: Mapping[str, Any]) -> Lowered:
     outputs = [item.name for item in session.get_outputs()]
 
     def convert(arguments: Arguments) -> Arguments:
-        tensors = zip(names, exporting.inputs_of(arguments), strict=True)
-        # It has no strides, and would copy such an input in every call.
+        tensors = zip(names, exporting.distinct_tensors(arguments), strict=True)
+        # ONNX Runtime has no strides, and would copy an input that is not contiguous in every call.
         return outputs, {name: as_array(_NAME, tensor.contiguous()) for name, tensor in tensors if name in used}
 
     if any(re.search("bfloat16|float8|complex", item.type) for item in session.get_outputs()):
@@ -92,6 +94,7 @@ def _build(program: Any, settings: Mapping[str, Any]) -> Lowered:
 
 
 def _session_options(settings: Mapping[str, Any]) -> Any:
+    """Return ONNX Runtime's `SessionOptions` for these settings, with as many threads as torch has."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -106,6 +109,7 @@ def _session_options(settings: Mapping[str, Any]) -> Any:
 
 
 def _root_cause(error: BaseException) -> str:
+    """Return the first line of an error's innermost cause, without colours and ONNX Runtime's prefixes."""
     while error.__cause__ is not None:
         error = error.__cause__
     text = re.sub(r"\x1b\[\d+m|\[ONNXRuntimeError\] : \d+ : |Load model from \S+ failed:", "", str(error))

@@ -1,4 +1,4 @@
-"""The compilers that Inductor and AOTInductor call."""
+"""Identifies the compilers that Inductor and AOTInductor call, and explains it when one is missing."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from benchmark.base.worker import torch_private
 from benchmark.kernels import _build
 
 
-def lacking(error: BaseException) -> Unsupported | None:
-    """The reason to skip, if Inductor failed for want of a compiler."""
+def missing_compiler(error: BaseException) -> Unsupported | None:
+    """Return the reason to skip a case if Inductor failed for want of a compiler or its headers, else None."""
     error = getattr(error, "inner_exception", error)
     kind = type(error).__name__
     if kind == "InvalidCxxCompiler":
@@ -30,7 +30,7 @@ def lacking(error: BaseException) -> Unsupported | None:
 
 
 def identity() -> tuple[Any, ...]:
-    """What decides whether compiled code suits this process."""
+    """Return what decides whether compiled code suits this process: its torch, Python, compiler and CPU."""
     compiler = shutil.which(os.environ.get("CXX", "g++"))
     program = compiler and (os.path.realpath(compiler), os.path.getmtime(compiler))
     return str(torch.__version__), torch.version.git_version, sys.prefix, program, _build._cpu()
@@ -38,11 +38,14 @@ def identity() -> tuple[Any, ...]:
 
 @functools.cache
 def remember_probes() -> None:
-    """Inductor tests each instruction set in a new Python, in every process. That takes seconds, so keep the passes."""
+    """Patch Inductor so that it remembers on disk which of its probes for instruction sets have passed.
+
+    It would otherwise try each instruction set in a new Python, in every process, which takes seconds.
+    """
     probe = torch_private.VecISA.check_build
 
     def check_build(self: Any, code: str) -> bool:
-        mark = store.place("probes", (identity(), self.build_arch_flags(), code), ".ok")
+        mark = store.path_for("probes", (identity(), self.build_arch_flags(), code), ".ok")
         if mark.exists():
             return True
         if passed := probe(self, code):

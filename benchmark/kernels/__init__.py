@@ -1,4 +1,4 @@
-"""Hand-written kernels, to set against the library's operators and generated code. Importing this builds nothing."""
+"""Hand-written kernels, to compare with torch's operators and generated code. Importing this builds nothing."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _KERNELS = {
 
 
 def load(name: str, device_type: str = "cpu", dtype: torch.dtype | str | None = None) -> Callable[..., torch.Tensor]:
-    """The fastest entry point of a kernel, built on first use. It also becomes `torch.ops.opperf.NAME`.
+    """Return the fastest entry point of a kernel, which is built on first use. It also becomes `torch.ops.opperf.NAME`.
 
     Raises `Unsupported` if the kernel cannot be built, or does not cover the device or the input's `dtype`.
     """

@@ -31,7 +31,7 @@ _CPU_FIELDS = {"vendor_id", "cpu family", "model", "flags", "features", "cpu imp
 
 
 def import_module() -> ModuleType:
-    """Loads the library, which registers the operators. A process may do so only once."""
+    """Load the library, which registers the operators, and return it as a module. A process may do so only once."""
     path = library()
     spec = importlib.util.spec_from_file_location(_MODULE, path)
     assert spec is not None
@@ -45,11 +45,11 @@ def import_module() -> ModuleType:
 
 
 def library() -> Path:
-    """The path of the library, built now unless it is in the cache."""
+    """Return the path of the compiled library, and build it first unless it is in the cache."""
     if sys.platform == "win32":
         raise Unsupported("the native kernels do not build on Windows; use WSL")
     compiler = _compiler()
-    folder = cache_folder() / "kernels" / _key(compiler)
+    folder = cache_folder() / "kernels" / _cache_key(compiler)
     target = folder / f"{_MODULE}.so"
     try:
         if not target.exists():
@@ -65,22 +65,22 @@ def library() -> Path:
 
 
 def _compiler() -> list[str]:
-    """$CXX, which may hold a launcher and flags, or else the first usual compiler on the PATH."""
+    """Return the compiler's command: $CXX, which may hold a launcher and flags, or else a usual one on the PATH."""
     if chosen := os.environ.get("CXX", "").strip():
         with contextlib.suppress(ValueError):  # unbalanced quotes
             name, *rest = shlex.split(chosen)
-            if found := shutil.which(name):
-                return [found, *rest]
+            if program := shutil.which(name):
+                return [program, *rest]
         raise Unsupported(f"CXX is {chosen!r}, which is not a program; unset it, or set it to g++ or clang++")
     for name in ("g++", "c++", "clang++"):
-        if found := shutil.which(name):
-            return [found]
+        if program := shutil.which(name):
+            return [program]
     raise Unsupported("the native kernels need a C++20 compiler; install g++ or clang++, or set CXX")
 
 
-def _key(compiler: list[str]) -> str:
-    """Everything that shapes the library. It starts no process, so that a cached build loads quickly."""
-    programs = [os.path.realpath(found) for word in compiler if (found := shutil.which(word))]
+def _cache_key(compiler: list[str]) -> str:
+    """Return a digest of all that shapes the library. It starts no process, so that a cached build loads quickly."""
+    programs = [os.path.realpath(program) for word in compiler if (program := shutil.which(word))]
     facts = (
         [(path.name, path.read_bytes()) for path in sorted(SOURCES.iterdir()) if path.suffix in (".h", ".cpp")],
         (str(torch.__version__), torch.version.git_version),
@@ -93,6 +93,7 @@ def _key(compiler: list[str]) -> str:
 
 
 def _cpu() -> list[str]:
+    """Return lines that identify the CPU and its features, which decide what `-march=native` produces."""
     lines = [platform.machine()]
     try:
         with open("/proc/cpuinfo") as file:
@@ -107,6 +108,7 @@ def _cpu() -> list[str]:
 
 
 def _flags() -> list[str]:
+    """Return the compiler's flags for this platform."""
     native = "-mcpu=native" if platform.machine().startswith(("arm64", "ppc")) else "-march=native"
     flags = ["-std=c++20", "-O2", native, "-ffp-contract=off", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden"]
     flags += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}", "-w"]
@@ -115,7 +117,10 @@ def _flags() -> list[str]:
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    """Saves duplicate builds. The system drops the lock when its holder dies, so it is never stale."""
+    """Hold a lock on a file within the block, so that several processes do not build the same library.
+
+    The system drops the lock when its holder dies, so it is never stale.
+    """
     import fcntl
 
     with path.open("a") as file:
@@ -125,6 +130,7 @@ def _locked(path: Path) -> Iterator[None]:
 
 
 def _compile(compiler: list[str], target: Path) -> None:
+    """Compile the sources into `target`, which appears whole or not at all. The output goes to build.log beside it."""
     python_headers = sysconfig.get_path("include")
     if not Path(python_headers, "Python.h").exists():
         raise Unsupported(f"the native kernels need Python.h in {python_headers}; install python3-dev or its like")

@@ -1,6 +1,7 @@
 """The functions that `load` returns. Importing this module builds the library and registers its operators.
 
-Each tries the direct binding, and leaves to `torch.ops` what that declines and what Dynamo has to trace.
+Each first tries a direct binding to C++, which saves the cost of the dispatcher. It calls the operator through
+`torch.ops` when the binding declines the arguments, or when Dynamo is tracing. `plain.py` says what each computes.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""signed_log1p on CUDA. Only the arithmetic is here: autograd and shapes are those of the C++ operator."""
+"""The Triton kernels for `signed_log1p` on CUDA. Autograd and shapes are those of the C++ operator."""
 
 # No `from __future__ import annotations`: Triton reads the kernels' annotations.
 import functools
@@ -7,13 +7,14 @@ import torch
 import triton
 import triton.language as tl
 
-# Elements a program. With Triton's four warps a thread moves 8, which is at least one 16-byte access in every dtype.
+# Elements per program. With Triton's four warps a thread moves 8, which is at least one 16-byte access in every dtype.
 _BLOCK = 1024
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
 @triton.jit
 def _load(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Load values, and widen 16-bit ones to float32."""
     value = tl.load(pointer, mask=mask, other=0.0)
     if value.dtype != tl.float64:
         value = value.to(tl.float32)
@@ -45,10 +46,12 @@ def _backward_kernel(
 
 
 def forward(x: torch.Tensor) -> torch.Tensor:
+    """Return sign(x) * log1p(|x|)."""
     return _launch(_forward_kernel, x)
 
 
 def backward(grad: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """Return the gradient of `forward`, which is grad / (1 + |x|), or 0 where x is 0."""
     if (grad.dtype, grad.device, grad.shape) != (x.dtype, x.device, x.shape):
         raise ValueError("signed_log1p_backward takes a gradient of the input's dtype, device and shape")
     return _launch(_backward_kernel, grad, x)
@@ -56,6 +59,7 @@ def backward(grad: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
 
 @functools.cache  # which also keeps the library, and so its registrations, alive
 def register() -> torch.library.Library:
+    """Register the kernels as the CUDA implementations of the `opperf` operators, once."""
     library = torch.library.Library("opperf", "FRAGMENT")
     library.impl("signed_log1p", forward, "CUDA")
     library.impl("signed_log1p_backward", backward, "CUDA")
@@ -63,7 +67,10 @@ def register() -> torch.library.Library:
 
 
 def _launch(kernel: triton.JITFunction, *inputs: torch.Tensor) -> torch.Tensor:
-    """Runs over the memory of a result laid out like the last input. Inputs laid out otherwise are copied first."""
+    """Run an element-wise kernel, and return its result, which is laid out like the last input.
+
+    The kernel walks through memory in order, so inputs that are laid out otherwise are copied first.
+    """
     x = inputs[-1]
     if x.dtype not in _DTYPES:
         raise NotImplementedError(f"signed_log1p takes float32, float64, float16 or bfloat16, not {x.dtype}")

@@ -14,11 +14,15 @@ _stand_ins: dict[str, Callable[..., torch.Tensor]] = {}
 
 
 def signed_log1p(x: torch.Tensor) -> torch.Tensor:
+    """Return sign(x) * log1p(|x|), in four separate operators."""
     return torch.sign(x) * torch.log1p(torch.abs(x))
 
 
 def stick(x: torch.Tensor) -> torch.Tensor:
-    """float32 [b, r, c] as float16 tiles: (b, r, c) goes to [b, c // 64, r // 32, r % 32, c % 64]; the rest is 0."""
+    """Convert float32 [batch, rows, cols] into float16 tiles of 32 rows and 64 columns, padded with zeros.
+
+    The element at (b, r, c) goes to [b, c // 64, r // 32, r % 32, c % 64].
+    """
     if x.dim() != 3 or x.dtype != torch.float32:
         raise ValueError(f"stick takes float32 [batch, rows, cols], not {x.dtype} {list(x.shape)}")
     if _stand_ins:
@@ -45,7 +49,7 @@ def stick(x: torch.Tensor) -> torch.Tensor:
 
 
 def unstick(y: torch.Tensor, rows: int, cols: int) -> torch.Tensor:
-    """The contiguous float32 [b, rows, cols] that `stick` laid out as `y`."""
+    """Undo `stick`: convert float16 tiles back into a contiguous float32 [batch, rows, cols]."""
     tiles = (_tiles(cols, TILE_COLS), _tiles(rows, TILE_ROWS), TILE_ROWS, TILE_COLS)
     if rows < 0 or cols < 0 or y.shape[1:] != tiles or y.dtype != torch.float16:
         raise ValueError(
@@ -65,9 +69,13 @@ def unstick(y: torch.Tensor, rows: int, cols: int) -> torch.Tensor:
 
 
 def _tiles(size: int, tile: int) -> int:
+    """Return how many tiles it takes to cover `size`."""
     return (size + tile - 1) // tile
 
 
 def _strips(x: torch.Tensor, count: int) -> torch.Tensor:
-    """[b, r, count * 64] viewed as [b, count, r, 64]. The tiles of a strip lie one after the other, so rows do too."""
+    """View [b, r, count * 64] as [b, count, r, 64]: strips of 64 columns.
+
+    The tiles of a strip lie one after the other in the result of `stick`, so its rows do too.
+    """
     return x.unflatten(2, (count, TILE_COLS)).transpose(1, 2)

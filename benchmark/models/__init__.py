@@ -1,1 +1,1 @@
-"""Whole models as cases, and their graphs without tensors."""
+"""Whole models as cases, and summaries of their graphs that need no torch."""

@@ -18,37 +18,49 @@ _FUNCTION = re.compile(r"(?!(?:aten|torch|Tensor|nn|F|linalg|fft|special|sparse|
 
 @dataclass(frozen=True)
 class ModelCase(Case):
+    """A model, with values for the variables of the function that builds it."""
+
     calls: tuple[Call, ...] = ()
     category: str | None = "model"
-    name: str = ""
-    fixed: tuple[tuple[str, Any], ...] = ()
-    rotated: tuple[tuple[str, tuple[Any, ...]], ...] = ()
+    name: str = ""  # mine.NAME, FILE.pt2 or hf:ORG/NAME
+    fixed: tuple[tuple[str, Any], ...] = ()  # variables with one value, from --sweep
+    rotated: tuple[tuple[str, tuple[Any, ...]], ...] = ()  # variables whose value changes with each call, from --rotate
 
     @property
     def turns(self) -> list[dict[str, Any]]:
-        """The variables of each call of the rotation."""
+        """The values of all variables, for each turn of the rotation."""
         return [dict(self.fixed) | turn for turn in combinations(dict(self.rotated))]
 
     @property
+    def _hub_folder(self) -> str | None:
+        """The path in a name such as hf:/data/bert or hf:~/bert. None for a name on the hub."""
+        source = self.name.removeprefix("hf:")
+        return source if not source or source.startswith(("/", "~")) else None
+
+    @property
     def short_name(self) -> str:
+        """The model's name, with any path in it made fit to publish."""
         if not self.name.startswith("hf:"):
             return publishing.public_path(self.name)
-        return f"hf:{publishing.public_path(self.name[3:])}" if self.name[3:4] in "/~" else self.name
+        return self.name if self._hub_folder is None else f"hf:{publishing.public_path(self._hub_folder)}"
 
     @property
     def word(self) -> str:
+        """The argument that names the model on the command line."""
         if not self.name.startswith("hf:"):
             return publishing.runnable_path(self.name)
-        return publishing.runnable_path(self.name[3:], "hf:") if self.name[3:4] in "/~" else self.name
+        return self.name if self._hub_folder is None else publishing.runnable_path(self._hub_folder, "hf:")
 
     @property
     def text(self) -> str:
+        """The label of its rows, such as "mine.net [batch=8, length=64|128]"."""
         settings = [f"{name}={value!r}" for name, value in self.fixed]
         settings += [f"{name}={'|'.join(map(repr, values))}" for name, values in self.rotated]
         return self.short_name + (f" [{', '.join(settings)}]" if settings else "")
 
     @property
     def flags(self) -> list[str]:
+        """The options that give the variables these values on the command line."""
         pairs = [("--sweep", f"{name}={value!r}") for name, value in self.fixed]
         pairs += [("--rotate", f"{name}={','.join(map(repr, values))}") for name, values in self.rotated]
         return [word for pair in pairs for word in pair]
@@ -56,10 +68,10 @@ class ModelCase(Case):
 
 @dataclass(frozen=True)
 class RewriteCase(ModelCase):
-    """A model's exported graph, or the operators in it that one pass touches, before or after rewriting."""
+    """A model's exported graph, or the operators in it that one rewrite pass touches, before or after rewriting."""
 
-    rewrites: tuple[str, ...] = ()
-    part: str | None = None  # the name of a pass; None: the whole model
+    rewrites: tuple[str, ...] = ()  # the names of the rewrite passes, in their order
+    part: str | None = None  # the name of one rewrite pass; None: the whole model
     is_rewritten: bool = False
 
     @property
@@ -68,7 +80,7 @@ class RewriteCase(ModelCase):
 
 
 class GivenModel(NamedTuple):
-    """As a Python program holds it."""
+    """A module or function and its arguments, as a Python program hands them to the API."""
 
     function: Any
     args: tuple[Any, ...]
@@ -76,11 +88,12 @@ class GivenModel(NamedTuple):
 
 
 def is_model(text: str) -> bool:
+    """Return whether an argument of the command line names a model, and not a call."""
     return text.startswith("hf:") or text.endswith(".pt2") or _FUNCTION.fullmatch(text) is not None
 
 
 def plain_values(variables: Variables) -> dict[str, list[Any]]:
-    """A model's function gets `bf16` as the text that was typed."""
+    """Return the variables with each symbol as its text, so that a model's function gets `bf16` as "bf16"."""
     return {
         name: [value.name if isinstance(value, Symbol) else value for value in values]
         for name, values in variables.items()
@@ -88,7 +101,7 @@ def plain_values(variables: Variables) -> dict[str, list[Any]]:
 
 
 def model_cases(names: Sequence[str], sweep: Variables, rotate: Variables, repeat: bool = True) -> list[ModelCase]:
-    """One case for each model and each combination of the swept values."""
+    """Return one case for each model and each combination of the swept values."""
     if both := [name for name in sweep if name in rotate]:
         raise UsageError(f"{both[0]!r} cannot be both swept and rotated")
     rotated = tuple((name, tuple(values)) for name, values in sorted(plain_values(rotate).items()))

@@ -1,4 +1,4 @@
-"""A range of a model's graph as the subject of a measurement."""
+"""A range of a model's graph as a case, for `opperf range` and `opperf minimize`."""
 
 from __future__ import annotations
 
@@ -10,13 +10,17 @@ from benchmark.models.graph_summary import Span
 
 # Stands for a graph that does next to nothing, whose time is what a call costs.
 EMPTY = Span(0, -1)
-# A range's passes: by itself, and in its place in the running model.
-ALONE, INSIDE = "alone", "inside"
+# A range is opened with one of these, where a call is opened as "forward" or "backward".
+ALONE = "alone"  # it is timed by itself
+INSIDE = "inside"  # it is timed in its place in the running model
 
 
 @dataclass(frozen=True)
 class Origin:
-    """What a graph is captured from. The first worker leaves it in `file`, if there is one, for the others."""
+    """The model and settings that a graph is captured from.
+
+    The first worker saves the graph in `file`, if that is given, so that the others need not export the model again.
+    """
 
     model: str
     variables: tuple[tuple[str, Any], ...]
@@ -28,6 +32,8 @@ class Origin:
 
 @dataclass(frozen=True, kw_only=True)
 class RangeCase(Case):
+    """Some consecutive nodes of a model's graph, which are measured as a module of their own."""
+
     origin: Origin
     span: Span
 

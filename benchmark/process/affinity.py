@@ -1,4 +1,4 @@
-"""Keeps the parent and a worker, which only ever run by turns, on one core.
+"""Keeps the parent and a worker, which never run at the same time, on one core.
 
 Otherwise each wakes the other on an idle core. That is often the other half of the same physical core, where a virtual
 machine goes on polling after the thread has gone to sleep, and the worker then seldom sees its full speed.
@@ -21,12 +21,16 @@ def _libc() -> ctypes.CDLL:
 
 
 def current_core() -> int | None:
+    """Return the number of the core that this thread runs on, or None where threads cannot be pinned."""
     return _libc().sched_getcpu() if CAN_PIN else None
 
 
 @contextlib.contextmanager
 def pinned(core: int | None) -> Iterator[None]:
-    """Only this thread, and only for waiting: a thread or process that it started would inherit the one core."""
+    """Keep this thread on one core within the block. None, or a core that it may not use, changes nothing.
+
+    Use it only around waiting: a thread or process that was started inside would inherit the one core.
+    """
     allowed = os.sched_getaffinity(0) if core is not None else set()
     if core is None or core not in allowed:
         yield

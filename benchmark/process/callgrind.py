@@ -1,4 +1,8 @@
-"""How valgrind's callgrind is started, and what its dumps say."""
+"""Starts valgrind's callgrind, and reads its dumps. It counts instructions where the hardware's counters cannot.
+
+A dump is text. `ob=` names a library and `fn=` a function, and each line that starts with a position gives a cost. The
+cost line after `calls=` belongs to the function that is called, and not to the caller.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,8 @@ from functools import cache
 from pathlib import Path
 
 FOLDER_VARIABLE = "OPPERF_CALLGRIND"  # tells a worker where its dumps appear
-_LONGEST_NAME = 110
+_LONGEST_NAME = 110  # characters of a function's name, so that it fits a table
+# The parts of a C++ name that are left out: its argument lists, and the namespaces that most functions share.
 _ARGUMENTS = re.compile(r"\([^()]*\)( const)?|::\{lambda#\d+\}")
 _NOISE = re.compile(r"^void |\b(?:at|native|c10|impl|detail|std|torch|AVX2|DEFAULT)::|(?<![\w>])::|::operator(?!\W*\w)")
 # What these do depends on all that the process has allocated before, and not on the call.
@@ -20,7 +25,10 @@ _ALLOCATOR = re.compile(
 
 
 def command(folder: str) -> list[str]:
-    """Goes before the interpreter. Until instrumentation is switched on, that runs ten times as fast."""
+    """Return the words that go before an interpreter's command, to run it under callgrind with dumps in `folder`.
+
+    Instrumentation starts switched off, which makes the import of torch ten times as fast.
+    """
     return [
         *("valgrind", "--tool=callgrind", "--quiet", "--instr-atstart=no", "--collect-atstart=no"),
         *("--compress-strings=no", "--separate-recs=1", "--read-inline-info=no", "--run-libc-freeres=no"),
@@ -31,11 +39,15 @@ def command(folder: str) -> list[str]:
 
 
 def switching_on(folder: str, pid: int) -> list[str]:
-    """The process has to keep running until this command ends, since it looks for requests as it goes."""
+    """Return the command that switches instrumentation on in a process that runs under callgrind.
+
+    The process has to keep running until this command ends, since it looks for such commands as it goes.
+    """
     return ["vgdb", f"--vgdb-prefix={folder}/vgdb", f"--pid={pid}", "--max-invoke-ms=0", "instrumentation", "on"]
 
 
 def take_dump(folder: str, pid: int) -> bytes:
+    """Read and delete the one dump that a process has written."""
     (path,) = Path(folder).glob(f"{pid}.*")
     dump = path.read_bytes()
     path.unlink()
@@ -43,13 +55,19 @@ def take_dump(folder: str, pid: int) -> bytes:
 
 
 def total_instructions(dump: bytes) -> int:
+    """Return the count on a dump's `totals:` line."""
     return int(dump[dump.rindex(b"totals:") :].split()[1])
 
 
 def own_counts(dump: bytes) -> Counter[str]:
-    """The instructions that each function executes itself, without the C allocator's. Too slow for under callgrind."""
+    """Return the instructions that each function executes itself, without those of the C allocator.
+
+    Call it in the parent: it is too slow to run under callgrind.
+    """
     counts: Counter[str] = Counter()
-    library, name, is_call = "", None, False
+    library = ""
+    name = None
+    is_call = False
     for line in filter(None, dump.decode(errors="replace").split("\n")):
         if line[0] in "0123456789+-*":
             if name and not is_call:
@@ -60,13 +78,13 @@ def own_counts(dump: bytes) -> Counter[str]:
         elif line.startswith("ob="):
             library = os.path.basename(line[3:].rstrip())
         elif line.startswith("fn="):
-            name = _name(library, line[3:].rstrip())
+            name = _short_name(library, line[3:].rstrip())
     return counts
 
 
 @cache
-def _name(library: str, function: str) -> str | None:
-    """Short, and the same in two builds. None for one that is left out."""
+def _short_name(library: str, function: str) -> str | None:
+    """Return a short name for a function, which is the same in two builds, or None for the C allocator's."""
     if library.startswith("libc.") and _ALLOCATOR.fullmatch(function):
         return None
     if function.startswith("0x"):

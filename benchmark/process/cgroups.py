@@ -1,4 +1,7 @@
-"""The limits that a container, Slurm or systemd puts on this process. One at any level above it holds too."""
+"""Reads the CPU and memory limits that a container, Slurm or systemd puts on this process through cgroups.
+
+Groups are nested, and a limit at any level above the process holds too, so the tightest one counts.
+"""
 
 from __future__ import annotations
 
@@ -8,24 +11,29 @@ from pathlib import Path
 
 from benchmark.base.files import system_text
 
-MEMBERSHIP, MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-_MEMORY_FILES = (  # of version 2 and of version 1
+MEMBERSHIP = Path("/proc/self/cgroup")  # lists the groups that this process is in
+MOUNT = Path("/sys/fs/cgroup")
+# For cgroups v2 and v1: the file of the limit, the file of the usage, and the key in memory.stat for unused cache.
+_MEMORY_FILES = (
     ("memory.max", "memory.current", "inactive_file"),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 )
 
 
 def _groups(controller: str) -> Iterator[Path]:
-    """A container may see only the last levels of the path that it is told, so some of these do not exist."""
+    """Yield the folder of this process's group for a controller, and those of all groups above it.
+
+    A container may see only the last levels of the path that it is told, so some of these do not exist.
+    """
     for line in system_text(MEMBERSHIP).splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             group = Path(path.lstrip("/"))
-            yield from (MOUNT / controllers / one for one in (group, *group.parents) if ".." not in one.parts)
+            yield from (MOUNT / controllers / level for level in (group, *group.parents) if ".." not in level.parts)
 
 
 def cpu_quota() -> float | None:
-    """In cores."""
+    """Return the tightest quota of CPU time, as a number of cores, or None if there is none."""
     quotas = []
     for group in _groups("cpu"):
         words = system_text(group / "cpu.max").split()
@@ -36,11 +44,11 @@ def cpu_quota() -> float | None:
 
 
 def free_bytes() -> int | None:
-    """Below the tightest limit. Cached files that are not in use count as free."""
-    found = []
+    """Return the memory left below the tightest limit, or None if there is none. Unused cached files count as free."""
+    margins = []
     for group in _groups("memory"):
         for limit_name, used_name, cached_name in _MEMORY_FILES:
             if (limit := system_text(group / limit_name).strip()).isdigit():
                 cached = re.search(rf"^{cached_name} (\d+)", system_text(group / "memory.stat"), re.MULTILINE)
-                found.append(int(limit) - int(system_text(group / used_name) or 0) + int(cached[1] if cached else 0))
-    return min(found, default=None)
+                margins.append(int(limit) - int(system_text(group / used_name) or 0) + int(cached[1] if cached else 0))
+    return min(margins, default=None)

@@ -12,6 +12,8 @@ _PROTOCOL = 5  # fixed, because the two ends may be different Pythons
 
 
 class Channel:
+    """One end of a connection that carries Python objects, each as its length and then its pickle."""
+
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
 
@@ -20,18 +22,22 @@ class Channel:
         self.socket.sendall(_LENGTH.pack(len(data)) + data)
 
     def receive(self) -> Any:
-        """Raises EOFError when the other end is gone, and TimeoutError after the socket's time-out."""
+        """Wait for the next message and return it.
+
+        Raises EOFError when the other end is gone, and TimeoutError after the socket's time-out.
+        """
         (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
         return pickle.loads(self._read(length))
 
     def _read(self, count: int) -> bytearray:
+        """Read exactly `count` bytes."""
         data = bytearray(count)
         rest = memoryview(data)
         while rest:
-            got = self.socket.recv_into(rest)
-            if not got:
+            received = self.socket.recv_into(rest)
+            if not received:
                 raise EOFError
-            rest = rest[got:]
+            rest = rest[received:]
         return data
 
     def close(self) -> None:

@@ -1,4 +1,7 @@
-"""How many cores other work leaves free. Two OpenMP threads that share one make a 40 µs call take 24 ms."""
+"""Finds how many cores other work leaves free.
+
+That matters because two OpenMP threads that share one core can make a 40 µs call take 24 ms.
+"""
 
 from __future__ import annotations
 
@@ -6,26 +9,31 @@ import os
 
 from benchmark.base.units import plural
 
-_LOOKS = (0.1, 0.5)  # seconds; the kernel counts in hundredths. A moment's work is given time to end.
-_NEARLY = 0.3  # of a core; daemons and our own idle processes take a little
+# How long the load is watched. The kernel counts in hundredths of a second. The second try lets brief work end.
+_WATCH_SECONDS = (0.1, 0.5)
+_TOLERATED_LOAD = 0.3  # as a share of one core; daemons and opperf's idle processes take a little
 
 
 class BusyMachineWarning(UserWarning):
     """Other work changed how, or whether, something was timed."""
 
 
-def fewer_threads(threads: int, usual: int) -> str:
-    return f"Other work holds some of the cores, so calls run on {plural(threads, 'thread')} and not on {usual}."
+def fewer_threads_warning(threads: int, usual: int) -> str:
+    """Return the warning that the default number of threads has been lowered."""
+    return (
+        f"Other work is using some of the cores, so calls run on {plural(threads, 'thread')} and not on {usual}."
+        " Stop that work to use them all."
+    )
 
 
 def free_cores(wanted: int) -> int:
-    """At most `wanted`. Call it while this program's own processes rest."""
+    """Return how many cores are idle, up to `wanted`. Call it while opperf's own processes rest."""
     import psutil
 
-    for seconds in _LOOKS:
+    for seconds in _WATCH_SECONDS:
         loads = psutil.cpu_percent(seconds, percpu=True)
-        ours = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(loads))
-        free = int(sum(1 - load / 100 for core, load in enumerate(loads) if core in ours) + _NEARLY)
-        if free >= min(wanted, len(ours)):
+        usable = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(loads))
+        free = int(sum(1 - load / 100 for core, load in enumerate(loads) if core in usable) + _TOLERATED_LOAD)
+        if free >= min(wanted, len(usable)):
             return wanted
     return free

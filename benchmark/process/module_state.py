@@ -1,5 +1,8 @@
 """Carries what a program has changed in its imported modules over to its workers, which import them afresh.
 
+Say that a program sets `config.BLOCK = 128`, and then times a function that reads `config.BLOCK`. A worker would import
+`config` and see the default. So the parent records the value (`capture`), and the worker sets it (`assign`).
+
 Code is followed from the functions and classes that are sent, through the names that it uses. Torch, NumPy, Triton and
 Python's own library are left as a worker imports them.
 """
@@ -7,9 +10,9 @@ Python's own library are left as a worker imports them.
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib
 import inspect
+import operator
 import pickle
 import sys
 import types
@@ -25,6 +28,8 @@ _MOST_ITEMS = 256  # of a container in an installed package; a larger one is a t
 
 
 class Assignment(NamedTuple):
+    """One attribute of a module or a class, with the value that a worker should give it."""
+
     module: str
     owner: str  # the qualified name of a class in it, or "" for the module itself
     name: str
@@ -33,23 +38,25 @@ class Assignment(NamedTuple):
 
 def capture(code: Iterable[Any], pickled: Callable[[Any], bytes]) -> list[Assignment]:
     """Return the values that these functions and classes read from modules and classes, where they can be pickled."""
-    found = []
+    assignments = []
     for owner, name, value in reads(code):
         module, qualname = (owner.__module__, owner.__qualname__) if isinstance(owner, type) else (owner.__name__, "")
         if module != "__main__" and "<locals>" not in qualname and _may_have_changed(module, name, value):
             with contextlib.suppress(ValueError):
-                found.append(Assignment(module, qualname, name, pickled(value)))
-    return found
+                assignments.append(Assignment(module, qualname, name, pickled(value)))
+    return assignments
 
 
 def assign(assignments: Iterable[Assignment]) -> None:
-    """Make those that change anything, so that an object such as a sentinel keeps its identity."""
+    """Make the assignments in a worker. An equal value is left alone, so that a sentinel keeps its identity."""
     for module, qualname, name, data in assignments:
         import cloudpickle  # another environment needs it only if objects are sent
 
         try:
-            owner = functools.reduce(getattr, filter(None, qualname.split(".")), importlib.import_module(module))
-        except (ImportError, AttributeError):  # it has travelled by value
+            owner = importlib.import_module(module)
+            if qualname:
+                owner = operator.attrgetter(qualname)(owner)
+        except (ImportError, AttributeError):  # the owner was pickled by value, with its state
             continue
         value = pickle.loads(data)
         with contextlib.suppress(Exception):
@@ -59,10 +66,12 @@ def assign(assignments: Iterable[Assignment]) -> None:
 
 
 def _is_followed(module: str | None) -> bool:
+    """Return whether a module's state is carried over: it is imported, and not of a package that is left alone."""
     return module in sys.modules and str(module).partition(".")[0] not in _LEFT_ALONE
 
 
 def _is_installed(module: str | None) -> bool:
+    """Return whether a module belongs to an installed package, and not to the user's own files."""
     return is_installed(Path(getattr(sys.modules.get(str(module)), "__file__", None) or ""))
 
 
@@ -76,50 +85,71 @@ def _names_in(code: types.CodeType) -> set[str]:
 
 
 def closure_values(function: types.FunctionType) -> Iterator[Any]:
+    """Yield the values that a function has captured from enclosing scopes."""
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # it is not yet assigned
             yield cell.cell_contents
 
 
 def reads(code: Iterable[Any]) -> Iterator[tuple[Any, str, Any]]:
-    """Yield each module or class, with the name and the value of an attribute that the code may read."""
-    pending, seen, read = list(code), set(), set()
+    """Yield (module or class, name, value) for each attribute that the code may read, also through what it calls."""
+    pending = list(code)
+    seen = set()
+    yielded = set()
     while pending:
-        one = pending.pop()
-        one = getattr(one, "__func__", one) if isinstance(one, staticmethod | classmethod | types.MethodType) else one
-        one = one if isinstance(one, type | types.FunctionType) else type(one)
-        if one in seen:
+        definition = _function_or_class(pending.pop())
+        if definition in seen:
             continue
-        seen.add(one)
-        if isinstance(one, type):
-            pending += one.__bases__ if _is_followed(one.__module__) else ()
-            places = [(one, name) for name in vars(one)] if _is_followed(one.__module__) else []
-        else:
-            pending += [vars(one)["__wrapped__"]] if "__wrapped__" in vars(one) else []
-            places = [*_places_of(one)]
-        for owner, name in places:
-            if (id(owner), name) not in read:
-                read.add((id(owner), name))
+        seen.add(definition)
+        attributes: list[tuple[Any, str]] = []
+        if not isinstance(definition, type):
+            if "__wrapped__" in vars(definition):
+                pending.append(vars(definition)["__wrapped__"])
+            attributes = list(_attributes_named_by(definition))
+        elif _is_followed(definition.__module__):
+            pending += definition.__bases__
+            attributes = [(definition, name) for name in vars(definition)]
+        for owner, name in attributes:
+            if (id(owner), name) not in yielded:
+                yielded.add((id(owner), name))
                 pending.append(vars(owner)[name])
                 yield owner, name, vars(owner)[name]
 
 
-def _places_of(function: types.FunctionType) -> Iterator[tuple[Any, str]]:
-    """A name in its code may be a global, or an attribute of any module that the code names."""
-    if not _is_followed(home := function.__globals__.get("__name__")) and home != "__main__":
+def _function_or_class(value: Any) -> type | types.FunctionType:
+    """Return what holds a value's code: a function or class itself, a method's function, or an object's class."""
+    if isinstance(value, staticmethod | classmethod | types.MethodType):
+        value = value.__func__
+    return value if isinstance(value, type | types.FunctionType) else type(value)
+
+
+def _attributes_named_by(function: types.FunctionType) -> Iterator[tuple[Any, str]]:
+    """Yield (module, name) for each attribute of a module that a function may read.
+
+    A name in its code may be one of its globals, or an attribute of any module that the code names.
+    """
+    home = function.__globals__.get("__name__")
+    if not _is_followed(home) and home != "__main__":
         return
     names = _names_in(function.__code__)
     named = [function.__globals__.get(name) for name in names] + [sys.modules.get(name) for name in names]
     named += closure_values(function)
     modules = [sys.modules[str(home)], *filter(inspect.ismodule, named)]
-    for module in modules:
-        for name in names & vars(module).keys() if _is_followed(module.__name__) or module is modules[0] else ():
+    for module in modules:  # the list grows, as in `package.module.NAME`
+        if not _is_followed(module.__name__) and module is not modules[0]:
+            continue
+        for name in names & vars(module).keys():
             value = vars(module)[name]
-            modules += [value] if inspect.ismodule(value) and value not in modules else []
+            if inspect.ismodule(value) and value not in modules:
+                modules.append(value)
             yield module, name
 
 
 def _may_have_changed(module: str, name: str, value: Any) -> bool:
+    """Return whether an attribute is worth sending, because a fresh import might give it another value.
+
+    A function or class under its own name is not. Of an installed package's data, only small plain values are.
+    """
     if name.startswith(("__", "_abc")) or inspect.ismodule(value) or inspect.isdatadescriptor(value):
         return False
     value = getattr(value, "__func__", value) if isinstance(value, staticmethod | classmethod) else value
@@ -134,6 +164,7 @@ def _may_have_changed(module: str, name: str, value: Any) -> bool:
 
 
 def _is_plain(value: Any) -> bool:
+    """Return whether a value is a scalar, or a small tuple, list or dict of plain values."""
     if type(value) in (tuple, list, dict):
         items = [*value.items()] if isinstance(value, dict) else value
         return len(items) <= _MOST_ITEMS and all(map(_is_plain, items))

@@ -1,4 +1,7 @@
-"""Worker processes, seen from the parent."""
+"""The parent's handles on its child processes, `Worker` and `ForkServer`, and how those are started.
+
+The children's side is `benchmark/worker/lifetime.py`.
+"""
 
 from __future__ import annotations
 
@@ -24,10 +27,11 @@ from benchmark.process.channel import Channel
 from benchmark.process.messages import Behaviour, Failure, Opened
 from benchmark.process.requests import Prepare, Reply, Request
 
-CAN_FORK = sys.platform == "linux"
-START_SECONDS = 900.0  # a loaded file may build an extension
+CAN_FORK = sys.platform == "linux"  # elsewhere each worker is a new interpreter
+START_SECONDS = 900.0  # the time-out for starting a worker, which is long because a loaded file may build an extension
 _BOOT = Path(__file__).parent.parent / "worker" / "boot.py"
-_LOG_TAIL_BYTES = 2000
+_LOG_TAIL_BYTES = 2000  # how much of a dead process's output is searched for its last line
+_TORCH_LOG_PREFIXES = ("USDT:", "STAGE:", "[W")  # lines of the profiler and of C++ warnings, which explain no crash
 
 
 class RequestFailed(Exception):
@@ -40,7 +44,7 @@ class RequestFailed(Exception):
 
 @dataclass
 class Slot:
-    """A subject that a worker holds, and the pass of it that is open."""
+    """The parent's record of one subject that a worker holds, and of the pass of it that is open."""
 
     number: int
     direction: str | None = None
@@ -49,23 +53,31 @@ class Slot:
 
 
 class Worker:
-    """A process in a group of its own, so that what it starts is paused and ended with it."""
+    """The parent's handle on one worker process.
 
-    device: str | None = None  # that it has started
+    The worker leads a process group of its own, so that whatever it starts is paused and ended with it.
+    """
+
+    device: str | None = None  # the device that it has initialized
 
     def __init__(self, pid: int, channel: Channel, log: IO[bytes], reap: Callable[[], int]) -> None:
-        self.pid, self._channel, self._log, self._reap = pid, channel, log, reap
-        self._core: int | None = None  # where it sleeps
+        """`log` receives the process's output, and `reap` waits for its end and returns its exit status."""
+        self.pid = pid
+        self._channel = channel
+        self._log = log
+        self._reap = reap
+        self._core: int | None = None  # the core on which it waits for the next request, if it is pinned
         self.alive = True
         self.is_answering = False  # it stays true if Ctrl-C has cut a request short
-        self.censor: Callable[[str], str] = str  # every reason for a failure goes through it
+        self.redact: Callable[[str], str] = str  # removes secrets from the reason for a failure
         self.slots: dict[Hashable, Slot] = {}
-        self.jobs: set[int] = set()  # the numbers of those that it has served
-        self._printed = 0  # bytes, before the case under way
+        self.jobs: set[int] = set()  # the numbers of the jobs that it has served
+        self._case_log_start = 0  # where in the log the output of the current case begins
 
     def request(self, request: Request[Reply], seconds: float, on_one_core: bool = False) -> Reply:
-        if isinstance(request, Prepare):  # what other cases have printed says nothing of this one's end
-            self._printed = os.fstat(self._log.fileno()).st_size
+        """Send a request and return its reply. Raises `RequestFailed`, and ends the worker if `seconds` run out."""
+        if isinstance(request, Prepare):  # what earlier cases have printed cannot explain a crash of this one
+            self._case_log_start = os.fstat(self._log.fileno()).st_size
         try:
             self._channel.socket.settimeout(max(seconds, 0.001))
             self.is_answering = True
@@ -75,23 +87,24 @@ class Worker:
             self.is_answering = False
         except TimeoutError:
             self.close()
-            raise RequestFailed(Failure(Status.TIMEOUT, "no answer in time", fatal=True)) from None
+            raise RequestFailed(Failure(Status.TIMEOUT, "the worker did not answer in time", fatal=True)) from None
         except (EOFError, ConnectionError):
-            words = self.censor(_last_words(self._log, self._printed))
-            raise RequestFailed(Failure(Status.CRASHED, _cause_of_death(self.close(), words), fatal=True)) from None
+            last_line = self.redact(_last_line(self._log, self._case_log_start))
+            raise RequestFailed(Failure(Status.CRASHED, _cause_of_death(self.close(), last_line), fatal=True)) from None
         if isinstance(reply, Failure):
             if reply.fatal:
                 self.close()
-            raise RequestFailed(reply._replace(reason=self.censor(reply.reason)))
+            raise RequestFailed(reply._replace(reason=self.redact(reply.reason)))
         return reply
 
     def signal(self, number: int) -> None:
+        """Send a signal to the worker and to all that it has started."""
         if self.alive:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, number)
 
     def close(self) -> int | None:
-        """Ends the process, and returns its exit status."""
+        """End the process, and return its exit status if that can be had."""
         if not self.alive:
             return None
         self.signal(signal.SIGKILL)
@@ -103,68 +116,92 @@ class Worker:
         return None
 
 
-def _last_words(log: IO[bytes], start: int = 0) -> str:
+def _last_line(log: IO[bytes], start: int = 0) -> str:
+    """Return the last telling line that a process has printed after the offset `start`, or an empty string."""
     log.seek(max(log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES, start))
     lines = log.read().decode(errors="replace").splitlines()
-    lines = [line for line in lines if line.strip() and not line.startswith(("USDT:", "STAGE:", "[W"))]
+    lines = [line for line in lines if line.strip() and not line.startswith(_TORCH_LOG_PREFIXES)]
     return one_line(lines[-1], 200) if lines else ""
 
 
-def _cause_of_death(status: int | None, last_words: str) -> str:
+def _cause_of_death(status: int | None, last_line: str) -> str:
+    """Say why a worker ended, from its exit status (negative for a signal) and the last line that it printed."""
     if status is None:
-        cause = "the worker was lost"
+        cause = "the worker ended, and its exit status is not known"
     elif status >= 0:
         cause = f"the worker exited with status {status}"
     else:
         name = signal.Signals(-status).name if -status in set(signal.Signals) else f"signal {-status}"
         hint = "perhaps out of memory" if name == "SIGKILL" else signal.strsignal(-status)
         cause = f"the worker was killed by {name} ({hint})"
-    return f"{cause}: {last_words}" if last_words else cause
+    return f"{cause}: {last_line}" if last_line else cause
 
 
 def interpreter(python: str | None) -> str:
-    """Takes a program or a virtual environment's folder. Links are not followed: that would leave the environment."""
+    """Return the absolute path of a Python, given as a program or a virtual environment's folder. None is this one.
+
+    Symbolic links are not followed, since that would leave the virtual environment.
+    """
     if python is None:
         return sys.executable
     path = os.path.expanduser(python)
-    found = shutil.which(os.path.join(path, "bin", "python") if os.path.isdir(path) else path)
-    if found is None:
+    program = shutil.which(os.path.join(path, "bin", "python") if os.path.isdir(path) else path)
+    if program is None:
         raise UsageError(f"python={python}: no such program or virtual environment")
-    return os.path.abspath(found)
+    return os.path.abspath(program)
 
 
-def libraries(preload: str | None) -> list[str]:
-    """Paths, or names for the dynamic loader to find, separated by colons."""
-    found = []
-    for name in () if preload is None else preload.split(":"):
+def preloaded_libraries(preload: str | None) -> list[str]:
+    """Split and check the `preload` option: paths, or names for the dynamic loader to find, separated by colons."""
+    if preload is None:
+        return []
+    libraries = []
+    for name in preload.split(":"):
         path = os.path.expanduser(name)
         if not name or "\0" in name:
             raise UsageError("preload takes a library's path or name, such as libjemalloc.so.2")
-        if os.sep in path and not os.path.isfile(path):
+        if os.path.isfile(path):
+            path = os.path.abspath(path)
+        elif os.sep in path:
             raise UsageError(f"cannot preload {name}: no such file")
-        found.append(os.path.abspath(path) if os.path.isfile(path) else path)
-        if " " in found[-1]:
-            raise UsageError(f"cannot preload {found[-1]}: the dynamic loader splits paths at spaces; link to it")
-    return found
+        if " " in path:
+            raise UsageError(
+                f"cannot preload {path}: the dynamic loader splits paths at spaces; link to it from a path without any"
+            )
+        libraries.append(path)
+    return libraries
 
 
-def _start(launch: Launch, role: str, dumps: str | None) -> tuple[subprocess.Popen[bytes], Channel, IO[bytes]]:
+def _environment_variables(launch: Launch) -> dict[str, str]:
+    """Return the environment of a launch's processes: this process's, with the launch's changes."""
     environment = {name: value for name, value in os.environ.items() if name not in launch.unset}
     environment.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # no pool of compilers beside the timing
-    if launch.python is not None:  # these could give the other Python our torch
+    if launch.python is not None:  # these could make the other Python import this one's torch
         for name in ("PYTHONPATH", "PYTHONHOME"):
             environment.pop(name, None)
     environment.update(launch.env)
     if launch.preload is not None:
         variable = "DYLD_INSERT_LIBRARIES" if sys.platform == "darwin" else "LD_PRELOAD"
-        environment[variable] = ":".join(filter(None, [*libraries(launch.preload), environment.get(variable)]))
-    ours, theirs = socket.socketpair()
+        libraries = preloaded_libraries(launch.preload)
+        if inherited := environment.get(variable):
+            libraries.append(inherited)
+        environment[variable] = ":".join(libraries)
+    return environment
+
+
+def _spawn(launch: Launch, role: str, dumps: str | None) -> tuple[subprocess.Popen[bytes], Channel, IO[bytes]]:
+    """Start a new interpreter as a "worker" or a "fork-server", and return it with its channel and its log.
+
+    With `dumps` it runs under callgrind, which writes to that folder.
+    """
+    environment = _environment_variables(launch)
+    parent_end, child_end = socket.socketpair()
     log = tempfile.TemporaryFile()  # noqa: SIM115
-    command = [interpreter(launch.python), "-P", str(_BOOT), role, str(theirs.fileno()), str(os.getpid())]
+    command = [interpreter(launch.python), "-P", str(_BOOT), role, str(child_end.fileno()), str(os.getpid())]
     if dumps is not None:
         command = [*callgrind.command(dumps), *command]
         environment |= {callgrind.FOLDER_VARIABLE: dumps, "PYTHONHASHSEED": "0"}
-    with theirs:
+    with child_end:
         try:
             process = subprocess.Popen(
                 command,
@@ -172,51 +209,55 @@ def _start(launch: Launch, role: str, dumps: str | None) -> tuple[subprocess.Pop
                 stdout=log,
                 stderr=log,
                 env=environment,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[child_end.fileno()],
                 start_new_session=True,
             )
         except OSError as error:
             raise UsageError(f"cannot start {command[0]}: {error.strerror}") from None
-    return process, Channel(ours), log
+    return process, Channel(parent_end), log
 
 
 class ForkServer:
-    """Gives fresh workers of one launch. It starts to import torch at once, without making its caller wait."""
+    """A process that imports torch once, and then forks fresh workers of one launch.
+
+    It starts to import at once, without making its caller wait. Where forking is unsafe there is no such process, and
+    each worker is a new interpreter.
+    """
 
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
-        self._begin()
+        self._start()
 
-    def _begin(self) -> None:
+    def _start(self) -> None:
         self._dumps = tempfile.mkdtemp(prefix="opperf-") if self._launch.in_callgrind else None
-        self._started = _start(self._launch, "fork-server", self._dumps) if CAN_FORK else None
+        self._started = _spawn(self._launch, "fork-server", self._dumps) if CAN_FORK else None
         self._has_forked = False
 
     def wait(self) -> None:
-        """Until it has imported torch."""
+        """Wait until the server has imported torch."""
         if self._started is not None and not self._has_forked:
             self.worker([]).close()
 
     def worker(self, modules: list[str]) -> Worker:
-        """`modules` are imported before the fork, once, so that no worker has to."""
+        """Return a fresh worker. The server first imports `modules`, once, so that no worker has to."""
         if self._started is None:
-            process, channel, log = _start(self._launch, "worker", self._dumps)
+            process, channel, log = _spawn(self._launch, "worker", self._dumps)
             return Worker(process.pid, channel, log, process.wait)
         _, server, server_log = self._started
-        ours, theirs = socket.socketpair()
+        parent_end, child_end = socket.socketpair()
         log = tempfile.TemporaryFile()  # noqa: SIM115
         try:
-            with theirs:
+            with child_end:
                 server.socket.settimeout(START_SECONDS)
                 server.send(("fork", modules))
-                socket.send_fds(server.socket, [b"."], [theirs.fileno(), log.fileno()])
+                socket.send_fds(server.socket, [b"."], [child_end.fileno(), log.fileno()])
                 pid = server.receive()
         except (EOFError, OSError):
-            words = _last_words(server_log) or "it said nothing"
+            last_line = _last_line(server_log) or "it ended without a message"
             self.close()
             if not self._has_forked:
-                raise UsageError(f"{interpreter(self._launch.python)} cannot run a worker: {words}") from None
-            self._begin()  # someone killed it
+                raise UsageError(f"{interpreter(self._launch.python)} cannot run a worker: {last_line}") from None
+            self._start()  # it worked before, so something has killed it
             return self.worker([])
         self._has_forked = True
 
@@ -224,9 +265,10 @@ class ForkServer:
             server.send(("reap", pid))
             return server.receive()
 
-        return Worker(pid, Channel(ours), log, reap)
+        return Worker(pid, Channel(parent_end), log, reap)
 
     def close(self) -> None:
+        """End the server, and delete callgrind's dumps."""
         if self._started is not None:
             process, channel, log = self._started
             process.kill()

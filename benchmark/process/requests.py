@@ -1,4 +1,20 @@
-"""What the parent can ask of a worker, for any command. Each request names the type of its reply."""
+"""The requests that the parent can send to a worker, for any command.
+
+A request is a dataclass that names the type of its reply: `Request[float]` is answered with a float, or with a
+`Failure`. `benchmark/worker/serve.py` maps each request to its handler.
+
+A worker keeps what it measures in numbered *slots*. Each holds one *subject*: a case whose inputs have been built. One
+round of a case typically sends:
+
+    Prepare(slot, case, ...)       build the inputs
+    OpenPass(slot, "forward")      compile if need be, and make the first call
+    TimeSlices([...])              time slices of calls, as often as needed
+    OpenPass(slot, "backward")     and the same for the other pass
+    Release()                      empty the slots
+
+Some requests wait until the core runs at full speed. That is when the reference workload, a fixed piece of Python
+(`measure/worker/reference.py`), takes at most `limit_us`.
+"""
 
 from __future__ import annotations
 
@@ -21,53 +37,61 @@ Reply = TypeVar("Reply")
 
 @dataclass_transform()
 class Request(Generic[Reply]):
+    """The base of all requests. Each subclass becomes a dataclass, and `Reply` is the type of its reply."""
+
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         dataclass(cls)
 
     @classmethod
-    def handled_by(cls, answer: Callable[[Self], Reply]) -> dict[type, Callable[[Any], Any]]:
-        """An entry for a worker's table of answers, made here so that its types are checked."""
-        return {cls: answer}
+    def handled_by(cls, handler: Callable[[Self], Reply]) -> dict[type, Callable[[Any], Any]]:
+        """Return an entry for a worker's table of handlers. Making it here lets mypy check the handler's types."""
+        return {cls: handler}
 
 
 # Starting
 
 
 class Load(Request[None]):
-    sources: Sequence[str]
+    """Load the user's code and objects. This is the first request to every worker."""
+
+    sources: Sequence[str]  # the files, libraries and modules of --load
     objects: messages.UserObjects
     preloaded: Sequence[str]  # libraries that must be in the process
     folder: str  # to work in; the parent's may have changed since the fork server started
-    tree: SourceTree | None = None
+    tree: SourceTree | None = None  # the version of the user's project to import, in place of the installed one
 
 
 class ListSources(Request[messages.Sources]):
-    """The files that the user's code has imported since this worker was last asked."""
+    """List the files that the user's code has imported since this request was last sent."""
 
 
 class StartTests(Request[None]):
-    """Starts a session of pytest, which lasts until `EndTests`."""
+    """Start a pytest session on the given paths. It lasts until `EndTests`."""
 
     paths: Sequence[str]
-    checkout: str | None = None  # the root of the one that the worker is in
+    checkout: str | None = None  # the root of the git checkout that the worker works in, if any
 
 
 class EndTests(Request[None]):
-    """Lets the session's fixtures clean up."""
+    """End the pytest session, which lets its fixtures clean up."""
 
 
 class ResolveSettings(Request[messages.ResolvedSettings]):
+    """Check settings against the worker's machine, and fill in their defaults: the device and the number of threads."""
+
     settings: Settings
 
 
 class ApplySettings(Request[None]):
+    """Put the process into the state that resolved settings describe. It is sent once, before the first case."""
+
     settings: Settings
-    leaves_heap_alone: bool = False
+    leaves_heap_alone: bool = False  # do not steer glibc's heap; see `process/worker/heap.py`
 
 
 class WarmUpDevice(Request[None]):
-    """Keeps an accelerator busy, so that it leaves the low clock at which it idles."""
+    """Keep an accelerator busy for some seconds, so that it leaves the low clock at which it idles."""
 
     device: str
     seconds: float
@@ -77,181 +101,233 @@ class WarmUpDevice(Request[None]):
 
 
 class SelectCases(Request[list[Case]]):
+    """List the catalogue's cases for a selection and a dtype."""
+
     selection: messages.Selection
     dtype: str
 
 
 class IdentifyCases(Request[list[Case]]):
+    """Check the user's cases, and fill in their operators and categories. Only those in the selection are returned."""
+
     cases: Sequence[Case]
     selection: messages.Selection = messages.Selection()
 
 
 class FindUnknown(Request[list[str | None]]):
-    """Asks which cases this side's code lacks. The reply has the reason for each, or None if it has the case."""
+    """Find the cases that this side's code lacks. The reply has the reason for each case, or None if it is known."""
 
     cases: Sequence[Case]
 
 
 class ListTests(Request[list[Case]]):
-    pass
+    """List the benchmarks that the running pytest session has collected."""
 
 
 class FindDomains(Request[list[list[list[Values | None]]]]):
+    """Find the values that operators need in their inputs, such as positive ones for `log`.
+
+    The reply is indexed by case, call of the rotation, and input. None means that the operators do not restrict it.
+    """
+
     cases: Sequence[Case]
 
 
 class ListRules(Request[list[dict[str, Any]]]):
+    """Describe the selected operators of the catalogue, as rows for `opperf list`."""
+
     selection: messages.Selection
 
 
 class ListUncovered(Request[tuple[list[dict[str, str]], dict[str, Any]]]):
-    """Rows and counts."""
+    """Compare the catalogue with the installed torch. The reply is a row for each gap, and the overall counts."""
 
 
-# Measuring. A slot holds one side's subject.
+# Measuring
 
 
 class Prepare(Request[None]):
+    """Build a case's inputs, and keep the resulting subject in a slot."""
+
     slot: int
     case: Case
     settings: Settings
     seed: int
-    facts: messages.CaseFacts | None
+    facts: messages.CaseFacts | None  # from an earlier worker, if one has had this case
     is_private: bool = False  # its inputs' values will change, so it shares none with an earlier job
 
 
 class OpenPass(Request[messages.Opened | None]):
-    """Makes a pass ready and runs it once. None: the subject has no such pass."""
+    """Make a pass ready for timing, and run it once. The reply is None if the subject has no such pass.
+
+    Later requests for the slot apply to this *open* pass.
+    """
 
     slot: int
-    direction: str
+    direction: str  # "forward" or "backward"
 
 
 class ExaminePass(Request[messages.Behaviour]):
-    """Finds how the open pass uses the heap, and whether its time depends on its values."""
+    """Find how the open pass uses the heap, and whether its time depends on the values of its inputs."""
 
     slot: int
-    tries_values: bool
+    tries_values: bool  # false: skip the test of values
 
 
 class AdaptPass(Request[None]):
-    """Sets the open pass up for what `ExaminePass` has found, in this worker or an earlier one."""
+    """Set the open pass up for what `ExaminePass` has found, in this worker or an earlier one."""
 
     slot: int
-    maps_blocks: bool
-    value_sets: int
-    weight_sets: int = 1  # copies of its weights, which it takes in turn
+    maps_blocks: bool  # as in `HeapUse`
+    value_sets: int  # how many sets of input values to rotate through
+    weight_sets: int = 1  # how many copies of its weights to rotate through
 
 
 class ReplayStep(Request[list[messages.Replayed]]):
-    """Takes open passes in turn, as the operators of one model's step."""
+    """Time several open passes one after the other, in the order in which a model's step calls them.
+
+    Each call then finds the caches much as it would in the model. The reply has one entry for each slot.
+    """
 
     slots: Sequence[int]
-    order: Sequence[int]  # the calls of a step, each by its place among `slots`
-    seconds: float  # of whole steps beside which the reference workload takes at most `limit_us`
+    order: Sequence[int]  # the calls of one step, each as an index into `slots`
+    seconds: float  # how much time to collect, in whole steps that ran at full speed
     limit_us: float
-    patience: float  # seconds, for such steps
+    patience: float  # how many seconds to wait for such steps
 
 
 class TimePageFault(Request[float]):
-    """The cost of one page fault in microseconds, at moments when the reference workload takes at most `limit_us`."""
+    """Measure the cost of one page fault in microseconds, while the core runs at full speed."""
 
     limit_us: float
 
 
 class TimeSlices(Request[list[messages.Timing]]):
+    """Time the given slices one after the other. The reply has one `Timing` for each."""
+
     slices: Sequence[messages.SliceOrder]
 
 
 class TimeSingly(Request[messages.SingleTimes]):
+    """Time each of some calls of the open pass by itself, which shows their spread."""
+
     slot: int
     calls: int
-    untimed: int = 0
+    untimed: int = 0  # warm-up calls, made first
 
 
 class TimeCpu(Request[tuple[float, float]]):
-    """The time that the process's threads spend on cores during these calls, and the clock's, in microseconds."""
+    """Measure the CPU time of some calls, over all threads. The reply is that and the wall time, in microseconds.
+
+    The wall time is 0 if other work kept the threads waiting for a core.
+    """
 
     slot: int
     calls: int
 
 
 class HoldPass(Request[int | None]):
-    """Keeps the open pass for as long as the worker lives, under the number of the reply. None: there is no room."""
+    """Keep the open pass alive after its slot is released, so that it can be visited for as long as the worker lives.
+
+    The reply is the number by which `Visit` names it, or None if there is no memory to spare.
+    """
 
     slot: int
     made_bytes: int  # what it holds beyond its arguments, roughly
 
 
 class Visit(Request[messages.Timing | None]):
-    """The quickest of a few slices, once the reference workload takes at most `limit_us`. None: it did not in time."""
+    """Wait until the core runs at full speed, time a few short slices, and return the quickest.
+
+    The reply is None if the core did not reach full speed in time.
+    """
 
     number: int  # of a slot, or of a held pass
-    is_held: bool
-    calls: int  # in a slice
+    is_held: bool  # `number` came from `HoldPass`
+    calls: int  # in each slice
     limit_us: float
-    patience: float  # seconds
-    insist: bool  # after that, visit in any case
+    patience: float  # how many seconds to wait for full speed
+    insist: bool  # after that wait, time the slices at whatever speed
 
 
 class Profile(Request[messages.Profiled]):
+    """Run some calls of the open pass under torch's profiler, and return its events."""
+
     slot: int
     calls: int
 
 
 class CountDetails(Request[messages.MemoryAndWorkCounts]):
+    """Count the memory that one call of the open pass allocates, and the bytes and FLOPs of its work."""
+
     slot: int
 
 
 class CountInstructions(Request[messages.InstructionCounts]):
+    """Count the CPU instructions that the open pass executes, with hardware counters or callgrind."""
+
     slot: int
 
 
 class ChangeValues(Request[list[messages.Reaction | None]]):
-    """Writes new values into the open passes' inputs, the same in any worker. None: a side has nothing to show."""
+    """Write new values into the inputs of the open passes, and report how each pass reacts.
+
+    This exposes code that only seems fast because it returns a remembered result. The values are the same in any
+    worker. An entry of the reply is None if there was nothing to observe for that slot.
+    """
 
     slots: Sequence[int]
-    variant: int
+    variant: int  # chooses the new values
     fixed: tuple[int, ...]  # inputs that some side cannot draw again
 
 
 class PackOutputs(Request[bytes]):
+    """Serialize the outputs of the open pass, for `CompareOutputs` in another worker."""
+
     slot: int
 
 
 class CompareOutputs(Request[messages.Difference]):
-    """Judges another side's outputs. It goes to the worker of the side that counts as right."""
+    """Judge another side's outputs against those of `slot`. It goes to the worker of the side that counts as right."""
 
     slot: int
     actual: int | bytes  # another slot, or the packed outputs of another process
     agreement: messages.Agreement
-    any_dtype: bool
+    any_dtype: bool  # the two sides' outputs may differ in dtype
     rounding: tuple[str, ...] = ()  # dtypes that a side computes in, whichever its results have
 
 
 class IsRepeatable(Request[bool]):
-    """Whether two calls give the same outputs."""
+    """Find whether two calls of the open pass give the same outputs."""
 
     slot: int
 
 
 class CheckAccuracy(Request[messages.Difference]):
-    """Against float64."""
+    """Compare the outputs of the open pass with those of the same call in float64."""
 
     slot: int
 
 
 class ListFlags(Request[list[Flag]]):
+    """List the flags that the subject has gathered so far, such as a graph break."""
+
     slot: int
 
 
 class Release(Request[list[str]]):
-    """Ends a round. The reply is the modules that were imported on demand since the last one."""
+    """End a round, and free its subjects unless `keep_slots` is set.
+
+    The reply lists the modules that were imported on demand since the last `Release`. The fork server then imports
+    them, so that later workers need not.
+    """
 
     keep_slots: bool = False
 
 
 class MeasurePeak(Request[float]):
+    """Measure one of the device's limits, such as its memory bandwidth or its rate of matrix products."""
+
     settings: Settings
     peak: Peak
     may_profile: bool = True
@@ -261,22 +337,30 @@ class MeasurePeak(Request[float]):
 
 
 class ProfileModel(Request[messages.ModelProfile]):
+    """Run a model's steps under the profiler, and record which operators they call."""
+
     case: ModelCase
     settings: Settings
     sampling: messages.ProfileOptions
 
 
 class CountRewrites(Request[dict[str, dict[str, int]]]):
+    """Apply rewrite passes to a model's graph. The reply counts, for each pass, the changes of each kind."""
+
     case: RewriteCase
     settings: Settings
     seed: int
 
 
 class ListNodes(Request[list[NodeSummary]]):
+    """Export a model, and describe each node of its graph."""
+
     origin: Origin
 
 
 class SaveRange(Request[None]):
+    """Save a range of a model's graph to a .pt2 file, as an exported program of its own."""
+
     origin: Origin
     span: Span
     path: str

@@ -10,6 +10,7 @@ import sys
 
 
 def _import_package() -> None:
+    """Import the `benchmark` package from the folder that holds this file."""
     folder = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
     spec = importlib.util.spec_from_file_location(
         "benchmark", os.path.join(folder, "__init__.py"), submodule_search_locations=[folder]

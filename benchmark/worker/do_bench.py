@@ -1,4 +1,4 @@
-"""`do_bench`: Triton's function of that name, on any device."""
+"""`benchmark.do_bench`, which works like `triton.testing.do_bench`, but on any device."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _SUMMARIES: dict[str, Callable[[list[float]], Any]] = {
     "median": statistics.median,
     "all": list,
 }
-_MOST_CALLS_AT_ONCE = 2000
+_MOST_CALLS_AT_ONCE = 2000  # between two checks of the time that is left
 
 
 @with_room_for_frames
@@ -61,12 +61,12 @@ def do_bench(
     fn()  # it may compile, and be the first to use its device
     workload = Workload(fn, calling(fn, 0), [()], _device_in_use(), restore=drop_gradients if leaves else None)
     time_calls = _timer_for(workload)
-    _times_for(warmup, time_calls)
-    times_ms = [time_us / 1000 for time_us in _times_for(rep, time_calls)]
+    _time_calls_for(warmup, time_calls)
+    times_ms = [time_us / 1000 for time_us in _time_calls_for(rep, time_calls)]
     if quantiles is None:
         return summary(times_ms)
-    found = [percentile(times_ms, 100 * quantile) for quantile in quantiles]
-    return found[0] if len(found) == 1 else found
+    values_ms = [percentile(times_ms, 100 * quantile) for quantile in quantiles]
+    return values_ms[0] if len(values_ms) == 1 else values_ms
 
 
 def _device_in_use() -> Device:
@@ -78,7 +78,7 @@ def _device_in_use() -> Device:
 
 
 def _timer_for(workload: Workload) -> Callable[[int], list[float]]:
-    """Return what makes some calls, and gives the microseconds of each."""
+    """Return a function that makes a given number of calls, and returns the microseconds of each."""
     device = workload.device
     if isinstance(device, Accelerator) and device.event() is not None:
         if device_timer.launches_work(workload):
@@ -87,9 +87,10 @@ def _timer_for(workload: Workload) -> Callable[[int], list[float]]:
     return lambda calls: workload.time_singly(calls).times_us
 
 
-def _times_for(milliseconds: float, time_calls: Callable[[int], list[float]]) -> list[float]:
-    """Time calls until so long has passed, and at least one."""
-    start, times_us = time.perf_counter(), time_calls(1)
+def _time_calls_for(milliseconds: float, time_calls: Callable[[int], list[float]]) -> list[float]:
+    """Time calls until `milliseconds` have passed, at least one, and return the microseconds of each."""
+    start = time.perf_counter()
+    times_us = time_calls(1)
     while (left := milliseconds / 1000 - (spent := time.perf_counter() - start)) > 0:
         fitting = int(left / spent * len(times_us)) + 1
         times_us += time_calls(min(fitting, 4 * len(times_us), _MOST_CALLS_AT_ONCE))

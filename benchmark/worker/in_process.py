@@ -31,21 +31,31 @@ from benchmark.worker import serve
 
 
 @cache
-def _settled(settings: Settings) -> ResolvedSettings:
-    """Describing a machine takes milliseconds, or with a GPU a tenth of a second."""
-    return serve.settle(requests.ResolveSettings(settings))
+def _resolve_once(settings: Settings) -> ResolvedSettings:
+    """Resolve settings, and cache that: describing a machine takes milliseconds, or 0.1 s with a GPU."""
+    return serve.resolve_settings(requests.ResolveSettings(settings))
 
 
 class CallersProcess:
+    """The `Host` of a `LocalPool`.
+
+    `rules` and `tensors` are the caller's functions and tensors, by the names that its cases use. `others` are further
+    objects, such as modules, whose tensors have to be restored too.
+    """
+
     def __init__(self, rules: Mapping[str, Rule], tensors: Mapping[str, Tensor], others: Sequence[Any]) -> None:
-        self._rules, self._tensors, self._others = rules, tensors, others
+        self._rules = rules
+        self._tensors = tensors
+        self._others = others
         self._entered: Settings | None = None  # whose threads and switches are in force
         self._stack = contextlib.ExitStack()
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
+        """Make the caller's objects known to cases, and afterwards restore them and torch's global state."""
         serve.warm_imports()
-        self._threads, self._switches = torch.get_num_threads(), switches.snapshot()
+        self._threads = torch.get_num_threads()
+        self._switches = switches.snapshot()
         with self._stack as stack:
             stack.callback(self._leave_settings)
             stack.callback(torch.set_rng_state, torch.get_rng_state())
@@ -53,10 +63,10 @@ class CallersProcess:
             stack.enter_context(torch.enable_grad())
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             stack.enter_context(process_state.left_to_users_code())
-            lent = {name: BorrowedTensor(tensor) for name, tensor in self._tensors.items()}
-            for tensor in (*lent.values(), *map(BorrowedTensor, tensors_held_by(self._others))):
+            borrowed_tensors = {name: BorrowedTensor(tensor) for name, tensor in self._tensors.items()}
+            for tensor in (*borrowed_tensors.values(), *map(BorrowedTensor, tensors_held_by(self._others))):
                 stack.callback(tensor.give_back)
-            stack.enter_context(patch.dict(loading.TENSORS, lent))
+            stack.enter_context(patch.dict(loading.TENSORS, borrowed_tensors))
             stack.callback(_forget_rules, self._rules)
             USER_RULES.update(self._rules)
             for forget in (prepared.stop_sharing, set_up.forget_modules):  # they know objects by names that recur
@@ -65,31 +75,34 @@ class CallersProcess:
             yield
 
     def worker(self, load: tuple[str, ...], settings: Settings | None) -> Callable[[requests.Request[Any]], Any]:
+        """Load the given sources, and return a function that answers requests under these settings."""
         for source in load:
             loading.load(source)
         slots = serve.Slots()
-        table = serve.answers(slots) | {
-            **requests.ResolveSettings.handled_by(lambda ask: self._settle(ask.settings)),
-            **requests.Release.handled_by(lambda ask: slots.release_gently(ask.keep_slots)),
+        table = serve.handlers(slots) | {
+            **requests.ResolveSettings.handled_by(lambda request: self._resolve_settings(request.settings)),
+            **requests.Release.handled_by(lambda request: slots.release_subjects_only(request.keep_slots)),
         }
 
         @with_room_for_frames
         def answer(request: requests.Request[Any]) -> Any:
-            self._enter(settings)
+            self._enter_settings(settings)
             return slots.answer(table, request, (Exception, SystemExit))
 
         return answer
 
-    def _settle(self, settings: Settings) -> ResolvedSettings:
+    def _resolve_settings(self, settings: Settings) -> ResolvedSettings:
+        """Resolve settings with the caller's threads as the default, and refuse those that could not be undone."""
         if settings.allocator != "system" or settings.flush_denormal:
             name = "flush_denormal" if settings.flush_denormal else "allocator"
-            raise UsageError(f"{name} cannot be taken back in this process; leave it out, or isolate=False")
-        settled = _settled(replace(settings, threads=settings.threads or self._threads))
+            raise UsageError(f"{name} cannot be taken back in your own process; leave out either it or isolate=False")
+        resolved = _resolve_once(replace(settings, threads=settings.threads or self._threads))
         self._leave_settings()
-        self._stack.enter_context(device_for(str(settled.settings.device)).borrowed())
-        return settled
+        self._stack.enter_context(device_for(str(resolved.settings.device)).borrowed())
+        return resolved
 
-    def _enter(self, settings: Settings | None) -> None:
+    def _enter_settings(self, settings: Settings | None) -> None:
+        """Switch to these settings' threads, switches and device, unless they are in force already."""
         if settings is not None and settings != self._entered:
             self._leave_settings()
             self._set_threads(settings.threads or self._threads)
@@ -99,6 +112,7 @@ class CallersProcess:
             self._entered = settings
 
     def _leave_settings(self) -> None:
+        """Switch back to the caller's own threads and switches."""
         self._entered = None
         self._set_threads(self._threads)
         switches.forget()

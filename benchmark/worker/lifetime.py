@@ -22,10 +22,11 @@ from pathlib import Path
 
 from benchmark.process.channel import Channel
 
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG = 1  # from linux/prctl.h: get a signal when the parent ends
 
 
 def main(role: str, descriptor: int, parent: int) -> None:
+    """Import torch, and then serve as a "fork-server" or a "worker" on the socket with this descriptor."""
     _die_with(parent)
     channel = Channel(socket.socket(fileno=descriptor))
     gc.disable()  # a tenth of torch's import time is spent collecting nothing
@@ -35,11 +36,11 @@ def main(role: str, descriptor: int, parent: int) -> None:
     if role == "fork-server":
         _serve_forks(channel)
     else:
-        _work(channel)
+        _run_worker(channel)
 
 
 def _die_with(parent: int) -> None:
-    """Ends this process when its parent ends, even by kill -9 and in the middle of a hung operator."""
+    """End this process when its parent ends, even by kill -9 and in the middle of a hung operator."""
 
     def watch() -> None:
         while os.getppid() == parent:
@@ -54,7 +55,8 @@ def _die_with(parent: int) -> None:
         threading.Thread(target=watch, daemon=True).start()
 
 
-def _work(channel: Channel) -> None:
+def _run_worker(channel: Channel) -> None:
+    """Serve requests until the parent is done, and then exit. This never returns."""
     from benchmark.worker import serve
 
     faulthandler.disable()
@@ -62,7 +64,7 @@ def _work(channel: Channel) -> None:
     os.register_at_fork(after_in_child=channel.close)  # or a case's child would hide this process's end
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     with contextlib.suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("1000")  # short of memory, the kernel ends us, not the run
+        Path("/proc/self/oom_score_adj").write_text("1000")  # short of memory, the kernel ends this, not the run
     gc.freeze()
     gc.enable()
     try:
@@ -74,6 +76,7 @@ def _work(channel: Channel) -> None:
 
 
 def _serve_forks(channel: Channel) -> None:
+    """Serve as a fork server: answer ("fork", modules) with a new worker's pid, and ("reap", pid) with its status."""
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             request, argument = channel.receive()
@@ -84,7 +87,10 @@ def _serve_forks(channel: Channel) -> None:
 
 
 def _fork(channel: Channel, modules: list[str]) -> int:
-    """`modules` are parts of torch that earlier workers imported on demand."""
+    """Fork a worker, and return its pid. Its socket and its log arrive over the channel as file descriptors.
+
+    `modules` are imported first. They are parts of torch that earlier workers imported on demand.
+    """
     connection, log = socket.recv_fds(channel.socket, 1, 2)[1]
     for module in modules:
         with contextlib.suppress(Exception):
@@ -97,7 +103,7 @@ def _fork(channel: Channel, modules: list[str]) -> int:
         channel.close()
         os.dup2(log, 1)
         os.dup2(log, 2)
-        _work(Channel(socket.socket(fileno=connection)))
+        _run_worker(Channel(socket.socket(fileno=connection)))
     with contextlib.suppress(OSError):
         os.setpgid(child, child)  # here too, so that the group exists before the parent can signal it
     os.close(connection)

@@ -1,4 +1,8 @@
-"""Times a case with pytest-benchmark's fixture, in pytest's own process."""
+"""Times a case with pytest-benchmark's fixture, in pytest's own process.
+
+opperf builds the inputs and the call, and pytest-benchmark does the timing. A *round* here is pytest-benchmark's: one
+or more calls that it times as a whole.
+"""
 
 from __future__ import annotations
 
@@ -28,34 +32,38 @@ from benchmark.measure import stretches
 from benchmark.measure.worker import behaviour, pytest_session
 from benchmark.measure.worker.subjects.call import CallSubject
 from benchmark.measure.worker.timer import Workload, waiting_from_now
-from benchmark.process.cores import BusyMachineWarning, fewer_threads, free_cores
+from benchmark.process.cores import BusyMachineWarning, fewer_threads_warning, free_cores
 from benchmark.process.worker import loading
 from benchmark.process.worker.devices import choose_device
 from benchmark.process.worker.failures import classify
 from benchmark.rules.user_rules import USER_RULES
 
-_OPTIONS = ("ctx", "dtype", "threads")
-_KEYWORDS = dict.fromkeys([*_OPTIONS, "device", *(name for name, one in SETTINGS.items() if not one.of_process)])
+_OPTIONS = ("ctx", "dtype", "threads")  # pytest's command line has each as --opperf-NAME
+# The settings that `benchmark_op` takes. The others need a process of their own.
+_KEYWORDS = dict.fromkeys(
+    [*_OPTIONS, "device", *(name for name, setting in SETTINGS.items() if not setting.of_process)]
+)
 
 
-def settings_of(config: pytest.Config, given: Mapping[str, Any]) -> list[Settings]:
-    """Every combination of the command line's settings, over which `given` takes precedence."""
+def settings_combinations(config: pytest.Config, given: Mapping[str, Any]) -> list[Settings]:
+    """Return every combination of the settings on pytest's command line, over which `given` takes precedence."""
     if wrong := [key for key in given if key not in _KEYWORDS]:
         raise UsageError(
             f"{wrong[0]} is not one of {', '.join(_KEYWORDS)}; an operator's keywords go in kwargs={{...}}"
         )
     options = {name: config.getoption(f"opperf_{name}", None) for name in _OPTIONS}
     return [
-        replace(one, device=choose_device(one.device), threads=one.threads or _free_threads())
-        for one in expand_settings({**options, **given})
+        replace(settings, device=choose_device(settings.device), threads=settings.threads or _free_threads())
+        for settings in expand_settings({**options, **given})
     ]
 
 
 def _free_threads() -> int:
+    """Return torch's number of threads, lowered with a warning if other work is using the cores."""
     usual = torch.get_num_threads()
     threads = usual if usual == 1 or pytest_session.is_running() else max(free_cores(usual), 1)
     if threads < usual:
-        warnings.warn(fewer_threads(threads, usual), BusyMachineWarning, stacklevel=1)
+        warnings.warn(fewer_threads_warning(threads, usual), BusyMachineWarning, stacklevel=1)
     return threads
 
 
@@ -69,19 +77,20 @@ def time_call(
     backward: bool = False,
     **given: Any,
 ) -> Any:
-    """What the `benchmark_op` fixture does."""
+    """Time one pass of a call, and return its result. This is the `benchmark_op` fixture."""
     try:
-        settings, *others = settings_of(config, given)
+        settings, *others = settings_combinations(config, given)
         if others:
             raise UsageError("benchmark_op takes one value for each setting; parametrize the test for several")
-        with _case_of(call, args, kwargs or {}) as case:
+        with _as_case(call, args, kwargs or {}) as case:
             return time_case(fixture, case, settings, "backward" if backward else "forward")
     except UsageError as error:
         raise pytest.fail.Exception(f"opperf: {error}", pytrace=False) from None
 
 
 @contextlib.contextmanager
-def _case_of(call: str | Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Iterator[Case]:
+def _as_case(call: str | Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Iterator[Case]:
+    """Yield the case for a call's text, or for a function and its arguments, which are registered within the block."""
     nd_operations._load_all()
     if isinstance(call, str) and not args and not kwargs:
         yield selection.identify(Case((parse_call(call),)))
@@ -93,24 +102,20 @@ def _case_of(call: str | Callable[..., Any], args: tuple[Any, ...], kwargs: Mapp
 
 
 def time_case(fixture: Any, case: Case, settings: Settings, direction: str) -> Any:
-    """Skips the test where `opperf run` would skip the row. Returns what the pass returns."""
+    """Time one pass of a case, note its details in the fixture's `extra_info`, and return the pass's result.
+
+    The test is skipped where `opperf run` would skip the row.
+    """
     assert settings.threads is not None
     threads = torch.get_num_threads()
     torch.set_num_threads(settings.threads)
     try:
-        subject = _opened(case, settings, direction)
+        subject = _open_or_skip(case, settings, direction)
         if pytest_session.is_running():
             pytest_session.time_operator(subject)
             return fixture(subject.workload.call)
-        stretch = 1 if getattr(fixture, "disabled", False) else _suit_conditions(subject)
-        fixture.group = fixture.group or case.op
-        fixture.extra_info.update(
-            {"opperf": VERSION, "case": case.text, "op": case.op, "category": case.category, "pass": direction},
-            shapes=[list(spec.shape) for spec in subject.prepared.specs[0]],
-            resolved=subject.facts.resolved,
-            torch=str(torch.__version__),
-            **settings.as_dict(),
-        )
+        stretch = 1 if getattr(fixture, "disabled", False) else _adapt_pass(subject)
+        _describe_case(fixture, subject, case, direction)
         flags = {Flag.FRESH_VALUES: subject.workload.rotates_inputs, Flag.UNEVEN: stretch > 1}
         waiting = waiting_from_now()
         with subject.workload.mode():
@@ -126,7 +131,20 @@ def time_case(fixture: Any, case: Case, settings: Settings, direction: str) -> A
         torch.set_num_threads(threads)
 
 
-def _opened(case: Case, settings: Settings, direction: str) -> CallSubject:
+def _describe_case(fixture: Any, subject: CallSubject, case: Case, direction: str) -> None:
+    """Put the case and its settings into what pytest-benchmark saves."""
+    fixture.group = fixture.group or case.op
+    fixture.extra_info.update(
+        {"opperf": VERSION, "case": case.text, "op": case.op, "category": case.category, "pass": direction},
+        shapes=[list(spec.shape) for spec in subject.prepared.specs[0]],
+        resolved=subject.facts.resolved,
+        torch=str(torch.__version__),
+        **subject.settings.as_dict(),
+    )
+
+
+def _open_or_skip(case: Case, settings: Settings, direction: str) -> CallSubject:
+    """Build the case's subject and open its pass, or skip the test if that cannot run here."""
     subject = None
     try:
         subject = CallSubject(case, settings, seed=0)
@@ -142,17 +160,22 @@ def _opened(case: Case, settings: Settings, direction: str) -> CallSubject:
     return subject
 
 
-def _suit_conditions(subject: CallSubject) -> int:
-    """Give the pass changing values if it needs them, and return the calls that hold its rare costs."""
-    found = behaviour.examine(subject, tries_values=subject.settings.inputs == "fresh")
-    subject.adapt(maps_blocks=False, value_sets=found.value_sets, weight_sets=1)
+def _adapt_pass(subject: CallSubject) -> int:
+    """Give the pass changing values if it needs them, and return how many calls a round should have.
+
+    That is more than one if only some calls pay a cost, such as a periodic flush, so that each round includes it.
+    """
+    examined = behaviour.examine(subject, tries_values=subject.settings.inputs == "fresh")
+    subject.adapt(maps_blocks=False, value_sets=examined.value_sets, weight_sets=1)
     if not subject.facts.runs_users_code or subject.workload.cold:
         return 1
-    return stretches.scan(subject.workload.time_singly, found.call_us).stretch
+    return stretches.scan(subject.workload.time_singly, examined.call_us).stretch
 
 
 def _time(fixture: Any, workload: Workload, stretch: int = 1) -> Any:
-    wait, function = workload.device.wait, workload.function
+    """Have the fixture time the workload, in rounds of `stretch` calls, and return a call's result."""
+    wait = workload.device.wait
+    function = workload.function
 
     def synchronised(*frame: Any) -> Any:
         result = function(*frame)
@@ -161,33 +184,47 @@ def _time(fixture: Any, workload: Workload, stretch: int = 1) -> Any:
         return result
 
     def prepare() -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Do the untimed work before a call, and return its arguments as pytest-benchmark's `setup` does."""
         (frame,) = next(workload.bursts(1, singly=True))
         if wait is not None:
             wait()
         return frame, {}
 
     target = function if wait is None else synchronised
-    if workload.restore is None and not workload.cold:
+    if workload.restore is not None or workload.cold:
+        return _time_with_setup(fixture, target, prepare, stretch)
+    if workload.rotates_inputs:
         frames = itertools.cycle(workload.frames)
-        timed, arguments = (lambda: target(*next(frames)), ()) if workload.rotates_inputs else (target, prepare()[0])
-        if stretch == 1:
-            return fixture(timed, *arguments)
-        rounds = _rounds_for(fixture, lambda: [timed(*arguments) is None for _ in range(stretch)])
-        return fixture.pedantic(timed, arguments, rounds=rounds, iterations=stretch)
-    if stretch == 1:  # each call needs untimed work before it, so a round is one call
+        return _time_back_to_back(fixture, lambda: target(*next(frames)), (), stretch)
+    return _time_back_to_back(fixture, target, prepare()[0], stretch)
+
+
+def _time_back_to_back(fixture: Any, target: Callable[..., Any], arguments: tuple[Any, ...], stretch: int) -> Any:
+    """Time calls that need no work between them."""
+    if stretch == 1:
+        return fixture(target, *arguments)
+    rounds = _rounds_for(fixture, lambda: [target(*arguments) is None for _ in range(stretch)])
+    return fixture.pedantic(target, arguments, rounds=rounds, iterations=stretch)
+
+
+def _time_with_setup(fixture: Any, target: Callable[..., Any], prepare: Callable[[], Any], stretch: int) -> Any:
+    """Time calls that each need untimed work first, such as restoring their inputs or flushing the caches."""
+    if stretch == 1:  # a round is one call
         rounds = _rounds_for(fixture, lambda: target(*prepare()[0]))
         return fixture.pedantic(target, setup=prepare, rounds=rounds, warmup_rounds=1)
     # pytest-benchmark has no set-up between the calls of a round, so its clock is stopped for that.
-    clock, stopped_seconds = getattr(fixture, "_timer", time.perf_counter), [0.0]
+    clock = getattr(fixture, "_timer", time.perf_counter)
+    stopped_seconds = 0.0
 
     def prepared_call() -> Any:
+        nonlocal stopped_seconds
         start = clock()
         frame = prepare()[0]
-        stopped_seconds[0] += clock() - start
+        stopped_seconds += clock() - start
         return target(*frame)
 
     rounds = _rounds_for(fixture, lambda: [prepared_call() is None for _ in range(stretch)])
-    with patch.object(fixture, "_timer", lambda: clock() - stopped_seconds[0], create=True):
+    with patch.object(fixture, "_timer", lambda: clock() - stopped_seconds, create=True):
         return fixture.pedantic(prepared_call, rounds=rounds, iterations=stretch)
 
 

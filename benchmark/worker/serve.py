@@ -1,4 +1,9 @@
-"""The serve loop, and how a worker answers each request. A worker measures; it decides nothing."""
+"""A worker's main loop, and the handler of each request.
+
+A worker does all that needs torch. It builds inputs, compiles, times and profiles, judges outputs against a reference,
+and tells a case that must be skipped from one that is broken. The parent decides what to measure and for how long, and
+draws the verdicts from the times.
+"""
 
 from __future__ import annotations
 
@@ -50,7 +55,6 @@ from benchmark.process.messages import (
     Timing,
 )
 from benchmark.process.worker import (
-    allocator,
     environment,
     extensions,
     heap,
@@ -60,120 +64,146 @@ from benchmark.process.worker import (
     switches,
 )
 from benchmark.process.worker.conversation import Conversation
-from benchmark.process.worker.devices import accelerators, has_lost_a_device, unit_of, warm_up
+from benchmark.process.worker.devices import accelerator_id, accelerators, has_lost_a_device, warm_up
 from benchmark.process.worker.failures import classify
 from benchmark.rules.rewrites import REWRITE_RULES, USER_REWRITE_RULES, RewriteRule
 from benchmark.worker.subjects import SUBJECTS
 
-Answers = dict[type, Callable[[Any], Any]]
+Handlers = dict[type, Callable[[Any], Any]]
 
+# The modules that the fork server may import on behalf of later workers.
 _INHERITED = ("torch.", "benchmark.backends.", "transformers.")
 
 
 def warm_imports() -> None:
-    """What every worker needs, done once where they are forked from."""
+    """Import what every worker needs. A fork server does this once, and its workers inherit it."""
     nd_operations._load_all()
     values.random_floats(0)
 
 
 def serve(channel: Channel) -> None:
+    """Answer the parent's requests until it closes the channel."""
     slots = Slots()
-    table = answers(slots)
+    table = handlers(slots)
     with contextlib.suppress(EOFError, ConnectionError):
         slots.conversation = Conversation(channel, lambda request: slots.answer(table, request, (BaseException,)))
         slots.conversation.serve()
 
 
-def answers(slots: Slots) -> Answers:
+def handlers(slots: Slots) -> Handlers:
+    """Return the handler for each class of request."""
     return {
         **requests.Load.handled_by(_load),
-        **requests.ListSources.handled_by(lambda ask: source_tree.new_sources()),
+        **requests.ListSources.handled_by(lambda request: source_tree.new_sources()),
         **requests.StartTests.handled_by(
-            lambda ask: _pytest_session().start(ask.paths, ask.checkout, slots.conversation)
+            lambda request: _pytest_session().start(request.paths, request.checkout, slots.conversation)
         ),
-        **requests.EndTests.handled_by(lambda ask: None),
-        **requests.ListTests.handled_by(lambda ask: _pytest_session().list_tests()),
-        **requests.FindUnknown.handled_by(lambda ask: [*map(_why_unknown, ask.cases)]),
-        **requests.ResolveSettings.handled_by(settle),
-        **requests.ApplySettings.handled_by(lambda ask: process_state.enter(ask.settings, ask.leaves_heap_alone)),
-        **requests.WarmUpDevice.handled_by(lambda ask: warm_up(ask.device, ask.seconds)),
-        **requests.SelectCases.handled_by(lambda ask: selection.select(ask.selection, ask.dtype)),
+        **requests.EndTests.handled_by(lambda request: None),
+        **requests.ListTests.handled_by(lambda request: _pytest_session().list_tests()),
+        **requests.FindUnknown.handled_by(lambda request: [*map(_why_unknown, request.cases)]),
+        **requests.ResolveSettings.handled_by(resolve_settings),
+        **requests.ApplySettings.handled_by(
+            lambda request: process_state.enter(request.settings, request.leaves_heap_alone)
+        ),
+        **requests.WarmUpDevice.handled_by(lambda request: warm_up(request.device, request.seconds)),
+        **requests.SelectCases.handled_by(lambda request: selection.select(request.selection, request.dtype)),
         **requests.IdentifyCases.handled_by(_identify),
-        **requests.FindDomains.handled_by(lambda ask: [[*map(resolve.domains, case.calls)] for case in ask.cases]),
-        **requests.ListRules.handled_by(lambda ask: selection.describe_rules(ask.selection)),
-        **requests.ListUncovered.handled_by(lambda ask: coverage.compare(coverage.installed_operators())),
+        **requests.FindDomains.handled_by(
+            lambda request: [[*map(resolve.domains, case.calls)] for case in request.cases]
+        ),
+        **requests.ListRules.handled_by(lambda request: selection.describe_rules(request.selection)),
+        **requests.ListUncovered.handled_by(lambda request: coverage.compare(coverage.installed_operators())),
         **requests.Prepare.handled_by(slots.prepare),
         **requests.OpenPass.handled_by(slots.open),
-        **requests.ExaminePass.handled_by(lambda ask: behaviour.examine(slots[ask.slot], ask.tries_values)),
+        **requests.ExaminePass.handled_by(lambda request: behaviour.examine(slots[request.slot], request.tries_values)),
         **requests.AdaptPass.handled_by(
-            lambda ask: slots[ask.slot].adapt(ask.maps_blocks, ask.value_sets, ask.weight_sets)
+            lambda request: slots[request.slot].adapt(request.maps_blocks, request.value_sets, request.weight_sets)
         ),
         **requests.ReplayStep.handled_by(slots.replay_step),
-        **requests.TimePageFault.handled_by(lambda ask: heap.page_fault_us(ask.limit_us)),
+        **requests.TimePageFault.handled_by(lambda request: heap.page_fault_us(request.limit_us)),
         **requests.TimeSlices.handled_by(
-            lambda ask: timer.time_slices([(slots[turn.slot].workload, turn) for turn in ask.slices])
+            lambda request: timer.time_slices([(slots[order.slot].workload, order) for order in request.slices])
         ),
-        **requests.TimeSingly.handled_by(lambda ask: slots[ask.slot].workload.time_singly(ask.calls, ask.untimed)),
-        **requests.TimeCpu.handled_by(lambda ask: timer.time_cpu(slots[ask.slot].workload, ask.calls)),
-        **requests.HoldPass.handled_by(lambda ask: slots.held.add(slots[ask.slot], ask.made_bytes)),
+        **requests.TimeSingly.handled_by(
+            lambda request: slots[request.slot].workload.time_singly(request.calls, request.untimed)
+        ),
+        **requests.TimeCpu.handled_by(lambda request: timer.time_cpu(slots[request.slot].workload, request.calls)),
+        **requests.HoldPass.handled_by(lambda request: slots.held.add(slots[request.slot], request.made_bytes)),
         **requests.Visit.handled_by(slots.visit),
-        **requests.Profile.handled_by(lambda ask: profiling.trace(slots[ask.slot].workload, ask.calls)),
-        **requests.CountDetails.handled_by(slots.details),
-        **requests.CountInstructions.handled_by(lambda ask: instructions.count(slots[ask.slot].workload)),
+        **requests.Profile.handled_by(lambda request: profiling.trace(slots[request.slot].workload, request.calls)),
+        **requests.CountDetails.handled_by(slots.count_details),
+        **requests.CountInstructions.handled_by(lambda request: instructions.count(slots[request.slot].workload)),
         **requests.ChangeValues.handled_by(slots.change_values),
-        **requests.PackOutputs.handled_by(lambda ask: outputs.pack(slots[ask.slot].outputs())),
-        **requests.CompareOutputs.handled_by(slots.difference),
+        **requests.PackOutputs.handled_by(lambda request: outputs.pack(slots[request.slot].outputs())),
+        **requests.CompareOutputs.handled_by(slots.compare_outputs),
         **requests.IsRepeatable.handled_by(slots.is_repeatable),
-        **requests.CheckAccuracy.handled_by(lambda ask: slots[ask.slot].error()),
-        **requests.ListFlags.handled_by(lambda ask: slots[ask.slot].flags()),
+        **requests.CheckAccuracy.handled_by(lambda request: slots[request.slot].error()),
+        **requests.ListFlags.handled_by(lambda request: slots[request.slot].flags()),
         **requests.Release.handled_by(slots.release),
-        **requests.MeasurePeak.handled_by(lambda ask: peaks.measure(ask.settings, ask.peak, ask.may_profile)),
-        **requests.ProfileModel.handled_by(lambda ask: steps.profile_model(ask.case, ask.settings, ask.sampling)),
-        **requests.CountRewrites.handled_by(lambda ask: count_rewrites(ask.case, ask.settings, ask.seed)),
-        **requests.ListNodes.handled_by(lambda ask: capture.nodes_of(ask.origin)),
-        **requests.SaveRange.handled_by(lambda ask: save_range(ask.origin, ask.span, ask.path)),
+        **requests.MeasurePeak.handled_by(
+            lambda request: peaks.measure(request.settings, request.peak, request.may_profile)
+        ),
+        **requests.ProfileModel.handled_by(
+            lambda request: steps.profile_model(request.case, request.settings, request.sampling)
+        ),
+        **requests.CountRewrites.handled_by(
+            lambda request: count_rewrites(request.case, request.settings, request.seed)
+        ),
+        **requests.ListNodes.handled_by(lambda request: capture.describe_nodes(request.origin)),
+        **requests.SaveRange.handled_by(lambda request: save_range(request.origin, request.span, request.path)),
         **Verifier().answers(),
-        **AuditRewriteRules.handled_by(lambda ask: audit([*ask.spellings, *USER_REWRITE_RULES], ask.settings)),
-        **Propose.handled_by(lambda ask: propose(ask.case, ask.settings, ask.seed, _spellings(ask.spellings))),
-        **SurveyStep.handled_by(lambda ask: survey(ask.case, ask.settings, ask.seed, _spellings(ask.spellings))),
-        **ListUserRungs.handled_by(lambda ask: list(USER_RUNGS)),
-        **FindTinyCase.handled_by(lambda ask: planning.tiny_case(ask.wanted, ask.settings)),
-        **GrowCase.handled_by(lambda ask: planning.sizes(ask.case, ask.settings)),
-        **ProfileRung.handled_by(lambda ask: planning.table(ask.case, ask.settings)),
+        **AuditRewriteRules.handled_by(
+            lambda request: audit([*request.spellings, *USER_REWRITE_RULES], request.settings)
+        ),
+        **Propose.handled_by(
+            lambda request: propose(request.case, request.settings, request.seed, _all_rewrite_rules(request.spellings))
+        ),
+        **SurveyStep.handled_by(
+            lambda request: survey(request.case, request.settings, request.seed, _all_rewrite_rules(request.spellings))
+        ),
+        **ListUserRungs.handled_by(lambda request: list(USER_RUNGS)),
+        **FindTinyCase.handled_by(lambda request: planning.tiny_case(request.wanted, request.settings)),
+        **GrowCase.handled_by(lambda request: planning.sizes(request.case, request.settings)),
+        **ProfileRung.handled_by(lambda request: planning.table(request.case, request.settings)),
     }
 
 
-def _load(ask: requests.Load) -> None:
+def _load(request: requests.Load) -> None:
+    """Prepare a fresh process for the user's code, and load that."""
     torch_private.require_version()
     warnings.simplefilter("ignore")
-    os.chdir(ask.folder)
-    if ask.tree:
-        source_tree.enter(ask.tree)
-    allocator.require_preloaded(ask.preloaded)
+    os.chdir(request.folder)
+    if request.tree:
+        source_tree.enter(request.tree)
+    loading.require_preloaded(request.preloaded)
     interpreting.prepare()
     extensions.lock_builds_until_exit()
-    loading.receive(ask.objects)
-    for source in ask.sources:
+    loading.receive(request.objects)
+    for source in request.sources:
         loading.load(source)
 
 
-def settle(ask: requests.ResolveSettings) -> ResolvedSettings:
-    settled = process_state.settle(ask.settings)
-    controls_heap = settled.allocator == "warm" or heap.can_be_steered()
+def resolve_settings(request: requests.ResolveSettings) -> ResolvedSettings:
+    """Fill in the settings' defaults, and describe the machine."""
+    resolved = process_state.resolve(request.settings)
+    controls_heap = resolved.allocator == "warm" or heap.can_be_steered()
     return ResolvedSettings(
-        settled, environment.describe(settled), unit_of(str(settled.device)), accelerators(), controls_heap
+        resolved, environment.describe(resolved), accelerator_id(str(resolved.device)), accelerators(), controls_heap
     )
 
 
-def _spellings(programs: Sequence[RewriteRule]) -> list[RewriteRule]:
-    return [*programs, *USER_REWRITE_RULES, *REWRITE_RULES]
+def _all_rewrite_rules(given: Sequence[RewriteRule]) -> list[RewriteRule]:
+    """Return the rules that came with a request, then those of the loaded files, then the built-in ones."""
+    return [*given, *USER_REWRITE_RULES, *REWRITE_RULES]
 
 
-def _identify(ask: requests.IdentifyCases) -> list[Case]:
-    return selection.narrow([SUBJECTS[type(case)].identify(case) for case in ask.cases], ask.selection)
+def _identify(request: requests.IdentifyCases) -> list[Case]:
+    """Have each case's class of subject check and name it, and keep those that the selection matches."""
+    return selection.narrow([SUBJECTS[type(case)].identify(case) for case in request.cases], request.selection)
 
 
 def _why_unknown(case: Case) -> str | None:
+    """Return why this worker's code does not have the case, or None if it does."""
     try:
         SUBJECTS[type(case)].identify(case)
     except UsageError as error:
@@ -191,22 +221,25 @@ def _pytest_session() -> ModuleType:
 
 
 def _copied(tensors: Sequence[Any]) -> list[Any]:
-    """Sides may write their results into one buffer."""
+    """Return clones of the tensors, since two sides may write their results into one buffer."""
     return [tensor.clone() for tensor in tensors]
 
 
 class Slots(dict[int, Subject]):
-    """The subjects that this worker holds."""
+    """The subjects that this worker holds, by the numbers of their slots, and the handlers that work on them."""
 
     conversation: Conversation
 
     def __init__(self) -> None:
-        self.opening: Subject | None = None
+        self.opening: Subject | None = None  # the subject whose pass the current request opens, for `failure`
         self.held = HeldPasses()
         self._known_modules = set(sys.modules)
 
-    def answer(self, table: Answers, request: requests.Request[Any], caught: tuple[type[BaseException], ...]) -> Any:
-        """Return the reply, or the failure. A user's function may raise anything, or call sys.exit."""
+    def answer(self, table: Handlers, request: requests.Request[Any], caught: tuple[type[BaseException], ...]) -> Any:
+        """Run a request's handler, and return its reply, or a `Failure` for an exception among `caught`.
+
+        A user's function may raise anything, or call sys.exit.
+        """
         self.opening = None
         try:
             return table[type(request)](request)
@@ -215,53 +248,70 @@ class Slots(dict[int, Subject]):
         finally:
             switches.restore()
 
-    def prepare(self, ask: requests.Prepare) -> None:
-        process_state.apply(ask.settings, ask.seed)
-        if ask.is_private and not self:
+    def prepare(self, request: requests.Prepare) -> None:
+        """Build a case's subject, and put it into its slot."""
+        process_state.apply(request.settings, request.seed)
+        if request.is_private and not self:
             prepared.stop_sharing()
-        self[ask.slot] = SUBJECTS[type(ask.case)](ask.case, ask.settings, ask.seed, ask.facts)
-        if isinstance(subject := self[ask.slot], TestSubject):
+        self[request.slot] = SUBJECTS[type(request.case)](request.case, request.settings, request.seed, request.facts)
+        if isinstance(subject := self[request.slot], TestSubject):
             _pytest_session().run_test(subject)
 
-    def open(self, ask: requests.OpenPass) -> Opened | None:
-        self.opening = self[ask.slot]
-        opened = self.opening.open(ask.direction)
+    def open(self, request: requests.OpenPass) -> Opened | None:
+        """Open a pass. On an accelerator, add to the reply what it costs to wait for the device."""
+        self.opening = self[request.slot]
+        opened = self.opening.open(request.direction)
         if opened and self.opening.device.wait:
             return opened._replace(wait_us=self.opening.workload.wait_us)
         return opened
 
-    def visit(self, ask: requests.Visit) -> Timing | None:
-        before_us = reference.wait_for_full_speed(ask.limit_us, ask.patience)
-        if before_us > ask.limit_us and not ask.insist:
+    def visit(self, request: requests.Visit) -> Timing | None:
+        """Time a visit once the core runs at full speed. Return None if it does not in time."""
+        before_us = reference.wait_for_full_speed(request.limit_us, request.patience)
+        if before_us > request.limit_us and not request.insist:
             return None
-        workload = self.held.resume(ask.number) if ask.is_held else self[ask.number].workload
-        return timer.visit(workload, ask.calls, before_us)
+        workload = self.held.resume(request.number) if request.is_held else self[request.number].workload
+        return timer.visit(workload, request.calls, before_us)
 
-    def replay_step(self, ask: requests.ReplayStep) -> list[Replayed]:
-        return replay.replay([self[slot] for slot in ask.slots], ask.order, ask.seconds, ask.limit_us, ask.patience)
+    def replay_step(self, request: requests.ReplayStep) -> list[Replayed]:
+        """Time the open passes of these slots in the order of a model's step."""
+        return replay.replay(
+            [self[slot] for slot in request.slots], request.order, request.seconds, request.limit_us, request.patience
+        )
 
-    def details(self, ask: requests.CountDetails) -> MemoryAndWorkCounts:
-        subject = self[ask.slot]
-        counted = subject.work()
-        is_seen = not has_own_runtime(subject.settings.backend)  # torch's profiler sees only torch's allocations
-        return (profiling.memory(subject.workload) if is_seen else MemoryAndWorkCounts())._replace(work=counted)
+    def count_details(self, request: requests.CountDetails) -> MemoryAndWorkCounts:
+        """Count one call's work, and its memory too if torch allocates that."""
+        subject = self[request.slot]
+        work = subject.work()
+        if has_own_runtime(subject.settings.backend):  # torch's profiler sees only torch's allocations
+            return MemoryAndWorkCounts(work=work)
+        return profiling.memory(subject.workload)._replace(work=work)
 
-    def change_values(self, ask: requests.ChangeValues) -> list[Reaction | None]:
-        return new_values.change_values([self[slot] for slot in ask.slots], ask.variant, ask.fixed)
+    def change_values(self, request: requests.ChangeValues) -> list[Reaction | None]:
+        """Write new values into the inputs of these slots, and return how each reacts."""
+        return new_values.change_values([self[slot] for slot in request.slots], request.variant, request.fixed)
 
-    def difference(self, ask: requests.CompareOutputs) -> Difference:
-        subject = self[ask.slot]
+    def compare_outputs(self, request: requests.CompareOutputs) -> Difference:
+        """Judge the outputs of another slot or process against those of the request's slot."""
+        subject = self[request.slot]
         wanted = _copied(subject.outputs())
-        actual = _copied(self[ask.actual].outputs()) if isinstance(ask.actual, int) else outputs.unpack(ask.actual)
+        if isinstance(request.actual, int):
+            actual = _copied(self[request.actual].outputs())
+        else:
+            actual = outputs.unpack(request.actual)
         is_backward = subject.direction == "backward"
-        expected = Expected(wanted, subject.eager_outputs, ask.agreement, ask.rounding, ask.any_dtype, is_backward)
+        expected = Expected(
+            wanted, subject.eager_outputs, request.agreement, request.rounding, request.any_dtype, is_backward
+        )
         return expected.difference(actual)
 
-    def is_repeatable(self, ask: requests.IsRepeatable) -> bool:
-        return not Expected(_copied(self[ask.slot].outputs())).difference(self[ask.slot].outputs()).problem
+    def is_repeatable(self, request: requests.IsRepeatable) -> bool:
+        """Return whether two calls give the same outputs."""
+        return not Expected(_copied(self[request.slot].outputs())).difference(self[request.slot].outputs()).problem
 
-    def release(self, ask: requests.Release) -> list[str]:
-        if not ask.keep_slots:
+    def release(self, request: requests.Release) -> list[str]:
+        """Free the subjects and what they have compiled, and return the modules that later workers could inherit."""
+        if not request.keep_slots:
             self.clear()
             heap.HEAP.prepare_for(maps_blocks=False)
             backends.forget()
@@ -273,13 +323,14 @@ class Slots(dict[int, Subject]):
         self._known_modules = set(sys.modules)
         return [name for name in new if name.startswith(_INHERITED) and "runtime.compile_tasks" not in name]
 
-    def release_gently(self, keep_slots: bool) -> list[str]:
-        """Drop the subjects, and nothing else that the process holds."""
+    def release_subjects_only(self, keep_slots: bool) -> list[str]:
+        """Drop the subjects, but leave the heap, the garbage collector and compiled code alone."""
         if not keep_slots:
             self.clear()
         return []
 
     def failure(self, error: BaseException) -> Failure:
+        """Return the reply for a request that raised. It is fatal if the error has left a device unusable."""
         if has_lost_a_device():
             return Failure(Status.ERROR, f"the device faulted: {describe(error)}", fatal=True)
         return classify(error, self.opening.fails_only_by_dtype if self.opening else None)

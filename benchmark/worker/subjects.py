@@ -1,4 +1,4 @@
-"""What a worker makes of each kind of case."""
+"""For each class of case, the class of subject that builds and runs it in a worker."""
 
 from benchmark.calls.cases import Case, TestCase
 from benchmark.commands.advise.messages import EditedCase

@@ -1,4 +1,4 @@
-"""`torch.export`, once: the graph that every backend is given."""
+"""Exports a model once with `torch.export`, so that every backend and every worker is given the same graph."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ from benchmark.models.range_cases import Origin
 from benchmark.models.worker.models import load_model, without_logging
 from benchmark.models.worker.numbered import ROOT, NumberedGraph
 
-_held: list[tuple[Origin, NumberedGraph]] = []
+_latest: tuple[Origin, NumberedGraph] | None = None
 
 
 class _Flat(nn.Module):
-    """Takes and returns only tensors, so that the saved program needs none of the model's classes."""
+    """A model as a module that takes and returns only tensors, so that the saved program needs none of its classes."""
 
     def __init__(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         super().__init__()
@@ -39,46 +39,56 @@ class _Flat(nn.Module):
 
 
 def export(module: nn.Module, args: tuple[Any, ...]) -> ExportedProgram:
+    """Export a module for inference, as a program that takes and returns only tensors."""
     tensors = tuple(tree_tensors(args))
     with torch.no_grad(), without_logging():
         return torch.export.export(_Flat(module, args), tensors)
 
 
 def numbered_graph(origin: Origin) -> NumberedGraph:
-    if not _held or _held[0][0] != origin:
-        _held[:] = [(origin, NumberedGraph(_shared(origin) or _captured(origin)))]
-    return _held[0][1]
+    """Return the model's graph. The latest one is kept, so that a worker exports or loads it only once."""
+    global _latest
+    if _latest is None or _latest[0] != origin:
+        _latest = origin, NumberedGraph(_load_saved(origin) or _export_and_save(origin))
+    return _latest[1]
 
 
-def nodes_of(origin: Origin) -> list[NodeSummary]:
+def describe_nodes(origin: Origin) -> list[NodeSummary]:
+    """Return a summary of each node of the model's graph. Raises `UsageError` if it has none."""
     if not (nodes := numbered_graph(origin).describe()):
         raise UsageError(f"{origin.model} calls no operator")
     return nodes
 
 
-def _shared(origin: Origin) -> ExportedProgram | None:
-    """None also if the file names operators that exist only once the model has been built."""
+def _load_saved(origin: Origin) -> ExportedProgram | None:
+    """Return the program that another worker has saved, or None if there is none that loads.
+
+    A file does not load if it names operators that exist only once the model has been built.
+    """
     if origin.file and os.path.exists(origin.file):
         with contextlib.suppress(Exception):
             return torch.export.load(origin.file)
     return None
 
 
-def _captured(origin: Origin) -> ExportedProgram:
+def _export_and_save(origin: Origin) -> ExportedProgram:
+    """Build and export the model, and save the program in the origin's file, if it names one."""
     module, args = load_model(origin.model, dict(origin.variables), origin.device, origin.dtype, origin.seed)
     try:
         program = export(module, args)
     except Exception as error:
         reason = one_line(describe(error), 240)
         raise UsageError(f"torch.export cannot capture {origin.model} ({reason}); opperf model still works") from None
-    # A wrapper of ours is no part of a module's path.
+    # A wrapper that opperf has put around the model is no part of a module's path.
     if type(module).__module__.startswith("benchmark.models.worker."):
-        for stack in (node.meta.get("nn_module_stack") or {} for node in program.graph.nodes):
+        for node in program.graph.nodes:
+            stack = node.meta.get("nn_module_stack") or {}
             stack |= {
                 key: (re.sub(rf"^{ROOT}\.model\b", f"{ROOT}_", path), kind) for key, (path, kind) in stack.items()
             }
     if origin.file:
         with contextlib.suppress(Exception):  # the other workers then capture for themselves
-            torch.export.save(program, unfinished := f"{origin.file}.part.pt2")
+            unfinished = f"{origin.file}.part.pt2"
+            torch.export.save(program, unfinished)
             os.replace(unfinished, origin.file)
     return program

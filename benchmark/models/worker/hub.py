@@ -1,4 +1,4 @@
-"""`hf:` models: the body of a transformers model, without a task's head, and random inputs for it."""
+"""Loads `hf:` models: the body of a transformers model, without a task's head, and random inputs for it."""
 
 from __future__ import annotations
 
@@ -12,20 +12,22 @@ from torch import Tensor, nn
 from benchmark.base.errors import UsageError, describe, one_line, unknown
 from benchmark.base.options import whole_number
 
+# For each kind of input that can be generated, its variables and their defaults.
 _DEFAULTS = {"input_ids": {"batch": 1, "seq_len": 128}, "pixel_values": {"batch": 1}}
-_KINDS = (*_DEFAULTS, "input_features", "input_values")
-_WRAP = "write a function that returns (module, example_args)"
-_CHARACTERS = 128
+_INPUT_NAMES = (*_DEFAULTS, "input_features", "input_values")  # the last two are audio
+_WRAP_ADVICE = "write a function that returns (module, example_args)"
+_CHARACTERS = 128  # the vocabulary of a model that has no table of embeddings
 _SAFE_TRANSFORMERS = (5, 5)  # earlier ones ignore trust_remote_code=False in CVE-2026-4372 and CVE-2026-5241
 _IMAGE_SIZE = 224  # for convolutional models, whose configuration names none
 
 
 class HubModel(nn.Module):
-    """Takes tensors by position and returns a plain tuple of tensors, as `torch.export` needs."""
+    """A transformers model that takes tensors by position and returns a tuple of them, as `torch.export` needs."""
 
     def __init__(self, model: nn.Module, names: Sequence[str]) -> None:
         super().__init__()
-        self.model, self.names = model, tuple(names)
+        self.model = model
+        self.names = tuple(names)
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         outputs = self.model(**dict(zip(self.names, inputs, strict=True)))
@@ -33,31 +35,35 @@ class HubModel(nn.Module):
 
 
 def load(source: str, turns: Sequence[Mapping[str, Any]], seed: int) -> tuple[nn.Module, list[tuple[Any, ...]]]:
-    """`source` is a name on the hub, or a folder."""
-    model = _pretrained(source)
+    """Return a model, and its inputs for each turn of a rotation. `source` is a name on the hub, or a folder."""
+    model = _load_pretrained(source)
     accepted = inspect.signature(model.forward).parameters
-    taken = list(dict.fromkeys([model.main_input_name, *(name for name in _KINDS if name in accepted)]))
+    taken = list(dict.fromkeys([model.main_input_name, *(name for name in _INPUT_NAMES if name in accepted)]))
     if len(taken) > 1 or taken[0] not in _DEFAULTS:
         takes = " and ".join(taken)
         raise UsageError(
-            f"hf:{source} takes {takes}, and inputs are made only for models of text or of images; {_WRAP}"
+            f"hf:{source} takes {takes}, and inputs are made only for models of text or of images; {_WRAP_ADVICE}"
         )
-    inputs = [_inputs(model, variables, seed) for variables in turns]
+    inputs = [_random_inputs(model, variables, seed) for variables in turns]
     for tensor in (*model.parameters(), *model.buffers()):  # out of the mapped file, where they lie unaligned
         tensor.data = tensor.data.clone()
     return HubModel(model, list(inputs[0])), [tuple(named.values()) for named in inputs]
 
 
 def try_out(source: str, module: nn.Module, arguments: Sequence[Any]) -> None:
+    """Run the model on one sample of its inputs, and raise a `UsageError` if that fails."""
     try:
         with torch.no_grad():
-            module.eval()(*(one[:1] for one in arguments))
+            module.eval()(*(tensor[:1] for tensor in arguments))
     except Exception as error:
         reason = one_line(describe(error), 160)
-        raise UsageError(f"hf:{source} does not run on the inputs that are made for it ({reason}); {_WRAP}") from None
+        raise UsageError(
+            f"hf:{source} does not run on the inputs that are made for it ({reason}); {_WRAP_ADVICE}"
+        ) from None
 
 
-def _pretrained(source: str) -> Any:
+def _load_pretrained(source: str) -> Any:
+    """Load a transformers model in float32, without ever running code that comes with it."""
     try:
         import transformers
     except ImportError:
@@ -98,8 +104,10 @@ def _names_hub_kernels(config: Any, is_implementation: bool = False) -> bool:
     return is_implementation and isinstance(config, str) and "/" in config
 
 
-def _inputs(model: Any, variables: Mapping[str, Any], seed: int) -> dict[str, Tensor]:
-    config, sizes = model.config, dict(_DEFAULTS[model.main_input_name])
+def _random_inputs(model: Any, variables: Mapping[str, Any], seed: int) -> dict[str, Tensor]:
+    """Return random images or tokens for the model, by parameter name. `variables` override the default sizes."""
+    config = model.config
+    sizes = dict(_DEFAULTS[model.main_input_name])
     for name, value in variables.items():
         if name not in sizes:
             raise unknown(f"variable of a {config.model_type} model", name, sizes)
@@ -111,23 +119,29 @@ def _inputs(model: Any, variables: Mapping[str, Any], seed: int) -> dict[str, Te
         frames = [config.num_frames] if getattr(config, "num_frames", None) else []  # of a video
         shape = (sizes["batch"], *frames, getattr(config, "num_channels", 3), *sides)
         return {"pixel_values": torch.randn(shape, generator=generator)}
-    longest = _longest(model)
+    longest = _most_tokens(model)
     if longest is not None and sizes["seq_len"] > longest:
         if "seq_len" in variables:
             raise UsageError(f"this {config.model_type} model takes at most {longest} tokens, not {sizes['seq_len']}")
         sizes["seq_len"] = longest
     try:
-        words = model.get_input_embeddings().num_embeddings
+        vocabulary_size = model.get_input_embeddings().num_embeddings
     except (NotImplementedError, AttributeError):  # it takes characters or bytes
-        words = _CHARACTERS
-    tokens = torch.randint(words, (sizes["batch"], sizes["seq_len"]), generator=generator)
-    has_decoder = "decoder_input_ids" in inspect.signature(model.forward).parameters
-    return {"input_ids": tokens, **({"decoder_input_ids": tokens.clone()} if has_decoder else {})}
+        vocabulary_size = _CHARACTERS
+    tokens = torch.randint(vocabulary_size, (sizes["batch"], sizes["seq_len"]), generator=generator)
+    inputs = {"input_ids": tokens}
+    if "decoder_input_ids" in inspect.signature(model.forward).parameters:
+        inputs["decoder_input_ids"] = tokens.clone()
+    return inputs
 
 
-def _longest(model: Any) -> int | None:
-    """RoBERTa and its kin count positions from just after the padding token's."""
+def _most_tokens(model: Any) -> int | None:
+    """Return the length of the longest sequence that the model takes, or None if it has no limit."""
     positions = getattr(model.config, "max_position_embeddings", None)
+    if not positions or positions < 0:
+        return None
     table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
     padding = getattr(table, "padding_idx", None)
-    return None if not positions or positions < 0 else positions - (0 if padding is None else padding + 1)
+    if padding is None:
+        return positions
+    return positions - (padding + 1)  # RoBERTa and its kin count positions from just after the padding token's

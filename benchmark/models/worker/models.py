@@ -1,4 +1,11 @@
-"""From a MODEL's name to a module and its example inputs, equal in every process."""
+"""Turns a model's name into a module and its example inputs, which are equal in every process.
+
+A name is one of:
+
+    mine.NAME      a function in a loaded file, which returns (module, example_args)
+    FILE.pt2       a program that torch.export.save has written
+    hf:ORG/NAME    a transformers model; see hub.py
+"""
 
 from __future__ import annotations
 
@@ -30,29 +37,29 @@ from benchmark.models.worker import hub
 from benchmark.process.worker.loading import MODULES
 from benchmark.rules.user_rules import USER_RULES
 
-Loaded = tuple[nn.Module, tuple[Any, ...]]
+Loaded = tuple[nn.Module, tuple[Any, ...]]  # a module and its positional arguments
 
 
 class LoadedModel:
-    """A module with its inputs, as flat lists of tensors: one list for each call of a rotation."""
+    """A module with its arguments. `inputs` has the distinct tensors among them, for each turn of a rotation."""
 
     def __init__(self, module: nn.Module, arguments: Sequence[Frame]) -> None:
         self.module = module
         self._arguments = arguments
-        self.inputs = [list({id(t): t for t in tree_tensors(args)}.values()) for args in arguments]
+        self.inputs = [list({id(tensor): tensor for tensor in tree_tensors(args)}.values()) for args in arguments]
         self._buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
 
     def bind(self, turn: int, tensors: Sequence[Tensor]) -> Frame:
-        """The arguments of a call, with `tensors` in the place of its inputs."""
+        """Return the arguments of one turn, with `tensors` in the place of its inputs."""
         given = {id(own): tensor for own, tensor in zip(self.inputs[turn], tensors, strict=True)}
         return pytree.tree_map_only(Tensor, lambda own: given[id(own)], self._arguments[turn])
 
     def fresh_frame(self, turn: int = 0) -> Frame:
-        """Arguments that the call may overwrite."""
+        """Return the arguments of one turn as copies, which the call may overwrite."""
         return self.bind(turn, [duplicate(tensor) for tensor in self.inputs[turn]])
 
     def rewind(self) -> None:
-        """Gives the buffers their first values, so that an answer does not depend on the calls before it."""
+        """Give the buffers their first values back, so that a result does not depend on the calls before it."""
         for name, buffer in self.module.named_buffers():
             if name in self._buffers and self._buffers[name].shape == buffer.shape:
                 with torch.inference_mode(buffer.is_inference()):
@@ -64,6 +71,7 @@ _shared: weakref.WeakValueDictionary[str, LoadedModel] = weakref.WeakValueDictio
 
 
 def shared_model(case: ModelCase, settings: Settings, seed: int) -> LoadedModel:
+    """Return the case's model, and load it unless another side in this process holds it already."""
     assert settings.device is not None
     request = case.name, case.turns, settings.device, settings.dtype, seed
     model = _shared.get(repr(request))
@@ -74,16 +82,20 @@ def shared_model(case: ModelCase, settings: Settings, seed: int) -> LoadedModel:
 
 
 def trainable_weights(module: nn.Module) -> list[Tensor]:
+    """Return the parameters that require a gradient."""
     return [weight for weight in module.parameters() if weight.requires_grad]
 
 
 def load_model(name: str, variables: Mapping[str, Any], device: str, dtype: str, seed: int) -> Loaded:
-    """The module in eval mode and its arguments. What is float32 takes `dtype`; other dtypes are the model's choice."""
+    """Return the module in eval mode and its arguments, on the device.
+
+    Tensors that are float32 take `dtype`. Other dtypes are the model's own choice, and stay.
+    """
     return load_turns(name, [variables], device, dtype, seed)[0]
 
 
 def load_turns(name: str, turns: Sequence[Mapping[str, Any]], device: str, dtype: str, seed: int) -> list[Loaded]:
-    """One module, with arguments for each set of variables."""
+    """Return the module and its arguments for each turn of a rotation, as `load_model` does for one."""
     if name.endswith(".pt2"):
         return [_from_file(name, variables, device, torch_dtype(dtype)) for variables in turns]
     if name.startswith("hf:"):
@@ -94,38 +106,41 @@ def load_turns(name: str, turns: Sequence[Mapping[str, Any]], device: str, dtype
         inputs = [args]
         for variables in turns[1:]:
             other, args = _from_function(name, variables, seed)
-            if _shapes(other) != _shapes(module):
+            if _weight_shapes(other) != _weight_shapes(module):
                 raise UsageError(f"{name} has other weights for each rotated value; use --sweep, or rotate its inputs")
             inputs.append(args)
     try:
-        return _placed(module.eval(), inputs, device, dtype)
+        return _move_to_device(module.eval(), inputs, device, dtype)
     except Exception as error:
         raise UsageError(f"cannot put {name} on {device} as {dtype}: {describe(error)}") from None
 
 
 def check(name: str, turns: Sequence[Mapping[str, Any]]) -> None:
-    """Finds a wrong name or variable before any timing. A model of the hub is downloaded here."""
+    """Raise a `UsageError` for a wrong name or variable, before any timing. A model of the hub is downloaded here."""
     if name.endswith(".pt2"):
         _from_file(name, turns[0], "cpu", torch.float32)
     elif name.startswith("hf:"):
-        module, inputs = hub.load(source := name.removeprefix("hf:"), turns, 0)
+        source = name.removeprefix("hf:")
+        module, inputs = hub.load(source, turns, 0)
         hub.try_out(source, module, inputs[0])
     else:
-        _function(name, turns[0])
+        _find_function(name, turns[0])
 
 
 def _seed(seed: int) -> None:
+    """Seed the generators that a model's code may draw from: Python's, torch's and NumPy's."""
     random.seed(seed)
     torch.manual_seed(seed)
     if "numpy" in sys.modules:
         sys.modules["numpy"].random.seed(seed % 2**32)
 
 
-def _shapes(module: nn.Module) -> list[Any]:
+def _weight_shapes(module: nn.Module) -> list[Any]:
     return [(name, weight.shape) for name, weight in module.named_parameters()]
 
 
-def _placed(module: nn.Module, inputs: list[tuple[Any, ...]], device: str, dtype: str) -> list[Loaded]:
+def _move_to_device(module: nn.Module, inputs: list[tuple[Any, ...]], device: str, dtype: str) -> list[Loaded]:
+    """Move the module and each turn's inputs to the device and the dtype."""
     moved: dict[int, Tensor] = {}  # a tensor that is passed twice stays one tensor
 
     def place_once(tensor: Tensor) -> Tensor:
@@ -135,7 +150,8 @@ def _placed(module: nn.Module, inputs: list[tuple[Any, ...]], device: str, dtype
     return [(module, pytree.tree_map_only(Tensor, place_once, args)) for args in inputs]
 
 
-def _function(name: str, variables: Mapping[str, Any]) -> Callable[..., Any]:
+def _find_function(name: str, variables: Mapping[str, Any]) -> Callable[..., Any]:
+    """Return the user's function that builds a model, after checking that it takes these variables."""
     prefix = name.rpartition(".")[0]
     if prefix not in MODULES and name not in USER_RULES:
         is_plain = prefix.isidentifier() and not name.endswith((".py", ".pt", ".pth", ".onnx", ".safetensors"))
@@ -157,24 +173,25 @@ def _function(name: str, variables: Mapping[str, Any]) -> Callable[..., Any]:
 
 
 def _from_function(name: str, variables: Mapping[str, Any], seed: int) -> Loaded:
-    function = _function(name, variables)
+    """Call the user's function, and return the module and the arguments that it builds."""
+    function = _find_function(name, variables)
     _seed(seed)
     try:
         made = function(**variables)
     except (Exception, SystemExit) as error:
         raise UsageError(f"{name} failed: {describe(error)}") from None
     if isinstance(made, GivenModel):
-        return _by_position(made.function, *with_tensors_made(made, seed))
+        return _with_positional_args(made.function, *with_tensors_made(made, seed))
     if not isinstance(made, tuple | list) or len(made) != 2 or not isinstance(made[0], nn.Module):
         raise UsageError(f"{name} must return (module, example_args), not {type(made).__name__}")
     module, args = made
     if isinstance(args, Mapping):
-        return _by_position(module, (), args)
+        return _with_positional_args(module, (), args)
     return module, tuple(args) if isinstance(args, tuple | list) else (args,)
 
 
 def with_tensors_made(given: GivenModel, seed: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Its arguments, with a tensor for each `T`."""
+    """Return a given model's positional and keyword arguments, with a real tensor in the place of each `T`."""
     numbers = itertools.count()
     return pytree.tree_map_only(
         T, lambda spec: build(filled(spec, None, "float32"), "cpu", seed, next(numbers)), (given.args, given.kwargs)
@@ -182,33 +199,35 @@ def with_tensors_made(given: GivenModel, seed: int) -> tuple[tuple[Any, ...], di
 
 
 class _Adapter(nn.Module):
-    """Passes its last arguments on by name, or makes a module of a function."""
+    """A module that calls a module or a function, and passes its last arguments on as the keywords `names`."""
 
     def __init__(self, model: Callable[..., Any], names: Sequence[str]) -> None:
         super().__init__()
-        self.model, self.names = model, tuple(names)
+        self.model = model
+        self.names = tuple(names)
 
     def forward(self, *args: Any) -> Any:
-        cut = len(args) - len(self.names)
-        return self.model(*args[:cut], **dict(zip(self.names, args[cut:], strict=True)))
+        positional = len(args) - len(self.names)
+        return self.model(*args[:positional], **dict(zip(self.names, args[positional:], strict=True)))
 
 
-def _by_position(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Loaded:
+def _with_positional_args(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Loaded:
+    """Return a module that takes all the arguments by position, and those arguments."""
     module = model if isinstance(model, nn.Module) and not kwargs else _Adapter(model, list(kwargs))
     return module, (*args, *kwargs.values())
 
 
 def module_names(module: nn.Module) -> dict[int, str]:
-    """By id. The outermost goes by its class."""
-    own = module.model if isinstance(module, _Adapter) else module
-    return (
-        {id(one): name or type(one).__name__ for name, one in own.named_modules()} if isinstance(own, nn.Module) else {}
-    )
+    """Return the path of each submodule, by its `id`. The outermost module goes by the name of its class."""
+    model = module.model if isinstance(module, _Adapter) else module
+    if not isinstance(model, nn.Module):
+        return {}
+    return {id(submodule): name or type(submodule).__name__ for name, submodule in model.named_modules()}
 
 
 @contextlib.contextmanager
 def without_logging() -> Iterator[None]:
-    """Before `torch.export` raises, it logs a traceback or the graph so far."""
+    """Silence logging within the block. Before `torch.export` raises, it logs a traceback or the graph so far."""
     logging.disable(logging.CRITICAL)
     try:
         yield
@@ -217,6 +236,7 @@ def without_logging() -> Iterator[None]:
 
 
 def _from_file(name: str, variables: Mapping[str, Any], device: str, dtype: torch.dtype) -> Loaded:
+    """Load a .pt2 file, and return its module and the example inputs that were saved with it."""
     from torch.export.passes import move_to_device_pass
 
     if variables:
@@ -237,8 +257,9 @@ def _from_file(name: str, variables: Mapping[str, Any], device: str, dtype: torc
     tensors = tree_tensors((examples, module.state_dict()))
     if dtype != torch.float32 and any(tensor.dtype == torch.float32 for tensor in tensors):
         raise UsageError(f"{name} has the dtypes that it was exported with; export it again in that dtype")
-    for refusing in ("train", "eval"):  # its graph keeps the mode that it was exported in, whatever the flag says
-        vars(module).pop(refusing, None)
+    # Export replaces these methods with ones that raise. The graph keeps its mode whatever the module's flag says.
+    for method in ("train", "eval"):
+        vars(module).pop(method, None)
     args, kwargs = pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().to(device), examples)
-    module, args = _by_position(module, args, kwargs)
+    module, args = _with_positional_args(module, args, kwargs)
     return module.eval(), args

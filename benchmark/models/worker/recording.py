@@ -1,4 +1,4 @@
-"""The outermost operators that a model calls, as cases with the strides and index ranges of their real inputs."""
+"""Records the outermost operators that a model calls, as cases with the strides and index ranges of real inputs."""
 
 from __future__ import annotations
 
@@ -18,20 +18,24 @@ from benchmark.calls.tree import Call, Named, symbol, tensors_of, with_tensors
 from benchmark.calls.worker import operators
 from benchmark.process.worker import host
 
-Cases = list[tuple[str, str]]
-LeftOut = Counter[tuple[str, str, str]]
+Cases = list[tuple[str, str]]  # each call's text, and what had to be assumed to write it
+LeftOut = Counter[tuple[str, str, str]]  # the calls that make no case, by operator, shapes and reason
 
+# Operators whose results need no gradient, even if an input does.
 _UNTRACKED = ("detach", "detach_", "lift_fresh", "new_empty", "new_zeros", "new_ones", "new_full")
 IGNORED_NAMESPACES = ("profiler", "prim")
 
 
 class Recorded(NamedTuple):
-    calls: Cases  # in their order: each one's text, and what was assumed
+    """The calls of one forward pass of a model."""
+
+    calls: Cases  # in their order
     left_out: LeftOut
     page_faults: Counter[tuple[str, str]]  # that the calls of each case took
 
 
 def record_calls(module: nn.Module, arguments: Sequence[Any], train: bool) -> Recorded:
+    """Run the model once, and record its calls. With `train`, cases ask for the gradients that training would."""
     # Autograd's dispatch keys are where composites fall apart; without them `linear` arrives as itself.
     with torch.set_grad_enabled(train), torch_private.below_autograd(), _Recorder(train) as recorder:
         module(*arguments)
@@ -39,6 +43,11 @@ def record_calls(module: nn.Module, arguments: Sequence[Any], train: bool) -> Re
 
 
 class _Recorder(torch_private.TorchDispatchMode):
+    """A dispatch mode that writes down each operator as it is called.
+
+    It runs below autograd, so it has to work out for itself which tensors would need a gradient.
+    """
+
     def __init__(self, train: bool) -> None:
         super().__init__()
         self.cases: Cases = []
@@ -68,6 +77,7 @@ class _Recorder(torch_private.TorchDispatchMode):
         return self._train and torch.is_grad_enabled() and (tensor.requires_grad or tensor in self._tracked)
 
     def _record(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], tensors: list[Tensor]) -> None:
+        """Add a call to `cases`, or to `left_out` if the call language cannot express it."""
         try:
             if func.namespace == "opperf" or operators.find(str(func)) is None:
                 raise UsageError("a file of cases cannot name this operator")
@@ -87,13 +97,17 @@ class _Recorder(torch_private.TorchDispatchMode):
 
 
 def _with_first_gradient(call: Call) -> Call:
-    """An input that a call overwrites gets a gradient only if it asks for one."""
+    """Return the call with `grad=True` on its first tensor, as an overwritten input gets no gradient by default."""
     first, *others = tensors_of(call)
     return with_tensors(call, [first._with(grad=True), *others])
 
 
 class ArgumentWriter:
-    """Writes the arguments of one call."""
+    """Turns the real arguments of one call into values of the call language.
+
+    `grads` says for each of `tensors` whether it needs a gradient. `assumed` collects what could not be written
+    exactly.
+    """
 
     def __init__(self, tensors: Sequence[Tensor], grads: Sequence[bool]) -> None:
         self.assumed: list[str] = []
@@ -103,8 +117,9 @@ class ArgumentWriter:
         self._on_accelerator = any(tensor.device.type != "cpu" for tensor in tensors)
 
     def value(self, value: Any, parameter: str) -> Any:
+        """Return one argument in the call language. A tensor that is passed twice gets a name."""
         if isinstance(value, Tensor):
-            spec = self._tensor(value, parameter)
+            spec = self._tensor_spec(value, parameter)
             return Named(self._names[id(value)], spec) if id(value) in self._names else spec
         if isinstance(value, list | tuple):
             return [self.value(item, parameter) for item in value]
@@ -112,7 +127,8 @@ class ArgumentWriter:
             return symbol(value) or value
         return str(value) if isinstance(value, torch.device) else value
 
-    def _tensor(self, tensor: Tensor, parameter: str) -> T:
+    def _tensor_spec(self, tensor: Tensor, parameter: str) -> T:
+        """Return the `T` that builds a tensor like this one, with its strides and its alignment."""
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
             raise UsageError(f"{parameter} is not a plain dense tensor")
         spec = T(
@@ -125,9 +141,13 @@ class ArgumentWriter:
             spec = spec._with(stride=tensor.stride())
         if tensor.is_floating_point() or tensor.is_complex():
             return spec if self._grads[id(tensor)] else spec._with(grad=False)
-        return spec._with(**self._values(tensor, parameter)) if tensor.numel() else spec
+        return spec._with(**self._value_keywords(tensor, parameter)) if tensor.numel() else spec
 
-    def _values(self, tensor: Tensor, parameter: str) -> dict[str, Any]:
+    def _value_keywords(self, tensor: Tensor, parameter: str) -> dict[str, Any]:
+        """Return the keywords of `T` that give an integer or boolean tensor values like these.
+
+        That is the density of a mask, the step of an even sequence, or else the range of the values.
+        """
         if tensor.dtype == torch.bool:
             return {"density": float(f"{int(tensor.count_nonzero()) / tensor.numel():.2g}")}
         flat = tensor.reshape(-1).long()
@@ -135,7 +155,9 @@ class ArgumentWriter:
         if tensor.dim() == 1 and len(flat) > 1 and low == 0 < high:
             step = high / (len(flat) - 1)
             is_even = bool((flat.diff() == int(step)).all()) and int(flat[0]) == 0
-            if is_even or parameter == "offsets":  # random offsets would not be in order
-                self.assumed += [] if is_even else ["bags of equal size"]
-                return {"values": "arange", "scale": None if step == 1 else int(step) if is_even else step}
+            if is_even:
+                return {"values": "arange", "scale": None if step == 1 else int(step)}
+            if parameter == "offsets":  # random offsets would not be in order
+                self.assumed.append("bags of equal size")
+                return {"values": "arange", "scale": None if step == 1 else step}
         return {"values": (low, high + 1)}

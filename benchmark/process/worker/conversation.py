@@ -1,7 +1,8 @@
-"""A worker's side of the talk with its parent: each request gets one reply.
+"""A worker's side of the exchange with its parent, in which each request gets one reply.
 
-pytest calls us, where everything else is called by us. So a handler can answer early and go on serving from deep inside
-its own call, on the thread and under the modes of the test that is under way.
+A handler normally returns its reply. But pytest calls opperf, where all other code is called by opperf. So a handler
+can also reply early and go on serving from deep inside its own call, on the thread and under the modes of the test that
+is under way.
 """
 
 from __future__ import annotations
@@ -27,8 +28,11 @@ def with_room_for_frames(function: Function) -> Function:
 
 
 class Conversation:
+    """The loop that receives requests, passes each to `answer`, and sends back what that returns."""
+
     def __init__(self, channel: Channel, answer: Callable[[Request[Any]], Any]) -> None:
-        self._channel, self._answer = channel, answer
+        self._channel = channel
+        self._answer = answer
         self._request, self._stays_on_core = channel.receive()
 
     @with_room_for_frames
@@ -45,6 +49,7 @@ class Conversation:
         self.serve(until)
 
     def _reply(self, reply: Any) -> None:
+        """Send a reply, and wait for the next request. If the parent wants that, both wait on this core."""
         core = affinity.current_core() if self._stays_on_core else None
         with affinity.pinned(core):
             self._channel.send((reply, core))

@@ -1,4 +1,8 @@
-"""One interface to the CPU, CUDA and whatever other device torch knows."""
+"""One interface to the CPU, CUDA and whatever other device torch knows.
+
+`Device` is the CPU, where a call has ended when it returns. `Accelerator` is any other device. Its calls only queue
+work, so timing has to wait for that.
+"""
 
 from __future__ import annotations
 
@@ -17,20 +21,20 @@ from benchmark.base.worker import torch_private
 from benchmark.process.worker import host
 
 _DEVICE_TYPES = ("cpu", "gpu", "cuda", "mps", "xpu")
-_UNKNOWN_CACHE_BYTES = 128 * 2**20
-_MOST_FLUSHED_BYTES = 2**30
-_MOST_CYCLES_A_US = 3000
+_UNKNOWN_CACHE_BYTES = 128 * 2**20  # assumed where a device does not report its cache's size
+_MOST_FLUSHED_BYTES = 2**30  # limits the buffer that is read to flush the cache
+_MOST_CYCLES_PER_US = 3000  # 3 GHz, taken as the highest clock that a GPU may have
 _WARMING_SIDE = 2048  # of the matrices whose product brings a GPU's clock up
-_IS_TAKEN = re.compile(r"busy or unavailable|cudaErrorDevicesUnavailable|exclusive", re.IGNORECASE)
-_TAKEN = (
+_EXCLUSIVE_MODE_ERROR = re.compile(r"busy or unavailable|cudaErrorDevicesUnavailable|exclusive", re.IGNORECASE)
+_EXCLUSIVE_MODE_ADVICE = (
     "the GPU is in exclusive-process mode, and another process holds it. verify, and sides with their own code or"
     " Python, need two processes at once: allow that with nvidia-smi -c DEFAULT, or run side A with --a ctx=cpu"
 )
-_in_use: set[Accelerator] = set()
+_in_use: set[Accelerator] = set()  # those that this process has made current at some time
 
 
 class Device:
-    """The CPU, and the base of the others."""
+    """The CPU, and the base class of accelerators."""
 
     wait: Callable[[], None] | None = None  # blocks until queued work is done; None where nothing is queued
     timed_wait: Callable[[], None] | None = None  # the same, at a cost that is equal whether or not work is queued
@@ -42,59 +46,69 @@ class Device:
         self.type = name.partition(":")[0]
 
     def make_current(self) -> None:
-        pass
+        """Make this the device that torch uses where code names no index."""
 
     def start(self) -> None:
         """Do what the first call of any operator would have to, such as opening a GPU's context."""
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
-        """Put back which device is current, and the state of its random numbers."""
+        """Make the device current within the block, then restore the current device and its random number state."""
         yield
 
     def cache_bytes(self) -> int | None:
+        """Return the size of the last-level cache, or None if it is not known."""
         return host.last_level_cache_bytes()
 
     def free_bytes(self) -> int | None:
+        """Return how much memory tensors can still take, or None if it is not known."""
         return host.available_bytes()
 
     def peak_bytes(self, run: Callable[[], Any]) -> int | None:
-        """The most that `run` holds at once, or None if the device keeps no such count."""
+        """Call `run`, and return the most memory that it held at once, or None if the device keeps no count."""
         return None
 
     def describe(self) -> dict[str, Any] | None:
+        """Return an accelerator's name, memory and versions, for a result's environment. None for the CPU."""
         return None
 
     def is_usable(self) -> bool:
+        """Return whether the device still runs calls."""
         return True
 
     def tf32_kinds(self) -> list[str]:
-        """The kinds of float32 products that it may round to TF32 just now."""
+        """Return the kinds of float32 operation ("matmul", "convolution") that it may round to TF32 just now."""
         return []
 
     def replays_graphs(self) -> bool:
-        """Whether `torch.compile` has begun to run code as CUDA graphs."""
+        """Return whether `torch.compile` has begun to run code as CUDA graphs."""
         return False
 
     def random_state(self) -> list[torch.Tensor]:
+        """Return the states of the random number generators that a call on this device may draw from."""
         return [torch.get_rng_state()]
 
     def has_drawn_since(self, random_state: list[torch.Tensor]) -> bool:
+        """Return whether any random numbers have been drawn since `random_state` was taken."""
         return not all(map(torch.equal, random_state, self.random_state()))
 
     @cached_property
-    def _sweep(self) -> torch.Tensor:
+    def _flush_buffer(self) -> torch.Tensor:
+        """A tensor of twice the cache's size."""
         size = min(2 * (self.cache_bytes() or _UNKNOWN_CACHE_BYTES), _MOST_FLUSHED_BYTES)
         with torch.inference_mode(False):
             return torch.zeros(size // 4, dtype=torch.float32, device=self.name)
 
     def flush_cache(self) -> None:
-        """Reads twice the last-level cache, on every thread. Writing would leave dirty lines for the call to evict."""
-        self._sweep.sum()
+        """Evict the caches, by reading twice the size of the last level on every thread.
+
+        Writing would leave dirty lines, which the timed call would have to pay for.
+        """
+        self._flush_buffer.sum()
 
 
 class Accelerator(Device):
-    """Uses whatever the device's module in torch offers; an out-of-tree device may offer little."""
+    """Any device but the CPU. It uses what the device's module in torch offers, which may be little out of tree."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
@@ -108,12 +122,13 @@ class Accelerator(Device):
         try:
             torch.ones(1).to(self.name)
         except RuntimeError as error:
-            if _IS_TAKEN.search(str(error)):
-                raise UsageError(_TAKEN) from None
+            if _EXCLUSIVE_MODE_ERROR.search(str(error)):
+                raise UsageError(_EXCLUSIVE_MODE_ADVICE) from None
             raise
 
     @cached_property
-    def _launch_next_to_nothing(self) -> Callable[[], Any]:
+    def _launch_tiny_kernel(self) -> Callable[[], Any]:
+        """A function that queues the least work that the device can do."""
         with torch.inference_mode(False), contextlib.suppress(NotImplementedError):
             return torch.ones(1).to(self.name).zero_().zero_
         return lambda: None
@@ -125,13 +140,14 @@ class Accelerator(Device):
         in every wait, a loop without calls pays that too, so the timer can take it off.
         """
         assert self.wait is not None
-        self._launch_next_to_nothing()
+        self._launch_tiny_kernel()
         start = time.perf_counter_ns()
         self.wait()
         self.waited_ns += time.perf_counter_ns() - start
 
     @cached_property
     def has_float64(self) -> bool:  # type: ignore[override]
+        """Whether the device computes in float64, found by trying it."""
         try:
             torch.ones(1).to(self.name).to(torch.float64).neg().cpu()
         except (TypeError, RuntimeError):
@@ -139,59 +155,65 @@ class Accelerator(Device):
         return True
 
     def keep_busy(self, seconds: float) -> None:
-        """Run products for so long, which makes an idle GPU raise its clock."""
+        """Run matrix products for so many seconds, which makes an idle GPU raise its clock."""
         matrix = torch.ones(_WARMING_SIDE, _WARMING_SIDE, device=self.name)
         end = time.perf_counter() + seconds
         while self.wait and time.perf_counter() < end:
             matrix @ matrix
             self.wait()
 
-    def _ask(self, function: str, *arguments: Any) -> Any:
+    def _try_call(self, function: str, *arguments: Any) -> Any:
+        """Call a function of the device's module, such as `torch.cuda`. Return None if the module lacks it."""
         with contextlib.suppress(AttributeError, NotImplementedError, TypeError):
             return getattr(self.module, function)(*arguments)
         return None
 
     def make_current(self) -> None:
         _in_use.add(self)
-        self._ask("set_device", self.index)
+        self._try_call("set_device", self.index)
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
-        current = self._ask("current_device")
+        current = self._try_call("current_device")
         self.make_current()
-        random_state = self._ask("get_rng_state")
+        random_state = self._try_call("get_rng_state")
         try:
             yield
         finally:
             self.make_current()
             if random_state is not None:
-                self._ask("set_rng_state", random_state)
+                self._try_call("set_rng_state", random_state)
             if current is not None:
-                self._ask("set_device", current)
+                self._try_call("set_device", current)
 
     def cache_bytes(self) -> int | None:
-        return getattr(self._ask("get_device_properties", self.index), "L2_cache_size", None)
+        return getattr(self._try_call("get_device_properties", self.index), "L2_cache_size", None)
 
     def free_bytes(self) -> int | None:
-        if (memory := self._ask("mem_get_info", self.index)) is not None:
-            reserved, allocated = (self._ask(name, self.index) or 0 for name in ("memory_reserved", "memory_allocated"))
+        if (memory := self._try_call("mem_get_info", self.index)) is not None:
+            reserved, allocated = (
+                self._try_call(name, self.index) or 0 for name in ("memory_reserved", "memory_allocated")
+            )
             return memory[0] + reserved - allocated
-        if (limit := self._ask("recommended_max_memory")) is not None:  # MPS shares the host's memory
-            return min(limit - (self._ask("current_allocated_memory") or 0), host.available_bytes())
+        if (limit := self._try_call("recommended_max_memory")) is not None:  # MPS shares the host's memory
+            return min(limit - (self._try_call("current_allocated_memory") or 0), host.available_bytes())
         return None
 
     def peak_bytes(self, run: Callable[[], Any]) -> int | None:
-        before = self._ask("memory_allocated", self.index)
+        before = self._try_call("memory_allocated", self.index)
         if before is None:
             return self._sampled_peak_bytes(run)
-        self._ask("reset_peak_memory_stats", self.index)
+        self._try_call("reset_peak_memory_stats", self.index)
         run()
-        peak = self._ask("max_memory_allocated", self.index)
+        peak = self._try_call("max_memory_allocated", self.index)
         return None if peak is None else peak - before
 
     def _sampled_peak_bytes(self, run: Callable[[], Any]) -> int | None:
-        """Read the allocated memory after each operator, since MPS keeps no peak. That misses an operator's scratch."""
-        read = partial(self._ask, "current_allocated_memory")
+        """Estimate the peak by reading the allocated memory after each operator, since MPS keeps no peak.
+
+        That misses the scratch memory inside an operator.
+        """
+        read = partial(self._try_call, "current_allocated_memory")
         if (before := read()) is None:
             return None
         readings = [before]
@@ -207,13 +229,13 @@ class Accelerator(Device):
         return max(readings) - before
 
     def describe(self) -> dict[str, Any] | None:
-        properties = self._ask("get_device_properties", self.index)
+        properties = self._try_call("get_device_properties", self.index)
         description = {
             "name": getattr(properties, "name", self.type),
-            "memory_bytes": getattr(properties, "total_memory", None) or self._ask("recommended_max_memory"),
+            "memory_bytes": getattr(properties, "total_memory", None) or self._try_call("recommended_max_memory"),
             "driver": getattr(properties, "driver_version", None),
         }
-        if self._ask("is_tf32_supported"):
+        if self._try_call("is_tf32_supported"):
             description["tf32"] = self.tf32_kinds()
         if self.type == "cuda":
             description |= {
@@ -227,14 +249,14 @@ class Accelerator(Device):
     def tf32_kinds(self) -> list[str]:
         backends: Any = torch.backends  # whose stubs lack these
         settings = {"matmul": backends.cuda.matmul, "convolution": backends.cudnn.conv}
-        is_able = self._ask("is_tf32_supported")
+        is_able = self._try_call("is_tf32_supported")
         return [kind for kind, setting in settings.items() if is_able and setting.fp32_precision == "tf32"]
 
     def replays_graphs(self) -> bool:
         return self.type == "cuda" and torch_private.has_cuda_graphs(self.index)
 
     def event(self) -> Any:
-        """Return an event that keeps its time, or None if the device has none that can be trusted.
+        """Return a new timing event, or None if the device has none that can be trusted.
 
         Those of MPS can deadlock, and are stamped by callbacks on the host (pytorch/pytorch 162872 and 196395).
         """
@@ -242,34 +264,40 @@ class Accelerator(Device):
         return self.module.Event(enable_timing=True) if has_events else None
 
     def spin(self, cycles: float) -> bool:
-        """Queues a kernel that only waits. False if the device has none."""
+        """Queue a kernel that only waits for so many cycles. Return False if the device has no such kernel."""
         if spin := torch_private.spinning_kernel(self.module):
             spin(int(cycles))
         return spin is not None
 
     def hold(self, us: float) -> None:
-        """Keeps the queue busy for at least so long, where that can be done."""
-        self.spin(us * _MOST_CYCLES_A_US)
+        """Keep the queue busy for at least `us` microseconds, if the device can, so that launches pile up behind."""
+        self.spin(us * _MOST_CYCLES_PER_US)
 
     def captured(self, launch: Callable[[], None]) -> Callable[[], None] | None:
-        """What replays the launches as one graph. None if the device has no graphs. Raises RuntimeError."""
-        if (kind := getattr(self.module, f"{self.type.upper()}Graph", None)) is None:
+        """Capture what `launch` queues as one graph, and return the function that replays it.
+
+        Returns None if the device has no graphs. Raises RuntimeError if the capture fails.
+        """
+        if (graph_class := getattr(self.module, f"{self.type.upper()}Graph", None)) is None:
             return None
-        graph, usual = kind(), self.module.current_stream()
+        graph = graph_class()
+        usual_stream = self.module.current_stream()
         try:
             with self.module.graph(graph):
                 launch()
         finally:
-            self.module.set_stream(usual)  # a capture that fails leaves its own stream current
+            self.module.set_stream(usual_stream)  # a capture that fails leaves its own stream current
         graph.replay()
         return graph.replay
 
     def random_state(self) -> list[torch.Tensor]:
-        own = self._ask("get_rng_state")
-        return super().random_state() + ([] if own is None else [own])
+        states = super().random_state()
+        if (own := self._try_call("get_rng_state")) is not None:
+            states.append(own)
+        return states
 
     def is_usable(self) -> bool:
-        """After a device-side assert, every CUDA call fails for the rest of the process."""
+        """Return whether it still runs calls. After a device-side assert, CUDA fails for the rest of the process."""
         try:
             if self.wait is not None:
                 self.wait()
@@ -292,6 +320,7 @@ def has_lost_a_device() -> bool:
 
 
 def warm_up(name: str, seconds: float) -> None:
+    """Keep the named device busy for so many seconds, if it is an accelerator."""
     if isinstance(device := device_for(name), Accelerator):
         device.keep_busy(seconds)
 
@@ -303,18 +332,23 @@ def hide_gpus() -> None:
 
 @cache
 def device_for(name: str) -> Device:
+    """Return the one `Device` for a name such as "cpu" or "cuda:1"."""
     return Device(name) if name == "cpu" else Accelerator(name)
 
 
-def unit_of(name: str) -> str | None:
-    """Tells one accelerator of a machine from another, whichever of them a process can see. None for the CPU."""
+def accelerator_id(name: str) -> str | None:
+    """Return an accelerator's UUID, or its name if it has none. None for the CPU.
+
+    Unlike an index, a UUID does not depend on which of the machine's accelerators a process can see.
+    """
     device = device_for(name)
     if not isinstance(device, Accelerator):
         return None
-    return str(getattr(device._ask("get_device_properties", device.index), "uuid", name))
+    return str(getattr(device._try_call("get_device_properties", device.index), "uuid", name))
 
 
 def accelerators() -> tuple[str, ...]:
+    """Return the names of all accelerators that torch can use here, such as ("cuda", "cuda:1")."""
     if (device := torch.accelerator.current_accelerator(check_available=True)) is None:
         return ()
     count = getattr(torch, device.type).device_count()
@@ -322,7 +356,7 @@ def accelerators() -> tuple[str, ...]:
 
 
 def choose_device(name: str | None) -> str:
-    """The default is the GPU if there is one."""
+    """Check that the named device exists, and return its name. For None, choose the GPU if there is one."""
     if name is None:
         return next((kind for kind in ("cuda", "xpu", "mps") if getattr(torch, kind).is_available()), "cpu")
     try:

@@ -1,4 +1,4 @@
-"""What is needed to reproduce a result. It holds no host name, user name or path."""
+"""Describes the software and hardware that a result was measured on, with no host name, user name or path."""
 
 from __future__ import annotations
 
@@ -15,15 +15,17 @@ from benchmark.process import cgroups
 from benchmark.process.worker import host
 from benchmark.process.worker.devices import device_for
 
+# The environment variables that can change a time.
 _VARIABLES = re.compile(
     r"(G?OMP|KMP|MKL|MKLDNN|DNNL|ONEDNN|OPENBLAS|MALLOC|TCMALLOC|MIMALLOC|ATEN|CUBLAS|TORCHINDUCTOR|TORCHDYNAMO)_\w+"
     r"|PYTORCH_\w*ALLOC_CONF|CUDA_(LAUNCH_BLOCKING|MODULE_LOADING)|NVIDIA_TF32_OVERRIDE|THP_MEM_ALLOC_ENABLE"
     r"|GLIBC_TUNABLES|LD_PRELOAD"
 )
-_OF_A_PLACE = re.compile(r"DIR|PATH|ROOT")
+_NAMES_A_PATH = re.compile(r"DIR|PATH|ROOT")
 
 
 def describe(settings: Settings) -> dict[str, Any]:
+    """Return the environment that is saved with results, for settings that have been resolved."""
     assert settings.device is not None
     build = torch.__config__.show()
     return {
@@ -50,6 +52,6 @@ def describe(settings: Settings) -> dict[str, Any]:
 
 def _variables() -> dict[str, str]:
     """Return the variables that can change a time, with only the last part of any path."""
-    names = [name for name in sorted(os.environ) if _VARIABLES.fullmatch(name) and not _OF_A_PLACE.search(name)]
+    names = [name for name in sorted(os.environ) if _VARIABLES.fullmatch(name) and not _NAMES_A_PATH.search(name)]
     values = {name: re.sub(r"[^\s:;,=]*/", "", os.environ[name]) for name in names}
     return {name: value for name, value in values.items() if not may_be_secret(name, value)}

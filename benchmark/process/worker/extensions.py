@@ -33,6 +33,6 @@ def lock_builds_until_exit() -> None:
 
 
 def build_apart(solution: str) -> None:
-    """Give a solution's extensions a folder of their own, since unlike solutions often use the same name."""
+    """Give a solution file's extensions a build folder of their own, since different solutions often share a name."""
     identity = os.path.abspath(solution), str(torch.__version__), sys.prefix
-    os.environ["TORCH_EXTENSIONS_DIR"] = str(store.place("extensions", identity, ""))
+    os.environ["TORCH_EXTENSIONS_DIR"] = str(store.path_for("extensions", identity, ""))

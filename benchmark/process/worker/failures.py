@@ -1,4 +1,8 @@
-"""Tells a case that torch cannot run here (`skipped`) from one that is broken (`error`)."""
+"""Turns an exception into a row's status and reason.
+
+Above all it tells a case that torch cannot run here (`skipped`) from one that is broken (`error`). Torch's exception
+types do not say which, so this goes by their messages.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +34,7 @@ _ABOUT_DTYPE = re.compile(
     r"dtype|type|float|complex|integ|bool|half|double|\b(u?int\d*|long|short|char|byte)\b|support|not implemented",
     re.IGNORECASE,
 )
-_CLASH = re.compile(
+_DTYPE_CLASH = re.compile(
     r"(have|be) the same (d?type|scalar type)|expected (scalar type|dtype) \w+ but (found|got)", re.IGNORECASE
 )
 _NO_DERIVATIVE = re.compile(
@@ -38,27 +42,34 @@ _NO_DERIVATIVE = re.compile(
     r"|does not support automatic differentiation|don't support automatic differentiation"
     r"|does not require grad|[Cc]an't call numpy\(\) on Tensor that requires grad|ill-defined"
 )
-_REMOVED = re.compile(r"deprecated since version [\d.]+ and is now removed")  # the name stays, to say so
-_REFUSED = re.compile(r"DefaultCPUAllocator: .* allocate (\d+) bytes")
+_REMOVED = re.compile(
+    r"deprecated since version [\d.]+ and is now removed"
+)  # torch keeps such a name only to raise this
+_CPU_OUT_OF_MEMORY = re.compile(r"DefaultCPUAllocator: .* allocate (\d+) bytes")
 
 
 def lacks_derivative(error: BaseException) -> bool:
+    """Return whether the error says that autograd cannot differentiate the call."""
     return bool(_NO_DERIVATIVE.search(str(error)))
 
 
 def is_clash(error: BaseException) -> bool:
-    """Of two operands' dtypes."""
-    return bool(_CLASH.search(str(error)))
+    """Return whether the error says that two operands have different dtypes."""
+    return bool(_DTYPE_CLASH.search(str(error)))
 
 
 def wrong_access_behind(error: BaseException | None) -> WrongAccess | None:
-    """Triton's interpreter wraps what a kernel raises."""
+    """Return the `WrongAccess` among an error's causes, if any. Triton's interpreter wraps what a kernel raises."""
     while error is not None and not isinstance(error, WrongAccess):
         error = error.__cause__
     return error
 
 
 def classify(error: BaseException, fails_only_by_dtype: Callable[[BaseException], bool] | None = None) -> Failure:
+    """Return the `Failure` that stands for an exception.
+
+    `fails_only_by_dtype` tells whether the same call works in float32. It is used only if the message mentions a dtype.
+    """
     message = str(error)
     summary = one_line(re.split(r"\. This could be because", message)[0])
     if access := wrong_access_behind(error):
@@ -69,14 +80,14 @@ def classify(error: BaseException, fails_only_by_dtype: Callable[[BaseException]
         return Failure(Status.SKIPPED, describe(error), lacks_memory=isinstance(error, TooLarge))
     if advice := missing_from_machine(message):
         return Failure(Status.SKIPPED, advice)
-    if match := _REFUSED.search(message):
+    if match := _CPU_OUT_OF_MEMORY.search(message):
         return Failure(
             Status.SKIPPED, f"out of memory: needs a further {format_bytes(int(match[1]))}", lacks_memory=True
         )
     if isinstance(error, torch.OutOfMemoryError):
         return Failure(Status.SKIPPED, f"out of memory: {one_line(message, 200)}", lacks_memory=True)
     if isinstance(error, torch.AcceleratorError) or message.startswith(("CUDA error", "HIP error")):
-        return Failure(Status.ERROR, describe(error))  # its link to the documentation has TYPES in it
+        return Failure(Status.ERROR, describe(error))  # its URL has TYPES in it, which would pass for a dtype
     if lacks_derivative(error) or _REMOVED.search(message):
         return Failure(Status.SKIPPED, summary)
     if _NO_KERNEL.search(message):

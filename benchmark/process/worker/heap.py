@@ -28,15 +28,19 @@ import torch
 from benchmark.measure.worker import reference
 from benchmark.process.worker import host
 
-MAPPED_BYTES = 32 * 2**20
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -2, -3, -4
-_NEVER = -1
+MAPPED_BYTES = 32 * 2**20  # the highest that glibc's own threshold for mapping a block rises to
+# The parameters of mallopt, from malloc.h.
+_M_TRIM_THRESHOLD = -1  # free memory at the heap's top beyond this goes back to the kernel
+_M_TOP_PAD = -2  # the heap grows by this much more than is needed
+_M_MMAP_THRESHOLD = -3  # a block of this size or more is mapped, unless a free area can serve it
+_M_MMAP_MAX = -4  # the most blocks that may be mapped at once
+_NEVER = -1  # as the threshold for trimming
 _IS_MMAPPED = 2  # a bit of the size that glibc keeps in the word before a block
-_WARM_STEP_BYTES = 16 * 2**20
+_WARM_STEP_BYTES = 16 * 2**20  # how much the heap grows at a time under --allocator warm
 _TUNING_VARIABLES = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_TOP_PAD_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_MMAP_MAX_")
-_TOUCHED_BYTES = 256
-_FAULT_TRIES = 8
-_PATIENCE_SECONDS = 0.05  # for a core at full speed
+_TOUCHED_BYTES = 256  # written in each page, to fault it in
+_FAULT_TRIES = 8  # measurements of a page fault's cost, of which the lowest counts
+_PATIENCE_SECONDS = 0.05  # how long each of them waits for a core at full speed
 
 
 @cache
@@ -57,7 +61,7 @@ def is_glibc() -> bool:
 
 
 def can_be_steered() -> bool:
-    """Return whether the states above apply. They do not if the user has tuned the allocator, which then stays so."""
+    """Return whether the heap can be put into the two states. Not so if the user has tuned or replaced malloc."""
     is_tuned = any(name in os.environ for name in _TUNING_VARIABLES)
     return is_glibc() and not is_tuned and "glibc.malloc." not in os.environ.get("GLIBC_TUNABLES", "")
 
@@ -87,7 +91,7 @@ def take_page_faults(count: int) -> float:
 
 
 def timed_return_ns() -> int:
-    """Return the heap's free pages, and give the time that this takes beyond finding none."""
+    """Give the heap's free pages back to the kernel, and return the time of that, less that of an empty try."""
     start = time.perf_counter_ns()
     return_pages()
     middle = time.perf_counter_ns()
@@ -96,13 +100,15 @@ def timed_return_ns() -> int:
 
 
 class _Heap:
+    """The state of this process's heap. `HEAP` is the one instance."""
+
     def __init__(self) -> None:
         self.is_steered = False
         self._maps_blocks = False
-        self._fillers: list[int] = []
+        self._fillers: list[int] = []  # the addresses of the blocks that occupy its free areas
 
     def steer(self) -> None:
-        """Enter the reused state."""
+        """Take control of the heap, and put it into the reused state."""
         self.is_steered = True
         _libc().mallopt(_M_MMAP_THRESHOLD, MAPPED_BYTES)
         _libc().mallopt(_M_TRIM_THRESHOLD, _NEVER)
@@ -133,7 +139,10 @@ class _Heap:
             self.steer()
 
     def _fill_areas(self, size: int) -> None:
-        """Allocate blocks until one no longer fits the heap. They are never written to, so they take no memory."""
+        """Occupy every free area that could serve a block of `size` bytes, so that the next such block is mapped.
+
+        The fillers are never written to, so they take no memory.
+        """
         while block := _libc().malloc(size):
             if ctypes.c_size_t.from_address(block - ctypes.sizeof(ctypes.c_size_t)).value & _IS_MMAPPED:
                 _libc().free(block)
@@ -150,20 +159,25 @@ HEAP = _Heap()
 
 def page_fault_us(limit_us: float) -> float:
     """Measure what one page fault adds to an operator, with the unmapping of its page."""
-    return min(_one_fault_us(limit_us) for _ in range(_FAULT_TRIES))
+    return min(_measure_page_fault_us(limit_us) for _ in range(_FAULT_TRIES))
 
 
-def _one_fault_us(limit_us: float) -> float:
+def _measure_page_fault_us(limit_us: float) -> float:
+    """Fill fresh pages twice. Only the first fill faults, so the difference is the cost of the faults."""
     reference.wait_for_full_speed(limit_us, _PATIENCE_SECONDS)
     memory = mmap.mmap(-1, MAPPED_BYTES, flags=mmap.MAP_PRIVATE)
     if os.environ.get("THP_MEM_ALLOC_ENABLE") == "1" and host.huge_pages():  # as torch's allocator then does
         memory.madvise(mmap.MADV_HUGEPAGE)
-    tensor, faults, marks = torch.frombuffer(memory, dtype=torch.int32), host.page_faults(), [time.perf_counter_ns()]
+    tensor = torch.frombuffer(memory, dtype=torch.int32)
+    faults_before = host.page_faults()
+    marks = [time.perf_counter_ns()]
     for _ in range(2):
         tensor.fill_(1)
         marks.append(time.perf_counter_ns())
-    faults = host.page_faults() - faults
+    faults = host.page_faults() - faults_before
     del tensor
     memory.close()
-    first_ns, second_ns, unmapping_ns = marks[1] - marks[0], marks[2] - marks[1], time.perf_counter_ns() - marks[2]
+    unmapping_ns = time.perf_counter_ns() - marks[2]
+    first_ns = marks[1] - marks[0]
+    second_ns = marks[2] - marks[1]
     return max(first_ns - second_ns + unmapping_ns, 0) / 1000 / max(faults, 1)

@@ -1,4 +1,4 @@
-"""Sets the switches of `base/switches.py`, and takes back what a case does to torch's global switches."""
+"""Sets the switches of `--torch` (see `base/switches.py`), and undoes what a case does to torch's global switches."""
 
 from __future__ import annotations
 
@@ -45,6 +45,7 @@ _MKLDNN: Any = backends.mkldnn  # whose stub lacks `matmul`
 
 
 def _attribute(owner: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    """Return a getter and a setter for an attribute."""
     return partial(getattr, owner, name), partial(setattr, owner, name)
 
 
@@ -56,13 +57,14 @@ def _matmul_precision() -> str:
 
 
 def _cudnn_allows_tf32() -> bool | None:
+    """Return cuDNN's `allow_tf32`, or None if torch refuses to tell."""
     try:
         return backends.cudnn.allow_tf32
     except RuntimeError:  # it has been set through fp32_precision, too
         return None
 
 
-# Each as its getter and its setter.
+# Every global switch of torch that can change a time or a result, as its getter and its setter.
 _GLOBAL: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
     (
@@ -72,8 +74,8 @@ _GLOBAL: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     (torch.get_default_dtype, torch.set_default_dtype),
     (_matmul_precision, torch.set_float32_matmul_precision),
     (_cudnn_allows_tf32, partial(setattr, backends.cudnn, "allow_tf32")),
-    *(_attribute(one, "fp32_precision") for one in (backends, backends.cuda.matmul, _MKLDNN.matmul)),
-    *(_attribute(one, "enabled") for one in (backends.mkldnn, backends.cudnn, backends.opt_einsum)),
+    *(_attribute(owner, "fp32_precision") for owner in (backends, backends.cuda.matmul, _MKLDNN.matmul)),
+    *(_attribute(owner, "enabled") for owner in (backends.mkldnn, backends.cudnn, backends.opt_einsum)),
     *(_attribute(backends.cudnn, name) for name in ("benchmark", "deterministic")),
     (backends.mha.get_fastpath_enabled, backends.mha.set_fastpath_enabled),
     (backends.cuda.math_sdp_enabled, _ATTENTION["math"]),
@@ -81,39 +83,45 @@ _GLOBAL: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     (backends.cuda.mem_efficient_sdp_enabled, _ATTENTION["efficient"]),
     (backends.cuda.cudnn_sdp_enabled, _ATTENTION["cudnn"]),
 ]
-_usual: list[Any] = []
+_remembered: list[Any] = []
 
 
 def snapshot() -> list[Any]:
+    """Return the present value of every global switch."""
     return [get() for get, _ in _GLOBAL]
 
 
 def put_back(values: list[Any]) -> None:
+    """Set the global switches to the values of a `snapshot`."""
     for (get, put), value in zip(_GLOBAL, values, strict=False):
         if value is not None and get() != value:
             put(value)
 
 
 def remember() -> None:
-    """Once the settings and the loaded files have had their say."""
-    _usual[:] = snapshot()
+    """Keep the present values for `restore`. Call it once the settings and the loaded files have set theirs."""
+    _remembered[:] = snapshot()
 
 
 def forget() -> None:
-    _usual.clear()
+    """Drop the remembered values, so that `restore` does nothing."""
+    _remembered.clear()
 
 
 def restore() -> None:
-    put_back(_usual)
+    """Set the global switches back to what `remember` saw."""
+    put_back(_remembered)
 
 
 def check(text: str | None) -> None:
+    """Raise a `UsageError` if the switches in `text` turn on a library that this torch lacks."""
     for name, value in switches_in(text).items():
         if value == "on" and name in _AVAILABLE and not _AVAILABLE[name]():
             raise UsageError(f"{name}=on would change nothing: this installation of torch has no {name}")
 
 
 def apply(text: str | None) -> None:
+    """Set the switches that `text` names, such as "tf32=on"."""
     for name, value in switches_in(text).items():
         if name == "attention":
             for kernel, enable in _ATTENTION.items():

@@ -1,1 +1,1 @@
-"""Passes that rewrite an exported graph."""
+"""The compiler passes of `opperf model --rewrite`. A *pass* here is one rewrite of a graph, not forward or backward."""

@@ -1,4 +1,12 @@
-"""The `layout` pass: removes conversions that repeat or exactly undo others, and then puts the native kernels in."""
+"""The `layout` pass: removes conversions that repeat or exactly undo others, and then puts the native kernels in.
+
+A *conversion* is a cast, a change of strides, a permutation, or `stick` or `unstick`. For a float16 `x`:
+
+    x.float(), x.float()    a repeat: the second becomes the first
+    x.float().half()        a round trip: it becomes x
+
+With a float32 `x`, `x.half().float()` stays, because it rounds.
+"""
 
 from __future__ import annotations
 
@@ -30,6 +38,7 @@ _WIDER = {
 
 
 def layout(editor: Editor) -> None:
+    """Remove needless conversions until none is left, then give `stick` and `unstick` on the CPU their kernels."""
     # Repeats go first, so that a conversion which several undo is one node when its last user goes.
     while _remove_repeats(editor) + _remove_round_trips(editor):
         pass
@@ -40,6 +49,7 @@ def layout(editor: Editor) -> None:
 
 
 def _is_conversion(node: Any, targets: tuple[Any, ...] = (*_CASTS, *_PERMUTATIONS, *_TILINGS)) -> bool:
+    """Return whether a node calls one of `targets` on a single dense tensor of a static shape."""
     if not isinstance(node, fx.Node) or node.target not in targets or len(node.all_input_nodes) != 1:
         return False
     values = value_of(node), value_of(node.args[0])
@@ -47,11 +57,15 @@ def _is_conversion(node: Any, targets: tuple[Any, ...] = (*_CASTS, *_PERMUTATION
 
 
 def _source(node: fx.Node) -> fx.Node:
+    """Return the node that a conversion converts."""
     return node.all_input_nodes[0]
 
 
 def _remove_repeats(editor: Editor) -> int:
-    """A permutation costs nothing, so its repeats go only where that brings two real conversions together."""
+    """Replace each conversion that repeats an earlier one, and return how many were removed.
+
+    A permutation costs nothing, so its repeats go only where that brings two real conversions together.
+    """
     seen: dict[Any, list[fx.Node]] = {}
     removed = 0
     for node in editor.calls():
@@ -60,7 +74,7 @@ def _remove_repeats(editor: Editor) -> int:
         views: list[fx.Node] = []
         while _is_conversion(source := _source(views[-1] if views else node), _PERMUTATIONS):
             views.append(source)
-        key = (source, *((one.target, repr(one.args[1:]), repr(one.kwargs)) for one in (node, *views)))
+        key = (source, *((step.target, repr(step.args[1:]), repr(step.kwargs)) for step in (node, *views)))
         earlier = seen[key][-1] if key in seen else None
         if earlier and not editor.is_written([source, earlier, node], [earlier]) and editor.can_share(node, earlier):
             editor.replace(node, earlier)
@@ -73,6 +87,7 @@ def _remove_repeats(editor: Editor) -> int:
 
 
 def _remove_round_trips(editor: Editor) -> int:
+    """Replace each chain of conversions that gives back its input by that input, and return how many went."""
     removed = 0
     for node in editor.calls():
         chain = None if is_erased(node) else _tiling_undone(editor, node) or _casts_undone(node)
@@ -87,7 +102,10 @@ def _remove_round_trips(editor: Editor) -> int:
 
 
 def _tiling_undone(editor: Editor, node: fx.Node) -> list[fx.Node] | None:
-    """stick(unstick(y)) is y if its padding is zero. unstick(stick(x)) is not x: it has been rounded to float16."""
+    """Return the two nodes of stick(unstick(y)), if `node` ends such a pair and it gives exactly y. Else None.
+
+    That holds if y's padding is zero. The reverse, unstick(stick(x)), is never x: it has been rounded to float16.
+    """
     if not (_is_conversion(node, (plain.stick,)) and _is_conversion(inner := _source(node), (plain.unstick,))):
         return None
     origin = _source(inner)
@@ -99,9 +117,13 @@ def _tiling_undone(editor: Editor, node: fx.Node) -> list[fx.Node] | None:
 
 
 def _casts_undone(node: fx.Node) -> list[fx.Node] | None:
-    """The conversions, from `node` backwards, that together give back their input: every element, in its place."""
+    """Return the casts and permutations, from `node` backwards, that together give back their input, or None.
+
+    Every element has to come back unrounded, and in its place.
+    """
     chain: list[fx.Node] = []
-    current, result = node, node.meta.get("val")
+    current = node
+    result = node.meta.get("val")
     if not isinstance(result, Tensor):
         return None
     order = list(range(result.dim()))  # for each dimension of the result, the one of `current` that it is
@@ -117,6 +139,7 @@ def _casts_undone(node: fx.Node) -> list[fx.Node] | None:
 
 
 def _permutation(node: Any) -> list[int]:
+    """Return, for each dimension of a conversion's result, the dimension of its input that it is."""
     order = list(range(node.meta["val"].dim()))
     if node.target is _aten.permute.default:
         return [order[dim] for dim in node.args[1]]
@@ -127,4 +150,5 @@ def _permutation(node: Any) -> list[int]:
 
 
 def _is_alike(a: Tensor, b: Tensor) -> bool:
+    """Return whether two tensors have the same dtype, device, shape and strides."""
     return (a.dtype, a.device, a.shape, a.stride()) == (b.dtype, b.device, b.shape, b.stride())

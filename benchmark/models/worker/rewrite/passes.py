@@ -25,7 +25,7 @@ PASSES = {"fuse": fuse, "layout": layout}
 
 @cache
 def _markers() -> dict[str, Any]:
-    """Operators that stand for the conversions during export, which would otherwise take them apart."""
+    """Define and return operators that stand for `stick` and `unstick` during export, which would take those apart."""
     library = torch.library.Library("opperf_marked", "DEF")
     library.define("stick(Tensor x) -> Tensor")
     library.define("unstick(Tensor y, int rows, int cols) -> Tensor")
@@ -45,6 +45,7 @@ def _markers() -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _conversions_kept_whole() -> Iterator[None]:
+    """Make `plain.stick` and `plain.unstick` call their marker operators within the block."""
     plain._stand_ins.update({name: _markers()[name] for name in ("stick", "unstick")})
     try:
         yield
@@ -53,7 +54,7 @@ def _conversions_kept_whole() -> Iterator[None]:
 
 
 def capture(module: nn.Module, arguments: Sequence[Any]) -> fx.GraphModule:
-    """The module as a graph on the same weights, in which each `stick` and `unstick` is one call of the plain form."""
+    """Export the module as a graph on the same weights, in which each `stick` and `unstick` is still one call."""
     try:
         with torch.no_grad(), without_logging(), _conversions_kept_whole():
             exported = torch.export.export(module, tuple(arguments)).module(check_guards=False)
@@ -70,34 +71,39 @@ def capture(module: nn.Module, arguments: Sequence[Any]) -> fx.GraphModule:
 
 @dataclass
 class Rewriting:
-    """One pass."""
+    """The graph before and after one pass, with the editor that recorded its changes."""
 
     before: fx.GraphModule
     after: fx.GraphModule
     editor: Editor
 
     def parts(self, arguments: Sequence[Any]) -> tuple[GraphPart, GraphPart, list[Any]]:
-        """The touched operators before and after, and the real values that they take."""
+        """Return the touched operators before and after the pass, and the real inputs that both parts take."""
         touched = self.editor.touched
-        nodes = [[node for node in side.graph.nodes if node.name in touched] for side in (self.before, self.after)]
-        results = [node.name for node in nodes[0] if any(user.name not in touched for user in node.users)]
+        before = [node for node in self.before.graph.nodes if node.name in touched]
+        after = [node for node in self.after.graph.nodes if node.name in touched]
+        results = [node.name for node in before if any(user.name not in touched for user in node.users)]
         successors = [self.editor.successor(name) for name in results]
-        used = [source.name for side in nodes for node in side for source in node.all_input_nodes]
+        used = [source.name for node in before + after for source in node.all_input_nodes]
         inputs = [name for name in dict.fromkeys(used + successors) if name not in touched]
-        values = _Keeper(self.before, inputs).values(arguments)
-        return GraphPart(nodes[0], inputs, results), GraphPart(nodes[1], inputs, successors), values
+        values = _ValueRecorder(self.before, inputs).values(arguments)
+        return GraphPart(before, inputs, results), GraphPart(after, inputs, successors), values
 
 
 class GraphPart(nn.Module):
-    """Some nodes of a graph. A call drops each result as soon as it can, as the model would; `results` keeps them."""
+    """Some nodes of a graph, as a module.
+
+    `forward` drops each result as soon as it can, as the model would, and is for timing. `results` returns them.
+    """
 
     def __init__(self, nodes: Sequence[fx.Node], inputs: Sequence[str], results: Sequence[str]) -> None:
         super().__init__()
-        self.forward = _function(nodes, inputs, ())
-        self.results = _function(nodes, inputs, results)
+        self.forward = _nodes_as_function(nodes, inputs, ())
+        self.results = _nodes_as_function(nodes, inputs, results)
 
 
-def _function(nodes: Sequence[fx.Node], inputs: Sequence[str], results: Sequence[str]) -> Any:
+def _nodes_as_function(nodes: Sequence[fx.Node], inputs: Sequence[str], results: Sequence[str]) -> Any:
+    """Return a function that runs the nodes. `inputs` and `results` name the nodes that it takes and returns."""
     graph = fx.Graph()
     made = {name: graph.placeholder(f"in_{name}") for name in inputs}
     for node in nodes:
@@ -106,7 +112,9 @@ def _function(nodes: Sequence[fx.Node], inputs: Sequence[str], results: Sequence
     return fx.GraphModule(nn.Module(), graph).forward
 
 
-class _Keeper(fx.Interpreter):
+class _ValueRecorder(fx.Interpreter):
+    """An interpreter that keeps the values of the named nodes."""
+
     def __init__(self, module: fx.GraphModule, names: Collection[str]) -> None:
         super().__init__(module)
         self._kept: dict[str, Any] = dict.fromkeys(names)
@@ -118,13 +126,14 @@ class _Keeper(fx.Interpreter):
         return value
 
     def values(self, arguments: Sequence[Any]) -> list[Any]:
+        """Run the graph, and return the values of the named nodes, in the order of their names."""
         with torch.no_grad():
             self.run(*arguments)
         return list(self._kept.values())
 
 
 def rewrite(module: fx.GraphModule, names: Sequence[str]) -> dict[str, Rewriting]:
-    """Applies the passes in turn, each to a copy of the graph that the one before left."""
+    """Apply the named passes in order, each to a copy of the graph that the one before left."""
     done = {}
     for name in names:
         editor = Editor(_copy(module.graph))
@@ -136,8 +145,8 @@ def rewrite(module: fx.GraphModule, names: Sequence[str]) -> dict[str, Rewriting
 
 
 def _copy(graph: fx.Graph) -> fx.Graph:
-    """fx renames a node whose name is a built-in's each time that it is copied."""
+    """Copy a graph, and keep its nodes' names. fx renames a node that is named like a built-in at every copy."""
     copied = copy.deepcopy(graph)
-    for ours, theirs in zip(copied.nodes, graph.nodes, strict=True):
-        ours.name = theirs.name
+    for new, original in zip(copied.nodes, graph.nodes, strict=True):
+        new.name = original.name
     return copied

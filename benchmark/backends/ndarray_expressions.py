@@ -1,4 +1,11 @@
-"""ATen operators as NumPy expressions with torch's meaning. An operator that NumPy lacks is not built from others."""
+"""The table of ATen operators as NumPy expressions with torch's meaning.
+
+`TRANSLATORS` maps an operator's name to a function that writes its expression. Most entries are one template:
+
+    _op("mv", "np.matmul({x}, {vec})")
+
+An operator that NumPy lacks is not built from others.
+"""
 
 from __future__ import annotations
 
@@ -27,30 +34,37 @@ class Operand:
         return self.name
 
 
-# From the arguments by their names in the schema, the result, and whether it is the in-place form. None: NumPy has no
-# such form.
-Spelling = Callable[[dict[str, Any], Any, bool], str | None]
-SPELLINGS: dict[str, Spelling] = {}
+# Takes the arguments by their names in the schema, the traced result, and whether the operator is the in-place form.
+# Returns the expression, or None if NumPy has none for these arguments.
+Translator = Callable[[dict[str, Any], Any, bool], str | None]
+TRANSLATORS: dict[str, Translator] = {}
 
 
 def array_type(dtype: torch.dtype) -> str:
+    """Return the text of NumPy's type for a dtype, such as "np.float32". Raises `Unsupported` if it has none."""
     name = str(dtype).removeprefix("torch.")
     if name not in _DTYPES.split():
         raise Unsupported(f"NumPy has no {name}; use float16 or float32")
     return "np.bool_" if name == "bool" else f"np.{name}"
 
 
-def _promoted(operands: list[Any], result: torch.Tensor) -> str:
-    """NumPy promotes mixed dtypes, and integers under `sin`, further than torch does."""
+def _dtype_keywords(operands: list[Any], result: torch.Tensor) -> str:
+    """Return the keywords that make a ufunc compute in torch's result dtype, or "" if none are needed.
+
+    NumPy promotes mixed dtypes, and integers under `sin`, further than torch does.
+    """
     dtypes = {item.value.dtype for item in operands if isinstance(item, Operand)}
-    is_plain = dtypes == {result.dtype} or result.dtype == torch.bool or any(d.is_complex for d in dtypes)
+    is_plain = dtypes == {result.dtype} or result.dtype == torch.bool or any(dtype.is_complex for dtype in dtypes)
     return "" if is_plain else f", dtype={array_type(result.dtype)}, casting='unsafe'"
 
 
-def _ufunc(function: str) -> Spelling:
-    def spell(arguments: dict[str, Any], result: Any, in_place: bool) -> str | None:
+def _ufunc(function: str) -> Translator:
+    """Return the translator for an element-wise operator that is the NumPy ufunc of this name."""
+
+    def translate(arguments: dict[str, Any], result: Any, in_place: bool) -> str | None:
         rest = dict(arguments)
-        alpha, mode = rest.pop("alpha", 1), rest.pop("rounding_mode", None)
+        alpha = rest.pop("alpha", 1)
+        mode = rest.pop("rounding_mode", None)
         operands = list(rest.values())
         if mode == "trunc" or "decimals" in rest or not isinstance(result, torch.Tensor):
             return None
@@ -61,26 +75,35 @@ def _ufunc(function: str) -> Spelling:
             texts.reverse()
         if alpha != 1:
             texts[1] = f"{alpha!r} * {texts[1]}"
-        name = "subtract" if function == "rsub" else "floor_divide" if mode == "floor" else function
-        if name == "rint" and not result.is_floating_point():
+        name = function
+        if function == "rsub":
+            name = "subtract"
+        elif mode == "floor":
+            name = "floor_divide"
+        elif function == "rint" and not result.is_floating_point():
             name = "positive"
-        return f"np.{name}({', '.join(texts)}{f', out={operands[0]}' * in_place}{_promoted(operands, result)})"
+        if in_place:
+            texts.append(f"out={operands[0]}")
+        return f"np.{name}({', '.join(texts)}{_dtype_keywords(operands, result)})"
 
-    return spell
+    return translate
 
 
-def _register(names: str, spelling: Spelling) -> None:
-    SPELLINGS.update(dict.fromkeys(names.split(), spelling))
+def _register(names: str, translator: Translator) -> None:
+    """Enter a translator for each of the operators in `names`, which are separated by spaces."""
+    TRANSLATORS.update(dict.fromkeys(names.split(), translator))
 
 
 def _op(names: str, template: str | Callable[..., str | None]) -> None:
-    """An operator without an in-place form. `op` is its name, `out` the result, and `self` is called `x`."""
+    """Enter a template for each of the operators in `names`, which have no in-place form.
 
-    def spell(op: str, arguments: dict[str, Any], result: Any, in_place: bool) -> str | None:
-        known = {"x" if name == "self" else name: value for name, value in arguments.items()} | {
-            "op": op,
-            "out": result,
-        }
+    A template is a format string or a function. It gets the schema's arguments by name, with `self` called `x`. It also
+    gets `op` (the operator's name) and `out` (the result), and for a tensor result its `type` and `shape`.
+    """
+
+    def translate(op: str, arguments: dict[str, Any], result: Any, in_place: bool) -> str | None:
+        known = {"x" if name == "self" else name: value for name, value in arguments.items()}
+        known |= {"op": op, "out": result}
         if isinstance(result, torch.Tensor):
             known |= {"type": array_type(result.dtype), "shape": tuple(result.shape)}
         if in_place:
@@ -90,9 +113,10 @@ def _op(names: str, template: str | Callable[..., str | None]) -> None:
         except (KeyError, TypeError):  # another overload
             return None
 
-    SPELLINGS.update({name: partial(spell, name) for name in names.split()})
+    TRANSLATORS.update({name: partial(translate, name) for name in names.split()})
 
 
+# Element-wise operators: those that have the same name in NumPy, and then the others as TORCH:NUMPY.
 _SAME_NAME = """abs sign square sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh floor ceil trunc
 reciprocal deg2rad rad2deg isnan isinf isfinite signbit add maximum minimum fmax fmin fmod remainder floor_divide hypot
 copysign nextafter logaddexp logaddexp2 heaviside gcd lcm float_power logical_not logical_and logical_or logical_xor
@@ -106,11 +130,14 @@ for _entry in (*_SAME_NAME.split(), *_RENAMED.split()):
 
 
 def _clip(arguments: dict[str, Any], result: Any, in_place: bool) -> str:
+    """Translate `clamp`."""
     x, low, high = arguments["self"], arguments.get("min"), arguments.get("max")
-    return f"np.clip({x}, {low}, {high}{f', out={x}' * in_place}{_promoted([x, low, high], result)})"
+    out = f", out={x}" if in_place else ""
+    return f"np.clip({x}, {low}, {high}{out}{_dtype_keywords([x, low, high], result)})"
 
 
 def _assign(arguments: dict[str, Any], result: Any, in_place: bool) -> str:
+    """Translate `copy_`, `fill_` and `zero_`. `np.copyto` returns None, so `or` gives the target."""
     target, *rest = arguments.values()
     return f"np.copyto({target}, {rest[0] if rest else 0}, 'unsafe') or {target}"
 
@@ -127,19 +154,26 @@ _op("isposinf isneginf isreal real imag argwhere", "np.{op}({x})")
 
 
 def _axes(dim: Any) -> Any:
-    return dim if dim is None or isinstance(dim, int) else tuple(dim) or None
+    """Return torch's `dim` as NumPy's `axis`. An empty list means all dimensions, which is None in NumPy."""
+    if dim is None or isinstance(dim, int):
+        return dim
+    return tuple(dim) or None
 
 
 def _reduction(op: str, x: Operand, out: Any, dim: Any = None, keepdim: bool = False, **rest: Any) -> str | None:
+    """Translate a reduction. With `typed=True` it is one that takes a `dtype` in NumPy."""
     if "other" in rest:
         return _ufunc(f"{op}imum")({"self": x, "other": rest["other"]}, out, False)
     if not isinstance(out, torch.Tensor):  # values with their indices
         return None
-    words = [] if _axes(dim) is None else [f"axis={_axes(dim)}"]
-    words += ["keepdims=True"] if keepdim else []
+    words = []
+    if _axes(dim) is not None:
+        words.append(f"axis={_axes(dim)}")
+    if keepdim:
+        words.append("keepdims=True")
     if op in ("var", "std"):
         correction = rest["unbiased"] if "unbiased" in rest else rest["correction"]
-        words.append(f"ddof={1 if correction is None else correction + 0}")
+        words.append(f"ddof={1 if correction is None else correction + 0}")  # + 0 makes a bool a number
     if rest.get("typed") and out.dtype != x.value.dtype:
         words.append(f"dtype={rest['type']}")
     return f"np.{op}({', '.join([x.name, *words])})"
@@ -174,11 +208,12 @@ for _name in ("fft", "ifft", "rfft", "irfft"):
 
 
 def _slice(x: Operand, dim: int, text: str) -> str:
+    """Return an expression that indexes dimension `dim` of `x` with `text`."""
     return f"{x}[{':, ' * (dim % x.value.dim())}{text}]"
 
 
-def _relaid(x: Operand, out: torch.Tensor, type: str, copy: bool = False, **_: Any) -> str | None:
-    """A cast or a copy, into the order in memory that torch's result has."""
+def _cast_or_copy(x: Operand, out: torch.Tensor, type: str, copy: bool = False, **_: Any) -> str | None:
+    """Translate a cast or a copy, so that the array gets the order in memory that torch's result has."""
     if out.dtype == x.value.dtype and out.stride() == x.value.stride() and not copy:
         return x.name
     if out.is_contiguous():
@@ -188,8 +223,8 @@ def _relaid(x: Operand, out: torch.Tensor, type: str, copy: bool = False, **_: A
     return f"{x}.transpose({order}).astype({type}, 'C').transpose({back})"
 
 
-_op("to contiguous type_as", _relaid)
-_op("clone _to_copy lift_fresh_copy", lambda x, out, type, **_: _relaid(x, out, type, copy=True))
+_op("to contiguous type_as", _cast_or_copy)
+_op("clone _to_copy lift_fresh_copy", lambda x, out, type, **_: _cast_or_copy(x, out, type, copy=True))
 _op("detach alias", "{x}")
 _op("reshape flatten unflatten squeeze unsqueeze ravel", "{x}.reshape({shape})")
 _op("view", lambda x, size, **_: f"{x}.reshape({size})")
