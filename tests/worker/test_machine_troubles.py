@@ -14,7 +14,7 @@ from benchmark.process.worker.failures import classify
 BUILD = """
 import sys, time
 from torch.utils.file_baton import FileBaton
-from benchmark.worker import extensions
+from benchmark.process.worker import extensions
 extensions.lock_builds_until_exit()
 print(FileBaton(sys.argv[1] + "/lock").try_acquire(), flush=True)
 time.sleep(float(sys.argv[2]))
