@@ -137,6 +137,7 @@ def _as_unsupported(name: str, error: BaseException) -> BaseException:
 
 
 def _lacks_package(name: str, error: ImportError) -> Unsupported:
+    """Return the reason to skip a case whose backend cannot import a package."""
     return Unsupported(f"{name} lacks a package ({describe(error)}); install it, or use another backend")
 
 

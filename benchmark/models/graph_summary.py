@@ -42,6 +42,7 @@ class Span(NamedTuple):
         return Span(self.first, cut), Span(cut + 1, self.last)
 
     def shifted(self, by: int) -> Span:
+        """Return the range of the same size that starts `by` nodes later."""
         return Span(self.first + by, self.last + by)
 
     def holds(self, other: Span) -> bool:

@@ -86,6 +86,7 @@ class LocalPool(Pool):
         return wanted
 
     def _worker(self, key: Hashable, launch: Launch, settings: Settings | None) -> Worker:
+        """Return the in-process worker under `key`, and make one if need be."""
         if launch != Launch(load=launch.load):
             raise UsageError("python, env and preload need a separate process, so they do not work with isolate=False")
         if key not in self._workers or not self._workers[key].alive:

@@ -229,6 +229,7 @@ class ForkServer:
         self._start()
 
     def _start(self) -> None:
+        """Start the server's process, without waiting for it."""
         self._dumps = tempfile.mkdtemp(prefix="opperf-") if self._launch.in_callgrind else None
         self._started = _spawn(self._launch, "fork-server", self._dumps) if CAN_FORK else None
         self._has_forked = False

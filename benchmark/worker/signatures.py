@@ -154,6 +154,7 @@ def _read_parameter(parameter: inspect.Parameter) -> _Parameter:
 
 
 def _kind_from_annotation(annotation: str) -> str:
+    """Return "tensor", "tensors" or "other" for the text of a parameter's type."""
     if "Tensor" not in annotation:
         return "other"
     return "tensors" if re.search(r"(list|tuple|sequence|iterable)\[", annotation, re.IGNORECASE) else "tensor"

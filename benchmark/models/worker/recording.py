@@ -74,6 +74,7 @@ class _Recorder(torch_private.TorchDispatchMode):
         return result
 
     def _needs_grad(self, tensor: Tensor) -> bool:
+        """Return whether this tensor would require a gradient at this point of a training step."""
         return self._train and torch.is_grad_enabled() and (tensor.requires_grad or tensor in self._tracked)
 
     def _record(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], tensors: list[Tensor]) -> None:

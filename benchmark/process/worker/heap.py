@@ -45,6 +45,7 @@ _PATIENCE_SECONDS = 0.05  # how long each of them waits for a core at full speed
 
 @cache
 def _libc() -> ctypes.CDLL:
+    """Return the C library, with the types of `malloc` and `free` declared."""
     libc = ctypes.CDLL(None)
     libc.malloc.argtypes, libc.malloc.restype = [ctypes.c_size_t], ctypes.c_void_p
     libc.free.argtypes = [ctypes.c_void_p]
