@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import re
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from benchmark.base.errors import UsageError
+from benchmark.base.errors import UsageError, one_line
 from benchmark.base.files import StrPath, read_text
 from benchmark.calls.cases import MAX_CASES
 from benchmark.calls.parser import Lets, parse_call
@@ -20,8 +19,9 @@ from benchmark.calls.tree import Call, has_only_functions, rebuild, tensors_of
 
 ORDER = "# order: "  # starts a comment that goes on with the numbers of calls, in the order of a step
 _PAGE_FAULTS = re.compile(r"#.*\bpage faults: (\d{1,7})\b")
-_COUNT_FIRST = re.compile(r"(\d{1,18})\s*[x×*,:]?\s+(?=[^\W\d]|[(\[])")
-_COUNT_LAST = re.compile(r"(?<=\))[\s,]*+[x×*]?\s*+(\d{1,18})$")
+_COUNT_FIRST = re.compile(r"(\d{1,18})\s*[x×,:]?\s+(?=[^\W\d]|[(\[])")
+_COUNT_LAST = re.compile(r"(?<=\))[\s,]*+[x×]?\s*+(\d{1,18})$")
+_STAR_AND_NUMBER = re.compile(r"^(\d{1,18})\s*\*\s+|(?<=\))\s*+\*\s*+(\d{1,18})$")
 _COMMENT = re.compile(r"""('[^']*'|"[^"]*")|#.*""")
 _LOG_OPERATOR = re.compile(r"Operator:\s*([\w.]+)")
 _LOG_CALL = re.compile(r"cnt:\s*(\d{1,18}),\s*(.*)")
@@ -84,15 +84,26 @@ def read_cases(path: StrPath, device: str = "cpu", lets: Lets = ()) -> CaseFile:
 
 
 def _listed(line: str, lets: Lets) -> tuple[Call, int | None]:
-    """A star marks a count beside nested functions. Beside any other spelling it multiplies."""
+    """Return the call on one of opperf's own lines, and its count if it has one."""
     if match := _COUNT_FIRST.match(line) or _COUNT_LAST.search(line):
-        rest = line[: match.start()] + line[match.end() :]
-        if "*" not in match[0]:
-            return parse_call(rest, lets=lets), int(match[1])
-        with contextlib.suppress(UsageError):
-            if has_only_functions(call := parse_call(rest, lets=lets)):
-                return call, int(match[1])
+        return parse_call(line[: match.start()] + line[match.end() :], lets=lets), int(match[1])
+    _refuse_star_as_count(line, lets)
     return parse_call(line, lets=lets), None
+
+
+def _refuse_star_as_count(line: str, lets: Lets) -> None:
+    """Refuse `2 * relu(T([4]))`, which release 0.1 read as a count. To multiply would silently time something else."""
+    if not (match := _STAR_AND_NUMBER.search(line)):
+        return
+    try:
+        call = parse_call(line[: match.start()] + line[match.end() :], lets=lets)
+    except UsageError:
+        return
+    if has_only_functions(call):
+        as_count = one_line(f"{match[1] or match[2]} {call}", 80)
+        raise UsageError(
+            f"a * does not mark a count; write {as_count} for a count, or ({one_line(line, 80)}) to multiply"
+        )
 
 
 def _logged(operator: str | None, text: str, device: str) -> Call:

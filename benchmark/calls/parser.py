@@ -21,12 +21,17 @@ _TEXT = r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|#.*"""  # in which no sign c
 _WITH = re.compile(rf"{_TEXT}|(\bwith\s+)(?=\w+\s*=)")
 _TURN = re.compile(rf"{_TEXT}|(\|\|)")
 _THOUSANDS = re.compile(rf"{_TEXT}|(?<![\w.])(\d{{1,3}}(?:,\d{{3}})*,0\d\d)(?![\d.])")
-_NESTED_TURN = re.compile(r"(?<=\)) \| (?=[\w.]+\()")
+_BAR_BETWEEN_CALLS = re.compile(r"(?<=\)) \| (?=[\w.]+\()")
 
 
 def parse_call(text: str, variables: Mapping[str, Any] | None = None, lets: Lets = ()) -> Call:
     """`variables` gives values to the names of a sweep. Of `lets`, those count that the text needs."""
     with _reading(text):
+        if calls := calls_joined_by_bars(text, variables):
+            call = f"{calls[0].op}(...)"
+            raise UsageError(
+                f"write {call} || {call} to rotate through the calls, or ({call} | {call}) for Python's operator"
+            )
         statements, own = _parts(text)
         reader, needed = Reader(variables or {}), _needed(statements, [*_trees(lets), *own])
         untimed, statements = _with_forward([one for one in [*_trees(lets), *own] if one[0] in needed], statements)
@@ -39,13 +44,26 @@ def parse_call(text: str, variables: Mapping[str, Any] | None = None, lets: Lets
 
 
 def parse_rotation(text: str, variables: Mapping[str, Any], lets: Lets = ()) -> list[Call]:
-    """A rotation's label reads back as its calls."""
-    if len(parts := _NESTED_TURN.split(text)) > 1:
-        with contextlib.suppress(UsageError):
-            calls = [parse_call(part, variables) for part in parts]
-            if all(has_only_functions(call) and call.op == calls[0].op for call in calls):
-                return calls
+    """Return the calls that `||` joins in the text, or its single call."""
     return [parse_call(part, variables, lets) for part in _split(_TURN, text)]
+
+
+def calls_joined_by_bars(text: str, variables: Mapping[str, Any] | None = None) -> list[Call]:
+    """Return the calls of a text such as `f(T([2])) | f(T([3]))`, and an empty list for any other text.
+
+    Release 0.1 wrote a rotation so. Scripts still hold such labels, and to read one as Python's operator would
+    silently time something else. `parse_call` therefore refuses it, and takes the operator in parentheses.
+    """
+    parts = _BAR_BETWEEN_CALLS.split(text)
+    if len(parts) < 2:
+        return []
+    try:
+        calls = [parse_call(part, variables) for part in parts]
+    except UsageError:  # the bar stands inside a larger expression
+        return []
+    if all(has_only_functions(call) and call.op == calls[0].op for call in calls):
+        return calls
+    return []
 
 
 def parse_value(text: str, variables: Mapping[str, Any] | None = None) -> Any:

@@ -16,7 +16,19 @@ from benchmark.calls.constants import NUMBERS, is_literal
 from benchmark.calls.forms import OPERATOR_NAMES, CallForm
 from benchmark.calls.refusals import IN_A_FILE, fix_for
 from benchmark.calls.tensor_spec import T
-from benchmark.calls.tree import TORCH_CONSTANTS, Call, Index, Let, Named, Symbol, holds, symbol, value_text, walk
+from benchmark.calls.tree import (
+    RUN_DTYPE,
+    TORCH_CONSTANTS,
+    Call,
+    Index,
+    Let,
+    Named,
+    Symbol,
+    holds,
+    symbol,
+    value_text,
+    walk,
+)
 
 MAX_LENGTH = 1_000_000
 MAX_DEPTH = 60
@@ -335,6 +347,8 @@ def _function(name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         _member(name)
     if name in ("device", "torch.device") and is_literal([*args, *kwargs.values()]):
         return ":".join(str(part) for part in (*args, *kwargs.values()))
+    if name in ("get_default_dtype", "torch.get_default_dtype") and not args and not kwargs:
+        return RUN_DTYPE
     if name in constants.FUNCTIONS and args and is_literal(args) and not kwargs:
         return constants.apply(constants.FUNCTIONS[name], args)
     if name in _PARAMETER and args and isinstance(args[0], T):

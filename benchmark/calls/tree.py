@@ -19,6 +19,8 @@ TORCH_CONSTANTS = (
     *("qint8", "quint8", "qint32", "quint4x2", "per_tensor_affine", "per_channel_affine", "jagged"),
     *SPARSE_LAYOUTS,
 )
+# Without `dtype=`, torch gives these factories a dtype that follows their numbers: `arange(8)` is int64.
+_FACTORIES_TYPED_BY_NUMBERS = ("arange", "full", "randint")
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,10 @@ class Symbol:
 
     def __repr__(self) -> str:
         return self.name
+
+
+# Stands for the run's dtype, as in `arange(8, dtype=get_default_dtype())`. A worker puts the real one in its place.
+RUN_DTYPE = Symbol("get_default_dtype()")
 
 
 @dataclass(frozen=True)
@@ -142,6 +148,13 @@ def has_only_functions(call: Call) -> bool:
     return not call.lets and all(node.form is CallForm.FUNCTION for node in walk(call) if isinstance(node, Call))
 
 
+def is_integer_factory(node: Any) -> bool:
+    """Return whether the node is `arange`, `full` or `randint` with no float among its arguments and no `dtype`."""
+    if not (isinstance(node, Call) and node.form is CallForm.FUNCTION and node.op in _FACTORIES_TYPED_BY_NUMBERS):
+        return False
+    return "dtype" not in node.kwargs and not any(isinstance(child, float) for child in children(node))
+
+
 def tensors_of(node: Any) -> list[T]:
     """The inputs. A tensor's place in this list is its number everywhere else."""
     return [item for item in walk(node) if isinstance(item, T)]
@@ -169,8 +182,8 @@ def value_text(node: Any) -> str:
 
 
 def rotation_text(calls: Sequence[Call]) -> str:
-    """Between other spellings than the nested one, a single bar would be Python's operator."""
-    return (" | " if len(calls) < 2 or all(map(has_only_functions, calls)) else " || ").join(map(str, calls))
+    """Return the label of calls that take turns inside one timing."""
+    return " || ".join(map(str, calls))
 
 
 def _text(node: Any, seen: set[str], bare: bool = True) -> str:

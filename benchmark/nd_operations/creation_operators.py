@@ -9,7 +9,7 @@ from torch import Tensor
 
 from benchmark.base.vocabulary import Agreement
 from benchmark.calls.tensor_spec import T
-from benchmark.calls.tree import Symbol
+from benchmark.calls.tree import RUN_DTYPE, Symbol
 from benchmark.nd_operations._declaring import VIEW, by_size, in_place
 from benchmark.nd_operations._runner import category_runner
 from benchmark.rules.default_params import COSTLY, OPPERF, STREAMING, VERY_COSTLY, Sizes, sized, tensors
@@ -29,12 +29,12 @@ def _shaped(*rest: object, before: tuple[T, ...] = (), sizes: Sizes = COSTLY) ->
 
 _from_nothing.op("zeros", _shaped(sizes=STREAMING))
 _from_nothing.op("ones", _shaped())
-_from_nothing.op("full", _shaped(1))
+_from_nothing.op("full", by_size(lambda m, n: args([m, n], 1, dtype=RUN_DTYPE)))
 _from_nothing.op("empty", _shaped(sizes=VIEW), agreement=Agreement.SHAPE)
 _from_nothing.op("empty_permuted", _shaped([1, 0], sizes=VIEW), agreement=Agreement.SHAPE)
 _from_nothing.op("empty_strided", by_size(lambda m, n: args([m, n], [1, m]), VIEW), agreement=Agreement.SHAPE)
 _from_nothing.op("eye", by_size(args))
-_from_nothing.op("arange", by_size(lambda m, n: args(m * n)))
+_from_nothing.op("arange", by_size(lambda m, n: args(m * n, dtype=RUN_DTYPE)))
 _from_nothing.op("linspace", by_size(lambda m, n: args(0, 100, m * n)))
 _from_nothing.op("logspace", by_size(lambda m, n: args(0, 2, m * n), VERY_COSTLY))
 _from_nothing.op("scalar_tensor", [args(1)])

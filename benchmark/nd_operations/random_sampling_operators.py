@@ -1,6 +1,7 @@
 """Drawing random numbers."""
 
 from benchmark.calls.tensor_spec import T
+from benchmark.calls.tree import RUN_DTYPE
 from benchmark.nd_operations._declaring import SLOW, by_size
 from benchmark.nd_operations._runner import category_runner
 from benchmark.rules.default_params import MEDIUM, OPPERF, TINY, VERY_COSTLY, sized, tensors
@@ -12,7 +13,7 @@ _FILLS = ("dtype", "device")
 _shapes = sized(lambda shape: args(list(shape)), VERY_COSTLY)
 
 _random.op("rand randn", _shapes.plus(args(list(OPPERF))), fills=_FILLS)
-_random.op("randint", sized(lambda shape: args(0, 100, list(shape)), VERY_COSTLY), fills=_FILLS)
+_random.op("randint", sized(lambda shape: args(0, 100, list(shape), dtype=RUN_DTYPE), VERY_COSTLY), fills=_FILLS)
 _random.op("randperm", by_size(lambda m, n: args(m * n), SLOW), fills=("device",))
 _random.op("rand_like randn_like")
 _random.op("randint_like", tensors(1, 0, 100, sizes=VERY_COSTLY))

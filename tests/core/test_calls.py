@@ -104,7 +104,7 @@ def test_a_sweep_makes_a_case_a_value_and_a_rotation_one_case():
     swept = cases_of(["mm(T([n, n]), T([n, 2 * n]))"], read_variables(["n=2:6:2"]), {})
     assert [case.text for case in swept] == ["mm(T([2, 2]), T([2, 4]))", "mm(T([4, 4]), T([4, 8]))"]
     (rotated,) = cases_of(["relu(T([n]))"], {}, read_variables(["n=2,3"]))
-    assert rotated.text == "relu(T([2])) | relu(T([3]))"
+    assert rotated.text == "relu(T([2])) || relu(T([3]))"
     assert cases_of([rotated.text], {}, {}) == [rotated]
 
 

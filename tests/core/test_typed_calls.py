@@ -1,4 +1,4 @@
-"""The call language beyond nested functions."""
+"""The call language: operators, methods, statements and lets."""
 
 import pytest
 from hypothesis import assume, given, settings
@@ -137,18 +137,36 @@ def test_a_rotation_of_typed_calls_reads_back_and_a_bar_between_them_is_an_opera
     assert cases_of([rotated.text], {}, {}) == [rotated]
 
 
-def test_in_a_file_a_star_is_a_count_only_beside_nested_functions(tmp_path):
-    lines = ["2 * relu(T([4]))", "2 * x.relu()", "T([4]) * 3", "4 x @ y", "5 + x", "x.t() x6"]
+def test_in_a_file_a_star_multiplies(tmp_path):
+    lines = ["2 relu(T([4]))", "(2 * relu(T([4])))", "2 * x.relu()", "T([4]) * 3", "4 x @ y", "5 + x", "x.t() x6"]
     (tmp_path / "cases").write_text("\n".join(lines))
     found = [(str(call).partition(" with")[0], count) for call, count in read_cases(tmp_path / "cases", lets=LETS)]
     assert found == [
         ("relu(T([4]))", 2),
+        ("2 * relu(T([4]))", 1),
         ("2 * x.relu()", 1),
         ("T([4]) * 3", 1),
         ("x @ y", 4),
         ("5 + x", 1),
         ("x.t()", 6),
     ]
+
+
+@pytest.mark.parametrize("line", ["2 * relu(T([4]))", "relu(T([4])) * 2", "relu(T([4]))*2"])
+def test_a_star_that_was_a_count_is_refused_with_both_spellings(tmp_path, line):
+    (tmp_path / "cases").write_text(line)
+    with pytest.raises(UsageError) as error:
+        read_cases(tmp_path / "cases")
+    assert f"write 2 relu(T([4])) for a count, or ({line}) to multiply" in str(error.value)
+
+
+def test_a_bar_that_was_a_rotation_is_refused_with_both_spellings():
+    with pytest.raises(UsageError) as error:
+        cases_of(["isnan(T([1])) | isnan(T([4]))"], {}, {})
+    assert "isnan(...) || isnan(...)" in str(error.value) and "(isnan(...) | isnan(...))" in str(error.value)
+    rotation, operation = cases_of(["isnan(T([1])) || isnan(T([4]))", "(isnan(T([1])) | isnan(T([4])))"], {}, {})
+    assert [call.op for call in rotation.calls] == ["isnan", "isnan"]
+    assert [call.op for call in operation.calls] == ["bitwise_or"]
 
 
 def test_a_let_that_the_call_does_not_need_is_left_out():

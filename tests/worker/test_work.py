@@ -17,7 +17,9 @@ SETTINGS = Settings("cpu", "float32", 1, allocator="system")
 
 def opened(text, direction="forward", **settings):
     nd_operations._load_all()
-    subject = CallSubject(Case(tuple(map(parse_call, text.split(" | ")))), dataclasses.replace(SETTINGS, **settings), 0)
+    subject = CallSubject(
+        Case(tuple(map(parse_call, text.split(" || ")))), dataclasses.replace(SETTINGS, **settings), 0
+    )
     subject.open(direction)
     return subject
 
@@ -52,7 +54,7 @@ def counted(*arguments, **settings):
         ("linear(T([4, 8]), T([16, 8]), T([16]))", 32 + 128 + 16 + 64, 2 * 4 * 8 * 16),
         ("exp(mm(T([4, 8]), T([8, 2])))", 32 + 16 + 8, None),
         ("mm(T([2, 2], c64), T([2, 2], c64))", 24, 64),
-        ("neg(T([100])) | neg(T([300]))", 400, 200),
+        ("neg(T([100])) || neg(T([300]))", 400, 200),
     ],
 )
 def test_forward_moves_the_least_that_it_must(text, elements, flops, grad_mode):

@@ -10,18 +10,25 @@ from benchmark.base.dtypes import dtype_of
 from benchmark.base.settings import Settings
 from benchmark.calls.forms import CallForm
 from benchmark.calls.tensor_spec import T, Values, common_values
-from benchmark.calls.tree import Call, Named, Symbol, children, has_only_functions, rebuild, tensors_of, with_tensors
+from benchmark.calls.tree import (
+    RUN_DTYPE,
+    Call,
+    Named,
+    Symbol,
+    children,
+    is_integer_factory,
+    rebuild,
+    tensors_of,
+    with_tensors,
+)
 from benchmark.calls.worker import operators
 from benchmark.rules.aten_domains import aten_domains
 from benchmark.rules.domains import ANY, WHOLE
 
-_TYPED_BY_NUMBERS = ("arange", "full", "randint")
-
 
 def resolve(call: Call, settings: Settings) -> Call:
     specs = [filled(spec, domain, settings.dtype) for spec, domain in zip(tensors_of(call), domains(call), strict=True)]
-    as_typed = not has_only_functions(call)
-    return rebuild(with_tensors(call, specs), lambda node: _fill_keywords(node, settings, as_typed))
+    return rebuild(with_tensors(call, specs), lambda node: _with_run_settings(node, settings))
 
 
 def filled(spec: T, domain: Values | None, run_dtype: str) -> T:
@@ -32,16 +39,22 @@ def filled(spec: T, domain: Values | None, run_dtype: str) -> T:
     return spec._with(dtype=dtype.short, values=spec.values or domain or usual)
 
 
-def _fill_keywords(node: Any, settings: Settings, as_typed: bool) -> Any:
-    """`as_typed`: whole numbers give integers, as `x[arange(8)]` needs. Nested functions give the run's dtype."""
-    rule = operators.rule_of(node.op) if isinstance(node, Call) and node.form is CallForm.FUNCTION else None
+def _with_run_settings(node: Any, settings: Settings) -> Any:
+    """Give a factory the run's dtype and device, and put that dtype in the place of `get_default_dtype()`."""
+    run_dtype = Symbol(dtype_of(settings.dtype).short)
+    if isinstance(node, Symbol) and node == RUN_DTYPE:
+        return run_dtype
+    if not (isinstance(node, Call) and node.form is CallForm.FUNCTION):
+        return node
+    rule = operators.rule_of(node.op)
     if rule is None or not rule.fills:
         return node
-    run = {"dtype": Symbol(dtype_of(settings.dtype).short), "device": settings.device}
-    is_whole = as_typed and node.op in _TYPED_BY_NUMBERS and not any(isinstance(one, float) for one in children(node))
-    return replace(
-        node, kwargs={name: run[name] for name in rule.fills if name != "dtype" or not is_whole} | {**node.kwargs}
-    )
+    defaults: dict[str, Any] = {}
+    if "dtype" in rule.fills and not is_integer_factory(node):
+        defaults["dtype"] = run_dtype
+    if "device" in rule.fills:
+        defaults["device"] = settings.device
+    return replace(node, kwargs={**defaults, **node.kwargs})
 
 
 def domains(call: Call) -> list[Values | None]:

@@ -74,7 +74,7 @@ def shared_settings(rows: Sequence[Row]) -> str:
 
 def short_case(case: str) -> str:
     """Of a long rotation, its ends."""
-    sign = " || " if " || " in case else " | "
+    sign = " || "
     calls = case.split(sign)
     is_long = len(calls) > _MOST_ROTATED and len({re.sub(r"\d+", "", call) for call in calls}) == 1
     return sign.join([calls[0], f"{len(calls) - 2} more", calls[-1]]) if is_long else case
