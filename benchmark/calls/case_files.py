@@ -1,4 +1,12 @@
-"""Files of calls: opperf's own, one call a line, and PyTorch's operator input logs."""
+"""Reads files of calls, in two formats. Ours has one call a line, with an optional count before or after it:
+
+    17 aten.gelu.default(T([1, 141, 2048], bf16))  # page faults: 3
+
+PyTorch's operator input logs have the arguments of each call below the name of its operator:
+
+    Operator: aten.sum.dim_IntList
+    cnt: 2, ((T([8, 4], f16), [0], True), {})
+"""
 
 from __future__ import annotations
 
@@ -36,18 +44,21 @@ _SAVED_STATISTICS: dict[str, tuple[int, tuple[int, ...]]] = {
 
 
 class CaseFile(list[tuple[Call, int]]):
+    """The distinct calls of a file with their counts, and what else the file says about the model that makes them."""
+
     has_counts = False  # it says how often a model makes its calls, and is no mere list of them
     order: Sequence[Call] = ()  # in which the model makes them, if the file says so
     page_faults: Mapping[Call, int] = {}  # that each call took in the model, where it says so
 
 
 def read_cases(path: StrPath, device: str = "cpu", lets: Lets = ()) -> CaseFile:
-    """Each distinct call with its count, in the file's order.
+    """Return each distinct call of the file with its count, in the file's order.
 
     A log's calls are fitted to `device`, the run's.
     """
     counts: dict[Call, int] = {}
-    operator, has_counts = None, False
+    operator = None
+    has_counts = False
     page_faults: dict[Call, int] = {}
     by_number: dict[str, Call] = {}
     numbers_in_order: list[str] = []
@@ -61,13 +72,14 @@ def read_cases(path: StrPath, device: str = "cpu", lets: Lets = ()) -> CaseFile:
             if match := _LOG_OPERATOR.fullmatch(line):
                 operator = match[1]
                 continue
-            match = _LOG_CALL.fullmatch(line)
-            call, count = (_logged(operator, match[2], device), int(match[1])) if match else _listed(line, lets)
+            call, count = _read_line(line, operator, device, lets)
             if count == 0:
                 raise UsageError("a count must be at least 1")
         except UsageError as error:
             raise UsageError(f"{path}:{number}: {error}") from None
-        counts[call], has_counts = counts.get(call, 0) + (count or 1), has_counts or count is not None
+        counts[call] = counts.get(call, 0) + (count or 1)
+        if count is not None:
+            has_counts = True
         if match := _PAGE_FAULTS.search(raw):
             page_faults[call] = int(match[1])
         by_number[str(len(by_number) + 1)] = call
@@ -75,15 +87,23 @@ def read_cases(path: StrPath, device: str = "cpu", lets: Lets = ()) -> CaseFile:
             raise UsageError(f"{path} holds more than the limit of {MAX_CASES:,} cases; split it")
     if not counts:
         raise UsageError(f"{path}: it holds no calls")
-    found = CaseFile(counts.items())
-    found.has_counts, found.page_faults = has_counts, page_faults
+    case_file = CaseFile(counts.items())
+    case_file.has_counts = has_counts
+    case_file.page_faults = page_faults
     order = [by_number[number] for number in numbers_in_order if number in by_number]
     if Counter(order) == counts:  # else the file has been edited since
-        found.order = order
-    return found
+        case_file.order = order
+    return case_file
 
 
-def _listed(line: str, lets: Lets) -> tuple[Call, int | None]:
+def _read_line(line: str, operator: str | None, device: str, lets: Lets) -> tuple[Call, int | None]:
+    """Return the call on a line of either format, and its count if it has one. `operator` is the log's latest."""
+    if match := _LOG_CALL.fullmatch(line):
+        return _read_logged_call(operator, match[2], device), int(match[1])
+    return _read_own_line(line, lets)
+
+
+def _read_own_line(line: str, lets: Lets) -> tuple[Call, int | None]:
     """Return the call on one of opperf's own lines, and its count if it has one."""
     if match := _COUNT_FIRST.match(line) or _COUNT_LAST.search(line):
         return parse_call(line[: match.start()] + line[match.end() :], lets=lets), int(match[1])
@@ -106,27 +126,30 @@ def _refuse_star_as_count(line: str, lets: Lets) -> None:
         )
 
 
-def _logged(operator: str | None, text: str, device: str) -> Call:
-    """A log writes `((argument, ...), {'keyword': value})` under the operator's name."""
+def _read_logged_call(operator: str | None, text: str, device: str) -> Call:
+    """Return the call that a log writes as `((argument, ...), {'keyword': value})`, moved to `device`."""
     if operator is None:
         raise UsageError("a `cnt:` line needs an `Operator:` line above it")
     name = _RENAMED.get(operator) or re.sub(r"\.SymInt$", ".default", operator)
 
-    def moved(node: Any) -> Any:
+    def on_run_device(node: Any) -> Any:
         if isinstance(node, T) and _ACCELERATOR.fullmatch(node.device or ""):
             return node._with(device=None)
         return device if isinstance(node, str) and _ACCELERATOR.fullmatch(node) else node
 
-    call = parse_call(f"{name}({', '.join(_arguments(text))})")
+    call = parse_call(f"{name}({', '.join(_logged_arguments(text))})")
     if tensors_of(call) and _ACCELERATOR.fullmatch(str(call.kwargs.get("device"))):
         # The result goes where the inputs are, so the case keeps one name on every device.
         call = Call(call.op, call.args, {key: value for key, value in call.kwargs.items() if key != "device"})
-    call = rebuild(call, moved)
+    call = rebuild(call, on_run_device)
     return _with_cpu_statistics(call) if device == "cpu" else call
 
 
 def _with_cpu_statistics(call: Call) -> Call:
-    """A GPU saves a norm's statistics in float32. The CPU saves them in the weight's dtype, and takes no other."""
+    """Give the saved statistics in a norm's backward call the dtype of its weight.
+
+    A GPU saves them in float32. The CPU saves them in the weight's dtype, and takes no other.
+    """
     weight, statistics = _SAVED_STATISTICS.get(call.op, (0, ()))
     args = list(call.args)
     if not statistics or len(args) <= max(weight, *statistics) or not isinstance(args[weight], T):
@@ -137,7 +160,8 @@ def _with_cpu_statistics(call: Call) -> Call:
     return Call(call.op, tuple(args), call.kwargs)
 
 
-def _arguments(text: str) -> list[str]:
+def _logged_arguments(text: str) -> list[str]:
+    """Return the text of each argument of a logged call, with keywords as `name=value`."""
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(text[:MAX_LENGTH], mode="eval").body

@@ -1,4 +1,8 @@
-"""A case: one call, or several that take turns inside one timing."""
+"""Cases, and how sweeps and rotations make them from calls.
+
+A case is what one row measures. `--sweep n=2,3` makes two cases of `relu(T([n]))`. `--rotate n=2,3` makes one, whose
+two calls take turns inside one timing.
+"""
 
 from __future__ import annotations
 
@@ -15,13 +19,18 @@ from benchmark.base.options import listed
 from benchmark.calls.parser import Lets, names_in, parse_rotation, parse_value
 from benchmark.calls.tree import Call, rotation_text, symbol
 
-Variables = Mapping[str, Sequence[Any]]
-MAX_VALUES, MAX_CASES = 10_000, 100_000
+Variables = Mapping[str, Sequence[Any]]  # the values of each name that is swept or rotated
+# A slip in a range is refused at once, and does not fill the memory or run for days.
+MAX_VALUES = 10_000  # of one variable
+MAX_CASES = 100_000  # of one command
 
 
 @dataclass(frozen=True)
 class Case:
-    """A subject that is not a call (a graph's range, a rung) is a subclass with its own `text`."""
+    """What one row measures: a call, or a rotation of several.
+
+    What is not a call (a model, a range of its graph, a test) is a subclass with its own `text`.
+    """
 
     calls: tuple[Call, ...]
     repeat: bool = True  # false: each call runs once in a process, so that every shape is new to it
@@ -31,7 +40,7 @@ class Case:
     weights: tuple[int, ...] = field(default=(), compare=False)  # of such a case, by their numbers among its tensors
     places: tuple[int, ...] = field(default=(), compare=False)  # of its calls among the step's, if those are known
     page_faults: int = field(default=0, compare=False)  # that each of them took in the model
-    op: str = ""
+    op: str = ""  # the name under which tables list it
     category: str | None = None
     backends: tuple[str, ...] = ()  # to measure beside eager, unless the run names a backend
     swept: tuple[tuple[str, Any], ...] = field(default=(), compare=False)  # the values that a sweep gave its variables
@@ -40,6 +49,7 @@ class Case:
 
     @property
     def text(self) -> str:
+        """The label of its rows."""
         return self.label or rotation_text(self.calls)
 
     @property
@@ -49,11 +59,12 @@ class Case:
 
     @property
     def word(self) -> str:
-        """With `flags`, what names it on the command line."""
+        """The argument that names it on the command line, together with `flags`."""
         return self.text
 
     @property
     def flags(self) -> list[str]:
+        """The options that a command line needs beside `word` to name it."""
         return []
 
 
@@ -75,30 +86,31 @@ class TestCase(Case):
 
 
 def read_variables(given: Variables | Iterable[str] | None) -> dict[str, list[Any]]:
-    """Reads `n=64,256` or `n=START:STOP:STEP`. Like Python's range, it stops before STOP."""
-    variables: dict[str, list[Any]] = {}
+    """Return each variable's values, from a mapping or from texts such as `n=64,256` and `n=START:STOP:STEP`."""
     if isinstance(given, Mapping):
         variables = {name: [symbol(value) or value for value in values] for name, values in given.items()}
+    elif isinstance(given, str):
+        variables = dict([_read_variable(given)])
     else:
-        for item in [given] if isinstance(given, str) else given or ():
-            name, _, text = (part.strip() for part in item.partition("="))
-            if not name.isidentifier() or not text:
-                raise UsageError(f"cannot read {item!r}; write n=64,256,1024 or n=START:STOP:STEP")
-            variables[name] = _values(text)
+        variables = dict(map(_read_variable, given or ()))
     for name, values in variables.items():
         if not 0 < len(values) <= MAX_VALUES:
             raise UsageError(f"{name} needs between 1 and {MAX_VALUES:,} values")
     return variables
 
 
-def _values(text: str) -> list[Any]:
+def _read_variable(assignment: str) -> tuple[str, list[Any]]:
+    """Return the name and the values of `n=64,256` or `n=START:STOP:STEP`. Like Python's range, it leaves out STOP."""
+    name, _, text = (part.strip() for part in assignment.partition("="))
+    if not name.isidentifier() or not text:
+        raise UsageError(f"cannot read {assignment!r}; write n=64,256,1024 or n=START:STOP:STEP")
     if match := re.fullmatch(r"(-?\d+):(-?\d+)(?::(-?[1-9]\d*))?", text):
-        return list(range(int(match[1]), int(match[2]), int(match[3] or 1))[: MAX_VALUES + 1])
-    return parse_value(f"[{text}]")
+        return name, list(range(int(match[1]), int(match[2]), int(match[3] or 1))[: MAX_VALUES + 1])
+    return name, parse_value(f"[{text}]")
 
 
 def read_lets(given: Mapping[str, str] | Iterable[str] | None) -> Lets:
-    """Reads `x=T([64])`."""
+    """Return the name and the text of each let, from a mapping or from texts such as `x=T([64])`."""
     items = [f"{name}={text}" for name, text in given.items()] if isinstance(given, Mapping) else listed(given)
     lets = []
     for item in items:
@@ -117,15 +129,21 @@ def cases_of(
     together: bool = False,
     lets: Lets = (),
 ) -> list[Case]:
-    """One case for each text and each combination of the swept values that it uses (`together`: that any uses)."""
+    """Return one case for each text and each combination of the swept variables that the text uses.
+
+    With `together`, every text gets a case for each combination of all swept variables, so that their cases pair up.
+    """
     used = [names_in(text, lets) for text in texts]
     for name in [*sweep, *rotate]:
         if not any(name in names for names in used):
-            raise UsageError(f"no call uses the variable {name!r}")
+            raise UsageError(f"no call uses the variable {name!r}; use it in one, as in relu(T([{name}]))")
         if name in sweep and name in rotate:
-            raise UsageError(f"{name!r} cannot be both swept and rotated")
+            raise UsageError(f"{name!r} cannot be both swept and rotated; give it to --sweep or to --rotate")
     check_count(
-        sum(_count(sweep, None if together else names) * _count(rotate, names) for names in used),
+        sum(
+            _count_combinations(sweep, None if together else names) * _count_combinations(rotate, names)
+            for names in used
+        ),
         "--sweep and --rotate",
     )
     cases = []
@@ -140,16 +158,18 @@ def cases_of(
 
 
 def check_count(count: int, source: str) -> None:
+    """Refuse a command that would make too many cases. `source` says what makes them."""
     if count > MAX_CASES:
         raise UsageError(f"{source} would make {count:,} cases, and the limit is {MAX_CASES:,}; split the run")
 
 
-def _count(variables: Variables, names: set[str] | None) -> int:
+def _count_combinations(variables: Variables, names: set[str] | None) -> int:
+    """Return how many items `combinations` would give, without making them."""
     return math.prod(len(values) for name, values in variables.items() if names is None or name in names)
 
 
 def combinations(variables: Variables, names: set[str] | None = None) -> list[dict[str, Any]]:
-    """Of the values of the named variables, or of all."""
-    check_count(_count(variables, names), "the variables")
+    """Return every combination of the values of the named variables, or of all if `names` is None."""
+    check_count(_count_combinations(variables, names), "the variables")
     used = {name: values for name, values in variables.items() if names is None or name in names}
     return [dict(zip(used, values, strict=True)) for values in itertools.product(*used.values())]

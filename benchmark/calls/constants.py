@@ -1,4 +1,7 @@
-"""What the call language works out as it reads: arithmetic on numbers and on lists of them, within limits."""
+"""Constant folding: arithmetic on numbers and lists is done while a call is read, so it is never timed.
+
+`T([2 * 64] * 2)` becomes `T([128, 128])`.
+"""
 
 from __future__ import annotations
 
@@ -11,14 +14,17 @@ from benchmark.calls.forms import OPERATORS
 from benchmark.calls.tensor_spec import T
 from benchmark.calls.tree import Call, Named, holds, value_text
 
-_MAX_EXPONENT = 64
-_MAX_BITS = 128
-_MAX_LIST_TEXT = 100_000
+# These keep a short text such as `9 ** 9 ** 9` from taking minutes or all memory.
+_MAX_EXPONENT = 64  # of `**`, and of the shift in `<<`
+_MAX_BITS = 128  # of an integer
+_MAX_LIST_TEXT = 100_000  # characters of a list that `*` or `+` makes
 
-_NUMBERS = {"inf": math.inf, "nan": math.nan, "math.inf": math.inf, "math.nan": math.nan}
-NUMBERS = _NUMBERS | {f"{home}.{name}": getattr(math, name) for home in ("math", "torch") for name in ("pi", "e")}
-NUMBERS |= {f"torch.{name}": value for name, value in _NUMBERS.items()}
-# Only on literals: with a tensor, `float`, `int`, `min` and `max` are torch's.
+_NOT_FINITE = {"inf": math.inf, "nan": math.nan, "math.inf": math.inf, "math.nan": math.nan}
+# The names that stand for numbers.
+NUMBERS = _NOT_FINITE | {f"{home}.{name}": getattr(math, name) for home in ("math", "torch") for name in ("pi", "e")}
+NUMBERS |= {f"torch.{name}": value for name, value in _NOT_FINITE.items()}
+# The functions that are evaluated while reading, and only on literals. With a tensor,
+# `float`, `int`, `min` and `max` are torch's.
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{f"math.{name}": getattr(math, name) for name in ("sqrt", "log", "log2", "log10", "exp", "ceil", "floor")},
     **{function.__name__: function for function in (float, int, min, max, len, list, tuple)},
@@ -27,13 +33,14 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def is_literal(value: Any) -> bool:
+    """Return whether the value is known without running anything: it holds no tensor, call or named value."""
     return not holds(value, T | Call | Named)
 
 
 def operate(name: str, operands: Sequence[Any]) -> Any:
-    """One of `OPERATORS`, on literals."""
-    lists = [one for one in operands if isinstance(one, list | tuple)]
-    numbers = [one for one in operands if isinstance(one, int | float | complex)]
+    """Return the result of the operator `OPERATORS[name]` on literal operands."""
+    lists = [operand for operand in operands if isinstance(operand, list | tuple)]
+    numbers = [operand for operand in operands if isinstance(operand, int | float | complex)]
     if len(lists) + len(numbers) < len(operands) or (lists and name not in ("add", "mul")):
         raise UsageError(f"{OPERATORS[name].sign} takes tensors and numbers, as in T([4]) + 1")
     if name in ("pow", "bitwise_left_shift") and abs(operands[1]) > _MAX_EXPONENT:
@@ -44,10 +51,11 @@ def operate(name: str, operands: Sequence[Any]) -> Any:
 
 
 def apply(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    """Return `function(*arguments)`. An error in it, or a huge integer from it, becomes a `UsageError`."""
     try:
         value = function(*arguments)
     except (ArithmeticError, LookupError, TypeError, ValueError) as error:
         raise UsageError(str(error)) from None
     if isinstance(value, int) and value.bit_length() > _MAX_BITS:
-        raise UsageError("a number is too large")
+        raise UsageError(f"a number is too large: an integer may have at most {_MAX_BITS} bits")
     return value

@@ -1,4 +1,4 @@
-"""The ways in which Python spells a call of torch's."""
+"""The forms that a call can take in Python (function, method, operator...), and Python's operators."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 
 class CallForm(Enum):
-    """With what a `Call` of that form holds as its `args`."""
+    """How a `Call` is written. Each comment shows the order of its `args`: a, b, c."""
 
     FUNCTION = auto()  # op(a, b)
     METHOD = auto()  # a.op(b)
@@ -24,14 +24,20 @@ class CallForm(Enum):
 
 
 class PythonOperator(NamedTuple):
+    """One of Python's operators: how it is written, how it is parsed and what it does."""
+
     sign: str
-    binding: int  # a higher one binds more tightly
+    precedence: int  # a higher one binds more tightly
     syntax: type[ast.AST]
     function: Callable[..., Any]
-    in_place: Callable[..., Any] | None = None
+    in_place: Callable[..., Any] | None = None  # the function of `a += b` and its like
 
 
-COMPARING, SIGNING, RAISING, ATOM = 1, 8, 9, 10
+# The precedences that need care when a call is written as text.
+COMPARING = 1  # `a < b < c` is a chain, so a comparison inside another always needs parentheses
+SIGNING = 8  # of -a, +a and ~a, and so of a negative number
+RAISING = 9  # `**` groups from the right
+ATOM = 10  # of a name, a literal or a call, which never needs parentheses
 
 # By the name of torch's operator that does the work.
 OPERATORS = {
@@ -58,4 +64,4 @@ OPERATORS = {
     "bitwise_not": PythonOperator("~", SIGNING, ast.Invert, operator.invert),
     "pow": PythonOperator("**", RAISING, ast.Pow, operator.pow, operator.ipow),
 }
-OPERATOR_NAMES = {one.syntax: name for name, one in OPERATORS.items()}
+OPERATOR_NAMES = {python_operator.syntax: name for name, python_operator in OPERATORS.items()}

@@ -1,4 +1,9 @@
-"""Text to `Call`. Calls come in files from other people, so the text is parsed and never evaluated."""
+"""Parses a call's text into a `Call`.
+
+Calls come in files from other people, so the text is parsed and never evaluated. This module splits off what is not
+Python (`||` between the calls of a rotation, and the lets after `with`) and gives the rest to Python's parser. `reader`
+then turns the syntax tree into a `Call`.
+"""
 
 from __future__ import annotations
 
@@ -15,26 +20,34 @@ from benchmark.calls.reader import MAX_LENGTH, Reader
 from benchmark.calls.tree import Call, has_only_functions
 
 Lets = Sequence[tuple[str, str]]  # names and their texts
-Trees = list[tuple[str, ast.expr]]
+LetTrees = list[tuple[str, ast.expr]]  # names and their syntax trees
 
-_TEXT = r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|#.*"""  # in which no sign counts
-_WITH = re.compile(rf"{_TEXT}|(\bwith\s+)(?=\w+\s*=)")
-_TURN = re.compile(rf"{_TEXT}|(\|\|)")
-_THOUSANDS = re.compile(rf"{_TEXT}|(?<![\w.])(\d{{1,3}}(?:,\d{{3}})*,0\d\d)(?![\d.])")
+# Each pattern that is built on this one skips strings and comments, and has what it looks for in group 1.
+_STRING_OR_COMMENT = r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|#.*"""
+_WITH = re.compile(rf"{_STRING_OR_COMMENT}|(\bwith\s+)(?=\w+\s*=)")
+_DOUBLE_BAR = re.compile(rf"{_STRING_OR_COMMENT}|(\|\|)")
+# A number such as 1,024, which Python would read as two.
+_THOUSANDS = re.compile(rf"{_STRING_OR_COMMENT}|(?<![\w.])(\d{{1,3}}(?:,\d{{3}})*,0\d\d)(?![\d.])")
 _BAR_BETWEEN_CALLS = re.compile(r"(?<=\)) \| (?=[\w.]+\()")
 
 
 def parse_call(text: str, variables: Mapping[str, Any] | None = None, lets: Lets = ()) -> Call:
-    """`variables` gives values to the names of a sweep. Of `lets`, those count that the text needs."""
-    with _reading(text):
+    """Return the call that the text describes, or raise `UsageError`.
+
+    `variables` gives values to the names of a sweep. Of `lets`, the call takes those that it needs.
+    """
+    with _quoting_in_errors(text):
         if calls := calls_joined_by_bars(text, variables):
             call = f"{calls[0].op}(...)"
             raise UsageError(
                 f"write {call} || {call} to rotate through the calls, or ({call} | {call}) for Python's operator"
             )
-        statements, own = _parts(text)
-        reader, needed = Reader(variables or {}), _needed(statements, [*_trees(lets), *own])
-        untimed, statements = _with_forward([one for one in [*_trees(lets), *own] if one[0] in needed], statements)
+        statements, own_lets = _statements_and_lets(text)
+        all_lets = [*_parse_lets(lets), *own_lets]
+        needed = _names_needed(statements, all_lets)
+        needed_lets = [(name, tree) for name, tree in all_lets if name in needed]
+        untimed, statements = _move_forward_pass(needed_lets, statements)
+        reader = Reader(variables or {})
         for name, tree in untimed:
             reader.let(name, tree)
         call = reader.statements(statements)
@@ -45,7 +58,7 @@ def parse_call(text: str, variables: Mapping[str, Any] | None = None, lets: Lets
 
 def parse_rotation(text: str, variables: Mapping[str, Any], lets: Lets = ()) -> list[Call]:
     """Return the calls that `||` joins in the text, or its single call."""
-    return [parse_call(part, variables, lets) for part in _split(_TURN, text)]
+    return [parse_call(part, variables, lets) for part in _split(_DOUBLE_BAR, text)]
 
 
 def calls_joined_by_bars(text: str, variables: Mapping[str, Any] | None = None) -> list[Call]:
@@ -67,20 +80,24 @@ def calls_joined_by_bars(text: str, variables: Mapping[str, Any] | None = None) 
 
 
 def parse_value(text: str, variables: Mapping[str, Any] | None = None) -> Any:
-    """Anything that may be an argument of a call."""
-    with _reading(text):
+    """Return the value of a text that may be any argument of a call, such as `[2, 3]` or `T([4])`."""
+    with _quoting_in_errors(text):
         return Reader(variables or {}).read(_syntax_tree(text, "eval").body)
 
 
 def names_in(text: str, lets: Lets = ()) -> set[str]:
-    """The bare names that the text uses as values, itself or through `lets`."""
-    with _reading(text):
-        parts = map(_parts, _split(_TURN, text))
-        return {name for statements, own in parts for name in _needed(statements, [*_trees(lets), *own])}
+    """Return the bare names that the text uses as values, itself or through `lets`."""
+    names: set[str] = set()
+    with _quoting_in_errors(text):
+        for part in _split(_DOUBLE_BAR, text):
+            statements, own_lets = _statements_and_lets(part)
+            names |= _names_needed(statements, [*_parse_lets(lets), *own_lets])
+    return names
 
 
 @contextlib.contextmanager
-def _reading(text: str) -> Iterator[None]:
+def _quoting_in_errors(text: str) -> Iterator[None]:
+    """Refuse a text that is too long, and add the text to any `UsageError` raised inside."""
     try:
         if len(text) > MAX_LENGTH:
             raise UsageError(f"a call may have at most {MAX_LENGTH:,} characters")
@@ -89,55 +106,69 @@ def _reading(text: str) -> Iterator[None]:
         raise UsageError(f"{error} (in {one_line(text, 80)})") from None
 
 
-def _split(sign: re.Pattern[str], text: str) -> list[str]:
-    ends = [0, *(end for match in sign.finditer(text) if match[1] for end in match.span()), len(text)]
-    return [text[start:end] for start, end in zip(ends[::2], ends[1::2], strict=True)]
+def _split(separator: re.Pattern[str], text: str) -> list[str]:
+    """Split the text at a separator, except inside strings and comments."""
+    parts = []
+    start = 0
+    for match in separator.finditer(text):
+        if match[1]:
+            parts.append(text[start : match.start()])
+            start = match.end()
+    return [*parts, text[start:]]
 
 
-def _parts(text: str) -> tuple[list[ast.stmt], Trees]:
-    """What is timed, and the lets that follow `with`."""
+def _statements_and_lets(text: str) -> tuple[list[ast.stmt], LetTrees]:
+    """Return the syntax trees of the timed statements, and of the lets that follow `with`."""
     timed, *rest = _split(_WITH, text)
     match _syntax_tree(f"f({', '.join(rest)}\n)", "eval").body:
         case ast.Call(func=ast.Name(), args=[], keywords=keywords) if all(item.arg for item in keywords):
             return _syntax_tree(timed, "exec").body, [(str(item.arg), item.value) for item in keywords]
-    raise UsageError("name the inputs as in x @ y with x=T([64, 64]), y=T([64])")
+    raise UsageError("cannot read what follows `with`; name the inputs as in x @ y with x=T([64, 64]), y=T([64])")
 
 
-def _with_forward(lets: Trees, statements: list[ast.stmt]) -> tuple[Trees, list[ast.stmt]]:
-    """For `loss.backward()`, the lets that lead from the inputs and modules to the loss are the forward pass."""
+def _move_forward_pass(lets: LetTrees, statements: list[ast.stmt]) -> tuple[LetTrees, list[ast.stmt]]:
+    """Return the lets and the statements, with the forward pass moved from the former to the latter.
+
+    In `loss.backward() with x=T([4]), loss=x.sum()`, the lets that lead from the inputs and modules to the loss are the
+    forward pass, and must be timed. A call that is not a lone `.backward()` stays as it is.
+    """
     match statements:
         case [ast.Expr(ast.Call(func=ast.Attribute(value=loss, attr="backward")))]:
             tensors = {name for name, tree in lets if any(isinstance(node, ast.Call) for node in ast.walk(tree))}
-            path = _needed([loss], lets)
-            steps = [(name, tree) for name, tree in lets if name in path and _used(tree, tensors) & tensors]
+            path = _names_needed([loss], lets)
+            steps = [(name, tree) for name, tree in lets if name in path and _names_used(tree, tensors) & tensors]
             steps = [(name, tree) for name, tree in steps if "nn." not in ast.unparse(tree)]
             forward: list[ast.stmt] = [ast.Assign([ast.Name(name)], tree) for name, tree in steps]
             timed = {id(tree) for _, tree in steps}
-            return [one for one in lets if id(one[1]) not in timed], forward + statements
+            return [(name, tree) for name, tree in lets if id(tree) not in timed], forward + statements
     return lets, statements
 
 
-def _trees(lets: Lets) -> Trees:
+def _parse_lets(lets: Lets) -> LetTrees:
+    """Return each let's name with its syntax tree."""
     return [(name, _syntax_tree(text, "eval", f"{name}={one_line(text, 60)}").body) for name, text in lets]
 
 
-def _used(tree: ast.AST, callables: Container[str]) -> set[str]:
-    """A name that is called is a function's, unless it is among `callables`."""
+def _names_used(tree: ast.AST, callables: Container[str]) -> set[str]:
+    """Return the names that a tree uses as values. A name that is called counts only if it is among `callables`."""
     nodes = list(ast.walk(tree))
     called = {id(node.func) for node in nodes if isinstance(node, ast.Call)}
-    return {one.id for one in nodes if isinstance(one, ast.Name) and (id(one) not in called or one.id in callables)}
+    names = [node for node in nodes if isinstance(node, ast.Name)]
+    return {name.id for name in names if id(name) not in called or name.id in callables}
 
 
-def _needed(statements: Sequence[ast.AST], lets: Trees) -> set[str]:
+def _names_needed(statements: Sequence[ast.AST], lets: LetTrees) -> set[str]:
+    """Return the names that the statements use, themselves or through lets."""
     known = {name for name, _ in lets}
-    needed = {name for statement in statements for name in _used(statement, known)}
+    needed = {name for statement in statements for name in _names_used(statement, known)}
     for name, tree in reversed(lets):
         if name in needed:
-            needed |= _used(tree, known)
+            needed |= _names_used(tree, known)
     return needed
 
 
 def _syntax_tree(text: str, mode: str, what: str = "the call") -> Any:
+    """Return `ast.parse(text, mode=mode)`. `what` names the text in the `UsageError` that a mistake raises."""
     if number := next((match[1] for match in _THOUSANDS.finditer(text) if match[1]), None):
         raise UsageError(f"write {number.replace(',', '')} without commas, or put a space after each")
     try:

@@ -1,4 +1,4 @@
-"""`T`: the description of an input tensor."""
+"""`T`, the description of an input tensor, and the strides and size that follow from it. No tensor is built here."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ from benchmark.base.dtypes import dtype_of
 from benchmark.base.errors import UsageError, unknown
 from benchmark.base.settings import device_name
 
-Values = tuple[float, float] | str
+Values = tuple[float, float] | str  # a half-open range, or the name of a generator
 
 CACHE_LINE = 64  # bytes. Of a real tensor's offset only the alignment matters.
 SPARSE_LAYOUTS = ("sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc")
 LAYOUTS = ("contiguous", "transposed", "sliced", "expanded", "channels_last", "mkldnn", *SPARSE_LAYOUTS)
+# torch's own names for these layouts, so that `layout=torch.strided` and its like work.
 _LAYOUT_ALIASES = {
     "strided": "contiguous",
     "contiguous_format": "contiguous",
     "channels_last_3d": "channels_last",
     "_mkldnn": "mkldnn",
-    **{layout.removeprefix("sparse_"): layout for layout in SPARSE_LAYOUTS},
 }
 
 
@@ -61,13 +61,13 @@ class T:
         grad: bool | None = None,
     ) -> None:
         vars(self).update(
-            shape=_sizes("shape", shape),
+            shape=_read_sizes("shape", shape),
             dtype=None if dtype is None else dtype_of(dtype).short,
-            stride=None if stride is None else _sizes("stride", stride),
-            offset=_sizes("offset", [offset])[0] if offset else None,
+            stride=None if stride is None else _read_sizes("stride", stride),
+            offset=_read_sizes("offset", [offset])[0] if offset else None,
             device=None if device is None else device_name(device),
-            layout=_layout(layout),
-            values=_values(values),
+            layout=_read_layout(layout),
+            values=_read_values(values),
             scale=scale,
             density=density,
             grad=grad,
@@ -75,6 +75,7 @@ class T:
         self._check()
 
     def _check(self) -> None:
+        """Raise `UsageError` if the fields do not fit together."""
         rank = len(self.shape)
         if self.stride is not None and len(self.stride) != rank:
             raise UsageError(f"T: stride {self.stride} does not fit shape {list(self.shape)}")
@@ -82,9 +83,9 @@ class T:
             raise UsageError("T: give a stride or a layout, not both")
         if self.layout == "channels_last" and rank not in (4, 5):
             raise UsageError(f"T: layout 'channels_last' needs 4 or 5 dimensions, not {rank}")
-        least = {None: 0, "sliced": 1, "expanded": 1, "sparse_coo": 1, "mkldnn": 1}.get(self.layout, 2)
-        if rank < least:
-            raise UsageError(f"T: layout {self.layout!r} needs at least {least} dimensions, not {rank}")
+        least_rank = {None: 0, "sliced": 1, "expanded": 1, "sparse_coo": 1, "mkldnn": 1}.get(self.layout, 2)
+        if rank < least_rank:
+            raise UsageError(f"T: layout {self.layout!r} needs at least {least_rank} dimensions, not {rank}")
         if self.scale is not None and not _is_number(self.scale):
             raise UsageError(f"T: scale must be a number, not {self.scale!r}")
         if self.density is not None and not (_is_number(self.density) and 0 <= self.density <= 1):
@@ -93,16 +94,21 @@ class T:
             raise UsageError(f"T: grad must be True or False, not {self.grad!r}")
 
     def _with(self, **changes: Any) -> T:
+        """Return a copy with some fields changed. The underscore keeps it out of the public API."""
         return replace(self, **changes)
 
     def __repr__(self) -> str:
-        parts = [str(list(self.shape)), *([self.dtype] if self.dtype else [])]
-        keywords = ((field.name, getattr(self, field.name)) for field in fields(self)[2:])
-        return f"T({', '.join(parts + [f'{name}={value!r}' for name, value in keywords if value is not None])})"
+        parts = [str(list(self.shape))]
+        if self.dtype:
+            parts.append(self.dtype)
+        for field in fields(self)[2:]:  # all but the shape and the dtype are written as keywords
+            if (value := getattr(self, field.name)) is not None:
+                parts.append(f"{field.name}={value!r}")
+        return f"T({', '.join(parts)})"
 
 
 def strides_of(spec: T) -> tuple[int, ...]:
-    """The strides, in elements, of the dense tensor that `spec` describes."""
+    """Return the strides, in elements, of the dense tensor that `spec` describes."""
     if spec.stride is not None:
         return spec.stride
     order = list(range(len(spec.shape)))  # from the slowest dimension to the fastest
@@ -110,7 +116,8 @@ def strides_of(spec: T) -> tuple[int, ...]:
         order[-2:] = order[-1], order[-2]
     elif spec.layout == "channels_last":
         order.append(order.pop(1))
-    strides, step = [0] * len(order), 2 if spec.layout == "sliced" else 1
+    strides = [0] * len(order)
+    step = 2 if spec.layout == "sliced" else 1
     for dim in reversed(order):
         strides[dim] = step
         step *= max(spec.shape[dim], 1)
@@ -120,17 +127,19 @@ def strides_of(spec: T) -> tuple[int, ...]:
 
 
 def storage_elements(spec: T) -> int:
+    """Return how many elements the tensor's storage needs, counting its offset and the gaps between strides."""
     if not math.prod(spec.shape):
         return spec.offset or 0
     return (spec.offset or 0) + 1 + sum((n - 1) * step for n, step in zip(spec.shape, strides_of(spec), strict=True))
 
 
 def storage_bytes(spec: T) -> int:
+    """Return the size of the tensor's storage. `spec` must name its dtype."""
     return storage_elements(spec) * dtype_of(spec.dtype).size
 
 
 def common_values(first: Values | None, second: Values | None) -> Values | None:
-    """The overlap of two ranges; failing that, the first that is given."""
+    """Return the overlap of two ranges of values. If there is none, return the first that is given."""
     if isinstance(first, tuple) and isinstance(second, tuple):
         low, high = max(first[0], second[0]), min(first[1], second[1])
         return (low, high) if low < high else first
@@ -141,7 +150,8 @@ def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def _sizes(what: str, sizes: Any) -> tuple[int, ...]:
+def _read_sizes(what: str, sizes: Any) -> tuple[int, ...]:
+    """Return a list of whole numbers as a tuple. `what` names the argument in the error."""
     if not isinstance(sizes, list | tuple) or not all(
         isinstance(n, Integral) and not isinstance(n, bool) and 0 <= int(n) < 2**63 for n in sizes
     ):
@@ -149,7 +159,8 @@ def _sizes(what: str, sizes: Any) -> tuple[int, ...]:
     return tuple(int(n) for n in sizes)
 
 
-def _layout(layout: object) -> str | None:
+def _read_layout(layout: object) -> str | None:
+    """Return the layout's canonical name, or None for a contiguous tensor."""
     name = "contiguous" if layout is None else str(layout).removeprefix("torch.")
     name = _LAYOUT_ALIASES.get(name, name)
     if name not in LAYOUTS:
@@ -157,7 +168,8 @@ def _layout(layout: object) -> str | None:
     return None if name == "contiguous" else name
 
 
-def _values(values: Any) -> Values | None:
+def _read_values(values: Any) -> Values | None:
+    """Return `values` in canonical form, so that (0.0, 1.0) and [0, 1] give the same label."""
     if values is None or isinstance(values, str):
         return values
     is_pair = isinstance(values, list | tuple) and len(values) == 2 and all(map(_is_number, values))

@@ -1,4 +1,13 @@
-"""A call as data, and its canonical text."""
+"""A call as a tree, ways to walk and change it, and its canonical text.
+
+A node is a `Call`, a `T`, a `Named`, a `Symbol`, an `Index`, a literal, or a list, tuple or slice of nodes. For
+example, `relu(T([4])) * 2` is
+
+    Call("mul", (Call("relu", (T([4]),)), 2), form=CallForm.OPERATOR)
+
+Texts that differ only in spaces, the order of keywords or the names of dtypes give the same canonical text. That text
+is a row's label, and reads back as the same tree.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +34,7 @@ _FACTORIES_TYPED_BY_NUMBERS = ("arange", "full", "randint")
 
 @dataclass(frozen=True)
 class Symbol:
-    """A dtype, layout, memory format or class of `nn` as an argument."""
+    """An argument that is a named constant of torch: a dtype, a layout, a memory format or a class of `nn`."""
 
     name: str
 
@@ -39,26 +48,28 @@ RUN_DTYPE = Symbol("get_default_dtype()")
 
 @dataclass(frozen=True)
 class Named:
-    """`x := value`. Every use of the name holds the same `Named`, and stands for one tensor."""
+    """A value with a name, from `x := value` or `x = value`. Every use of the name holds the same `Named`, and stands
+    for one tensor.
+    """
 
     name: str
     value: Any
 
 
 class Let(Named):
-    """`with x=value`: a name for what is made outside the timing."""
+    """A named value that is made outside the timing, from `--let x=value` or `with x=value`."""
 
 
 @dataclass(frozen=True)
 class Index:
-    """`s[...]`: what stands between the brackets of an indexing expression."""
+    """What stands between the brackets of a subscript. As an argument of its own it is written `s[...]`."""
 
     key: Any
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Call:
-    """An operator and its arguments. `str(call)` is the canonical text."""
+    """An operator applied to its arguments. `str(call)` is the canonical text, and calls with equal texts are equal."""
 
     op: str
     args: tuple[Any, ...] = ()
@@ -80,8 +91,9 @@ class Call:
             seen.add(let.name)
         if lets:
             return f"{_text(self, seen)} with {', '.join(lets)}"
-        is_like_rotation = (self.form, self.op) == (CallForm.OPERATOR, "bitwise_or")
-        return f"({_text(self, seen)})" if is_like_rotation else _text(self, seen)
+        if self.form is CallForm.OPERATOR and self.op == "bitwise_or":
+            return f"({_text(self, seen)})"  # without parentheses, `parse_call` may refuse it as an old rotation
+        return _text(self, seen)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Call) and repr(self) == repr(other)
@@ -90,12 +102,12 @@ class Call:
         return hash(repr(self))
 
     def arguments(self) -> list[tuple[int | str, Any]]:
-        """Each argument with its position or keyword."""
+        """Return each argument with its position or keyword."""
         return [*enumerate(self.args), *self.kwargs.items()]
 
 
 def symbol(name: object) -> Symbol | None:
-    """The literal for a dtype, layout or memory format, given by name or as torch's object."""
+    """Return the `Symbol` of a dtype, layout or memory format, given by name or as torch's object, or else None."""
     if dtype := find_dtype(name):
         return Symbol(dtype.short)
     text = str(name).removeprefix("torch.")
@@ -103,6 +115,7 @@ def symbol(name: object) -> Symbol | None:
 
 
 def children(node: Any) -> list[Any]:
+    """Return the nodes directly below this one. A call's are its lets, its arguments and its keywords' values."""
     if isinstance(node, Call):
         return [*node.lets, *node.args, *node.kwargs.values()]
     if isinstance(node, Named):
@@ -115,20 +128,26 @@ def children(node: Any) -> list[Any]:
 
 
 def with_children(node: Any, parts: Sequence[Any]) -> Any:
+    """Return a copy of the node that has `parts` in the place of its `children`."""
     if isinstance(node, Call):
-        first, last = len(node.lets), len(node.lets) + len(node.args)
-        keywords = dict(zip(node.kwargs, parts[last:], strict=True))
-        lets = tuple(part for part in parts[:first] if isinstance(part, Let))
-        return Call(node.op, tuple(parts[first:last]), keywords, node.form, lets)
+        args_start = len(node.lets)
+        args_end = args_start + len(node.args)
+        keywords = dict(zip(node.kwargs, parts[args_end:], strict=True))
+        lets = tuple(part for part in parts[:args_start] if isinstance(part, Let))
+        return Call(node.op, tuple(parts[args_start:args_end]), keywords, node.form, lets)
     if isinstance(node, Named):
         return replace(node, value=parts[0])
     if isinstance(node, Index | slice):
         return type(node)(*parts)
-    return list(parts) if isinstance(node, list) else tuple(parts) if isinstance(node, tuple) else node
+    if isinstance(node, list):
+        return list(parts)
+    if isinstance(node, tuple):
+        return tuple(parts)
+    return node
 
 
 def walk(node: Any, seen: set[str] | None = None) -> Iterator[Any]:
-    """Every node, the lets first and the rest in the order of the text. What has a name is visited once."""
+    """Yield every node, the lets first and the rest in the order of the text. A named value is yielded once."""
     seen = set() if seen is None else seen
     if isinstance(node, Named):
         if node.name in seen:
@@ -140,11 +159,12 @@ def walk(node: Any, seen: set[str] | None = None) -> Iterator[Any]:
 
 
 def holds(node: Any, kind: Any) -> bool:
+    """Return whether the node, or any node below it, is an instance of `kind`."""
     return any(isinstance(item, kind) for item in walk(node))
 
 
 def has_only_functions(call: Call) -> bool:
-    """It is spelt with functions alone."""
+    """Return whether the call is written with functions alone: no operator sign, method, statement or let."""
     return not call.lets and all(node.form is CallForm.FUNCTION for node in walk(call) if isinstance(node, Call))
 
 
@@ -156,12 +176,12 @@ def is_integer_factory(node: Any) -> bool:
 
 
 def tensors_of(node: Any) -> list[T]:
-    """The inputs. A tensor's place in this list is its number everywhere else."""
+    """Return the inputs. A tensor's place in this list is its number everywhere else."""
     return [item for item in walk(node) if isinstance(item, T)]
 
 
 def rebuild(node: Any, change: Callable[[Any], Any], named: dict[str, Any] | None = None) -> Any:
-    """A copy in which `change` has replaced each node, children first. Tensors come in `tensors_of` order."""
+    """Return a copy in which `change` has replaced each node, children first. Tensors come in `tensors_of` order."""
     named = {} if named is None else named
     if isinstance(node, Named) and node.name in named:
         return named[node.name]
@@ -172,12 +192,13 @@ def rebuild(node: Any, change: Callable[[Any], Any], named: dict[str, Any] | Non
 
 
 def with_tensors(call: Call, tensors: list[T]) -> Call:
+    """Return the call with `tensors` in the place of its inputs, in `tensors_of` order."""
     remaining = iter(tensors)
     return rebuild(call, lambda node: next(remaining) if isinstance(node, T) else node)
 
 
 def value_text(node: Any) -> str:
-    """The canonical text of one argument."""
+    """Return the canonical text of any node, such as one argument."""
     return _text(node, set())
 
 
@@ -187,7 +208,11 @@ def rotation_text(calls: Sequence[Call]) -> str:
 
 
 def _text(node: Any, seen: set[str], bare: bool = True) -> str:
-    """`bare` is false where Python wants parentheses around `:=`."""
+    """Write a node as canonical text.
+
+    `seen` holds the names that the text has defined so far, and gains those that this node defines. `bare` is false
+    where Python wants parentheses around `:=`.
+    """
     if isinstance(node, Call):
         return _call_text(node, seen)
     if isinstance(node, Named):
@@ -197,76 +222,93 @@ def _text(node: Any, seen: set[str], bare: bool = True) -> str:
         binding = f"{node.name} := {_text(node.value, seen)}"
         return binding if bare else f"({binding})"
     if isinstance(node, Index):
-        return f"s{_key(node, seen)}"
+        return f"s{_key_text(node, seen)}"
     if isinstance(node, list):
         return f"[{', '.join(_text(item, seen) for item in node)}]"
     if isinstance(node, tuple):
-        return f"({_items(node, seen)})"
+        return f"({_items_text(node, seen)})"
     if isinstance(node, slice):
         start, stop, step = ("" if end is None else _text(end, seen, bare=False) for end in children(node))
         return f"{start}:{stop}" + (f":{step}" if step else "")
-    return _literal(node)
+    return _literal_text(node)
 
 
 def _call_text(call: Call, seen: set[str]) -> str:
+    """Write a call in its form, without its lets."""
     if call.form is CallForm.FUNCTION:
-        return call.op + _arguments(call.args, call.kwargs, seen)
+        return call.op + _arguments_text(call.args, call.kwargs, seen)
     if call.form is CallForm.STATEMENTS:
-        return "; ".join(_statement(statement, seen) for statement in call.args)
+        return "; ".join(_statement_text(statement, seen) for statement in call.args)
     if call.form is CallForm.OPERATOR:
-        return _operation(call, seen)
-    first, rest = _operand(call.args[0], ATOM, seen), call.args[1:]
-    if call.form in (CallForm.METHOD, CallForm.ATTRIBUTE):
-        first += f".{call.op}"
-    if call.form in (CallForm.METHOD, CallForm.APPLICATION):
-        return first + _arguments(rest, call.kwargs, seen)
-    if call.form is CallForm.SUBSCRIPT or len(rest) == 2:
-        first += _key(rest[0], seen)
-    if call.form in (CallForm.ATTRIBUTE, CallForm.SUBSCRIPT):
-        return first
+        return _operation_text(call, seen)
+    target = _operand_text(call.args[0], ATOM, seen)
+    rest = call.args[1:]
+    if call.form is CallForm.ATTRIBUTE:
+        return f"{target}.{call.op}"
+    if call.form is CallForm.METHOD:
+        return f"{target}.{call.op}{_arguments_text(rest, call.kwargs, seen)}"
+    if call.form is CallForm.APPLICATION:
+        return target + _arguments_text(rest, call.kwargs, seen)
+    if call.form is CallForm.SUBSCRIPT:
+        return target + _key_text(rest[0], seen)
+    if len(rest) == 2:  # a[b] = c or a[b] += c
+        target += _key_text(rest[0], seen)
     sign = OPERATORS[call.op.removesuffix("_")].sign if call.form is CallForm.UPDATE else ""
-    return f"{first} {sign}= {_text(rest[-1], seen, bare=False)}"
+    return f"{target} {sign}= {_text(rest[-1], seen, bare=False)}"
 
 
-def _statement(node: Any, seen: set[str]) -> str:
+def _statement_text(node: Any, seen: set[str]) -> str:
+    """Write one of several statements. A named value becomes `name = value`."""
     if not isinstance(node, Named):
         return _text(node, seen)
     seen.add(node.name)
     return f"{node.name} = {_text(node.value, seen, bare=False)}"
 
 
-def _operation(call: Call, seen: set[str]) -> str:
-    sign, binding, *_ = OPERATORS[call.op]
+def _operation_text(call: Call, seen: set[str]) -> str:
+    """Write `-a` or `a + b`, with only the parentheses that Python needs."""
+    sign, precedence, *_ = OPERATORS[call.op]
     if len(call.args) == 1:
-        return sign + _operand(call.args[0], binding, seen)
-    left = binding + (binding in (COMPARING, RAISING))
-    right = SIGNING if binding == RAISING else binding + 1
-    return f"{_operand(call.args[0], left, seen)} {sign} {_operand(call.args[1], right, seen)}"
+        return sign + _operand_text(call.args[0], precedence, seen)
+    least_left = precedence + 1 if precedence in (COMPARING, RAISING) else precedence
+    least_right = SIGNING if precedence == RAISING else precedence + 1  # Python reads `a ** -b` without parentheses
+    return f"{_operand_text(call.args[0], least_left, seen)} {sign} {_operand_text(call.args[1], least_right, seen)}"
 
 
-def _operand(node: Any, least_binding: int, seen: set[str]) -> str:
+def _operand_text(node: Any, least_precedence: int, seen: set[str]) -> str:
+    """Write an operand, in parentheses if it binds less tightly than `least_precedence`."""
     text = _text(node, seen, bare=False)
-    is_operation = isinstance(node, Call) and node.form is CallForm.OPERATOR
-    binding = OPERATORS[node.op].binding if is_operation else SIGNING if text.startswith("-") else ATOM
-    return text if binding >= least_binding else f"({text})"
+    if isinstance(node, Call) and node.form is CallForm.OPERATOR:
+        precedence = OPERATORS[node.op].precedence
+    elif text.startswith("-"):
+        precedence = SIGNING
+    else:
+        precedence = ATOM
+    return text if precedence >= least_precedence else f"({text})"
 
 
-def _arguments(positional: Iterable[Any], keywords: Mapping[str, Any], seen: set[str]) -> str:
+def _arguments_text(positional: Iterable[Any], keywords: Mapping[str, Any], seen: set[str]) -> str:
+    """Write a list of arguments with its parentheses."""
     parts = [_text(value, seen) for value in positional]
     parts += [f"{name}={_text(value, seen, bare=False)}" for name, value in keywords.items()]
     return f"({', '.join(parts)})"
 
 
-def _key(index: Index, seen: set[str]) -> str:
-    has_items = isinstance(index.key, tuple) and index.key
-    return f"[{_items(index.key, seen) if has_items else _text(index.key, seen, bare=False)}]"
+def _key_text(index: Index, seen: set[str]) -> str:
+    """Write a subscript with its brackets, such as `[:, 0]`."""
+    if isinstance(index.key, tuple) and index.key:
+        return f"[{_items_text(index.key, seen)}]"
+    return f"[{_text(index.key, seen, bare=False)}]"
 
 
-def _items(items: tuple[Any, ...], seen: set[str]) -> str:
-    return ", ".join(_text(item, seen, bare=False) for item in items) + "," * (len(items) == 1)
+def _items_text(items: tuple[Any, ...], seen: set[str]) -> str:
+    """Write a tuple without its parentheses."""
+    text = ", ".join(_text(item, seen, bare=False) for item in items)
+    return f"{text}," if len(items) == 1 else text
 
 
-def _literal(value: Any) -> str:
+def _literal_text(value: Any) -> str:
+    """Write a node that has no children. Raise `UsageError` for an object that the language cannot express."""
     if value is Ellipsis:
         return "..."
     if isinstance(value, float):

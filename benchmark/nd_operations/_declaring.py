@@ -22,44 +22,50 @@ WEIGHTS = (-0.05, 0.05)
 
 
 def by_size(case: Callable[..., Call], sizes: Sizes = COSTLY) -> Cases:
-    """`sized`, with each dimension as a parameter: `by_size(lambda rows, columns: ...)`."""
+    """Return cases as `sized` does, with each dimension as a parameter: `by_size(lambda rows, columns: ...)`."""
     return sized(lambda shape: case(*shape), sizes)
 
 
-def listed(quick: Call, default: list[Call], large: list[Call], *int64: Call) -> Cases:
-    """Cases that are written out. The quick one is also the first of the default preset."""
+def written_out(quick: Call, default: list[Call], large: list[Call], *int64: Call) -> Cases:
+    """Return cases that are given one by one. The quick one is also the first of the default preset."""
     return Cases([quick], [quick, *default], large, int64)
 
 
 def in_place(*rest: object, sizes: Sizes = COSTLY, **keywords: object) -> Cases:
-    """One tensor that is mutated, and so has a gradient only on request, then the other arguments."""
+    """Return cases for an in-place operator: one tensor, and then the other arguments.
+
+    The tensor has `grad=True`, since one that is mutated gets a gradient only on request.
+    """
     return sized(lambda shape: args(T(shape, grad=True), *rest, **keywords), sizes)
 
 
 def argument(call: Call, position: int, keyword: str, *default: Any) -> Any:
-    """An argument given either way. Without a default, one that is missing is a KeyError."""
+    """Return an argument given by position or by keyword. Without a default, a missing one is a KeyError."""
     if position < len(call.args):
         return call.args[position]
     return call.kwargs.get(keyword, *default) if default else call.kwargs[keyword]
 
 
 def shape_of(call: Call, position: int = 0, keyword: str = "input") -> tuple[int, ...]:
+    """Return the shape of a tensor argument, by default the first."""
     return argument(call, position, keyword).shape
 
 
 def elements(call: Call, position: int = 0, keyword: str = "input") -> int:
+    """Return the number of elements of a tensor argument, by default the first."""
     return math.prod(shape_of(call, position, keyword))
 
 
-def at(position: int, keyword: str, values: Values) -> dict[Any, Values]:
-    """The domain of one argument, whichever way it is passed."""
+def domain_of(position: int, keyword: str, values: Values) -> dict[Any, Values]:
+    """Return the domain that gives one argument `values`, whether it is passed by position or by keyword."""
     return {position: values, keyword: values}
 
 
-def fixed(shape: Sequence[int]) -> T:
-    """An input that a model does not differentiate: a target, a mask, a running statistic."""
+def without_grad(shape: Sequence[int]) -> T:
+    """Return an input that a model does not differentiate: a target, a mask, a running statistic."""
     return T(shape, grad=False)
 
 
 def nhwc(shape: Sequence[int]) -> T:
+    """Return an input in the channels_last layout."""
     return T(shape, layout="channels_last")

@@ -1,4 +1,4 @@
-"""The one factory behind every `run_<category>_operators_benchmarks`."""
+"""Makes each category's `run_<category>_operators_benchmarks`, the function that MXNet OpPerf has for it."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 
 def category_runner(category: str | None) -> Callable[..., dict[str, list[dict[str, Any]]]]:
-    """The function that runs a category, or with None the whole catalogue."""
+    """Return the function that times a category, or the whole catalogue if `category` is None."""
 
     def run_benchmarks(
         ctx: object = None,
@@ -24,7 +24,8 @@ def category_runner(category: str | None) -> Callable[..., dict[str, list[dict[s
 
     name = f"run_{category}_operators_benchmarks" if category else "run_all_operator_benchmarks"
     run_benchmarks.__name__ = run_benchmarks.__qualname__ = name
-    run_benchmarks.__doc__ = f"""Times {f"the {category} operators" if category else "the whole catalogue"}.
+    subject = f"the {category} operators" if category else "the whole catalogue"
+    run_benchmarks.__doc__ = f"""Time {subject}.
 
     Returns `{{op: [row, ...]}}` in MXNet OpPerf's shape. Without `warmup` and `runs`, sampling is adaptive.
     `options` are those of `benchmark.run`, such as `preset` and `threads`.

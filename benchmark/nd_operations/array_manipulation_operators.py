@@ -17,16 +17,18 @@ _FEATURE_MAP = (8, 64, 28, 28)
 
 
 def _view(names: str, case: Callable[[int, int], Call], twin: str = "", **fields: object) -> None:
-    """`case(rows, columns)` for views, and for the operator that copies what they would show."""
+    """Register views with the cases `case(rows, columns)`, and `twin`, which copies what they would show."""
     _array.op(names, by_size(case, VIEW), **fields)
     _array.op(twin, by_size(case, _COPIES))
 
 
 def _matrix(*rest: object, **keywords: object) -> Callable[[int, int], Call]:
+    """Return a case for `_view` whose arguments are one matrix and then these."""
     return lambda m, n: args(T([m, n]), *rest, **keywords)
 
 
 def _joined(count: int, **keywords: object) -> Cases:
+    """Return cases whose argument is a list of `count` matrices, which together have the preset's shape."""
     return by_size(lambda m, n: args([T([m // count, n])] * count, **keywords))
 
 

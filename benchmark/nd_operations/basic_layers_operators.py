@@ -11,7 +11,7 @@ from torch import Tensor
 
 from benchmark.calls.tensor_spec import T, Values
 from benchmark.calls.tree import Call
-from benchmark.nd_operations._declaring import FIRST_STAGE, WEIGHTS, argument, at, listed, nhwc
+from benchmark.nd_operations._declaring import FIRST_STAGE, WEIGHTS, argument, domain_of, nhwc, written_out
 from benchmark.nd_operations._runner import category_runner
 from benchmark.rules.default_params import BEYOND_CACHE, GPU, INT64, OPPERF, SMALL, TINY, Shape, Sizes, sized, tensors
 from benchmark.rules.rule import Cases, Category, args
@@ -27,7 +27,11 @@ _CLIPS = Sizes((2, 4, 4, 4, 4), ((2, 4, 4, 4, 4), (1, 32, 8, 28, 28)), ((64, 64,
 
 
 def _linear(rows: Shape, inputs: int, outputs: int, bias: bool = True) -> Call:
-    return args(T([*rows, inputs]), T([outputs, inputs]), *[T([outputs])] * bias)
+    """Return a case of `linear` from `inputs` to `outputs` features, with `rows` as the leading dimensions."""
+    arguments = [T([*rows, inputs]), T([outputs, inputs])]
+    if bias:
+        arguments.append(T([outputs]))
+    return args(*arguments)
 
 
 _layers.op(
@@ -59,11 +63,13 @@ _layers.op(
 
 
 def _lookup(indices: Shape, table: Shape, **keywords: Any) -> Call:
+    """Return a case of an embedding, from the shapes of its indices and its table."""
     return args(T(indices, "i64"), T(table), **keywords)
 
 
 def _rows_of_table(call: Call) -> dict[Any, Values]:
-    return at(0, "input", (0, argument(call, 1, "weight").shape[0]))
+    """Return the domain that keeps an embedding's indices within its table."""
+    return domain_of(0, "input", (0, argument(call, 1, "weight").shape[0]))
 
 
 _layers.op(
@@ -91,7 +97,7 @@ _layers.op(
         ],
         [_lookup((65536, 32), (2**21, 128), mode="sum", sparse=sparse) for sparse in (False, True)],
     ),
-    domain=lambda call: _rows_of_table(call) | at(2, "offsets", "arange"),
+    domain=lambda call: _rows_of_table(call) | domain_of(2, "offsets", "arange"),
 )
 _layers.op(
     "one_hot",
@@ -121,8 +127,10 @@ _layers.op(
 
 
 def _recurrent(kind: Callable[..., torch.nn.Module]) -> Callable[..., Callable[[], Any]]:
+    """Return the set-up function of a recurrent layer, given its class."""
+
     def setup(input: Tensor, hidden_size: int, **options: Any) -> Callable[[], Any]:
-        """`input` is [steps, batch, features]. `options` are the module's."""
+        """Build the layer, and return its call. `input` is [steps, batch, features], and `options` are the module's."""
         module = kind(input.shape[-1], hidden_size, device=input.device, dtype=input.dtype, **options)
         source = random.Random(0)  # not torch's, so that both sides of a comparison get the same weights
         for weight in module.parameters():
@@ -134,20 +142,23 @@ def _recurrent(kind: Callable[..., torch.nn.Module]) -> Callable[..., Callable[[
 
 
 def _recurrent_flops(gates: int) -> Callable[[Call], float]:
+    """Return the operation count of a recurrent layer that has this many gates."""
+
     def flops(call: Call) -> float:
-        """Of the matrix products."""
+        """Count the operations of the matrix products."""
         *leading, features = argument(call, 0, "input").shape
-        hidden, ways = argument(call, 1, "hidden_size"), 1 + bool(call.kwargs.get("bidirectional"))
+        hidden = argument(call, 1, "hidden_size")
+        directions = 2 if call.kwargs.get("bidirectional") else 1
         projected = call.kwargs.get("proj_size", 0)
         state = projected or hidden
-        widths = [features, *[ways * state] * (call.kwargs.get("num_layers", 1) - 1)]
-        weights = ways * sum(gates * hidden * (width + state) + hidden * projected for width in widths)
+        widths = [features, *[directions * state] * (call.kwargs.get("num_layers", 1) - 1)]
+        weights = directions * sum(gates * hidden * (width + state) + hidden * projected for width in widths)
         return 2.0 * torch.Size(leading).numel() * weights
 
     return flops
 
 
-_sequences = listed(
+_sequences = written_out(
     args(T([4, 2, 8]), 8),
     [args(T([35, 4, 200]), 200), args(T([8, 4, 64]), 64, bidirectional=True, num_layers=2)],
     [args(T([128, 256, 1024]), 1024, num_layers=2), args(T([512, 64, 512]), 512, bidirectional=True)],
@@ -159,6 +170,8 @@ for _kind, _gates in ((torch.nn.RNN, 1), (torch.nn.GRU, 3), (torch.nn.LSTM, 4)):
 
 
 def _cell(gates: int, states: int) -> Cases:
+    """Return cases for one step of a recurrent cell. `states` is 2 for an LSTM's hidden and cell state, and else 1."""
+
     def case(shape: Shape) -> Call:
         weight, bias = T([gates * shape[1], shape[1]]), T([gates * shape[1]])
         return args(T(shape), T(shape) if states == 1 else [T(shape)] * states, weight, weight, bias, bias)
@@ -166,7 +179,7 @@ def _cell(gates: int, states: int) -> Cases:
     return sized(case, Sizes((4, 16), (TINY, (32, 256)), (BEYOND_CACHE,)))
 
 
-_cell_weights = at(2, "w_ih", WEIGHTS) | at(3, "w_hh", WEIGHTS)
+_cell_weights = domain_of(2, "w_ih", WEIGHTS) | domain_of(3, "w_hh", WEIGHTS)
 _layers.op("rnn_tanh_cell rnn_relu_cell", _cell(1, 1), domain=_cell_weights)
 _layers.op("gru_cell", _cell(3, 1), domain=_cell_weights)
 _layers.op("lstm_cell", _cell(4, 2), domain=_cell_weights)
@@ -203,6 +216,7 @@ _layers.op(
 
 
 def _warp(shape: Shape, *rest: Any, **keywords: Any) -> Call:
+    """Return a case of grid sampling: an input of `shape`, and a grid for an output of the same size."""
     return args(T(shape), T([shape[0], *shape[2:], len(shape) - 2]), *rest, **keywords)
 
 

@@ -24,6 +24,7 @@ _BYTE = (0, 100)  # fits every integer dtype
 
 
 def _shaped(*rest: object, before: tuple[T, ...] = (), sizes: Sizes = COSTLY) -> Cases:
+    """Return cases for a factory, whose arguments are the tensors `before`, the shape as a list, and the `rest`."""
     return sized(lambda shape: args(*before, list(shape), *rest), sizes)
 
 
@@ -76,7 +77,7 @@ _creation.op(
 )
 
 # Quantization to int8, of values within (-1, 1)
-_STEP = 2**-7
+_STEP = 2**-7  # the scale
 _STEPS = {1: (_STEP, 2 * _STEP), 2: "zeros"}  # each channel's scale and zero point
 _QINT8 = Symbol("qint8")
 
@@ -96,7 +97,7 @@ _creation.op(
 
 @_from_tensor.composite(sized(lambda shape: args(T(shape, "i8"), _STEP, 0), COSTLY), domain=(-128, 128), setup=True)
 def dequantize_per_tensor(integers: Tensor, scale: float, zero_point: int) -> Callable[[], Tensor]:
-    """`dequantize` of the quantized tensor that holds these integers, which `T` cannot describe."""
+    """Set up `dequantize` of the quantized tensor that holds these integers, which `T` cannot describe."""
     quantized = torch._make_per_tensor_quantized_tensor(integers, scale, zero_point)
     return lambda: quantized.dequantize()
 

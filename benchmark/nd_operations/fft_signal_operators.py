@@ -24,7 +24,11 @@ _SIZES = {
 
 
 def _flops(suffix: str, weight: float, one_sided_input: bool = False) -> Callable[[Call], float]:
-    """The customary count: 5 n log2(n) for a complex transform of n points, and half of that for a real one."""
+    """Return the customary operation count of a transform of n points: `weight` * n * log2(n).
+
+    `weight` is 5 for a complex transform and 2.5 for a real one. `suffix` ends the transform's name, and tells over how
+    many dimensions it runs. With `one_sided_input`, the input is half a spectrum.
+    """
 
     def flops(call: Call) -> float:
         shape = list(shape_of(call))
@@ -32,7 +36,8 @@ def _flops(suffix: str, weight: float, one_sided_input: bool = False) -> Callabl
         lengths = [lengths] if isinstance(lengths, int) else lengths
         dims = argument(call, 2, "dim", None)
         if dims is None:
-            dims = range(-{"": 1, "2": 2, "n": len(lengths or shape)}[suffix], 0)
+            rank = {"": 1, "2": 2, "n": len(lengths or shape)}[suffix]
+            dims = range(-rank, 0)
         dims = [dims] if isinstance(dims, int) else list(dims)
         if one_sided_input:
             shape[dims[-1]] = 2 * (shape[dims[-1]] - 1)
@@ -44,7 +49,7 @@ def _flops(suffix: str, weight: float, one_sided_input: bool = False) -> Callabl
 
 
 def _half_spectra(sizes: Sizes) -> Cases:
-    """The spectra of real signals of these shapes."""
+    """Return cases whose input is the spectrum of a real signal of each shape."""
     return sized(lambda shape: args(T([*shape[:-1], shape[-1] // 2 + 1])), sizes)
 
 

@@ -29,10 +29,11 @@ _MATRIX_VECTOR = Sizes(SMALL, (TINY, (768, 768), (3072, 768)), (GPU,), (INT64,))
 _VECTORS = Sizes((4096,), ((16,), (2**16,), (2**20,)), ((2**28,),))  # BLAS counts in 32 bits
 # CUDA's int8 product wants more than 16 rows, and other sizes that are multiples of 8.
 _INT8 = Sizes((32, 64, 48), ((32, 32, 32), (64, 256, 256), (32, 768, 768)), _PRODUCTS.large)
-_BYTES = (-128, 128)
+_BYTES = (-128, 128)  # all of int8
 
 
 def _inner_flops(call: Call) -> int:
+    """Count the operations of `inner`, which only multiplies if either side is a scalar."""
     first, second = shape_of(call), shape_of(call, 1, "other")
     return 2 * math.prod(first) * math.prod(second[:-1]) if first and second else math.prod(first + second)
 

@@ -22,35 +22,44 @@ _ELEMENTWISE = COSTLY._replace(large=(BEYOND_CACHE, (GPU[0], 4096)), int64=())
 
 
 def _below(size: int, *arguments: int | str) -> ByArgument:
+    """Return the domain that keeps these arguments, given by position or keyword, to indices below `size`."""
     return dict.fromkeys(arguments, (0, max(size, 1)))
 
 
 def _along_dim(call: Call) -> ByArgument:
-    """For `op(input, dim, index, ...)`."""
+    """Return the domain of the index in `op(input, dim, index, ...)`."""
     return _below((shape_of(call) or (1,))[argument(call, 1, "dim")], 2, "index")
 
 
-def _flat(call: Call) -> ByArgument:
+def _flat_domain(call: Call) -> ByArgument:
+    """Return the domain of the index in `op(input, index, ...)`, which counts through all elements."""
     return _below(elements(call), 1, "index")
 
 
 def _along_dim_or_flat(call: Call) -> ByArgument:
+    """Return the domain of the index in `op(input, indices, dim=None)`."""
     dim = argument(call, 2, "dim", None)
     return _below(elements(call) if dim is None else shape_of(call)[dim], 1, "indices")
 
 
 def _dims_taken(item: Any) -> int:
+    """Return how many dimensions of a tensor one item of a subscript consumes."""
     if isinstance(item, T) and item.dtype == "b8":
         return len(item.shape)
     return 0 if item is None or item is Ellipsis or isinstance(item, bool) else 1
 
 
-def _in_key(call: Call) -> ByArgument:
-    """All tensors of a key share one range, so the shortest dimension that any of them indexes sets it."""
-    shape, key = shape_of(call), argument(call, 1, "indices")
+def _key_domain(call: Call) -> ByArgument:
+    """Return the domain of the tensors in a subscript.
+
+    They share one range, so the shortest dimension that any of them indexes sets it.
+    """
+    shape = shape_of(call)
+    key = argument(call, 1, "indices")
     key = key.key if isinstance(key, Index) else key
     items = key if isinstance(key, list | tuple) else [key]
-    dim, sizes = 0, []
+    dim = 0
+    sizes = []
     for item in items:
         if isinstance(item, T) and item.dtype != "b8":
             sizes.append(shape[dim])
@@ -63,7 +72,9 @@ def _index(*shape: int) -> T:
 
 
 def _distinct(*shape: int, among: int) -> T:
-    """Indices spread over `among` places without repeats: which of two writes to one place wins is undefined."""
+    """Return indices spread over `among` places without repeats, since which of two writes to one place wins is
+    undefined.
+    """
     return T(shape, "i64", values="permutation", scale=among // shape[-1])
 
 
@@ -72,7 +83,7 @@ def _mask(*shape: int) -> T:
 
 
 def _rows(*rest: object, distinct: bool = False) -> Cases:
-    """`op(table, 0, index, rows, ...)`."""
+    """Return cases of `op(table, 0, index, rows, ...)`. With `distinct`, no row is written twice."""
     return by_size(
         lambda n, width, k: args(
             T([n, width]), 0, _distinct(k, among=n) if distinct else _index(k), T([k, width]), *rest
@@ -82,7 +93,10 @@ def _rows(*rest: object, distinct: bool = False) -> Cases:
 
 
 def _scattered(*rest: object, sizes: Sizes = _ELEMENTWISE) -> Cases:
-    """Into each row, and whole rows by an expanded index as in graph networks, which has its own kernel."""
+    """Return cases that scatter into each row, and one that scatters whole rows by an expanded index.
+
+    Graph networks do the latter, and it has a kernel of its own.
+    """
     cases = by_size(lambda m, n: args(T([m, n]), 1, _index(m, n // 4), T([m, n // 4]), *rest), sizes)
     return cases.plus(args(T([512, 64]), 0, T([2048, 64], "i64", stride=(1, 0)), T([2048, 64]), *rest))
 
@@ -112,7 +126,7 @@ _indexing.op(
     by_size(lambda n, width, k: args(T([n, width]), [_distinct(k, among=n)], T([k, width])), _TABLES).plus(
         args(T([1024, 256]), [_index(512)], T([512, 256]), accumulate=True)
     ),
-    domain=_in_key,
+    domain=_key_domain,
 )
 
 _indexing.op(
@@ -132,11 +146,11 @@ _indexing.op(
 )
 _indexing.op("scatter_add scatter_add_", _scattered(), domain=_along_dim)
 _indexing.op("scatter_reduce", _scattered("amax", sizes=SLOW), domain=_along_dim)
-_indexing.op("take", by_size(lambda m, n: args(T([m, n]), _index(m * n // 8))), domain=_flat)
+_indexing.op("take", by_size(lambda m, n: args(T([m, n]), _index(m * n // 8))), domain=_flat_domain)
 _indexing.op(
     "put",
     by_size(lambda m, n: args(T([m, n]), _distinct(m * n // 8, among=m * n), T([m * n // 8])), _ELEMENTWISE),
-    domain=_flat,
+    domain=_flat_domain,
 )
 _indexing.op(
     "take_along_dim", by_size(lambda m, n: args(T([m, n]), _index(m, n // 4), dim=1)), domain=_along_dim_or_flat
@@ -173,7 +187,7 @@ _indexing.op(
         [args(T(GPU), key) for key in (s[:, ::2], s[_index(8192)], s[:, _index(8192)], s[_mask(*GPU)])],
         [args(T(INT64), key) for key in (s[-1], s[_index(64)])],
     ),
-    domain=_in_key,
+    domain=_key_domain,
 )
 _indexing.op(
     "setitem",
@@ -192,7 +206,7 @@ _indexing.op(
         ],
         [args(T(INT64), s[-1], T(INT64[1:]))],
     ),
-    domain=_in_key,
+    domain=_key_domain,
 )
 
 run_indexing_operators_benchmarks = category_runner("indexing")

@@ -1,7 +1,8 @@
-"""The conversions that models pay for between operators."""
+"""The conversions that models pay for between operators: of memory layout, of dtype and of device."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -23,17 +24,19 @@ _ROBERTA = Sizes(
     (2, 40, 70), ((6, 384, 768), (6, 384, 3072), (72, 384, 64), (6, 197, 768)), ((72, 384, 384), (64, 512, 3072))
 )
 _HIDDEN = Sizes((2, 8, 96), ((1, 16, 768), (6, 384, 768)), ((64, 512, 768),))
-_HEADS = 12
+_HEADS = 12  # BERT-base's
 _TRANSFERS = Sizes(SMALL, (TINY, OPPERF, BEYOND_CACHE), (BEYOND_CACHE, GPU))
 
 
 def _without_onednn(device_type: str) -> str | None:
+    """Return why oneDNN's format cannot be used on this type of device, or None if it can."""
     if device_type != "cpu":
         return "oneDNN's format exists only on the CPU; use --ctx cpu"
     return None if torch.backends.mkldnn.is_available() else "this torch was built without oneDNN; use another build"
 
 
 def _without_accelerator(device_type: str) -> str | None:
+    """Return why nothing can be copied to this type of device, or None if it can."""
     return "a copy between host and device needs an accelerator; use --ctx gpu" if device_type == "cpu" else None
 
 
@@ -49,18 +52,19 @@ def from_channels_last(x: Tensor) -> Tensor:
 
 @_layout.composite(tensors(sizes=COSTLY).plus(args(T([1000, 1000])), args(T([72, 384, 64]))))
 def transpose_contiguous(x: Tensor) -> Tensor:
-    """Swaps the last two dimensions in memory."""
+    """Swap the last two dimensions in memory."""
     return x.transpose(-2, -1).contiguous()
 
 
 @_layout.composite(sized(lambda shape: args(T(shape), _HEADS), _HIDDEN))
 def split_heads(x: Tensor, heads: int) -> Tensor:
-    """[batch, tokens, heads * size] to [batch, heads, tokens, size]."""
+    """Copy [batch, tokens, heads * size] to [batch, heads, tokens, size]."""
     return x.unflatten(2, (heads, -1)).transpose(1, 2).contiguous()
 
 
 @_layout.composite(tensors(sizes=Sizes((2, 12, 8, 8), ((1, 12, 16, 64), (6, 12, 384, 64)), ((64, 12, 512, 64),))))
 def merge_heads(x: Tensor) -> Tensor:
+    """Copy [batch, heads, tokens, size] to [batch, tokens, heads * size]."""
     return x.transpose(1, 2).contiguous().flatten(2)
 
 
@@ -73,10 +77,12 @@ def from_mkldnn(x: Tensor) -> Tensor:
 
 
 def _casts(*pairs: tuple[torch.dtype, torch.dtype]) -> Cases:
-    def at(*shapes: Shape) -> list[Call]:
+    """Return cases of `cast` for each pair of a source and a target dtype."""
+
+    def calls(*shapes: Shape) -> list[Call]:
         return [args(T(shape, source), target) for source, target in pairs for shape in shapes]
 
-    return Cases(at(_HIDDEN.quick)[:1], at(*_HIDDEN.default), at(*_HIDDEN.large))
+    return Cases(calls(_HIDDEN.quick)[:1], calls(*_HIDDEN.default), calls(*_HIDDEN.large))
 
 
 @_layout.composite(
@@ -99,6 +105,7 @@ def host_to_device(x: Tensor, device: str) -> Tensor:
 
 @_layout.composite(_on_host, fills=("device",), setup=True, backward=False, unavailable=_without_accelerator)
 def pinned_to_device(x: Tensor, device: str) -> Callable[[], Tensor]:
+    """Pin the tensor outside the timing, and return its asynchronous copy to the device."""
     pinned = x.pin_memory()
     return lambda: pinned.to(device, non_blocking=True)
 
@@ -109,8 +116,11 @@ def device_to_host(x: Tensor) -> Tensor:
 
 
 def _tiled(shape: Shape) -> Call:
+    """Return the case of `unstick` that gives a tensor of `shape`."""
     batch, rows, cols = shape
-    tiles = [batch, -(-cols // plain.TILE_COLS), -(-rows // plain.TILE_ROWS), plain.TILE_ROWS, plain.TILE_COLS]
+    tiles_across = math.ceil(cols / plain.TILE_COLS)
+    tiles_down = math.ceil(rows / plain.TILE_ROWS)
+    tiles = [batch, tiles_across, tiles_down, plain.TILE_ROWS, plain.TILE_COLS]
     return args(T(tiles, "f16"), rows, cols)
 
 

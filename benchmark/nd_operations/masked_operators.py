@@ -9,10 +9,11 @@ from benchmark.rules.rule import Cases, Category, args
 
 # Rows are long enough that none is wholly hidden, which would have no finite answer.
 _SIZES = Sizes(SMALL, ((16, 16), MEDIUM), (BEYOND_CACHE, GPU))
-_KEPT = 0.8
+_KEPT = 0.8  # the share of elements that a mask keeps
 
 
 def _with_mask(*rest: object, kept: float = _KEPT) -> Cases:
+    """Return cases along each dimension, with a mask that keeps the share `kept` of the elements."""
     rows = sized(lambda shape: args(T(shape), *rest, dim=1, mask=T(shape, "b8", density=kept)), _SIZES)
     return rows.plus(args(T(MEDIUM), *rest, dim=0, mask=T(MEDIUM, "b8", density=kept)))
 

@@ -6,7 +6,7 @@ import math
 
 from benchmark.calls.tensor_spec import T
 from benchmark.calls.tree import Call
-from benchmark.nd_operations._declaring import at, fixed, nhwc
+from benchmark.nd_operations._declaring import domain_of, nhwc, without_grad
 from benchmark.nd_operations._runner import category_runner
 from benchmark.rules.default_params import INT64, Shape, Sizes, sized, tensors
 from benchmark.rules.domains import POSITIVE
@@ -24,30 +24,37 @@ _TOKENS = Sizes((16, 64), ((1, 4096), (128, 768), (128, 4096)), ((65536, 768), (
 
 
 def _affine(data: T) -> list[T]:
+    """Return the weight and the bias for the channels of `data`."""
     return [T([data.shape[1]])] * 2
 
 
 def _statistics(data: T) -> list[T]:
-    return [fixed([data.shape[1]])] * 2
+    """Return the running mean and variance for the channels of `data`."""
+    return [without_grad([data.shape[1]])] * 2
 
 
 def _batch_norm(data: T, training: bool = True) -> Call:
+    """Return a case of `batch_norm`, which takes the statistics before the weight and the bias."""
     return args(data, *_statistics(data), *_affine(data), training=training)
 
 
 def _native_batch_norm(data: T, training: bool = True) -> Call:
+    """Return a case of `native_batch_norm`, which takes the statistics after the weight and the bias."""
     return args(data, *_affine(data), *_statistics(data), training, 0.1, 1e-5)
 
 
 def _group_norm(data: T) -> Call:
+    """Return a case of `group_norm` with 32 groups."""
     return args(data, 32, *_affine(data))
 
 
 def _native_group_norm(shape: Shape) -> Call:
+    """Return a case of `native_group_norm` with 32 groups, which is also told its input's sizes."""
     return args(T(shape), *_affine(T(shape)), shape[0], shape[1], math.prod(shape[2:]), 32, 1e-5)
 
 
 def _layer_norm(shape: Shape, *rest: float) -> Call:
+    """Return a case that normalises each row of a matrix, with a weight and a bias."""
     return args(T(shape), [shape[1]], *_affine(T(shape)), *rest)
 
 
@@ -56,17 +63,17 @@ _normalization.op(
     sized(lambda shape: _batch_norm(T(shape)), _IMAGES).plus(
         _batch_norm(nhwc(_STAGE)), _batch_norm(T(_STAGE), training=False), _batch_norm(T([256, 1024]))
     ),
-    domain=at(2, "running_var", POSITIVE),
+    domain=domain_of(2, "running_var", POSITIVE),
 )
 _normalization.op(
     "native_batch_norm",
     sized(lambda shape: _native_batch_norm(T(shape)), _IMAGES).plus(_native_batch_norm(T(_STAGE), training=False)),
-    domain=at(4, "running_var", POSITIVE),
+    domain=domain_of(4, "running_var", POSITIVE),
 )
 _normalization.op(
     "instance_norm",
     sized(lambda shape: args(T(shape), weight=T([shape[1]]), bias=T([shape[1]])), _GROUPED).plus(args(nhwc(_UNET))),
-    domain=at(2, "running_var", POSITIVE),
+    domain=domain_of(2, "running_var", POSITIVE),
 )
 _normalization.op("group_norm", sized(lambda shape: _group_norm(T(shape)), _GROUPED).plus(_group_norm(nhwc(_UNET))))
 _normalization.op("native_group_norm", sized(_native_group_norm, _GROUPED))

@@ -17,7 +17,7 @@ from benchmark.base.errors import Unsupported
 from benchmark.base.vocabulary import Agreement
 from benchmark.calls.tensor_spec import T
 from benchmark.calls.tree import Call
-from benchmark.nd_operations._declaring import argument, at
+from benchmark.nd_operations._declaring import argument, domain_of
 from benchmark.nd_operations._runner import category_runner
 from benchmark.rules.default_params import Shape, Sizes, sized
 from benchmark.rules.rule import Cases, Category, args
@@ -39,21 +39,26 @@ _FUSED = (*_UNFUSED, {"fused": True})
 
 # A step's result depends on how many came before it, so two sides can agree only in shape.
 _optimizer = Category(
-    "optimizer", setup=True, backward=False, agreement=Agreement.SHAPE, domain=at(1, "gradients", _GRADIENTS)
+    "optimizer", setup=True, backward=False, agreement=Agreement.SHAPE, domain=domain_of(1, "gradients", _GRADIENTS)
 )
 
 
 def _separate(tensors: Tensors) -> list[Tensor]:
+    """Return the tensors of a list, or the slices of one tensor along its first dimension, as leaves."""
     return [tensor.detach() for tensor in tensors]
 
 
-def _started(optimizer: torch.optim.Optimizer) -> Step:
+def _after_first_step(optimizer: torch.optim.Optimizer) -> Step:
+    """Take the first step, which allocates the optimizer's state, and return the function for the next."""
     optimizer.step()  # the first allocates the state
     return optimizer.step
 
 
 def _require_working_fused(kind: str, like: Tensor) -> None:
-    """On a CPU, torch 2.13's fused SGD updates only the last few elements of a 16-bit parameter."""
+    """Raise `Unsupported` if the fused optimizer does not update parameters of the dtype of `like`.
+
+    On a CPU, torch 2.13's fused SGD updates only the last few elements of a 16-bit parameter.
+    """
     probe = like.new_zeros(_PROBE_ELEMENTS)
     probe.grad = torch.ones_like(probe)
     getattr(torch.optim, kind)([probe], fused=True).step()
@@ -63,6 +68,8 @@ def _require_working_fused(kind: str, like: Tensor) -> None:
 
 
 def _stepper(kind: str) -> Callable[..., Step]:
+    """Return the set-up function for the class of `torch.optim` that `kind` names."""
+
     def setup(parameters: Tensors, gradients: Tensors, **options: Any) -> Step:
         weights = _separate(parameters)
         for weight, gradient in zip(weights, _separate(gradients), strict=True):
@@ -70,12 +77,14 @@ def _stepper(kind: str) -> Callable[..., Step]:
         if options.get("fused"):
             _require_working_fused(kind, weights[0])
             torch.autograd.graph.increment_version(weights)  # fused kernels do not, and their writes must be noticed
-        return _started(getattr(torch.optim, kind)(weights, **options))
+        return _after_first_step(getattr(torch.optim, kind)(weights, **options))
 
     return setup
 
 
 def _steps(forms: Sequence[dict[str, bool]], default: Sequence[Shape], **options: Any) -> Cases:
+    """Return cases for each shape and each of `forms`, the keywords that choose an optimizer's implementation."""
+
     def calls(*shapes: Shape) -> list[Call]:
         return [args(T(shape), T(shape), **form, **options) for shape in shapes for form in forms]
 
@@ -96,28 +105,34 @@ for _kind in ("Adadelta", "Adafactor", "Adamax", "ASGD", "NAdam", "RAdam", "RMSp
 _optimizer.op("muon_step", _steps([{}], [_QUICK, (1, 64, 64)]), function=_stepper("Muon"))
 
 
-def _rows(shape: Shape) -> Call:
+def _sparse_update(shape: Shape) -> Call:
+    """Return a case of `sparse_adam_step`, from (rows of the table, width, rows that have a gradient)."""
     rows, width, touched = shape
     return args(T([rows, width]), T([touched, width]), T([touched], "i64"))
 
 
 @_optimizer.composite(
-    sized(_rows, Sizes((64, 16, 8), ((64, 16, 8), (8192, 64, 512)), ((2**20, 128, 65536),))),
-    domain=lambda call: at(1, "gradients", _GRADIENTS) | at(2, "rows", (0, argument(call, 0, "table").shape[0])),
+    sized(_sparse_update, Sizes((64, 16, 8), ((64, 16, 8), (8192, 64, 512)), ((2**20, 128, 65536),))),
+    domain=lambda call: (
+        domain_of(1, "gradients", _GRADIENTS) | domain_of(2, "rows", (0, argument(call, 0, "table").shape[0]))
+    ),
 )
 def sparse_adam_step(table: Tensor, gradients: Tensor, rows: Tensor, **options: Any) -> Step:
-    """`gradients` are those of the table's `rows`, as an embedding with `sparse=True` gives them."""
+    """Set up a step of SparseAdam. `gradients` are those of the table's `rows`, as a sparse embedding gives them."""
     weight = table.detach()
     weight.grad = torch.sparse_coo_tensor(rows.unsqueeze(0), gradients, table.shape, check_invariants=True)
-    return _started(torch.optim.SparseAdam([weight], **options))
+    return _after_first_step(torch.optim.SparseAdam([weight], **options))
 
 
 @_optimizer.composite(
     sized(lambda shape: args(T(shape), T(shape), max_iter=4), Sizes(_QUICK, (_QUICK, (8, 128, 128)), (_LARGE,))),
-    domain=at(1, "curvatures", _GRADIENTS),
+    domain=domain_of(1, "curvatures", _GRADIENTS),
 )
 def lbfgs_step(parameters: Tensors, curvatures: Tensors, **options: Any) -> Step:
-    """Minimises a quadratic, whose evaluation is timed too. Each step starts without history, as the first does."""
+    """Set up a step of L-BFGS on a quadratic, whose evaluation is timed too.
+
+    Each step starts without history, as the first does.
+    """
     weights, scales = _separate(parameters), _separate(curvatures)
     optimizer = torch.optim.LBFGS(weights, **{"tolerance_grad": 0, "tolerance_change": 0, **options})
 

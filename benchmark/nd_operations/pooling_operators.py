@@ -11,7 +11,7 @@ from torch import Tensor
 
 from benchmark.calls.tensor_spec import T
 from benchmark.calls.tree import Call
-from benchmark.nd_operations._declaring import FIRST_STAGE, argument, at, fixed, nhwc
+from benchmark.nd_operations._declaring import FIRST_STAGE, argument, domain_of, nhwc, without_grad
 from benchmark.nd_operations._runner import category_runner
 from benchmark.rules.default_params import Shape, Sizes, sized
 from benchmark.rules.domains import generator
@@ -29,7 +29,10 @@ _SIZES = {
 
 
 def _pool(rank: int, *rest: Any, **keywords: Any) -> Cases:
-    """With channels_last, which has kernels of its own, where the rank allows it."""
+    """Return cases of pooling over `rank` dimensions.
+
+    Where the rank allows it, one is in channels_last, which has kernels of its own.
+    """
     cases = sized(lambda shape: args(T(shape), *rest, **keywords), _SIZES[rank])
     return cases if rank == 1 else cases.plus(args(nhwc(_SIZES[rank].default[-1]), *rest, **keywords))
 
@@ -55,7 +58,7 @@ _pooling.op("fractional_max_pool3d", _pool(3, 2, output_ratio=[0.5, 0.5, 0.5]))
 
 @generator
 def window_indices(noise: Tensor) -> Tensor:
-    """What max pooling by windows of 2 returns as indices, for a result of [batch, channels, ...]."""
+    """Return indices as max pooling by windows of 2 gives them, for a result of [batch, channels, ...]."""
     sizes = noise.shape[2:]
     corners = (noise * 2 ** len(sizes)).long()  # one bit a dimension
     indices = torch.zeros_like(corners)
@@ -66,15 +69,18 @@ def window_indices(noise: Tensor) -> Tensor:
 
 
 def _halved(shape: Shape) -> Shape:
+    """Return the shape that pooling by windows of 2 makes of `shape`."""
     return (*shape[:2], *(size // 2 for size in shape[2:]))
 
 
 def _indices(shape: Shape) -> T:
+    """Return the indices that max pooling by windows of 2 gives for an input of `shape`."""
     return T(_halved(shape), "i64", values="window_indices")
 
 
 def _within_plane(rank: int) -> Callable[[Call], dict[Any, Any]]:
-    return lambda call: at(1, "indices", (0, math.prod(argument(call, 0, "input").shape[-rank:])))
+    """Return the domain that keeps unpooling's indices within the last `rank` dimensions of its input."""
+    return lambda call: domain_of(1, "indices", (0, math.prod(argument(call, 0, "input").shape[-rank:])))
 
 
 for _rank, _sizes in _SIZES.items():
@@ -87,11 +93,13 @@ for _rank, _sizes in _SIZES.items():
 _pooling.op(
     "max_pool2d_with_indices_backward",
     sized(
-        lambda shape: args(T(_halved(shape)), fixed(shape), [2, 2], [2, 2], [0, 0], [1, 1], False, _indices(shape)),
+        lambda shape: args(
+            T(_halved(shape)), without_grad(shape), [2, 2], [2, 2], [0, 0], [1, 1], False, _indices(shape)
+        ),
         _SIZES[2]._replace(int64=()),
     ),
     function="aten.max_pool2d_with_indices_backward",
-    domain=lambda call: at(7, "indices", (0, math.prod(argument(call, 1, "self").shape[-2:]))),
+    domain=lambda call: domain_of(7, "indices", (0, math.prod(argument(call, 1, "self").shape[-2:]))),
 )
 
 run_pooling_operators_benchmarks = category_runner("pooling")

@@ -22,17 +22,18 @@ _FEATURE_MAP = (8, 256, 14, 14)  # ResNet-50's third stage
 
 
 def _reduced(shape: tuple[int, int] = OPPERF, **keywords: object) -> Cases:
-    """Along the inner dimension, the outer one and both: each has its own kernel."""
+    """Return cases that reduce the inner dimension, the outer one and both, since each has its own kernel."""
     inner = tensors(1, sizes=COSTLY._replace(default=(TINY, shape)), dim=1, **keywords)
     return inner.plus(args(T(shape), dim=0, **keywords), args(T(shape), **keywords))
 
 
 def _scanned(shape: tuple[int, int], sizes: Sizes = COSTLY) -> Cases:
+    """Return cases along the inner dimension and along the outer one, for operators that need a `dim`."""
     return tensors(1, sizes=sizes._replace(default=(TINY, shape)), dim=1).plus(args(T(shape), dim=0))
 
 
 _reduction = Category("reduction", _reduced())
-_HALF = (512, 512)
+_HALF = (512, 512)  # half of OPPERF's side, for reductions that cost more an element
 
 _reduction.op("sum", _reduced().plus(args(T(BEYOND_CACHE), dim=1), args(T(_FEATURE_MAP), dim=(0, 2, 3))))
 _reduction.op(

@@ -1,7 +1,7 @@
 """Sorting, order statistics, and searching for values."""
 
 from benchmark.calls.tensor_spec import T
-from benchmark.nd_operations._declaring import SLOW, at, by_size
+from benchmark.nd_operations._declaring import SLOW, by_size, domain_of
 from benchmark.nd_operations._runner import category_runner
 from benchmark.rules.default_params import COSTLY, MEDIUM, OPPERF, TINY, Sizes, sized, tensors
 from benchmark.rules.rule import Category, args
@@ -33,9 +33,11 @@ _sorting.op("quantile nanquantile", tensors(1, 0.9, sizes=_SORTS, dim=1).plus(ar
 _searching.op(
     "searchsorted",
     by_size(lambda n: args(T([n]), T([n])), _LISTS).plus(args(T([128, 256]), T([128, 128]))),
-    domain=at(0, "sorted_sequence", "sorted"),
+    domain=domain_of(0, "sorted_sequence", "sorted"),
 )
-_searching.op("bucketize", by_size(lambda n: args(T([n]), T([256])), _LISTS), domain=at(1, "boundaries", "sorted"))
+_searching.op(
+    "bucketize", by_size(lambda n: args(T([n]), T([256])), _LISTS), domain=domain_of(1, "boundaries", "sorted")
+)
 # A short list of candidates is scanned and a long one sorted.
 _searching.op(
     "isin",

@@ -14,7 +14,8 @@ _sparse = Category("sparse")
 _GRAPHS = Sizes((64, 4, 16), ((8, 4, 4), (512, 8, 64)), ((16384, 128, 256),))
 
 
-def _adjacency(nodes: int, neighbours: int, layout: str | None = "coo", grad: bool | None = None) -> T:
+def _adjacency(nodes: int, neighbours: int, layout: str | None = "sparse_coo", grad: bool | None = None) -> T:
+    """Return the adjacency matrix of a graph whose nodes have `neighbours` edges each, on average."""
     return T([nodes, nodes], layout=layout, density=neighbours / nodes, grad=grad)
 
 
@@ -22,7 +23,7 @@ def _adjacency(nodes: int, neighbours: int, layout: str | None = "coo", grad: bo
 _sparse.op(
     "sparse.mm",
     by_size(lambda n, k, width: args(_adjacency(n, k, grad=False), T([n, width])), _GRAPHS).plus(
-        args(_adjacency(1024, 8, "csr", grad=False), T([1024, 64])),
+        args(_adjacency(1024, 8, "sparse_csr", grad=False), T([1024, 64])),
         args(_adjacency(256, 4), _adjacency(256, 4)),
     ),
 )
@@ -32,11 +33,15 @@ _sparse.op(
 )
 _sparse.op(
     "sparse.sampled_addmm",
-    by_size(lambda n, k, width: args(_adjacency(n, k, "csr", grad=False), T([n, width]), T([width, n])), _GRAPHS),
+    by_size(
+        lambda n, k, width: args(_adjacency(n, k, "sparse_csr", grad=False), T([n, width]), T([width, n])), _GRAPHS
+    ),
 )
 _sparse.op("sparse.sum sparse.softmax", by_size(lambda n, k, _: args(_adjacency(n, k), dim=1), _GRAPHS))
 _sparse.op("sparse_mask", by_size(lambda n, k, _: args(T([n, n]), _adjacency(n, k, grad=False)), _GRAPHS))
 _sparse.op("to_sparse to_sparse_csr", by_size(lambda n, k, _: args(_adjacency(n, k, None)), _GRAPHS))
-_sparse.op("to_dense", by_size(lambda n, k, _: args(_adjacency(n, k)), _GRAPHS).plus(args(_adjacency(512, 8, "csr"))))
+_sparse.op(
+    "to_dense", by_size(lambda n, k, _: args(_adjacency(n, k)), _GRAPHS).plus(args(_adjacency(512, 8, "sparse_csr")))
+)
 
 run_sparse_operators_benchmarks = category_runner("sparse")

@@ -1,1 +1,4 @@
-"""Rules, the rules table, default params and the alias map. Private; never imports torch."""
+"""What opperf knows about operators: their default cases, valid values, other names and faster rewrites.
+
+Nothing here imports torch. The catalogue's own rules are declared in `nd_operations`.
+"""

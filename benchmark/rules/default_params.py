@@ -1,4 +1,4 @@
-"""The shapes that ordinary operators share."""
+"""The default shapes that ordinary operators share, and the two usual ways to make cases of them."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ INT64 = (2**16, 2**15 + 8)  # more than 2^31 elements
 
 
 class Sizes(NamedTuple):
+    """The shapes of each preset."""
+
     quick: Shape
     default: tuple[Shape, ...]
     large: tuple[Shape, ...]
@@ -37,13 +39,15 @@ VERY_COSTLY = Sizes(SMALL, (TINY, SMALL, MEDIUM), (OPPERF, BEYOND_CACHE), (INT64
 
 
 def sized(case: Callable[[Shape], Call], sizes: Sizes = STREAMING) -> Cases:
-    """`case(shape)` for each shape of each preset."""
+    """Return the cases `case(shape)` for each shape of each preset."""
     return Cases(
-        [case(sizes.quick)],
-        *([case(shape) for shape in shapes] for shapes in (sizes.default, sizes.large, sizes.int64)),
+        quick=[case(sizes.quick)],
+        default=[case(shape) for shape in sizes.default],
+        large=[case(shape) for shape in sizes.large],
+        int64=[case(shape) for shape in sizes.int64],
     )
 
 
 def tensors(count: int = 1, *rest: object, sizes: Sizes = STREAMING, **keywords: object) -> Cases:
-    """`count` tensors of one shape, then the other arguments: `tensors(1, dim=0)`."""
+    """Return cases whose arguments are `count` tensors of one shape and then the rest, as in `tensors(1, dim=0)`."""
     return sized(lambda shape: args(*[T(shape)] * count, *rest, **keywords), sizes)

@@ -1,4 +1,8 @@
-"""What opperf knows about each operator, and how a category declares it."""
+"""A rule is what opperf knows about one operator. This module defines it, and how a category declares it:
+
+unary = Category("unary", tensors())
+unary.op("sqrt log", domain=POSITIVE)
+"""
 
 from __future__ import annotations
 
@@ -17,11 +21,12 @@ Domain = Values | ByArgument | Callable[[Call], ByArgument]
 
 
 def args(*positional: Any, **keywords: Any) -> Call:
-    """The arguments of one default case, written as in Python. Lists of tensors and torch's dtypes are fine."""
-    return rebuild(Call("", positional, keywords), _literal)
+    """Return the arguments of one default case, written as in Python. Lists of tensors and torch's dtypes are fine."""
+    return rebuild(Call("", positional, keywords), _as_node)
 
 
-def _literal(value: Any) -> Any:
+def _as_node(value: Any) -> Any:
+    """Return one of torch's dtypes, layouts, devices or sizes as a node of a call, and any other value as it is."""
     if type(value).__module__ != "torch":
         return value
     if type(value).__name__ == "device":
@@ -30,6 +35,8 @@ def _literal(value: Any) -> Any:
 
 
 class _Indexer:
+    """Turns a subscript into an `Index`."""
+
     def __getitem__(self, key: Any) -> Index:
         return Index(key)
 
@@ -47,17 +54,24 @@ class Cases:
     int64: Sequence[Call] = ()  # each has a tensor of more than 2^31 elements; empty where that makes no sense
 
     def of(self, preset: str) -> Sequence[Call]:
+        """Return the cases of a preset."""
         if preset == "int64":
             return self.int64
-        return (preset == "large" and self.large) or (preset != "quick" and self.default) or self.quick
+        if preset == "large" and self.large:
+            return self.large
+        if preset != "quick" and self.default:
+            return self.default
+        return self.quick
 
     def plus(self, *default: Call) -> Cases:
-        """With more cases in the default preset."""
+        """Return a copy with more cases in the default preset."""
         return Cases(self.quick, [*self.of("default"), *default], self.large, self.int64)
 
 
 @dataclass(frozen=True)
 class Rule:
+    """One operator of the catalogue: its function, its default cases, and how to measure and check it."""
+
     name: str
     category: str
     cases: Cases = field(default_factory=lambda: Cases(()))
@@ -77,23 +91,27 @@ class Rule:
     # dtype (uninitialised memory). Random operators are recognised without being marked.
     agreement: Agreement = Agreement.VALUES
     exact: bool = False  # for conversions, where every backend must give eager's very bits
-    # Given a type of device, why the operator cannot run there and the cure, or None if it can. Its cases are skipped.
+    # Given a type of device, why the operator cannot run there and what to do, or None if it can.
+    # Its cases are then skipped.
     unavailable: Callable[[str], str | None] | None = None
     flops: Callable[[Call], float] | None = None  # of the forward pass, where torch's flop counter has no formula
     backends: tuple[str, ...] = ()  # measured beside eager in the default preset, unless the run names a backend
 
     def calls(self, preset: str, dtype_kind: str = "float") -> list[Call]:
+        """Return the operator's calls in a preset, for a run whose dtype is of `dtype_kind`."""
         calls = [Call(self.name, case.args, case.kwargs) for case in self.cases.of(preset)]
-        if self.kind is None or dtype_kind in _KINDS[self.kind][0]:
+        if self.kind is None:
             return calls
-        dtype = _KINDS[self.kind][1]
+        suitable_kinds, dtype = _KINDS[self.kind]
+        if dtype_kind in suitable_kinds:
+            return calls
         return [
             rebuild(call, lambda node: node._with(dtype=node.dtype or dtype) if isinstance(node, T) else node)
             for call in calls
         ]
 
 
-# The dtype kinds that suit, and the dtype to use otherwise.
+# For each `Rule.kind`: the kinds of dtype that suit it, and the dtype to use in a run of any other kind.
 _KINDS = {
     "integer": (("int", "uint"), "i32"),
     "integer or bool": (("int", "uint", "bool"), "i32"),
@@ -109,10 +127,12 @@ class Category:
 
     def __init__(self, name: str, cases: Cases | None = None, **defaults: Any) -> None:
         self.name = name
-        self._defaults: dict[str, Any] = defaults | ({} if cases is None else {"cases": cases})
+        self._defaults: dict[str, Any] = defaults
+        if cases is not None:
+            self._defaults["cases"] = cases
 
     def op(self, names: str, cases: Cases | Sequence[Call] | None = None, **fields: Any) -> None:
-        """Registers an operator, or several that differ only in their names, separated by spaces.
+        """Register an operator, or several that differ only in their names, separated by spaces.
 
         A plain list of cases is the default preset, whose first case is the quick one. `fields` are those of `Rule`.
         """
@@ -126,7 +146,7 @@ class Category:
     def composite(
         self, cases: Cases | Sequence[Call] | None = None, **fields: Any
     ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-        """A decorator that registers a function of our own under its name."""
+        """Return a decorator that registers a function of our own as an operator, under the function's name."""
 
         def register(function: Callable[..., Any]) -> Callable[..., Any]:
             self.op(function.__name__, cases, function=function, **fields)

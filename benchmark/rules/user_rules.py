@@ -1,4 +1,4 @@
-"""Operators that users add."""
+"""`benchmark.register`, by which users add operators to the catalogue."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def register(
     domain: Values | None = None,
     backward: bool = True,
 ) -> Any:
-    """Adds an operator to the catalogue, and returns its function.
+    """Add an operator to the catalogue, and return its function.
 
     Call it as `register("swish", function)` or `register(function)`, or use it as a decorator, bare or with a name.
     Each of `cases` is a call's text, a `T`, a tuple of positional arguments or a dictionary of keyword arguments.
@@ -37,16 +37,19 @@ def register(
     if not all(part.isidentifier() for part in name.split(".")):
         raise UsageError(f"{name!r} cannot be an operator's name; use register('name', function)")
     if function is None:
-        return lambda found: register(name, found, cases, category=category, domain=domain, backward=backward)
+        return lambda decorated: register(name, decorated, cases, category=category, domain=domain, backward=backward)
     if not callable(function):
         raise UsageError(f"register({name!r}, ...) needs a function as its second argument")
-    calls = [_case(case) for case in ([cases] if isinstance(cases, str | T) else cases or ())]
-    own = Cases(calls[:1], calls) if calls else tensors(_required_parameters(function))
-    USER_RULES[name] = Rule(name, category, own, function, domain, backward)
+    if isinstance(cases, str | T):
+        cases = [cases]
+    calls = [_read_case(case) for case in cases or ()]
+    default_cases = Cases(calls[:1], calls) if calls else tensors(_count_required_parameters(function))
+    USER_RULES[name] = Rule(name, category, default_cases, function, domain, backward)
     return function
 
 
-def _case(case: Any) -> Call:
+def _read_case(case: Any) -> Call:
+    """Return one of `register`'s cases as a call. Only its arguments are used."""
     if isinstance(case, str):
         return parse_call(case)
     if isinstance(case, dict):
@@ -54,11 +57,14 @@ def _case(case: Any) -> Call:
     return args(*case) if isinstance(case, tuple | list) else args(case)
 
 
-def _required_parameters(function: Callable[..., Any]) -> int:
+def _count_required_parameters(function: Callable[..., Any]) -> int:
+    """Return how many positional arguments the function needs: at least 1, and 1 if that is unknown."""
     import inspect
 
     try:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):
         return 1
-    return sum(p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters) or 1
+    positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    required = sum(parameter.default is parameter.empty and parameter.kind in positional for parameter in parameters)
+    return max(required, 1)

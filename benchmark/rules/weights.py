@@ -1,4 +1,8 @@
-"""Which inputs of a model's call are its weights. A model has its own for each call, and reads each once in a step."""
+"""Tells which inputs of a model's call are its weights.
+
+A model has weights of its own for each call, and reads each once in a step. They therefore come from further down the
+memory hierarchy than the one weight that a timed loop would reuse.
+"""
 
 from __future__ import annotations
 
@@ -17,20 +21,22 @@ _WEIGHTS = {
     r"addmm": slice(0, None, 2),
     r"convolution_backward": slice(2, 3),
     r"lstm|gru|rnn_(tanh|relu)": slice(1, None),
-    r"linear|_?(mkldnn_|cudnn_)?conv(olution|(_transpose)?\dd)|\w*(batch|layer|group|instance|rms)_norm|prelu": slice(
-        1, None
-    ),
+    r"linear|_?(mkldnn_|cudnn_)?conv(olution|(_transpose)?\dd)": slice(1, None),
+    r"\w*(batch|layer|group|instance|rms)_norm|prelu": slice(1, None),
     r"mm|matmul|_int_mm|_scaled_mm": slice(1, 2),
 }
 
 
 def weights_of(call: Call) -> list[int]:
     """Return the numbers of the call's tensors that are weights."""
-    name, specs = call.op.removeprefix("aten.").partition(".")[0], tensors_of(call)
+    name = call.op.removeprefix("aten.").partition(".")[0]
+    specs = tensors_of(call)
     if name == "matmul" and len(specs) == 2 and len(specs[1].shape) > 2:  # a product of two activations
         return []
-    places = next((places for pattern, places in _WEIGHTS.items() if re.fullmatch(pattern, name)), slice(0))
-    return list(range(len(specs)))[places]
+    for pattern, places in _WEIGHTS.items():
+        if re.fullmatch(pattern, name):
+            return list(range(len(specs)))[places]
+    return []
 
 
 def bytes_of(specs: Iterable[T]) -> int:
@@ -39,6 +45,7 @@ def bytes_of(specs: Iterable[T]) -> int:
 
 
 def weight_bytes(case: Case) -> int:
+    """Return the size of the weights that one call of the case reads."""
     specs = tensors_of(case.calls[0])
     return bytes_of(specs[number] for number in case.weights)
 

@@ -23,15 +23,15 @@ def run_performance_test(
     runs: int | None = None,
     **settings: Any,
 ) -> list[dict[str, list[dict[str, Any]]]]:
-    """Times each operator on each of `inputs`, and returns one `{op: [row, ...]}` an operator.
+    """Time each operator on each of `inputs`, and return one `{op: [row, ...]}` for each operator.
 
     An operator is one of torch's, a catalogue name, or any function or module. Each input maps parameter names to
     values; for a tensor parameter the value is a shape as a tuple, a `T`, or a real tensor.
     """
     options = {"dtype": dtype, "ctx": ctx, "profiler": profiler, "warmup": warmup, "runs": runs, **settings}
     options["passes"] = "both" if run_backward else "forward"
-    several = [ops] if isinstance(ops, str) or callable(ops) else list(ops)
-    return [run_inputs(op, inputs, options) for op in several]
+    operators = [ops] if isinstance(ops, str) or callable(ops) else list(ops)
+    return [run_inputs(op, inputs, options) for op in operators]
 
 
 def run_op_benchmarks(
@@ -44,6 +44,8 @@ def run_op_benchmarks(
     runs: int | None = None,
     **options: Any,
 ) -> dict[str, list[dict[str, Any]]]:
-    """Times the default cases of the named operators. `ops` may be what `op_registry_utils` returns."""
+    """Time the default cases of the named operators. `ops` may be what `op_registry_utils` returns."""
     names = [ops] if isinstance(ops, str) else list(ops)
-    return run_catalogue(ctx, dtype, profiler, int64_tensor, warmup, runs, op=names, **options) if names else {}
+    if not names:  # an empty selection would mean the whole catalogue
+        return {}
+    return run_catalogue(ctx, dtype, profiler, int64_tensor, warmup, runs, op=names, **options)

@@ -18,10 +18,10 @@ __all__ = [
 
 
 def get_operators(category: str | None = None) -> dict[str, dict[str, Any]]:
-    """The operators of a category, or all."""
+    """Return the operators of a category, or all, each with its `category`, `has_backward` and `cases`."""
     nd_operations._load_all()
     rules = (RULES | USER_RULES).values()
-    found = {
+    operators = {
         rule.name: {
             "category": rule.category,
             "has_backward": rule.backward,
@@ -30,18 +30,21 @@ def get_operators(category: str | None = None) -> dict[str, dict[str, Any]]:
         for rule in rules
         if category in (None, rule.category)
     }
-    if not found:
+    if not operators:
         raise unknown("category", category, (rule.category for rule in rules))
-    return found
+    return operators
 
 
 def get_all_unary_operators() -> dict[str, dict[str, Any]]:
+    """Return the element-wise operators of one tensor, as `get_operators` does."""
     return get_operators("unary")
 
 
 def get_all_binary_operators() -> dict[str, dict[str, Any]]:
+    """Return the element-wise operators of two or three tensors, as `get_operators` does."""
     return get_operators("binary")
 
 
 def get_remaining_miscellaneous_operators() -> dict[str, dict[str, Any]]:
+    """Return the counterparts of OpPerf's miscellaneous operators, as `get_operators` does."""
     return get_operators("misc")

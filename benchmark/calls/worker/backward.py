@@ -13,17 +13,21 @@ from benchmark.calls.worker.inputs import duplicate, gradient_for
 from benchmark.calls.worker.outputs import tensors_in
 from benchmark.calls.worker.program import Frame, define
 
-_GRADIENT_STREAM = 211
+_GRADIENT_STREAM = 211  # of random numbers, apart from those of the inputs
 
 
 def engine_call() -> tuple[Any, Any]:
-    """What `torch.autograd.grad(outputs, inputs, gradients, retain_graph=True)` does once it has checked them."""
+    """Return a function and a timed loop that run autograd's engine on a frame from `Graph.frame`.
+
+    That is what `torch.autograd.grad(outputs, inputs, gradients, retain_graph=True)` does once it has checked its
+    arguments.
+    """
     expression = "run(outputs, gradients, True, False, inputs, True, False)"
     return define(expression, ["outputs", "gradients", "inputs"], {"run": torch_private.autograd_engine.run_backward})
 
 
 def roots_of(result: Any, seed: int, stream: int = 0) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
-    """The outputs from which backward starts, and a gradient for each."""
+    """Return the outputs from which backward starts, and a gradient for each."""
     roots = tuple(output for output in tensors_in(result) if output.grad_fn is not None)
     return roots, tuple(gradient_for(root, seed, stream + number) for number, root in enumerate(roots))
 
@@ -41,38 +45,38 @@ def nodes_behind(outputs: Sequence[Tensor], ends: Iterable[Any] = ()) -> Iterato
 
 
 def tracked(tensor: Tensor, is_mutated: bool) -> Tensor:
-    """An alias that requires a gradient. A leaf may not be mutated, so a mutated input becomes a copy of one."""
+    """Return an alias that requires a gradient. A leaf may not be mutated, so a mutated input becomes a copy of one."""
     leaf = tensor.detach().requires_grad_()
     return leaf.clone() if is_mutated else leaf
 
 
 class Graph:
-    """The inputs of one recorded forward call, and then the engine's arguments."""
+    """One recorded forward call. Run the call on `inputs`, and give its result to `frame`."""
 
     def __init__(
         self, inputs: Sequence[Tensor], grads: Sequence[int], mutated: Sequence[int], weights: Sequence[Tensor] = ()
     ) -> None:
-        self.inputs = [
-            tracked(tensor, number in mutated)
-            if number in grads
-            else duplicate(tensor)
-            if number in mutated
-            else tensor
-            for number, tensor in enumerate(inputs)
-        ]
+        """`grads` and `mutated` hold the numbers of the inputs that get a gradient, and that the call writes to."""
+        self.inputs = list(inputs)
+        for number, tensor in enumerate(inputs):
+            if number in grads:
+                self.inputs[number] = tracked(tensor, number in mutated)
+            elif number in mutated:
+                self.inputs[number] = duplicate(tensor)
         # Edges taken before the call leave the copy of a mutated input out of the backward pass.
         self._targets: list[Any] = [
             get_gradient_edge(self.inputs[number]) if number in mutated else self.inputs[number] for number in grads
-        ] + list(weights)
+        ]
+        self._targets += weights
         self._mutated = [self.inputs[number] for number in mutated]
 
     def frame(self, result: Any, seed: int) -> Frame | None:
-        """None if the call recorded nothing."""
+        """Return the engine's arguments for the backward pass of `result`, or None if the call recorded nothing."""
         outputs, gradients = roots_of(self._mutated if result is None else result, seed, _GRADIENT_STREAM)
-        return (outputs, gradients, (*self._targets, *self._parameters(outputs))) if outputs else None
+        return (outputs, gradients, (*self._targets, *self._other_leaves(outputs))) if outputs else None
 
-    def _parameters(self, outputs: Sequence[Tensor]) -> list[Tensor]:
-        """The other leaves: the weights of a module that a function holds."""
+    def _other_leaves(self, outputs: Sequence[Tensor]) -> list[Tensor]:
+        """Return the graph's leaves that are not yet targets: the weights of a module that a function holds."""
         ends = [target.node for target in self._targets if not isinstance(target, Tensor)]
         leaves = [node.variable for node in nodes_behind(outputs, ends) if hasattr(node, "variable")]
         return [leaf for leaf in leaves if not any(leaf is target for target in self._targets)]

@@ -1,4 +1,4 @@
-"""A tensor of the caller's own, which calls get as it is, and which is given back as it was."""
+"""The caller's own tensors, under `isolate=False`: calls get them as they are, and they are restored afterwards."""
 
 from __future__ import annotations
 
@@ -22,8 +22,11 @@ def without_repeats(tensor: Tensor) -> tuple[slice, ...]:
 
 
 class BorrowedTensor:
+    """One of the caller's tensors, with a copy of its first values in `original`."""
+
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self.original = tensor, tensor.detach().clone()
+        self._tensor = tensor
+        self.original = tensor.detach().clone()
         storage = tensor.untyped_storage() if tensor.layout == torch.strided else None
         # A storage that torch did not allocate may be mapped read-only.
         self._can_be_shared = (
@@ -42,12 +45,13 @@ class BorrowedTensor:
         return self._tensor if self._can_be_shared else None
 
     def give_back(self) -> None:
-        """Restore its values, and its version too, which a graph of the caller's checks in backward."""
+        """Restore the tensor's values, and its version too, which a graph of the caller's checks in backward."""
         if self._can_be_shared:
             self._restore_values()
             torch_private.set_version(self._tensor, self._first_version)
 
     def _restore_values(self) -> None:
+        """Give the tensor its first shape, strides and values again."""
         assert self._geometry is not None
         with torch.no_grad():
             if (self._tensor.shape, self._tensor.stride(), self._tensor.storage_offset()) != self._geometry:
@@ -56,27 +60,34 @@ class BorrowedTensor:
             self._tensor[distinct].copy_(self.original[distinct])
 
 
-def tensors_held_by(lent: Iterable[Any]) -> list[Tensor]:
-    """Return the tensors inside lent arguments, and the buffers of modules that are lent or that a function names."""
-    found: dict[int, Tensor] = {}
-    pending, seen = [(one, True) for one in lent], set()
+def tensors_held_by(objects: Iterable[Any]) -> list[Tensor]:
+    """Return the tensors that a call may change through the caller's objects, so that they can be restored too.
+
+    Those are the tensors inside the objects' lists and dictionaries, and the buffers of any module that is among the
+    objects or that a function among them names.
+    """
+    tensors: dict[int, Tensor] = {}
+    pending = [(value, True) for value in objects]
+    seen = set()
     while pending:
-        one, is_argument = pending.pop()
-        if (id(one), is_argument) in seen:
+        value, is_argument = pending.pop()
+        if (id(value), is_argument) in seen:
             continue
-        seen.add((id(one), is_argument))
-        if isinstance(one, nn.Module):
-            found |= {id(buffer): buffer for buffer in one.buffers() if not nn.parameter.is_lazy(buffer)}
-        elif isinstance(one, Tensor) and is_argument and type(one) is Tensor and not one.is_nested:
-            found[id(one)] = one
-        elif isinstance(one, dict | list | tuple) and is_argument:
-            pending += [(item, True) for item in (one.values() if isinstance(one, dict) else one)]
+        seen.add((id(value), is_argument))
+        if isinstance(value, nn.Module):
+            tensors |= {id(buffer): buffer for buffer in value.buffers() if not nn.parameter.is_lazy(buffer)}
+        elif isinstance(value, Tensor) and is_argument and type(value) is Tensor and not value.is_nested:
+            tensors[id(value)] = value
+        elif isinstance(value, dict | list | tuple) and is_argument:
+            items = value.values() if isinstance(value, dict) else value
+            pending += [(item, True) for item in items]
         else:
-            pending += [(item, False) for item in _named_by(one)]
-    return [*found.values()]
+            pending += [(item, False) for item in _named_by(value)]
+    return [*tensors.values()]
 
 
 def _named_by(function: Any) -> list[Any]:
+    """Return the objects that a function can reach by name: its globals, closure, defaults and bound arguments."""
     if isinstance(function, partial):
         return [function.func, *function.args, *function.keywords.values()]
     if inspect.ismethod(function):

@@ -1,4 +1,4 @@
-"""The catalogue against the OpInfo database that torch tests its own operators with."""
+"""Finds what the catalogue lacks, by comparing it with OpInfo, the database that torch tests its own operators with."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ _EXCLUSIONS = {
     r"jiterator_\w+": "a test of the CUDA kernel generator, not an operator",
     r"(.*\.)?_\w+(\.\w+)?": "private to torch",
 }
+# Why these have no backward in the catalogue, although the database calls them differentiable.
 _FORWARD_ONLY = {
     "positive": "it returns its input, so autograd records nothing",
     "linalg.eig": "eigenvectors have no fixed phase, so an arbitrary gradient is ill-defined",
@@ -28,7 +29,7 @@ _FORWARD_ONLY = {
 
 
 def installed_operators() -> dict[str, bool]:
-    """Each name in the database, and whether it is differentiable for real inputs.
+    """Return each name in the database, and whether it is differentiable for real inputs.
 
     The import takes seconds and freezes the flags of `torch.backends`, so it suits no process that measures.
     """
@@ -38,20 +39,28 @@ def installed_operators() -> dict[str, bool]:
         op_db = torch_private.opinfo.op_db
     except Exception as error:
         raise UsageError(f"cannot load the OpInfo database of torch {torch.__version__}: {describe(error)}") from None
-    found: dict[str, bool] = {}
+    is_differentiable: dict[str, bool] = {}
     for info in op_db:
         takes_reals = any(dtype.is_floating_point for dtype in info.supported_dtypes("cpu"))
-        found[info.name] = found.get(info.name, False) or (info.supports_autograd and takes_reals)
-    return found
+        is_differentiable[info.name] = is_differentiable.get(info.name, False) or (
+            info.supports_autograd and takes_reals
+        )
+    return is_differentiable
 
 
 def _rule_name(name: str, names: Mapping[str, bool]) -> str:
-    """A bare name is `nn.functional`'s first, and `T` describes a tensor."""
-    return f"Tensor.{name}" if name == "T" or _FUNCTIONAL + name in names else name.removeprefix(_FUNCTIONAL)
+    """Return the catalogue's name for an entry of the database.
+
+    In the catalogue a bare name means `nn.functional`'s function first, and `T` describes a tensor. An entry that would
+    be mistaken for either gets the prefix `Tensor.`.
+    """
+    if name == "T" or _FUNCTIONAL + name in names:
+        return f"Tensor.{name}"
+    return name.removeprefix(_FUNCTIONAL)
 
 
 def compare(names: Mapping[str, bool]) -> tuple[list[dict[str, str]], dict[str, Any]]:
-    """A row for each gap, the gravest first, and the counts. `names` are as `installed_operators` gives them."""
+    """Return a row for each gap, the gravest first, and the counts. `names` is what `installed_operators` gave."""
     gaps: dict[str, dict[str, str]] = {"no rule": {}, "removed": {}, "no backward": {}, "excluded": {}}
     counts = dict.fromkeys(("public", "covered", "differentiable", "backward"), 0)
     for name, is_differentiable in names.items():

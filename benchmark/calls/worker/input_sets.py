@@ -1,4 +1,8 @@
-"""Further sets of inputs for a call: with other values, or with weights of their own."""
+"""Further sets of inputs for a call: with other values, or with weights of their own.
+
+A loop that repeats one small input lets the CPU's branch predictor learn its values, and a loop that repeats one weight
+keeps it in the cache. A real program does neither, so the timer can cycle through several sets.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,7 @@ from benchmark.process.worker.loading import TENSORS
 
 # A branch predictor cannot learn more values than this, so a larger input stays as it is.
 _MOST_LEARNT_ELEMENTS = 2**16
-_CHANCE = 4  # standard deviations of a count
+_CHANCE_DEVIATIONS = 4  # counts that differ by up to this many standard deviations may differ by chance
 
 # Sides in one process share these too. Each entry is by the original tensor's id and the set's number.
 _shared: weakref.WeakValueDictionary[tuple[Any, ...], Tensor] = weakref.WeakValueDictionary()
@@ -30,7 +34,8 @@ def learnable_inputs(prepared: PreparedCall, turn: int) -> list[int]:
 
 def with_other_values(prepared: PreparedCall, turn: int, variant: int) -> list[Tensor]:
     """Return the inputs of one call of the rotation, with other values of the same kind in the small ones."""
-    tensors, made = list(prepared.inputs[turn]), prepared.made_again(turn, variant)
+    tensors = list(prepared.inputs[turn])
+    made = prepared.made_again(turn, variant)
     for number in learnable_inputs(prepared, turn):
         if number in made:
             other = made[number]
@@ -48,7 +53,7 @@ def with_other_values(prepared: PreparedCall, turn: int, variant: int) -> list[T
 def copied(prepared: PreparedCall, turn: int, tensors: list[Tensor]) -> list[Tensor]:
     """Return a set of inputs with copies in the place of the small ones, which no cache has seen in use."""
     small = learnable_inputs(prepared, turn)
-    return [inputs.duplicate(tensor) if n in small else tensor for n, tensor in enumerate(tensors)]
+    return [inputs.duplicate(tensor) if number in small else tensor for number, tensor in enumerate(tensors)]
 
 
 def with_own_weights(tensors: list[Tensor], weights: tuple[int, ...], copy: int) -> list[Tensor]:
@@ -77,14 +82,17 @@ def _shuffled(tensor: Tensor, variant: int) -> Tensor:
     order = torch.randperm(tensor.numel(), generator=torch.Generator().manual_seed(variant))
     other = inputs.duplicate(tensor).copy_(tensor.flatten()[order].view(tensor.shape))
     is_symmetric = tensor.dim() > 1 and torch.equal(tensor, tensor.mT)
-    counts = zip(_rises_and_ties(tensor), _rises_and_ties(other), strict=True)
-    looks_random = all(abs(ours - theirs) <= _CHANCE * math.sqrt(theirs / 2 + 1) for ours, theirs in counts)
-    return (
-        other if looks_random and not is_symmetric and not torch.equal(tensor, tensor.flatten().sort()[0]) else tensor
+    is_sorted = torch.equal(tensor, tensor.flatten().sort()[0])
+    looks_random = all(
+        abs(before - after) <= _CHANCE_DEVIATIONS * math.sqrt(after / 2 + 1)
+        for before, after in zip(_rises_and_ties(tensor), _rises_and_ties(other), strict=True)
     )
+    if is_symmetric or is_sorted or not looks_random:
+        return tensor
+    return other
 
 
 def _rises_and_ties(tensor: Tensor) -> list[int]:
     """Count the neighbours that rise and those that are equal, along each dimension."""
     steps = [tensor.cpu().double().diff(dim=dim) for dim in range(tensor.dim())]
-    return [int(found.sum()) for step in steps for found in (step > 0, step == 0)]
+    return [int(mask.sum()) for step in steps for mask in (step > 0, step == 0)]

@@ -1,4 +1,8 @@
-"""Names to operators. Only operators resolve: nothing else in torch, and none that reads or writes files."""
+"""Looks up the function that a name in a call stands for.
+
+A name means its rule's function, else one from a file of `--load`, else one of torch's operators, else one of
+`constructors`. Nothing else in torch can be named, and no operator that reads or writes files.
+"""
 
 from __future__ import annotations
 
@@ -23,9 +27,17 @@ from benchmark.rules.user_rules import USER_RULES
 
 Function = Callable[..., Any]
 
+# The modules of torch whose functions are operators.
 _NAMESPACES = ("linalg", "fft", "special", "sparse", "masked", "signal.windows", "nested", "nn.init")
+# Operators that torch writes in Python, outside `torch.functional`.
 _PYTHON_OPERATORS = ("svd_lowrank", "pca_lowrank", "lobpcg", "cholesky", "qr")
-_OF_PYTHON: dict[str, Function] = {"getitem": operator.getitem, "setitem": operator.setitem, "len": len, "set": set}
+_PYTHON_FUNCTIONS: dict[str, Function] = {
+    "getitem": operator.getitem,
+    "setitem": operator.setitem,
+    "len": len,
+    "set": set,
+}
+# The attributes of a tensor that run an operator.
 PROPERTIES = {name: operator.attrgetter(name) for name in ("T", "H", "mT", "mH", "real", "imag")}
 # Public members of Tensor, and functions beside the operators, that do something other than compute.
 _NOT_OPERATORS = re.compile(
@@ -33,56 +45,77 @@ _NOT_OPERATORS = re.compile(
     r"|backward|apply_|map2?_|module_load|save|load"
 )
 _FILE_ARGUMENT = re.compile(r"file|path|dir|^name$", re.IGNORECASE)
-_PREFIXES = ("torch.nn.functional.", "nn.functional.", "F.", "torch.Tensor.", "Tensor.", "torch.")
+# Each prefix that a name may have, with its canonical form. A longer one comes before its own beginning.
+_PREFIXES = {
+    "torch.nn.functional.": "nn.functional.",
+    "nn.functional.": "nn.functional.",
+    "F.": "nn.functional.",
+    "torch.Tensor.": "Tensor.",
+    "Tensor.": "Tensor.",
+    "torch.": "torch.",
+}
 
 
 def all_rules() -> dict[str, Rule]:
+    """Return the catalogue's rules and the user's, by name."""
     return RULES | USER_RULES
 
 
 def rule_of(name: str) -> Rule | None:
+    """Return the rule of exactly this name, or None. The user's takes precedence."""
     return USER_RULES.get(name) or RULES.get(name)
 
 
 def related_rule(name: str) -> Rule | None:
-    """The rule of the same operator under another spelling (`aten.log.default`), whose arguments may differ."""
-    other = operator_of(name) if name.startswith("aten.") else _split(name)[1]
+    """Return the rule of this operator under any name: that of `log` for `aten.log.default` or `torch.log_`.
+
+    The rule's arguments may differ from those that the name takes.
+    """
+    other = operator_of(name) if name.startswith("aten.") else _split_prefix(name)[1]
     return rule_of(name) or rule_of(other) or rule_of(other.removesuffix("_"))
 
 
 def find(name: str) -> Function | None:
+    """Return the function of this name, or None if a call cannot use it."""
     rule = rule_of(name)
     if rule is not None and rule.function is not None:
-        return _builtin(rule.function) if isinstance(rule.function, str) else rule.function
-    return _loaded(name) or _builtin(name) or constructors.find(name)
+        return _find_builtin(rule.function) if isinstance(rule.function, str) else rule.function
+    return _find_loaded(name) or _find_builtin(name) or constructors.find(name)
 
 
 def resolve(name: str) -> Function:
+    """Return the function of this name, or raise a `UsageError` that says what to write instead."""
     function = find(name)
-    if function is not None:
-        return function
+    if function is None:
+        raise _unknown_operator(name)
+    return function
+
+
+def _unknown_operator(name: str) -> UsageError:
+    """Return the error for a name that `find` does not know, with the likeliest fix."""
     prefix, _, rest = name.partition(".")
-    if prefix == "aten" and "." in rest and _dispatcher_operator(name.rpartition(".")[0]):
-        packet = name.rpartition(".")[0]
-        raise unknown(
-            "overload", name, [f"{packet}.{item}" for item in getattr(torch.ops.aten, packet[5:]).overloads()]
-        )
+    packet, _, last = name.rpartition(".")
+    if prefix == "aten" and "." in rest and _dispatcher_operator(packet):
+        overloads = getattr(torch.ops.aten, packet.removeprefix("aten.")).overloads()
+        return unknown("overload", name, [f"{packet}.{overload}" for overload in overloads])
     if fix := constructors.fix_for(name):
-        lower = f", or the function {name.lower()}" if name != name.lower() and find(name.lower()) else ""
-        raise UsageError(f"a call cannot use {name}; {fix}{lower}")
+        if name != name.lower() and find(name.lower()):
+            fix += f", or the function {name.lower()}"
+        return UsageError(f"a call cannot use {name}; {fix}")
     if prefix in MODULES and isinstance(getattr(MODULES[prefix], rest, None), type):
-        raise UsageError(f"{name} is a class, and no nn.Module; {IN_A_FILE}")
-    if is_impure(name.rpartition(".")[2]) and hasattr(torch, name.removeprefix("torch.")):
-        raise UsageError(f"a call cannot use {name}, which is no operator; {IN_A_FILE}")
-    error = unknown("operator", name, _known_names(prefix))
+        return UsageError(f"{name} is a class, and no nn.Module; {IN_A_FILE}")
+    if is_impure(last) and hasattr(torch, name.removeprefix("torch.")):
+        return UsageError(f"a call cannot use {name}, which is no operator; {IN_A_FILE}")
     if rest and prefix not in ("aten", "torch", "Tensor", "nn", "F", "signal", "distributions", *_NAMESPACES, *MODULES):
-        let = f"; if {prefix} is a tensor, --let '{prefix}=T([64, 64])'" if hasattr(torch.Tensor, rest) else ""
-        raise UsageError(f"unknown operator {name!r}; if it is yours, pass --load {prefix}.py{let}")
-    raise error
+        fix = f"if it is yours, pass --load {prefix}.py"
+        if hasattr(torch.Tensor, rest):
+            fix += f"; if {prefix} is a tensor, --let '{prefix}=T([64, 64])'"
+        return UsageError(f"unknown operator {name!r}; {fix}")
+    return unknown("operator", name, _known_names(prefix))
 
 
 def canonical(name: str) -> str:
-    """The shortest spelling of the same callable."""
+    """Return the shortest name of the same function: `relu` for `F.relu`."""
     function = resolve(name)
     if rule_of(name):
         return name
@@ -90,23 +123,24 @@ def canonical(name: str) -> str:
         return name.removeprefix("torch.ops.")
     if function is constructors.find(name):
         return constructors.canonical(name)
-    prefix, bare = _split(name)
+    prefix, bare = _split_prefix(name)
     return bare if find(bare) is function else prefix + bare
 
 
-def _split(name: str) -> tuple[str, str]:
-    for prefix in _PREFIXES:
+def _split_prefix(name: str) -> tuple[str, str]:
+    """Return the canonical prefix, which may be empty, and the rest: `F.relu` gives `nn.functional.` and `relu`."""
+    for prefix, canonical_prefix in _PREFIXES.items():
         if name.startswith(prefix):
-            usual = "Tensor." if "Tensor" in prefix else "torch." if prefix == "torch." else "nn.functional."
-            return usual, name.removeprefix(prefix)
+            return canonical_prefix, name.removeprefix(prefix)
     return "", name
 
 
-def _loaded(name: str) -> Function | None:
+def _find_loaded(name: str) -> Function | None:
+    """Return a function, a module class or an autograd function's `apply` from a file of `--load`, or None."""
     prefix, _, attribute = name.rpartition(".")
     if attribute == "apply" and prefix.rpartition(".")[0] in MODULES:
-        home, _, own = prefix.rpartition(".")
-        kind = getattr(MODULES[home], own, None)
+        home, _, class_name = prefix.rpartition(".")
+        kind = getattr(MODULES[home], class_name, None)
         return kind.apply if isinstance(kind, type) and issubclass(kind, torch.autograd.Function) else None
     if prefix not in MODULES or attribute.startswith("__"):
         return None
@@ -117,48 +151,55 @@ def _loaded(name: str) -> Function | None:
     is_foreign = is_import and home.partition(".")[0] in (*sys.stdlib_module_names, "torch", "numpy")
     if is_foreign and function not in _torch_operators():
         return None
-    return function if (constructors.is_module_class if isinstance(function, type) else callable)(function) else None
+    if isinstance(function, type):
+        return function if constructors.is_module_class(function) else None
+    return function if callable(function) else None
 
 
 def is_users(name: str) -> bool:
-    return name in USER_RULES or _loaded(name) is not None
+    """Return whether the name is one that the user has registered or loaded."""
+    return name in USER_RULES or _find_loaded(name) is not None
 
 
 def is_impure(name: str) -> bool:
+    """Return whether a member of torch with this name does more than compute, such as using a file or a hook."""
     return _NOT_OPERATORS.fullmatch(name) is not None
 
 
 def tensor_members() -> dict[str, Function]:
+    """Return the methods and properties of `Tensor` that are operators, by name."""
     return _tables()["Tensor."]
 
 
 @cache
 def _torch_operators() -> frozenset[Function]:
+    """Return every function that `_tables` holds."""
     return frozenset(function for table in _tables().values() for function in table.values())
 
 
-def _builtin(name: str) -> Function | None:
-    if name in _OF_PYTHON:
-        return _OF_PYTHON[name]
-    prefix, bare = _split(name)
+def _find_builtin(name: str) -> Function | None:
+    """Return torch's operator of this name, or one of the few functions of Python's that are allowed, or None."""
+    if name in _PYTHON_FUNCTIONS:
+        return _PYTHON_FUNCTIONS[name]
+    prefix, bare = _split_prefix(name)
     tables = _tables()
-    for place in [prefix] if prefix else tables:
-        if bare in tables[place]:
-            return tables[place][bare]
+    for table_prefix, table in tables.items():
+        if prefix in ("", table_prefix) and bare in table:
+            return table[bare]
     return _dispatcher_operator(name.removeprefix("torch.ops."))
 
 
 @cache
 def _tables() -> dict[str, dict[str, Function]]:
-    """In the order in which a bare name is looked up."""
+    """Return torch's operators by prefix and then by name. A bare name is looked up in the order of the prefixes."""
     native = {name for name in dir(torch_private.native_functions) if not name.startswith("__")}
     top = {name: vars(torch).get(name) for name in (*native, *torch.functional.__all__, *_PYTHON_OPERATORS)}
     for namespace in _NAMESPACES:
-        top |= {f"{namespace}.{name}": item for name, item in _functions(operator.attrgetter(namespace)(torch))}
+        top |= {f"{namespace}.{name}": item for name, item in _public_functions(operator.attrgetter(namespace)(torch))}
     methods = {name: getattr(torch.Tensor, name) for name in dir(torch.Tensor) if not name.startswith("_")}
     methods = {name: item for name, item in methods.items() if callable(item)} | PROPERTIES
     tables: dict[str, dict[str, Any]] = {
-        "nn.functional.": dict(_functions(torch.nn.functional)),
+        "nn.functional.": dict(_public_functions(torch.nn.functional)),
         "torch.": top,
         "Tensor.": methods,
     }
@@ -168,8 +209,8 @@ def _tables() -> dict[str, dict[str, Function]]:
     }
 
 
-def _functions(module: Any) -> Iterator[tuple[str, Function]]:
-    """A module's own public functions, without the helpers that it imports."""
+def _public_functions(module: Any) -> Iterator[tuple[str, Function]]:
+    """Yield a module's own public functions with their names, without the helpers that it imports."""
     for name, item in vars(module).items():
         home = getattr(item, "__module__", None) or ""
         is_own = home.startswith(module.__name__) or (inspect.isbuiltin(item) and home.startswith("torch"))
@@ -178,7 +219,10 @@ def _functions(module: Any) -> Iterator[tuple[str, Function]]:
 
 
 def _dispatcher_operator(name: str) -> Function | None:
-    """`namespace.operator[.overload]`, if the dispatcher has it. That leaves out TorchScript's `aten.save`."""
+    """Return `torch.ops.namespace.operator[.overload]` if it has a kernel and uses no file, or else None.
+
+    Asking for a kernel leaves out TorchScript's own operators, such as `aten.save`.
+    """
     parts = name.split(".")
     if len(parts) not in (2, 3) or parts[0] in ("profiler", "debugprims") or re.search("from_file|print", parts[1]):
         return None
@@ -199,8 +243,9 @@ def _dispatcher_operator(name: str) -> Function | None:
 
 
 def _known_names(prefix: str) -> Iterator[str]:
+    """Yield the names to suggest for a misspelt one that starts with `prefix`."""
     if prefix in MODULES:
-        yield from (name for member in vars(MODULES[prefix]) if _loaded(name := f"{prefix}.{member}"))
+        yield from (name for member in vars(MODULES[prefix]) if _find_loaded(name := f"{prefix}.{member}"))
     elif prefix == "aten":
         names = torch_private.operator_names()
         yield from (name.partition(".")[0].replace("::", ".") for name in names if name.startswith("aten::"))

@@ -1,4 +1,4 @@
-"""What a call returned, as a flat list of tensors."""
+"""Flattens what a call returned into a list of tensors, to check them or to send them to another process."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+# A sum in float64 of values of these dtypes is finite only if they all are.
 _SUMMED_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
-_SAMPLED_ELEMENTS = 2**18
+_SAMPLED_ELEMENTS = 2**18  # of each output, which keeps the check quick
 
 
 def leaves(result: Any) -> list[Any]:
+    """Return the values in nested lists, tuples and dictionaries, in order and without None."""
     if isinstance(result, dict):
         result = list(result.values())
     if isinstance(result, list | tuple):
@@ -22,12 +24,13 @@ def leaves(result: Any) -> list[Any]:
 
 
 def tensors_in(result: Any) -> list[Tensor]:
+    """Return the tensors among a result's leaves."""
     return [leaf for leaf in leaves(result) if isinstance(leaf, Tensor)]
 
 
 def plain(result: Any) -> list[Tensor]:
-    """The tensors and numbers of a result, dense and on the CPU."""
-    found = []
+    """Return a result's tensors, arrays and numbers as dense tensors on the CPU."""
+    tensors = []
     for leaf in leaves(result):
         if type(leaf).__module__ == "numpy":
             leaf = torch.from_numpy(leaf.__array__().copy())
@@ -37,13 +40,16 @@ def plain(result: Any) -> list[Tensor]:
             leaf = torch.as_tensor(leaf.copy())
         if isinstance(leaf, Tensor):
             leaf = leaf.detach()
-            leaf = leaf.dequantize() if leaf.is_quantized else leaf.to_padded_tensor(0) if leaf.is_nested else leaf
-            found.append(leaf.to_dense().cpu().resolve_conj().resolve_neg())
-    return found
+            if leaf.is_quantized:
+                leaf = leaf.dequantize()
+            elif leaf.is_nested:
+                leaf = leaf.to_padded_tensor(0)
+            tensors.append(leaf.to_dense().cpu().resolve_conj().resolve_neg())
+    return tensors
 
 
 def is_finite(result: Any) -> bool:
-    """Looks at no more than a sample of each tensor."""
+    """Return whether a result's dense floating tensors are all finite. Of a large one, only the start is read."""
     for tensor in tensors_in(result):
         if tensor.layout == torch.strided and not tensor.is_nested and tensor.dtype in _SUMMED_DTYPES:
             sample = tensor.detach()
@@ -55,10 +61,12 @@ def is_finite(result: Any) -> bool:
 
 
 def pack(tensors: list[Tensor] | dict[str, Tensor]) -> bytes:
+    """Serialise tensors for `unpack`."""
     buffer = io.BytesIO()
     torch.save(tensors, buffer)
     return buffer.getvalue()
 
 
 def unpack(data: bytes) -> Any:
+    """Return the tensors that `pack` has serialised."""
     return torch.load(io.BytesIO(data), weights_only=True)

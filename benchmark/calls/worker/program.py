@@ -1,5 +1,13 @@
 """Compiles a call into the Python loop that a person would write to time it.
 
+Everything but the call itself is prepared in advance, so the loop adds next to nothing. `softmax(T([8]) * 2, 0)`
+becomes
+
+    for a0, in frames:
+        f0((a0 * a1), a2)
+
+where `f0`, `a1` and `a2` are globals of the loop, and each frame holds an input.
+
 The source holds only generated names, Python's operators, keywords that `Call` has checked and members that `members`
 lists. Nothing else of a call's text enters it.
 """
@@ -20,8 +28,9 @@ from benchmark.calls.tree import Call, Index, Named, Symbol, children, holds, wi
 from benchmark.calls.worker import members, operators
 from benchmark.calls.worker.inputs import constant
 
-Frame = tuple[Any, ...]
+Frame = tuple[Any, ...]  # the arguments of one call
 Clock = Callable[[], float]
+# Takes frames, a clock and a function that waits for the device, and returns the time for one call on each frame.
 Loop = Callable[[Iterable[Frame], Clock, Callable[[], None] | None], float]
 
 _SOURCE = """
@@ -44,7 +53,10 @@ def _compiled(source: str) -> CodeType:
 
 
 def define(expression: str, parameters: Sequence[str], names: dict[str, Any]) -> tuple[Callable[..., Any], Loop]:
-    """The expression as a function of a frame, and as a timed loop over frames."""
+    """Compile an expression twice: as a function of `parameters`, and as a timed loop over frames of them.
+
+    `names` holds the other names that the expression uses.
+    """
     joined = "".join(f"{name}, " for name in parameters)
     source = _SOURCE.format(parameters=joined, target=joined or "_", expression=expression)
     scope = {"__name__": __name__, **names}
@@ -56,21 +68,21 @@ def define(expression: str, parameters: Sequence[str], names: dict[str, Any]) ->
 
 
 def calling(function: Callable[..., Any], count: int) -> Loop:
-    """The loop for a function whose arguments are the frame."""
+    """Return the timed loop that calls `function` with the `count` items of each frame."""
     parameters = [f"a{number}" for number in range(count)]
     return define(f"f({', '.join(parameters)})", parameters, {"f": function})[1]
 
 
 @dataclass(frozen=True)
 class Input:
-    """A tensor of the frame, by its number."""
+    """A node that stands for an input tensor, by its number."""
 
     number: int
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Ready:
-    """What was made outside the timing and is no input: a module, a number, a quantized tensor."""
+    """A node for what was made outside the timing and is no input: a module, a number, a quantized tensor."""
 
     value: Any
 
@@ -79,7 +91,11 @@ class Ready:
 
 
 class Program:
-    """The timed parts of one case's calls. A frame holds the arguments with inputs in them, and those that differ."""
+    """The timed parts of one case's calls, compiled into one `function` and one `loop`.
+
+    A frame holds the arguments that have inputs in them, and those that differ between the calls of a rotation. All
+    other arguments are built once.
+    """
 
     def __init__(self, calls: Sequence[Call]) -> None:
         writers = [_Writer(call) for call in calls]
@@ -100,12 +116,12 @@ class Program:
         self.function, self.loop = define(*self.source)
 
     def frame(self, turn: int, tensors: Sequence[Any]) -> Frame:
-        """`tensors` are the inputs of call number `turn`."""
+        """Return the frame of call number `turn`, whose inputs are `tensors`."""
         return tuple(value_of(self._arguments[turn][number], tensors) for number in self._varying)
 
 
 def value_of(node: Any, tensors: Sequence[Any]) -> Any:
-    """Of a node that holds no call."""
+    """Return the Python object for a node that holds no call, with `tensors` as its inputs."""
     if isinstance(node, Input):
         return tensors[node.number]
     if isinstance(node, Ready):
@@ -118,6 +134,7 @@ def value_of(node: Any, tensors: Sequence[Any]) -> Any:
 
 
 def _update_item(target: Any, key: Any, value: Any, update: Callable[[Any, Any], Any]) -> None:
+    """Do what `target[key] += value` does, as an expression and with any in-place operator."""
     target[key] = update(target[key], value)
 
 
@@ -132,7 +149,12 @@ class _Writer:
         self.expression = self._write(call)
 
     def _write(self, node: Any) -> str:
-        key = node.name if isinstance(node, Named) else node if isinstance(node, Input) else ""
+        """Return the source of a node. One that holds no call becomes a prebuilt argument."""
+        key: str | Input = ""  # under which a node that may occur again is remembered
+        if isinstance(node, Named):
+            key = node.name
+        elif isinstance(node, Input):
+            key = node
         if key in self._names:
             return self._names[key]
         if not holds(node, Call):
@@ -148,17 +170,21 @@ class _Writer:
         if isinstance(node, Index):
             return parts[0]
         if isinstance(node, Call):
-            return self._call(node, parts)
+            return self._write_call(node, parts)
         items = "".join(f"{part}, " for part in parts)
-        return (
-            f"[{items}]" if isinstance(node, list) else f"slice({items})" if isinstance(node, slice) else f"({items})"
-        )
+        if isinstance(node, list):
+            return f"[{items}]"
+        if isinstance(node, slice):
+            return f"slice({items})"
+        return f"({items})"
 
-    def _function(self, function: Any) -> str:
+    def _name_function(self, function: Any) -> str:
+        """Collect a function, and return the name by which the source calls it."""
         self.functions.append(function)
         return f"f{len(self.functions) - 1}"
 
-    def _call(self, call: Call, parts: list[str]) -> str:
+    def _write_call(self, call: Call, parts: list[str]) -> str:
+        """Return the source of a call, given that of each of its arguments."""
         keywords = [f"{key}={part}" for key, part in zip(call.kwargs, parts[len(call.args) :], strict=True)]
         parts = parts[: len(call.args)] + keywords
         match call.form:
@@ -174,12 +200,12 @@ class _Writer:
                 assert isinstance(call.args[0], Ready)
                 return f"{parts[0]}({', '.join(parts[1:])})"
             case CallForm.UPDATE:
-                update = self._function(OPERATORS[call.op.removesuffix("_")].in_place)
+                update = self._name_function(OPERATORS[call.op.removesuffix("_")].in_place)
                 if len(parts) == 2:
                     return f"{update}({', '.join(parts)})"
-                return f"{self._function(_update_item)}({', '.join(parts)}, {update})"
-        is_by_sign = call.form is not CallForm.FUNCTION  # whatever a user has registered under the name
-        function = getattr(operator, call.op) if is_by_sign else operators.resolve(call.op)
+                return f"{self._name_function(_update_item)}({', '.join(parts)}, {update})"
+        # Brackets mean Python's getitem or setitem, whatever a user has registered under those names.
+        function = operators.resolve(call.op) if call.form is CallForm.FUNCTION else getattr(operator, call.op)
         if function is operator.getitem and len(call.args) == len(parts) == 2:
             return f"{parts[0]}[{parts[1]}]"
-        return f"{self._function(function)}({', '.join(parts)})"
+        return f"{self._name_function(function)}({', '.join(parts)})"

@@ -1,4 +1,8 @@
-"""Fills in what a call leaves to the run and to its operator: dtypes and values."""
+"""Fills in what a call leaves to the run and to its operators: dtypes, devices and ranges of values.
+
+In a run of bfloat16, `log(T([4]))` becomes `log(T([4], bf16, values=(0.5, 4)))`. The range is the operator's *domain*,
+which keeps its results finite and its indices valid.
+"""
 
 from __future__ import annotations
 
@@ -27,16 +31,18 @@ from benchmark.rules.domains import ANY, WHOLE
 
 
 def resolve(call: Call, settings: Settings) -> Call:
+    """Return the call with a dtype and values for each input, and with the run's dtype and device for each factory."""
     specs = [filled(spec, domain, settings.dtype) for spec, domain in zip(tensors_of(call), domains(call), strict=True)]
     return rebuild(with_tensors(call, specs), lambda node: _with_run_settings(node, settings))
 
 
 def filled(spec: T, domain: Values | None, run_dtype: str) -> T:
+    """Return `spec` with the run's dtype and with `domain` as its values, where it names none of its own."""
     dtype = dtype_of(spec.dtype or run_dtype)
-    usual = {"bool": (0, 2), "int": WHOLE, "uint": WHOLE}.get(dtype.kind, ANY)
+    default = {"bool": (0, 2), "int": WHOLE, "uint": WHOLE}.get(dtype.kind, ANY)
     if dtype.kind == "bool" and isinstance(domain, tuple) and domain[0] <= 0:
-        domain = None
-    return spec._with(dtype=dtype.short, values=spec.values or domain or usual)
+        domain = None  # a range such as (-1, 1) would make every element false
+    return spec._with(dtype=dtype.short, values=spec.values or domain or default)
 
 
 def _with_run_settings(node: Any, settings: Settings) -> Any:
@@ -58,64 +64,71 @@ def _with_run_settings(node: Any, settings: Settings) -> Any:
 
 
 def domains(call: Call) -> list[Values | None]:
-    """For each input, the values that the operators which consume it ask for, if any do."""
-    found: list[Values | None] = []
+    """Return, for each input, the values that the operators which consume it ask for, or None if none does."""
+    by_input: list[Values | None] = []
     numbers: dict[str, int] = {}
 
     def visit(node: Any, domain: Values | None) -> None:
+        """Note the domains of the inputs below `node`, of which `domain` is asked."""
         if isinstance(node, Named) and node.name in numbers:
             if isinstance(node.value, T):
-                found[numbers[node.name]] = common_values(found[numbers[node.name]], domain)
+                by_input[numbers[node.name]] = common_values(by_input[numbers[node.name]], domain)
         elif isinstance(node, T):
-            found.append(domain)
+            by_input.append(domain)
         elif isinstance(node, Call):
             for let in node.lets:
                 visit(let, None)
-            own = _by_argument(node)
+            asked = _argument_domains(node)
             inherited = domain if isinstance(domain, tuple) else None  # log(clone(x)) needs a positive x
             for key, value in node.arguments():
-                visit(value, common_values(own.get(key), inherited))
+                visit(value, common_values(asked.get(key), inherited))
         else:
             if isinstance(node, Named):
-                numbers[node.name] = len(found)
+                numbers[node.name] = len(by_input)
             for child in children(node):
                 visit(child, domain)
 
     visit(call, None)
-    return found
+    return by_input
 
 
-def _of_module(module: Any, arguments: tuple[Any, ...]) -> Mapping[Any, Values]:
-    """torch's embeddings and losses take what their functions take. Positions count the module."""
+def _module_domains(module: Any, arguments: tuple[Any, ...]) -> Mapping[Any, Values]:
+    """Return the domains of a module's arguments, by position or keyword. Position 0 is the module itself.
+
+    Only torch's embeddings and losses have any: they take what their functions take.
+    """
     while isinstance(module, Named) or (isinstance(module, Call) and module.form is CallForm.METHOD):
         module = module.value if isinstance(module, Named) else module.args[0]
     name = module.op.rpartition("nn.")[2] if isinstance(module, Call) else ""
     if name in ("Embedding", "EmbeddingBag"):
         rows = module.args[0] if module.args else module.kwargs.get("num_embeddings")
         return {1: (0, rows)} if isinstance(rows, int) and rows > 0 else {}
+    if not name.endswith("Loss"):
+        return {}
     folded = name.lower().replace("bce", "binarycrossentropy")
-    for function in operators.all_rules() if name.endswith("Loss") else ():
+    for function in operators.all_rules():
         if function.replace("_", "") in (folded, folded.removesuffix("loss")):
-            found = _by_argument(Call(function, arguments, {}))
-            return {key + 1 if isinstance(key, int) else key: domain for key, domain in found.items()}
+            by_argument = _argument_domains(Call(function, arguments, {}))
+            return {key + 1 if isinstance(key, int) else key: domain for key, domain in by_argument.items()}
     return {}
 
 
-def _by_argument(call: Call) -> Mapping[Any, Values]:
+def _argument_domains(call: Call) -> Mapping[Any, Values]:
+    """Return the domains that a call's own operator asks of its arguments, by position or keyword."""
     if call.form is CallForm.APPLICATION:
-        return _of_module(call.args[0], call.args[1:])
+        return _module_domains(call.args[0], call.args[1:])
     rule = operators.related_rule(call.op) if call.form is not CallForm.ATTRIBUTE else None
     domain = rule.domain if rule else None
     if domain is None and not call.op.startswith("aten."):
         return {}
-    plain = rebuild(call, lambda node: node.value if isinstance(node, Named) else node)
-    is_like_its_rule = call.form is not CallForm.FUNCTION or call.op.startswith(("Tensor.", "nn."))
-    found: Mapping[Any, Values] = {}
+    unnamed = rebuild(call, lambda node: node.value if isinstance(node, Named) else node)
+    has_arguments_of_rule = call.form is not CallForm.FUNCTION or call.op.startswith(("Tensor.", "nn."))
+    by_argument: Mapping[Any, Values] = {}
     if isinstance(domain, tuple | str):
-        found = {key: domain for key, _ in call.arguments()}
-    elif rule and domain is not None and (rule.name == call.op or is_like_its_rule):
+        by_argument = {key: domain for key, _ in call.arguments()}
+    elif rule and domain is not None and (rule.name == call.op or has_arguments_of_rule):
         try:
-            found = domain(plain) if callable(domain) else domain
+            by_argument = domain(unnamed) if callable(domain) else domain
         except (LookupError, AttributeError, TypeError):  # arguments that the rule does not foresee
-            found = {}
-    return {**found, **aten_domains(plain)} if call.op.startswith("aten.") else found
+            by_argument = {}
+    return {**by_argument, **aten_domains(unnamed)} if call.op.startswith("aten.") else by_argument

@@ -1,4 +1,4 @@
-"""Which cases a run consists of, under their canonical names."""
+"""Decides which cases a run consists of: picks them from the catalogue, or gives a user's their canonical names."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from benchmark.rules.rule import Rule
 
 
 def select_rules(selection: Selection) -> list[Rule]:
+    """Return the rules that `--category` and `--op` choose, in the catalogue's order."""
     rules = list(operators.all_rules().values())
     categories = sorted({rule.category for rule in rules})
     for category in selection.categories:
@@ -38,6 +39,7 @@ def select_rules(selection: Selection) -> list[Rule]:
 
 
 def describe_rules(selection: Selection) -> list[dict[str, Any]]:
+    """Return a description of each chosen rule with its cases, for `opperf list`."""
     return [
         {
             "op": rule.name,
@@ -50,6 +52,7 @@ def describe_rules(selection: Selection) -> list[dict[str, Any]]:
 
 
 def _no_match(pattern: str, rules: list[Rule]) -> UsageError:
+    """Return the error for a pattern of `--op` that matches none of `rules`."""
     if rule := operators.rule_of(pattern):
         return UsageError(f"{pattern} is in the category {rule.category}, which is not selected")
     if operators.find(pattern):
@@ -58,6 +61,7 @@ def _no_match(pattern: str, rules: list[Rule]) -> UsageError:
 
 
 def select(selection: Selection, dtype: str) -> list[Case]:
+    """Return the catalogue's cases that the selection chooses, for a run of `dtype`."""
     is_default = selection.preset == "default"
     return [
         Case((call,), op=rule.name, category=rule.category, backends=rule.backends if is_default else ())
@@ -67,7 +71,7 @@ def select(selection: Selection, dtype: str) -> list[Case]:
 
 
 def identify(case: Case) -> Case:
-    """Spells a user's case canonically and names its operator.
+    """Return a user's case with canonical function names, and with its `op` and `category` filled in.
 
     An unknown name is a UsageError, except that a file may name `aten` operators of another torch release.
     """
@@ -87,22 +91,24 @@ def identify(case: Case) -> Case:
 
 
 def _timed_names(node: Any, seen: set[str]) -> Iterator[str]:
-    """The outermost first. A module goes by its class."""
+    """Yield the names of the operators that are timed, the outermost first. A module goes by its class."""
     if isinstance(node, Let) or builds_module(node) or (isinstance(node, Named) and node.name in seen):
         return
     parts = children(node)
     if isinstance(node, Named):
         seen.add(node.name)
     elif isinstance(node, Call) and node.form is CallForm.APPLICATION:
-        yield getattr(_root(parts.pop(len(node.lets))), "op", node.op)
+        yield getattr(_owner(parts.pop(len(node.lets))), "op", node.op)
     elif isinstance(node, Call) and node.form is not CallForm.STATEMENTS:
-        yield from [node.op] if node.form is not CallForm.ATTRIBUTE or node.op in operators.PROPERTIES else []
+        runs_operator = node.form is not CallForm.ATTRIBUTE or node.op in operators.PROPERTIES  # .T does, .shape not
+        if runs_operator:
+            yield node.op
     for part in parts:
         yield from _timed_names(part, seen)
 
 
-def _root(node: Any) -> Any:
-    """Of a chain of members."""
+def _owner(node: Any) -> Any:
+    """Return what a chain of members starts from: the value of `m` for `m.layers[0].weight`."""
     while isinstance(node, Named) or getattr(node, "form", None) in (
         CallForm.METHOD,
         CallForm.ATTRIBUTE,
@@ -113,35 +119,43 @@ def _root(node: Any) -> Any:
 
 
 def narrow(cases: list[Case], selection: Selection) -> list[Case]:
-    return [
-        case
-        for case in cases
-        if case.category in (selection.categories or [case.category])
-        and any(fnmatchcase(name, glob) for glob in selection.ops or "*" for name in _names(case))
-    ]
+    """Return the cases that are in the selection's categories and match its operators. Either may be left open."""
+    if selection.categories:
+        cases = [case for case in cases if case.category in selection.categories]
+    if selection.ops:
+        cases = [case for case in cases if any(_matches(case, pattern) for pattern in selection.ops)]
+    return cases
 
 
-def _names(case: Case) -> list[str]:
-    return [case.op, *(call.op for call in case.calls[:1])]
+def _matches(case: Case, pattern: str) -> bool:
+    """Return whether a pattern of `--op` matches the case's operator, by its name in tables or in the call."""
+    return fnmatchcase(case.op, pattern) or any(fnmatchcase(call.op, pattern) for call in case.calls[:1])
 
 
 def _canonical(call: Call) -> Call:
-    """Also refuses the members that it may not use. Those of a module are known only once it is made."""
+    """Return the call with each function under its canonical name, and refuse members that are not allowed.
+
+    The members of a module are checked later, since they are known only once it is made.
+    """
     nodes = list(walk(call))
-    assigned = [*call.lets, *(call.args if call.form is CallForm.STATEMENTS else ())]
+    assigned: list[Any] = list(call.lets)
+    if call.form is CallForm.STATEMENTS:
+        assigned += call.args
+    # A function keeps its longer name where the shorter one would read back as a name that the call defines.
     taken = {node.name for node in assigned if isinstance(node, Named)}
     taken |= {f"{node.name}." for node in nodes if isinstance(node, Named)}
 
-    def spelt(node: Any) -> Any:
+    def renamed(node: Any) -> Any:
         if isinstance(node, Call) and node.form is CallForm.FUNCTION:
             name = operators.canonical(node.op)
             return node if "".join(name.partition(".")[:2]) in taken else replace(node, op=name)
         if isinstance(node, Call) and node.form in (CallForm.METHOD, CallForm.ATTRIBUTE):
-            root = _root(node)
-            if not (
-                builds_module(root) or isinstance(root, list | tuple) or operators.is_users(getattr(root, "op", ""))
-            ):
+            owner = _owner(node)
+            may_be_module = (
+                builds_module(owner) or isinstance(owner, list | tuple) or operators.is_users(getattr(owner, "op", ""))
+            )
+            if not may_be_module:
                 members.checked(node)
         return node
 
-    return rebuild(call, spelt)
+    return rebuild(call, renamed)

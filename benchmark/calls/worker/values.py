@@ -1,6 +1,8 @@
-"""The values of inputs.
+"""The values of inputs: uniform ranges, and the generators that `T(..., values="name")` can name.
 
-They come from Python's generator, not torch's, so that every torch release and every device gets the same ones.
+They come from Python's generator, not torch's, so that every torch release and every device gets the same ones. A seed
+gives one pool of random numbers, and a *stream* is a place in it to start from; each input has its own. A generator
+turns that uniform noise into its values.
 """
 
 from __future__ import annotations
@@ -22,13 +24,16 @@ from benchmark.rules.domains import GENERATORS, generator
 # operator on them. It is a prime, so that no two rows are alike.
 PERIOD = 1_200_007
 _STREAM_STEP = 741_647  # about PERIOD over the golden ratio, which keeps streams far apart
-_SHRINKING_STREAM = 401
+_SHRINKING_STREAM = 401  # for `shrunk`, apart from the streams of the inputs
 _BITS = 23  # a float32's fraction, so float32 and float64 inputs agree
 
 
 @lru_cache(maxsize=1)
 def random_floats(seed: int) -> bytearray:
-    """Float32 numbers in [1, 2), made without torch so that a fork server can make them for all its workers."""
+    """Return the pool of a seed: the bytes of `PERIOD` float32 numbers in [1, 2).
+
+    It is made without torch, so that a fork server can make it for all its workers.
+    """
     data = bytearray(random.Random(seed).randbytes(4 * PERIOD))
     data[3::4] = b"\x3f" * PERIOD  # the sign and exponent of 1.0
     data[2::4] = data[2::4].translate(bytes(byte | 0x80 for byte in range(256)))
@@ -38,27 +43,29 @@ def random_floats(seed: int) -> bytearray:
 
 
 def noise(count: int, seed: int, stream: int) -> Tensor:
-    """`count` float32 numbers in [0, 1)."""
-    pool, start = torch.frombuffer(random_floats(seed), dtype=torch.float32), stream * _STREAM_STEP % PERIOD
+    """Return `count` float32 numbers in [0, 1), from one stream of the seed's pool."""
+    pool = torch.frombuffer(random_floats(seed), dtype=torch.float32)
+    start = stream * _STREAM_STEP % PERIOD
     if start + count <= PERIOD:
         return pool[start : start + count] - 1
-    laps, rest = divmod(start + count, PERIOD)
-    return torch.cat([pool[start:], *[pool] * (laps - 1), pool[:rest]]).sub_(1)
+    periods, rest = divmod(start + count, PERIOD)
+    return torch.cat([pool[start:], *[pool] * (periods - 1), pool[:rest]]).sub_(1)
 
 
 def shrunk(tensor: Tensor, seed: int, variant: int) -> Tensor:
-    """Other values for a tensor whose domain is not known: each element loses up to half, and keeps its sign."""
+    """Return other values for a tensor whose domain is not known: each element loses up to half, and keeps its sign."""
     factors = 1 - noise(tensor.numel(), seed, _SHRINKING_STREAM + variant) / 2
     return tensor * factors.to(tensor).reshape(tensor.shape)
 
 
 def check_generator(values: Values | None) -> None:
+    """Raise `UsageError` if `values` is a name that stands for no generator and no tensor of the user's."""
     if isinstance(values, str) and values not in GENERATORS and values not in TENSORS:
         raise unknown("generator of values", values, GENERATORS)
 
 
 def in_range(count: int, low: float, high: float, dtype: torch.dtype, seed: int, stream: int) -> Tensor:
-    """`count` values of `dtype` in [low, high), on the CPU. Both parts of a complex number lie in the range."""
+    """Return `count` values of `dtype` in [low, high), on the CPU. Both parts of a complex number lie in the range."""
     if dtype.is_complex:
         parts = [in_range(count, low, high, dtype.to_real(), seed, stream + 101 * part) for part in range(2)]
         return torch.view_as_complex(torch.stack(parts, dim=-1))
@@ -83,6 +90,7 @@ def in_range(count: int, low: float, high: float, dtype: torch.dtype, seed: int,
 
 @generator
 def normal(noise: Tensor) -> Tensor:
+    """Return values from the standard normal distribution."""
     return torch.special.ndtri(noise + 2.0 ** -(_BITS + 1))
 
 
@@ -98,22 +106,24 @@ def ones(noise: Tensor) -> Tensor:
 
 @generator
 def signs(noise: Tensor) -> Tensor:
+    """Return -1 or 1 for each element."""
     return torch.where(noise < 0.5, -1.0, 1.0)
 
 
 @generator
 def arange(noise: Tensor) -> Tensor:
+    """Return 0, 1, 2... in the order of the elements."""
     return torch.arange(noise.numel()).reshape(noise.shape)
 
 
 @generator
 def permutation(noise: Tensor) -> Tensor:
-    """Each row holds every index of the last dimension once."""
+    """Return rows that each hold every index of the last dimension once."""
     return noise.argsort(dim=-1, stable=True)
 
 
 def _sorted(noise: Tensor) -> Tensor:
-    """Each row ascends from -1 to 1."""
+    """Return rows that each ascend from -1 to 1."""
     return noise.sort(dim=-1).values * 2 - 1
 
 
@@ -122,86 +132,92 @@ GENERATORS["sorted"] = _sorted
 
 @generator
 def ties(noise: Tensor) -> Tensor:
-    """Five values, from -1 to 1."""
+    """Return only five distinct values, from -1 to 1, so that many elements are equal."""
     return (noise * 5).floor() / 2 - 1
 
 
 @generator
 def magnitudes(noise: Tensor) -> Tensor:
-    """Of either sign, from 0.001 to 1,000."""
+    """Return values of either sign, with magnitudes from 0.001 to 1,000."""
     return signs(noise) * 10 ** (noise * 12 % 6 - 3)
 
 
-def _with(noise: Tensor, special: float) -> Tensor:
-    """A normal tensor in which the element before the last is special, and one a third of the way along."""
+def _normal_with(noise: Tensor, special: float) -> Tensor:
+    """Return normal values, with `special` a third of the way along and in the element before the last."""
     flat = normal(noise).flatten()
-    flat[[len(flat) // 3, max(len(flat) - 2, 0)] if len(flat) else []] = special
+    if len(flat):
+        flat[[len(flat) // 3, max(len(flat) - 2, 0)]] = special
     return flat.reshape(noise.shape)
 
 
 @generator
 def with_nan(noise: Tensor) -> Tensor:
-    return _with(noise, math.nan)
+    """Return normal values with two NaNs among them."""
+    return _normal_with(noise, math.nan)
 
 
 @generator
 def with_inf(noise: Tensor) -> Tensor:
-    return _with(noise, math.inf)
+    """Return normal values with two infinities among them."""
+    return _normal_with(noise, math.inf)
 
 
 @generator
 def masked(noise: Tensor) -> Tensor:
-    """With minus infinity, which also fills the first half of the first row."""
-    made = _with(noise, -math.inf)
-    made.view(-1)[: noise.shape[-1] // 2 if noise.dim() else 0] = -math.inf
+    """Return normal values with minus infinity in two places and in the first half of the first row."""
+    made = _normal_with(noise, -math.inf)
+    if noise.dim():
+        made.view(-1)[: noise.shape[-1] // 2] = -math.inf
     return made
 
 
 @generator
 def probabilities(noise: Tensor) -> Tensor:
-    """Each row sums to 1."""
+    """Return rows that each sum to 1."""
     return noise.softmax(-1)
 
 
 @generator
 def log_probabilities(noise: Tensor) -> Tensor:
+    """Return the logarithms of rows that each sum to 1."""
     return noise.log_softmax(-1)
 
 
 @generator
 def well_conditioned(noise: Tensor) -> Tensor:
-    """Matrices whose singular values lie between about 0.5 and 1.5."""
+    """Return matrices whose singular values lie between about 0.5 and 1.5."""
     rows, columns = noise.shape[-2:]
     return (noise - 0.5) * 0.8 / math.sqrt(max(rows, columns, 1)) + torch.eye(rows, columns)
 
 
 @generator
 def spd(noise: Tensor) -> Tensor:
-    """Symmetric positive definite matrices, well conditioned."""
+    """Return symmetric positive definite matrices that are well conditioned."""
     matrices = well_conditioned(noise)
     return (matrices + matrices.mT) / 2
 
 
 @generator
 def lower(noise: Tensor) -> Tensor:
-    """Triangular with a positive diagonal, so also a Cholesky factor."""
+    """Return lower triangular matrices with a positive diagonal, which are also Cholesky factors."""
     return well_conditioned(noise).tril()
 
 
 @generator
 def upper(noise: Tensor) -> Tensor:
+    """Return upper triangular matrices with a positive diagonal."""
     return well_conditioned(noise).triu()
 
 
 @generator
 def any_bits(noise: Tensor) -> Tensor:
-    """Integers from the whole range of whichever dtype they are given."""
+    """Return integers from the whole range of whichever dtype they are cast to."""
     scrambled = ((noise * 2**_BITS).long() + 1) * 0x5851F42D4C957F2D
     return (scrambled ^ (scrambled >> 29)) * 0x2545F4914F6CDD1D
 
 
 @generator
 def edges(noise: Tensor) -> Tensor:
-    """Integers: -1, 0, 1, and the least and the largest of each width."""
+    """Return the integers -1, 0 and 1, and the least and the largest of each width."""
     ends = [end for bits in (7, 15, 31, 63) for end in (-(2**bits), 2**bits - 1)]
     return torch.tensor([-1, 0, 1, *ends])[(noise * (len(ends) + 3)).long()]

@@ -119,7 +119,7 @@ def call_of(node: fx.Node, args: list[Any], kwargs: dict[str, Any], name: str | 
         return Call("getitem", (args[0], Index(args[1])), form=CallForm.SUBSCRIPT)
     if name == "rsub" and len(args) == 2 and not kwargs:
         name, args = "sub", args[::-1]
-    if name in OPERATORS and not kwargs and len(args) == (1 if OPERATORS[name].binding == SIGNING else 2):
+    if name in OPERATORS and not kwargs and len(args) == (1 if OPERATORS[name].precedence == SIGNING else 2):
         return Call(name, tuple(args), form=CallForm.OPERATOR)
     if name == "slice" and isinstance(first, fx.Node) and not kwargs:
         dim, start, end, step = map(arguments_of(node).__getitem__, ("dim", "start", "end", "step"))
