@@ -93,13 +93,14 @@ FORMATS: dict[str, Callable[[Any], str]] = {
     "opperf": _opperf,
 }
 ONLY_OF_RUNS = ("gbench", "bencher", "pytorch", "opperf")
-_ALIASES = {"markdown": "md", "txt": "text", "table": "text", "htm": "html"}
+_BY_EXTENSION = {"markdown": "md", "txt": "text", "htm": "html"}  # where that is not the format's own name
 
 
 def format_of(kind: str, path: StrPath | None, named: str | None) -> str:
     """The format that is named, else the one of the file's extension."""
     name = (named or (Path(path).suffix[1:] if path else "text")).lower()
-    name = _ALIASES.get(name, name)
+    if not named:
+        name = _BY_EXTENSION.get(name, name)
     if name not in FORMATS and named:
         raise unknown("output format", named, FORMATS)
     if name not in FORMATS:
