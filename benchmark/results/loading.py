@@ -21,13 +21,15 @@ def load_result(path: StrPath, any_format: bool = False, will_be_saved: bool = T
     With `any_format`, whatever `readers` knows is read too: as a `run`, whose `source` and `timer` name the format.
     A run that will not be saved again is read faster and in far less memory, since it can do without unknown keys.
     """
-    from benchmark.results import readers
+    from benchmark.results import old_labels, readers
 
     text = files.read_text(path)
     with blaming(path):
-        if not will_be_saved and (run := readers.own_json.read_run(text)):
-            return run
-        return readers.read_any(text) if any_format else readers.read_ours(text)
+        result: Any = None if will_be_saved else readers.own_json.read_run(text)
+        if result is None:
+            result = readers.read_any(text) if any_format else readers.read_ours(text)
+        old_labels.upgrade(result)
+        return result
 
 
 @contextlib.contextmanager

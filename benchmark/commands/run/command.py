@@ -134,7 +134,8 @@ class Run(CompileOptions, CountOptions, PassOptions, PreloadOptions, CaseOptions
             unsettled = {name for one in settled for name, value in one.as_dict().items() if value is None}
 
             def key(row: Row) -> tuple[Any, ...]:
-                return row.case, *(row.value(name) or None for name in KEY_SETTINGS if name not in unsettled)
+                settings = {"inputs": "same"} | row.settings  # release 0.1 had no other inputs, and did not name them
+                return row.case, *(settings.get(name) or None for name in KEY_SETTINGS if name not in unsettled)
 
             places = {
                 key(Row(**identity(side))): place for place, side in enumerate(s for job in jobs for s in job.sides)

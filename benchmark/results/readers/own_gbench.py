@@ -28,7 +28,9 @@ def read(document: Any) -> Result | None:
     defaults = {name: DEFAULTS.get(name) for name in KEY_SETTINGS if any(name in row for row in rows)}
     rows = with_passes_joined([row | {name: row.get(name, value) for name, value in defaults.items()} for row in rows])
     timer = context.get("opperf_timer", "opperf")
-    return result_of("opperf's Google Benchmark JSON", timer, rows, {"cores": context.get("num_cpus")})
+    result = result_of("opperf's Google Benchmark JSON", timer, rows, {"cores": context.get("num_cpus")})
+    result.tool_version = str(context["opperf_version"])
+    return result
 
 
 def _row(entry: dict[str, Any]) -> dict[str, Any]:
