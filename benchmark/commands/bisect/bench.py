@@ -28,80 +28,102 @@ from benchmark.results.views.comparison import importance
 
 @dataclass
 class RevisionBench:
+    """Holds a revision on each of two sides, and compares them."""
+
     stages: Stages
     revisions: Revisions
-    workspace: Path
+    workspace: Path  # for the checkouts and the saved answers
     settings: Settings
-    find: Callable[[Launch, Settings], Sequence[Case]]
-    checks: bool
-    tell: Callable[[str], None]
+    find_cases: Callable[[Launch, Settings], Sequence[Case]]
+    checks_outputs: bool
+    announce: Callable[[str], None]  # is called with each revision before it is made ready
     environments: dict[str | None, dict[str, Any]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._journal = self.workspace / "trials.json"
         saved = json.loads(self._journal.read_text()) if self._journal.exists() else {}
-        self._answers, self.environments = saved.get("answers", {}), saved.get("environments", {})
-        self._launches: dict[str, tuple[str, Launch]] = {}
+        self._answers = saved.get("answers", {})
+        self.environments = saved.get("environments", {})
+        self._launches: dict[str, tuple[str, Launch]] = {}  # the revision that each side holds
         self._cases: Sequence[Case] = ()
         self._chosen: ComparisonRow | None = None
 
     @property
     def done(self) -> int:
+        """How many pairs have been measured, also before an interruption."""
         return len(self._answers)
 
     def keep_to(self, ends: ComparisonRow) -> None:
-        """From here on only its case and pass are measured, and outputs are compared only if they are the matter."""
-        self._chosen, self.checks = ends, ends.verdict == Verdict.MISMATCH
+        """From here on, measure only the case and pass of this row, and compare outputs only if it is a mismatch."""
+        self._chosen = ends
+        self.checks_outputs = ends.verdict == Verdict.MISMATCH
 
-    def measure(self, trial: RevisionPair) -> ComparisonRow | str:
-        if (key := repr(tuple(trial))) not in self._answers:
-            self._answers[key] = as_json(self._measure(trial))
+    def measure(self, pair: RevisionPair) -> ComparisonRow | str:
+        """Return a pair's gravest comparison, or why it has none. An answer that was saved is not measured again."""
+        if (key := repr(tuple(pair))) not in self._answers:
+            self._answers[key] = as_json(self._measure(pair))
             files.write_text(self._journal, json.dumps({"answers": self._answers, "environments": self.environments}))
         answer = self._answers[key]
         return answer if isinstance(answer, str) else from_json(answer, ComparisonRow)
 
-    def _measure(self, trial: RevisionPair) -> ComparisonRow | str:
+    def _measure(self, pair: RevisionPair) -> ComparisonRow | str:
+        """Make both revisions ready, and compare them on fresh data."""
         if not self._cases:  # the good end says what the cases are, and which files are its own
-            self._cases = self.find(self._good_end(), self.settings)
+            self._cases = self.find_cases(self._prepare_good_end(), self.settings)
         try:
-            a, b = self._ready(trial.a, "a"), self._ready(trial.b, "b")
+            a, b = self._prepare(pair.a, "a"), self._prepare(pair.b, "b")
         except Unbuilt as error:
             return str(error)
-        chosen, check = self._chosen, Check.FIRST_SIDE if self.checks else None
-        cases = [case for case in self._cases if chosen is None or case.text == chosen.case]
-        sides = [(Side(case, self.settings, a), Side(case, self.settings, b)) for case in cases]
-        plan = replace(self.stages.plan, guards=False, stage=self.done * 2)
-        plan = plan if chosen is None else replace(plan, passes=(chosen.direction,))
-        stages, jobs = replace(self.stages, plan=plan), [Job(both, check, apart=bool(a.tests)) for both in sides]
-        if chosen and chosen.other_time:  # ratios are set against that of the ends, so they must be of the same time
-            stages.metric = chosen.metric
-        if trial.rounds is None:
+        jobs = self._jobs(a, b)
+        stages = self._fresh_stages()
+        if pair.rounds is None:
             stages.run(jobs)
         else:
-            stages.plan = plan.with_rounds(count=trial.rounds)
+            stages.plan = stages.plan.with_rounds(count=pair.rounds)
             stages.screen(jobs)
-        comparisons = [comparison for found in stages.comparisons.values() for comparison in found]
-        for side in (side for comparison in comparisons for side in (comparison.a, comparison.b)):
-            self.environments[environment_id(side.environment)] = side.environment
-        if self.revisions.has_own_pythons:  # an unlucky layout in memory must not meet the next trial too
+        comparisons = [comparison for of_job in stages.comparisons.values() for comparison in of_job]
+        for comparison in comparisons:
+            for side in (comparison.a, comparison.b):
+                self.environments[environment_id(side.environment)] = side.environment
+        if self.revisions.has_own_pythons:  # an unlucky layout in memory must not meet the next pair too
             stages.pool.retire_interpreters()
         rows = sorted(map(row_of, comparisons), key=importance)
         telling = [row for row in rows if row.verdict in GOALS or (row.verdict == Verdict.UNSURE and row.ratio)]
         return next(iter(telling + rows), "it has nothing to measure")
 
-    def _good_end(self) -> Launch:
+    def _jobs(self, a: Launch, b: Launch) -> list[Job]:
+        """Return a job for each case that is still of interest, with one revision on each side."""
+        check = Check.FIRST_SIDE if self.checks_outputs else None
+        return [
+            Job((Side(case, self.settings, a), Side(case, self.settings, b)), check, apart=bool(a.tests))
+            for case in self._cases
+            if self._chosen is None or case.text == self._chosen.case
+        ]
+
+    def _fresh_stages(self) -> Stages:
+        """Return the stages for one more pair, which takes its samples in another order than any before it."""
+        stages = replace(self.stages, plan=replace(self.stages.plan, guards=False, stage=self.done * 2))
+        if self._chosen is not None:
+            stages.plan = replace(stages.plan, passes=(self._chosen.direction,))
+            if self._chosen.other_time:  # ratios are compared with that of the ends, so they must be of the same time
+                stages.metric = self._chosen.metric
+        return stages
+
+    def _prepare_good_end(self) -> Launch:
         try:
-            return self._ready(self.revisions.good, "a")
+            return self._prepare(self.revisions.good, "a")
         except Unbuilt as error:
             raise UsageError(f"the good end cannot be measured: {error}") from None
 
-    def _ready(self, revision: str, side: str) -> Launch:
-        held, pool = self._launches.get(side), self.stages.pool
+    def _prepare(self, revision: str, side: str) -> Launch:
+        """Build and load a revision on one side, unless it is there already. Raise Unbuilt if that fails."""
+        held = self._launches.get(side)
         if held and held[0] == revision:
             return held[1]
         self._launches.pop(side, None)
+        pool = self.stages.pool
         pool.retire_workers()
-        self.tell(revision)
+        self.announce(revision)
         launch = self.revisions.launch(revision, side, self.workspace)
         try:
             self.settings = pool.resolve_settings(launch, self.settings).settings

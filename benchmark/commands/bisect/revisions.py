@@ -14,41 +14,48 @@ from benchmark.base.settings import Launch
 from benchmark.commands.shared.checkouts import Checkouts, Unbuilt
 from benchmark.process.processes import interpreter
 
-_MOST_FILES = 200
+_MOST_FILES = 200  # of a commit's changed files, that a result names
 
 
 class Revisions(ABC):
+    """The versions of the code from a good one to a bad one. Each is known by a name."""
+
     good: str
     bad: str
-    has_own_pythons = True
+    has_own_pythons = True  # each revision runs in an interpreter of its own
 
     @abstractmethod
     def between(self, goods: Collection[str], bad: str) -> list[str]:
-        """Those that could be bad before `bad`, the ones that halve the rest best first."""
+        """Return the revisions before `bad` that could be bad too. Those that best halve the rest come first."""
 
     @abstractmethod
-    def parent(self, revision: str) -> str: ...
+    def parent(self, revision: str) -> str:
+        """Return the revision just before this one."""
 
     @abstractmethod
     def launch(self, revision: str, side: str, workspace: Path) -> Launch:
-        """Makes it ready, in the place of what that side held before. Raises Unbuilt."""
+        """Make a revision ready to run, in the place of what that side held before. Raise Unbuilt if that fails."""
 
     @abstractmethod
     def in_order(self, revisions: Collection[str]) -> list[str]:
-        """The oldest first."""
+        """Return the revisions with the oldest first."""
 
     def baseline_of(self, revision: str) -> str:
-        """Return the good revision that this one is set against."""
+        """Return the good revision that this one is compared with."""
         return self.good
 
     def subject(self, revision: str) -> str | None:
+        """Return the first line of a commit's message."""
         return None
 
     def changed_files(self, revision: str) -> list[str]:
+        """Return the files in which a commit differs from its parent."""
         return []
 
 
 class Environments(Revisions):
+    """Python environments, in the order in which the user gave them."""
+
     def __init__(self, pythons: Sequence[str], common: Launch) -> None:
         launches = [replace(common, python=interpreter(python)) for python in pythons]
         self._launches = dict(zip(map(runnable_path, pythons), launches, strict=True))
@@ -72,12 +79,16 @@ class Environments(Revisions):
 
 
 class Commits(Revisions):
+    """The commits of a git range. Each is checked out and built in a folder apart from the user's checkout."""
+
     def __init__(self, good: str, bad: str, common: Launch, build: str | None, python: str | None) -> None:
         self._checkouts = Checkouts(common, build, "--good and --bad need")
-        self._python, self.has_own_pythons, self.root = python, python is not None, self._checkouts.root
+        self._python = python
+        self.has_own_pythons = python is not None
+        self.root = self._checkouts.root
         self.good, self.bad = self._checkouts.commit_of("--good", good), self._checkouts.commit_of("--bad", bad)
         if self.good == self.bad:
-            raise UsageError("--good and --bad are the same commit")
+            raise UsageError("--good and --bad are the same commit; give an earlier one as --good")
         if git.output(self.root, "rev-list", "-1", self.good, f"^{self.bad}"):
             fix = "swap them, or name their merge base as --good"
             raise UsageError(f"--good {good} is no ancestor of --bad {bad}; {fix}")
@@ -85,14 +96,15 @@ class Commits(Revisions):
             raise UsageError("with --good and --bad, --python names an environment that --build makes, such as .venv")
 
     def baseline_of(self, revision: str) -> str:
-        """A branch that forked before the good end may lack its speed-ups, so it is set against its own start."""
+        """Return the merge base with the good end. A branch that forked before that end may lack its speed-ups."""
         try:
             return git.output(self.root, "merge-base", self.good, revision)
         except UsageError:  # they share no history
             return self.good
 
     def between(self, goods: Collection[str], bad: str) -> list[str]:
-        lines = git.output(self.root, "rev-list", "--bisect-all", bad, *(f"^{one}" for one in goods), "--").splitlines()
+        excluded = [f"^{good}" for good in goods]
+        lines = git.output(self.root, "rev-list", "--bisect-all", bad, *excluded, "--").splitlines()
         return [commit for line in lines if (commit := line.split()[0]) != bad]
 
     def parent(self, revision: str) -> str:
@@ -100,7 +112,8 @@ class Commits(Revisions):
 
     def in_order(self, revisions: Collection[str]) -> list[str]:
         commits = git.output(self.root, "rev-list", "--topo-order", "--reverse", self.bad, f"^{self.good}", "--")
-        return [*filter(set(revisions).__contains__, commits.split())]
+        wanted = set(revisions)
+        return [commit for commit in commits.split() if commit in wanted]
 
     def subject(self, revision: str) -> str:
         return one_line(git.output(self.root, "log", "-1", "--no-show-signature", "--format=%s", revision, "--"), 200)

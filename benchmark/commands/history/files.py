@@ -1,4 +1,4 @@
-"""What the names and the remains of files tell about their place in a history."""
+"""Places a file in a history by its name, or by what is left of it if it is broken."""
 
 from __future__ import annotations
 
@@ -31,7 +31,10 @@ class BrokenFile(NamedTuple):
 
     @classmethod
     def of(cls, path: Path, name: str) -> Self | None:
-        """Return None for sound JSON of another kind, such as a configuration or an earlier history."""
+        """Describe a file that could not be read as a run.
+
+        Return None for sound JSON of another kind, such as a configuration or an earlier history.
+        """
         try:
             content = path.read_bytes()
         except OSError:
@@ -46,9 +49,12 @@ class BrokenFile(NamedTuple):
         return cls(name, seconds_of(date[1].decode(errors="replace")) if date else None)
 
     def is_older_than(self, latest_name: str, latest_created: float | None, names: Sequence[str]) -> bool:
-        """Return whether its date shows that, or its name in a series of `names` that follow the order of time."""
+        """Return whether the file is known to be older than the latest run.
+
+        Its date can show that, or else its name, if the `names` like it are in the order of time.
+        """
         if self.created and latest_created:
             return self.created < latest_created
-        is_in_series = len(set(map(name_pattern, [self.name, latest_name]))) == 1
+        is_in_series = name_pattern(self.name) == name_pattern(latest_name)
         keys = [in_natural_order(name) for name in names if name_pattern(name) == name_pattern(self.name)]
         return is_in_series and keys == sorted(keys) and in_natural_order(self.name) < in_natural_order(latest_name)

@@ -49,6 +49,10 @@ class Track(NamedTuple):
     metric: str
     conditions: Hashable  # what its values cannot be compared across: the machine, the timer, the counter
 
+    @property
+    def case(self) -> str:
+        return self.key[0]
+
 
 @dataclass(eq=False)
 class SavedRun:

@@ -1,1 +1,1 @@
-"""`opperf list`."""
+"""`opperf list`: what the catalogue holds, and what it lacks."""
