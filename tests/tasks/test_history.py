@@ -1,12 +1,15 @@
 import csv
+import itertools
 import json
 import random
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import benchmark
+from benchmark.commands.history.steps import change_points
 from benchmark.results.public import Results
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -238,3 +241,14 @@ def test_runs_that_are_named_by_commits_lead_to_bisect():
     assert (
         benchmark.history(runs).rows[0]["command"] == "opperf bisect 'op0()' --load a.py --good abcdef2 --bad abcdef3"
     )
+
+
+def test_change_points_are_the_cheapest_of_all_cuts():
+    def cost(signal, cuts):
+        return sum(((part - part.mean()) ** 2).sum() for part in np.split(signal, cuts)) + 6 * len(cuts)
+
+    draw = np.random.default_rng(0)
+    for length in range(2, 10):
+        signal = 1e6 + draw.normal(0, 3, length)
+        every = [list(cuts) for count in range(length) for cuts in itertools.combinations(range(1, length), count)]
+        assert change_points(signal, 6) == min(every, key=lambda cuts: cost(signal, cuts))

@@ -1,3 +1,5 @@
+"""The options of `opperf bisect`, the folder in which it works, and the outcome of its search."""
+
 from __future__ import annotations
 
 import contextlib
@@ -37,7 +39,8 @@ from benchmark.results.rows.common import Environment
 from benchmark.results.rows.comparison import ComparisonRow
 from benchmark.results.rows.records import from_json
 
-_MOST_OF_IT = 0.75  # of the change between the ends; a commit with less has company
+_MOST_OF_IT = 0.75  # of the change between the ends; if a commit has less, a note says that others share in it
+# An interrupted search goes on even if these options have changed. The ends count by their commits, not their names.
 _NOT_OF_THE_SEARCH = ("output", "output_format", "force", "resume", "timeout", "compile_timeout", "good", "bad")
 
 
@@ -53,19 +56,23 @@ class Bisect(CompileOptions, TestOptions):
     heading = "what to measure"
     usual_threshold = THRESHOLD
 
-    good: str | None = option(None, "a revision from before the change", "REV", lambda _, name: str(name))
-    bad: str | None = option(None, "one from after it; default: HEAD", "REV", lambda _, name: str(name))
-    build: str | None = option(None, "a shell command to run in each revision first", "COMMAND")
+    good: str | None = option(None, "A git revision from before the change.", "REV", lambda _, name: str(name))
+    bad: str | None = option(
+        None, "A git revision from after the change (default: HEAD).", "REV", lambda _, name: str(name)
+    )
+    build: str | None = option(
+        None, "Run this shell command in each revision's checkout before measuring it.", "COMMAND"
+    )
     python: tuple[str, ...] = option(
         (),
-        "environments to search, from good to bad; with --good, the one that --build makes",
+        "A Python environment to search; repeat it, from good to bad. With --good, the environment that --build makes.",
         "VENV",
         texts,
         repeatable=True,
     )
     threshold: float | None = metric_threshold_option(THRESHOLD)
-    check: bool = check_option("search by time even if the ends' outputs differ")
-    resume: bool = option(False, "replace the files of -o that an interrupted search has left")
+    check: bool = check_option("Search by time even if the outputs of the good and the bad end differ.")
+    resume: bool = option(False, "Go on with an interrupted search, and replace the -o files that it has left.")
 
     def __post_init__(self) -> None:
         if self.metric == INSTRUCTIONS.name:
@@ -79,6 +86,7 @@ class Bisect(CompileOptions, TestOptions):
         self._search: Bisection | None = None
 
     def _read_revisions(self) -> Revisions:
+        """Return what the options ask to search: commits or environments."""
         if self.good is None and (self.bad or self.build):
             raise UsageError("--bad and --build need --good, a revision from before the change")
         if self.good is None:
@@ -93,10 +101,10 @@ class Bisect(CompileOptions, TestOptions):
 
     @contextlib.contextmanager
     def _workspace(self) -> Iterator[Path]:
-        """The same search finds it again, for as long as it has not come to an end."""
+        """Hold the search's folder in the cache. It stays after an interruption, for the same search to find."""
         search = [(name, getattr(self, name)) for name in self.options if name not in _NOT_OF_THE_SEARCH]
         code = [
-            Path(one).read_bytes() for one in (*self.load, *self.cases) if is_code_file(one) and os.path.isfile(one)
+            Path(name).read_bytes() for name in (*self.load, *self.cases) if is_code_file(name) and os.path.isfile(name)
         ]
         identity = search, code, self.asked, self._revisions.good, self._revisions.bad, os.getcwd()
         folder = cache_folder() / "bisect" / hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
@@ -125,9 +133,14 @@ class Bisect(CompileOptions, TestOptions):
         try:
             with self._workspace() as workspace, Pool(self.user_objects(), self.warn) as pool:
                 stages = Stages(pool, self.plan(self.plan_for_cases(SCREENING)), self.least_change, self.judged_metric)
-                find = partial(self.find, pool)
                 bench = RevisionBench(
-                    stages, revisions, workspace, self.asked[0], find, self.check and not self.pytest, self._tell
+                    stages,
+                    revisions,
+                    workspace,
+                    settings=self.asked[0],
+                    find_cases=partial(self.find, pool),
+                    checks_outputs=self.check and not self.pytest,
+                    announce=self._announce,
                 )
                 if bench.done and self.progress:
                     tell(f"resuming after {plural(bench.done, 'measurement')}; --force starts again")
@@ -140,17 +153,21 @@ class Bisect(CompileOptions, TestOptions):
             result.reason = f"the search was interrupted; repeat the command{' with --resume' if self.output else ''}"
         if search := self._search:
             for row in search.rows.values():
-                row.case, row.subject = search.ends.case, revisions.subject(row.commit)
+                row.case = search.ends.case
+                row.subject = revisions.subject(row.commit)
             result.rows = list(search.rows.values())
             result.ends = search.ends
             result.candidates = [] if result.commit else revisions.in_order(search.candidates)
             result.always_write("candidates")
-        result.environments = {name: from_json(one, Environment) for name, one in bench.environments.items() if name}
+        result.environments = {
+            name: from_json(environment, Environment) for name, environment in bench.environments.items() if name
+        }
         return result
 
-    def _tell(self, revision: str) -> None:
-        left = f"{plural(len(self._search.candidates), 'candidate')} left; " if self._search else ""
+    def _announce(self, revision: str) -> None:
+        """Say which revision is tried next, and how many candidates are left."""
         if self.progress:
+            left = f"{plural(len(self._search.candidates), 'candidate')} left; " if self._search else ""
             tell(f"{left}trying {short(revision)}")
 
     def _add_outcome(self, result: BisectResult, bench: RevisionBench) -> None:
@@ -160,17 +177,18 @@ class Bisect(CompileOptions, TestOptions):
             raise UsageError(f"the bad end cannot be measured: {ends}")
         if ends.verdict not in GOALS:
             result.ends = ends
-            result.reason = self._why_not(ends)
+            result.reason = self._why_no_search(ends)
             return
         bench.keep_to(ends)
         self._search = search = Bisection(revisions, bench.measure, ends, self.least_change)
-        commit, confirmation = search.run(), search.confirmation
+        commit = search.run()
+        confirmation = search.confirmation
         if len(search.candidates) > 1:
-            result.reason = "revisions that cannot be measured hide which one it is"
+            result.reason = "some of the revisions that are left cannot be built or measured"
         elif not isinstance(confirmation, ComparisonRow):
-            result.reason = f"{short(search.candidates[0])} cannot be set against its parent: {confirmation}"
+            result.reason = f"{short(search.candidates[0])} cannot be compared with its parent: {confirmation}"
         elif commit is None:
-            result.reason = "no one revision differs enough from its parent, so the change came in small steps"
+            result.reason = "no single revision differs enough from its parent, so the change came in small steps"
         else:
             both = [[bench.environments[side.environment]] for side in confirmation.sides]
             result.subject = revisions.subject(commit)
@@ -182,24 +200,32 @@ class Bisect(CompileOptions, TestOptions):
             result.commit = commit
             result.always_write("subject", "parent", "changed_files", "differences", "notes")
 
-    def _why_not(self, ends: ComparisonRow) -> str:
+    def _why_no_search(self, ends: ComparisonRow) -> str:
+        """Return why the comparison of the two ends leaves nothing to search for."""
         if not ends.ratio and ends.reason:
             return f"the ends cannot be compared: {ends.reason}"
         if ends.verdict == Verdict.UNSURE:
             return "the ends differ too little for this machine's noise; try --metric instructions"
-        is_git = ends.verdict == Verdict.SAME and not self._revisions.has_own_pythons
-        hint = ". Only committed code changes with the revision, and no copy of it that is installed without -e"
-        return f"the bad end is not slower{hint if is_git else ''}"
+        if ends.verdict == Verdict.SAME and not self._revisions.has_own_pythons:
+            return (
+                "the bad end is not slower. Only committed code changes with the revision;"
+                " a copy that pip has installed without -e does not"
+            )
+        return "the bad end is not slower"
 
     def has_failed(self, result: BisectResult) -> bool:
         return result.commit is None
 
 
 def _notes(ends: ComparisonRow, confirmation: ComparisonRow) -> Iterator[str]:
+    """Yield what to know about the commit that was found: what was searched for, and whether it is the whole cause."""
     if ends.verdict == Verdict.MISMATCH:
-        yield "The ends' outputs differ, so that was searched for. --no-check searches by time."
+        yield "The outputs of the two ends differ, so the search was for that. To search by time, pass --no-check."
     if not (ends.ratio and confirmation.ratio and confirmation.interval):
         return
     if math.log(confirmation.interval[1]) < _MOST_OF_IT * math.log(ends.ratio):
         share = math.log(confirmation.ratio) / math.log(ends.ratio)
-        yield f"It accounts for {share:.0%} of the change. For the rest, search up to its parent, and from it on."
+        yield (
+            f"This revision accounts for {share:.0%} of the change. To find the rest, search again"
+            " with its parent as the bad end, and with it as the good end."
+        )

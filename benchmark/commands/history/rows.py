@@ -1,4 +1,4 @@
-"""What the rows of a history have in common."""
+"""Makes the rows of a history, and adds what explains a step."""
 
 from __future__ import annotations
 
@@ -18,14 +18,20 @@ _COMMIT = re.compile(r"[0-9a-f]{7,64}( \(\d+\))?")  # a label, numbered if it ha
 
 
 def step_row(saved: SavedRuns, track: Track, last: int, first: int, change: LogRatio | None) -> StepRow:
-    """Between the runs `last` and `first`. Without a change, it is a failure."""
+    """Return the row for a track's step between the `last` unchanged run and the `first` changed one.
+
+    Without a change, the row is of a failure.
+    """
+    verdict = Verdict.FAILED
+    if change is not None:
+        verdict = Verdict.SLOWER if change.centre > 0 else Verdict.FASTER
     known = saved.rows[track.key]
     return StepRow(
         **known.values("case", "op", "category"),
-        command=_command(known.command, saved.runs[last].label, saved.runs[first].label),
+        command=_next_command(known.command, saved.runs[last].label, saved.runs[first].label),
         direction=track.direction,
         metric=track.metric,
-        verdict=Verdict.FAILED if change is None else Verdict.SLOWER if change.centre > 0 else Verdict.FASTER,
+        verdict=verdict,
         ratio=tidy(change.ratio) if change else None,
         interval=tidy_interval(change.interval()) if change else None,
         b=ComparedSide(case=known.case, **known.settings),
@@ -35,8 +41,8 @@ def step_row(saved: SavedRuns, track: Track, last: int, first: int, change: LogR
     )
 
 
-def _command(of_run: str | None, good: str, bad: str) -> str | None:
-    """Where the runs are named by their commits, the search between them."""
+def _next_command(of_run: str | None, good: str, bad: str) -> str | None:
+    """Return the `bisect` command for two runs whose labels are commits, or else the command of the run."""
     if not (of_run and of_run.startswith("opperf run ") and all(map(_COMMIT.fullmatch, (good, bad)))):
         return of_run
     flags = re.sub(r" (-w|-r|-p|--warmup|--runs|--profiler) \w+", "", of_run.removeprefix("opperf run "))
@@ -44,21 +50,27 @@ def _command(of_run: str | None, good: str, bad: str) -> str | None:
 
 
 def row_of_all(saved: SavedRuns, any_track: Track, last: int, first: int, change: float | None) -> StepRow:
+    """Return the row for something that has happened to all cases at once."""
     row = step_row(saved, any_track, last, first, None if change is None else LogRatio(change))
-    row.case, row.direction, row.op, row.category, row.command, row.b = ALL_CASES, "both", None, None, None, None
+    row.case = ALL_CASES
+    row.direction = "both"
+    row.op = row.category = row.command = row.b = None
     return row
 
 
 def what_differs(saved: SavedRuns, before: Point, after: Point) -> list[str]:
-    ours, theirs = ([as_json(saved.environments.get(one.environment or "", {}))] for one in (before, after))
-    return differences.between_machines(ours, theirs)
+    """Return a line for each difference between the environments of two points."""
+    earlier, later = ([as_json(saved.environments.get(point.environment or "", {}))] for point in (before, after))
+    return differences.between_machines(earlier, later)
 
 
 def blame_machine(row: StepRow, reference_change: float | None, least_change: float) -> bool:
-    """Gives it that verdict, if the reference workload's change explains its own."""
+    """Give a row the verdict `machine` if the reference workload's change explains its own. Return whether it does."""
     change = math.log(row.ratio or 1)
-    felt = math.copysign(1, change) * (reference_change or 0)
-    if is_machines := felt > REFERENCE_DRIFT and abs(change) - MOST_SLOWDOWN_FELT * felt < least_change:
+    same_way = math.copysign(1, change) * (reference_change or 0)  # how far the reference moved in the row's direction
+    is_explained = same_way > REFERENCE_DRIFT and abs(change) - MOST_SLOWDOWN_FELT * same_way < least_change
+    if is_explained:
         moved = f"the reference workload moved too, by {math.expm1(reference_change or 0):+.0%}"
-        row.verdict, row.reason = Verdict.MACHINE, "; ".join(filter(None, [row.reason, moved]))
-    return is_machines
+        row.verdict = Verdict.MACHINE
+        row.reason = f"{row.reason}; {moved}" if row.reason else moved
+    return is_explained

@@ -1,4 +1,7 @@
-"""Saved runs in their order, with each pass's value. A file's rows are dropped once it has been read."""
+"""Reads saved runs, puts them in the order of time, and keeps one point for each pass of each.
+
+A file's rows are dropped once it has been read, since a history can span hundreds of files.
+"""
 
 from __future__ import annotations
 
@@ -26,8 +29,9 @@ from benchmark.results.rows.common import KEY_SETTINGS, Environment
 from benchmark.results.rows.run import Pass, RunResult, RunRow
 from benchmark.results.views.common import varying_settings
 
+# The fields of a pass that can explain its step.
 _UNDERNEATH = ("dispatched", "allocations", "peak_bytes", "instructions", "instructions_by_function")
-_UNTRUSTED = {Flag.THROTTLED, Flag.SHARED_GPU}
+_UNTRUSTED = {Flag.THROTTLED, Flag.SHARED_GPU}  # a time with one of these flags is left out
 
 
 class Point(NamedTuple):
@@ -35,14 +39,14 @@ class Point(NamedTuple):
 
     value: float | None  # None: it failed, or cannot be trusted
     typical: float | None  # `wall_us`, where the value is a best time
-    reference_us: float | None
+    reference_us: float | None  # the reference workload's time beside it
     environment: str | None
-    underneath: Pass
+    underneath: Pass  # only its operators, memory and instructions
     failure: str | None = None
 
 
 class Track(NamedTuple):
-    """What one series is of."""
+    """What identifies a series: one metric of one pass of one case, under equal settings and conditions."""
 
     key: tuple[Any, ...]  # of its rows
     direction: str
@@ -56,6 +60,8 @@ class Track(NamedTuple):
 
 @dataclass(eq=False)
 class SavedRun:
+    """One run of a history. A merged file holds several, and shards in several files make one."""
+
     label: str
     created: str | None
     file: str
@@ -69,7 +75,9 @@ class SavedRun:
 
 @dataclass
 class SavedRuns:
-    metric: str | None
+    """All the runs of a history, the earliest first, with notes on what was wrong with their files."""
+
+    metric: str | None  # None: whichever times a pass has
     directions: Sequence[str]
     runs: list[SavedRun] = field(default_factory=list)
     rows: dict[tuple[Any, ...], RunRow] = field(default_factory=dict)  # one of each key, without its passes
@@ -79,7 +87,7 @@ class SavedRuns:
     _known: dict[Track, tuple[Track, Pass]] = field(default_factory=dict)  # equal ones are kept once
 
     def read(self, sources: Sequence[StrPath | Results], optional: Collection[StrPath] = ()) -> None:
-        """An `optional` file that is no run is left out."""
+        """Read the runs and put them in order. An `optional` file that is no run is left out with a note."""
         for place, source in enumerate(sources, 1):
             name = f"run {place}" if isinstance(source, Results) else public_path(str(source))
             try:
@@ -91,25 +99,32 @@ class SavedRuns:
             except UsageError as error:
                 if isinstance(source, Results) or source not in optional:
                     raise
-                self.notes.append(f"Warning: left out, since {public_text(str(error))}.")
-                self.broken += filter(None, [BrokenFile.of(Path(source), name)])
+                self.notes.append(f"Warning: a file was left out, since {public_text(str(error))}.")
+                if broken := BrokenFile.of(Path(source), name):
+                    self.broken.append(broken)
         self._drop_copies()
         self._join_shards()
         if len(self.runs) < 2:
             raise UsageError("a history takes at least two runs, and about ten to find a step in times")
-        if all(moments := [seconds_of(run.created) for run in self.runs]):
-            self.runs = [self.runs[place] for _, place in sorted((one, n) for n, one in enumerate(moments))]
-        elif (files := [run.file for run in self.runs]) == sorted(files):  # as a shell lists them, with 10 before 2
+        self._sort()
+        seen = Counter[str]()
+        for run in self.runs:  # a label that has come before gets a number
+            seen[run.label] += 1
+            if seen[run.label] > 1:
+                run.label += f" ({seen[run.label]})"
+
+    def _sort(self) -> None:
+        """Put the runs in the order of their dates. If one has none, go by their names or by the order given."""
+        files = [run.file for run in self.runs]
+        if all(seconds_of(run.created) for run in self.runs):
+            self.runs.sort(key=lambda run: seconds_of(run.created) or 0)
+        elif files == sorted(files):  # as a shell lists them, with 10 before 2
             self.runs.sort(key=lambda run: in_natural_order(run.file))
             self.notes.append(
                 "Some files do not say when they were measured, so the runs are in the order of their names."
             )
         else:
             self.notes.append("Some files do not say when they were measured, so the runs are in the order given.")
-        counts, seen = Counter(run.label for run in self.runs), Counter[str]()
-        for run in (run for run in self.runs if counts[run.label] > 1):
-            seen[run.label] += 1
-            run.label += f" ({seen[run.label]})" if seen[run.label] > 1 else ""
 
     def troubles_of_latest(self) -> Iterator[str]:
         """Yield what is wrong with the latest run, or with a file that may hold a later one."""
@@ -140,6 +155,7 @@ class SavedRuns:
                 equals.append(run)
 
     def _add(self, result: RunResult, name: str) -> None:
+        """Add the runs that one file holds."""
         self.environments |= result.environments
         self.notes += [f"Warning: {name}: {warning}" for warning in result.warnings]
         parts: dict[tuple[str | None, str | None], list[RunRow]] = {}
@@ -148,10 +164,14 @@ class SavedRuns:
         for (label, created), rows in parts.items():
             is_foreign = result.source is not None and len(parts) == 1
             run = SavedRun(label or (None if is_foreign else created) or Path(name).name, created, name)
-            run.is_whole, run.shards, varying = result.complete, result.shards, varying_settings(rows)
-            run.has_lost_events, run.cases = bool(result.warnings), {row.case for row in rows}
-            self.notes += [] if result.complete else [f"Warning: {name} is an unfinished run."]
-            shared = [one for one in KEY_SETTINGS if one not in varying]
+            run.is_whole = result.complete
+            run.shards = result.shards
+            run.has_lost_events = bool(result.warnings)
+            run.cases = {row.case for row in rows}
+            if not result.complete:
+                self.notes.append(f"Warning: {name} is an unfinished run.")
+            varying = varying_settings(rows)
+            shared = [setting for setting in KEY_SETTINGS if setting not in varying]
             run.about = rows[0].values(*shared) | {"timer": _timer_of(result, rows[0])}
             for row in rows:
                 self.rows[self._key_of(row)] = replace(row, forward=None, backward=None)
@@ -159,53 +179,44 @@ class SavedRuns:
             self.runs.append(run)
 
     def _points(self, result: RunResult, row: RunRow) -> Iterator[tuple[Track, Point]]:
-        for direction, metric in ((name, one) for name in self.directions for one in self._metrics_of(row, name)):
-            one = row.of(direction)
-            value = one.time_us if metric is WALL else one.value(metric.field)
-            has_failed = row.status in FAILURES and row.failed_pass in (None, direction)
-            is_spoilt = not (metric.is_counted or _UNTRUSTED.isdisjoint(row.flags))
-            if not (has_failed or value or ((is_spoilt or row.is_withheld) and getattr(row, direction))):
-                continue
-            # Callgrind shows a program one made-up CPU, and memory is the same on any.
-            is_portable = metric.is_counted and (metric is not INSTRUCTIONS or one.counter == "callgrind")
-            machine = None if is_portable else result.environment_of(row).hardware
-            track = Track(
-                self._key_of(row),
-                direction,
-                metric.name,
-                (machine, result.timer, one.counter if metric is INSTRUCTIONS else None),
-            )
-            underneath = Pass(**one.values(*_UNDERNEATH))
-            track, earlier = self._known.get(track, (track, None))
-            self._known[track] = track, (underneath := earlier if earlier == underneath else underneath)
-            if has_failed:
-                failure = f"{Status(row.status)}: {row.reason}" if row.reason else row.status
-                yield track, Point(None, None, None, row.environment, underneath, failure)
-            elif not value or is_spoilt:
-                yield track, Point(None, None, None, row.environment, underneath)
-            else:
-                typical = one.wall_us if metric is WALL and one.best_us else None
-                reference_us = (
-                    None if metric.is_counted or row.value("device") not in (None, "cpu") else _reference(one)
-                )
-                yield track, Point(value, typical, reference_us, row.environment, underneath)
+        """Yield a row's point for each pass and metric in which it has a value, has failed, or was disturbed."""
+        for direction in self.directions:
+            for metric in self._metrics_of(row, direction):
+                if point := _point_of(row, direction, metric):
+                    track = self._track_of(result, row, direction, metric)
+                    track, earlier = self._known.get(track, (track, None))
+                    if earlier is not None and earlier == point.underneath:
+                        point = point._replace(underneath=earlier)
+                    self._known[track] = track, point.underneath
+                    yield track, point
+
+    def _track_of(self, result: RunResult, row: RunRow, direction: str, metric: Metric) -> Track:
+        """Return the series to which one metric of a row's pass belongs."""
+        counter = row.of(direction).counter if metric is INSTRUCTIONS else None
+        # Callgrind shows a program one made-up CPU, and memory is the same on any.
+        is_portable = metric.is_counted and (metric is not INSTRUCTIONS or counter == "callgrind")
+        machine = None if is_portable else result.environment_of(row).hardware
+        return Track(self._key_of(row), direction, metric.name, (machine, result.timer, counter))
 
     def _key_of(self, row: RunRow) -> tuple[Any, ...]:
-        """Instructions are counted on one set of inputs and outside the allocator, so neither setting matters."""
+        """Return a row's case and settings.
+
+        Instructions are counted on one set of inputs and outside the allocator, so for them neither setting matters.
+        """
         ignored: dict[str, Any] = {"allocator": None, "inputs": None}
         return replace(row, **ignored).key if self.metric == INSTRUCTIONS.name else row.key
 
     def _metrics_of(self, row: RunRow, direction: str) -> list[Metric]:
-        """On an accelerator, the kernels' time and the elapsed time each make a series."""
-        one = row.of(direction)
+        """Return the metrics to follow in a pass. On an accelerator, both its kernels' and its elapsed time count."""
         if self.metric:
             return [METRICS[self.metric]]
-        if one.op_us and not one.time_us:
+        measured = row.of(direction)
+        if measured.op_us and not measured.time_us:
             return [OP]
-        return [OP, WALL] if one.op_us and row.value("device") not in (None, "cpu") else [WALL]
+        return [OP, WALL] if measured.op_us and _is_on_accelerator(row) else [WALL]
 
     def _join_shards(self) -> None:
-        """Those that have one label are one run."""
+        """Make one run of the shards that share a label, unless they overlap."""
         whole: dict[Hashable, SavedRun] = {}
         parts: dict[SavedRun, set[tuple[int, int]]] = {}
         for run in self.runs:
@@ -222,17 +233,44 @@ class SavedRuns:
             run.is_whole &= all(len(shards) >= count for _, count in shards)
 
     def points_by_track(self) -> dict[Track, dict[int, Point]]:
-        """By the run's place. One that reaches back to before best times is of typical times throughout."""
-        found: dict[Track, dict[int, Point]] = {}
+        """Return each track's points, by the place of their run.
+
+        A track that reaches back to runs without best times is of typical times throughout.
+        """
+        tracks: dict[Track, dict[int, Point]] = {}
         for place, run in enumerate(self.runs):
             for track, point in run.points.items():
-                found.setdefault(track, {})[place] = point
-        for points in found.values():
+                tracks.setdefault(track, {})[place] = point
+        for points in tracks.values():
             if any(point.value and not point.typical for point in points.values()):
-                points |= {
-                    n: one._replace(value=one.typical, reference_us=None) for n, one in points.items() if one.typical
-                }
-        return found
+                for place, point in points.items():
+                    if point.typical:
+                        points[place] = point._replace(value=point.typical, reference_us=None)
+        return tracks
+
+
+def _point_of(row: RunRow, direction: str, metric: Metric) -> Point | None:
+    """Return one metric of a row's pass as a point, or None if the row says nothing of it."""
+    measured = row.of(direction)
+    value = measured.time_us if metric is WALL else measured.value(metric.field)
+    has_failed = row.status in FAILURES and row.failed_pass in (None, direction)
+    is_disturbed = not metric.is_counted and not _UNTRUSTED.isdisjoint(row.flags)
+    was_measured_in_vain = (is_disturbed or row.is_withheld) and getattr(row, direction)
+    if not (has_failed or value or was_measured_in_vain):
+        return None
+    underneath = Pass(**measured.values(*_UNDERNEATH))
+    if has_failed:
+        failure = f"{Status(row.status)}: {row.reason}" if row.reason else row.status
+        return Point(None, None, None, row.environment, underneath, failure)
+    if not value or is_disturbed:
+        return Point(None, None, None, row.environment, underneath)
+    typical = measured.wall_us if metric is WALL and measured.best_us else None
+    reference_us = None if metric.is_counted or _is_on_accelerator(row) else _reference_us(measured)
+    return Point(value, typical, reference_us, row.environment, underneath)
+
+
+def _is_on_accelerator(row: RunRow) -> bool:
+    return row.value("device") not in (None, "cpu")
 
 
 def _timer_of(result: RunResult, row: RunRow) -> str:
@@ -242,7 +280,8 @@ def _timer_of(result: RunResult, row: RunRow) -> str:
     return result.timer
 
 
-def _reference(one: Pass) -> float | None:
-    return one.best_reference_us or (
-        statistics.median(piece.reference_us for piece in one.slices) if one.slices else None
-    )
+def _reference_us(measured: Pass) -> float | None:
+    """Return the reference workload's time beside a pass: that at its best time, or else the median."""
+    if measured.best_reference_us:
+        return measured.best_reference_us
+    return statistics.median(piece.reference_us for piece in measured.slices) if measured.slices else None

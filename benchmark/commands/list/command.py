@@ -1,4 +1,9 @@
+"""The options of `opperf list`, and the rows that it makes of the catalogue."""
+
 from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
 
 from benchmark.base.errors import UsageError
 from benchmark.base.options import choice, option
@@ -21,12 +26,14 @@ class List(CatalogueOptions):
 
     level: str | None = option(
         None,
-        "default: operators; with --op, cases",
+        "What to list (default: operators, or cases if --op is given).",
         "|".join(_LEVELS),
         lambda _, level: choice("thing to list", level, _LEVELS),
         positional="?",
     )
-    uncovered: bool = option(False, "name the installed torch's operators that have no rule")
+    uncovered: bool = option(
+        False, "List the installed torch's operators that the catalogue lacks. It needs the opinfo extra."
+    )
 
     def __post_init__(self) -> None:
         if self.uncovered and (self.level or self.selection != Selection()):
@@ -39,14 +46,27 @@ class List(CatalogueOptions):
                 rows = [ListRow(op=gap["op"], status=gap["status"], reason=gap["reason"]) for gap in gaps]
                 return ListResult(rows=rows, coverage=counts, notes=[_COVERAGE.format_map(counts)])
             rules = pool.query(self.launch, ListRules(self.selection))
-        categories = {rule["category"]: [r for r in rules if r["category"] == rule["category"]] for rule in rules}
-        cases = [ListRow(case=case, op=r["op"], category=r["category"]) for r in rules for case in r["cases"]]
-        by_category = [
-            ListRow(category=name, operators=len(members), cases=sum(len(rule["cases"]) for rule in members))
-            for name, members in categories.items()
+        cases = [
+            ListRow(case=case, op=rule["op"], category=rule["category"]) for rule in rules for case in rule["cases"]
         ]
+        level = self.level or ("cases" if self.op else "operators")
+        if level == "cases":
+            rows = cases
+        elif level == "categories":
+            rows = _category_rows(rules)
+        else:
+            rows = [ListRow(**rule) for rule in rules]
         preset = self.selection.preset
         note = f"{plural(len(rules), 'operator')}, with {plural(len(cases), 'case')} in the {preset} preset."
-        level = self.level or ("cases" if self.op else "operators")
-        rows = {"operators": [ListRow(**rule) for rule in rules], "categories": by_category, "cases": cases}[level]
         return ListResult(rows=rows, notes=[note])
+
+
+def _category_rows(rules: Sequence[dict[str, Any]]) -> list[ListRow]:
+    """Return a row for each category of these rules, with its numbers of operators and cases."""
+    categories: dict[str, list[dict[str, Any]]] = {}
+    for rule in rules:
+        categories.setdefault(rule["category"], []).append(rule)
+    return [
+        ListRow(category=name, operators=len(members), cases=sum(len(rule["cases"]) for rule in members))
+        for name, members in categories.items()
+    ]
