@@ -29,6 +29,14 @@ def opperf(capsys, tmp_path, monkeypatch):
     return run
 
 
+@pytest.fixture
+def terminal(monkeypatch):
+    """Has text laid out for a terminal of 120 columns, where it would otherwise be left unwrapped."""
+    from benchmark.results import text
+
+    monkeypatch.setattr(text, "screen_width", lambda: 120)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _remember_speeds_apart(tmp_path_factory):
     """The speeds that tests see beside each other say nothing of the machine, so each test remembers its own."""

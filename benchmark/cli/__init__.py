@@ -13,7 +13,7 @@ from benchmark.cli.parser import DefaultParser, Parser
 from benchmark.commands import COMMANDS
 from benchmark.commands.shared.command import Command, Interrupted
 from benchmark.commands.shared.destination import Unsaved
-from benchmark.results.exports import format_of, render
+from benchmark.results.exports import format_of, render_for_screen
 from benchmark.results.result import Result
 
 _INTERRUPTED = 130  # the exit status that a shell gives a program ended by Ctrl-C
@@ -80,7 +80,7 @@ def _perform(parser: Parser, words: list[str]) -> int:
     try:
         result = command.perform()
     except Unsaved as unsaved:
-        _print(render(unsaved.typed_result, name))
+        _print(render_for_screen(unsaved.typed_result, name))
         raise
     except Interrupted as interrupted:
         _show(command, interrupted.typed_result, name)

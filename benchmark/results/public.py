@@ -57,7 +57,7 @@ class Results:
             exports.write(self._to_result(), path, name)
 
     def __repr__(self) -> str:
-        return exports.render(self._to_result(), "text").rstrip()
+        return exports.render_for_screen(self._to_result(), "text").rstrip()
 
     def _repr_html_(self) -> str:
         return text.as_notebook_html(views.document(self._to_result()))

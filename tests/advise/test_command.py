@@ -129,13 +129,16 @@ def test_a_file_that_is_no_trace_gets_its_hint(opperf, tmp_path, name, hint):
     assert status == 2 and hint in err.lower()
 
 
-@pytest.mark.parametrize(("backward", "both", "is_warned"), [(30, 2.1, True), (3, 0.8, False)])
-def test_a_slower_backward_is_spelt_out(opperf, tmp_path, backward, both, is_warned):
+@pytest.mark.parametrize(
+    ("backward", "ratio", "both", "is_warned"),
+    [(30, 2.1, "2.1 times slower", True), (3, 0.8, "1.25 times faster", False)],
+)
+def test_a_slower_backward_is_spelt_out(opperf, tmp_path, backward, ratio, both, is_warned):
     row = {"case": "f(x)", "kind": "spelling", "suggestion": "g(x)", "original": "f(x)", "python": "g(x)", "ratio": 0.1}
-    row |= {"interval": [0.1, 0.2], "backward_ratio": backward, "backward_interval": [2, 40], "both_ratio": both}
+    row |= {"interval": [0.1, 0.2], "backward_ratio": backward, "backward_interval": [2, 40], "both_ratio": ratio}
     (tmp_path / "a.json").write_text(json.dumps({"format": 1, "kind": "advise", "environments": {}, "rows": [row]}))
     out = opperf("report", "a.json")[1]
-    assert f"both passes {both} times" in out and ("not for training" in out) == is_warned
+    assert f"both passes together are {both}" in out and ("not for training" in out) == is_warned
 
 
 def test_a_wrong_spelling_is_refused_at_once():

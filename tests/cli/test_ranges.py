@@ -50,7 +50,7 @@ def test_minimize_names_the_module_that_verify_names(opperf):
 
 def test_a_budget_that_allows_nothing_names_nothing_and_says_why(opperf):
     status, out, _ = opperf("minimize", "nets.net", *NETS, "--backend", "nets.slow_sin", "--budget", "0.01")
-    assert status == 1 and "0 lowerings" in out and "too short" in out and "No range could be measured" in out
+    assert status == 1 and "compiled 0 ranges" in out and "too short" in out and "No range could be measured" in out
 
 
 def test_a_model_that_cannot_be_exported_gets_one_line(opperf):

@@ -21,7 +21,7 @@ def trace(tmp_path, monkeypatch):
     return tmp_path / "trace.json"
 
 
-def test_the_table_has_calls_times_means_and_shares(capsys):
+def test_the_table_has_calls_times_means_and_shares(capsys, terminal):
     assert main(["parse", "trace.json"]) == 0
     out, err = capsys.readouterr()
     assert "relu 1 1.50 ms 4.00 µs 1 500 µs 0 100.0 100.0" in " ".join(out.split())

@@ -347,7 +347,7 @@ def test_a_budget_that_runs_out_leaves_a_run_to_resume(machine, tmp_path):
 # The screen
 
 
-def test_a_long_run_ends_with_one_screen(machine, opperf):
+def test_a_long_run_ends_with_one_screen(machine, opperf, terminal):
     machine.scripts |= {"op7": script(call_us=900), "op8": script(trouble="raise")}
     status, out, err = opperf(*(f"{op}()" for op in MANY), "-p", "python", "-o", "a.json")
     lines = out.splitlines()

@@ -28,5 +28,5 @@ def test_minimize_says_how_much_of_the_blocks_losses_is_unexplained_and_where():
     result = benchmark.load(SAVED)
     result.header["survey"] = as_json(blocks)
     text = " ".join(repr(result).split())
-    assert "lose 10.0 ms. Named ranges account for 40% of that, and 6.00 ms is unexplained" in text
+    assert "lose 10.0 ms. The ranges that were found account for 40% of that, and 6.00 ms is unexplained" in text
     assert "first 4.00 ms 500 µs 3.50 ms 16,25 rest 2 6.00 ms 3.50 ms 2.50 ms" in text

@@ -95,7 +95,7 @@ def test_folders_give_one_table_and_one_bad_file_costs_only_its_line(opperf, tmp
     (tmp_path / "run" / "3_broken.py").write_text("class ModelNew(")
     outputs = ["-o", "all.json", "-o", "all.html"]
     status, out, _ = opperf("verify", "level1", "run", "--only", "precision", *outputs)
-    assert status == 1 and "1 of 3 candidates pass" in out and "SIGABRT" in out and "SyntaxError" in out
+    assert status == 1 and "1 of 3 candidates passes" in out and "SIGABRT" in out and "SyntaxError" in out
     records = list(csv.DictReader(io.StringIO(opperf("report", "all.json", "-f", "csv")[1])))
     assert [row["verdict"] for row in records if row["check"] == "outputs"] == ["pass", "fail", "fail"]
 

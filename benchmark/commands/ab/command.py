@@ -49,7 +49,7 @@ from benchmark.models.cases import ModelCase
 from benchmark.process.messages import Sources
 from benchmark.process.pool import Pool
 from benchmark.results.rows.comparison import ComparisonResult, ComparisonRow
-from benchmark.results.views.run import spread_of
+from benchmark.results.views.common import spread_of
 
 
 class Ab(CompileOptions, CountOptions, VerdictOptions, TestOptions):

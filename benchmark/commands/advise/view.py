@@ -1,4 +1,4 @@
-"""What `advise` found: a table of gains, and each as Python to paste."""
+"""The view of `advise`: a table of the gains that were confirmed, and each as Python to paste."""
 
 from __future__ import annotations
 
@@ -8,92 +8,146 @@ from typing import Any
 
 from benchmark.base.errors import one_line
 from benchmark.base.settings import SETTINGS
-from benchmark.base.units import format_bytes, format_time, plural
+from benchmark.base.units import format_bytes, format_change, format_number, format_time, plural
+from benchmark.base.vocabulary import SuggestionKind
 from benchmark.commands.advise.format import AdviceResult, AdviceRow, Searched
-from benchmark.results.document import Column, Document, Listing, field_column, table
+from benchmark.results import charts
+from benchmark.results.document import Chart, Column, Document, Listing, field_column, number_column, table
 from benchmark.results.views import common
 
-_MOST_LISTED, _WIDEST = 10, 48
+_MOST_NAMED = 10  # cases without a gain
+_MOST_DOTS = 25
+_WIDEST_CELL = 48  # characters of the original code in the table
+_WIDEST_CASE = 240
+_WIDEST_COMMENT = 400
+_KINDS = {kind.value: kind for kind in SuggestionKind}
+_RATIO = common.ratio_column("the suggestion's time divided by the original's. 0.25 means 4 times faster")
 
 
 def document(result: AdviceResult) -> Document:
-    shown = Document("opperf advise", [_summary(result)])
-    machines = dict.fromkeys(map(common.machine, result.environments.values()))
-    shown.parts += filter(None, ["; ".join(filter(None, [*machines, common.shared_settings(result.rows)]))])
+    """Return the gains, with those that cost precision apart, and what was tried for the cases without one."""
     numbers = {id(row): number for number, row in enumerate(result.rows, 1)}
-    for lowers, title in ((False, None), (True, "With lower precision")):
-        if rows := [row for row in result.rows if row.lowers_precision == lowers]:
-            shown.parts.append(table(_columns(numbers), rows, title))
-            shown.parts.append(Listing([line for row in rows for line in _lines(numbers[id(row)], row)][1:]))
+    shown = Document("opperf advise", [_summary(result), *common.conditions_paragraphs(result, result.rows)])
+    shown.parts.append(_chart(result.rows, numbers))
+    for lowers_precision, title in ((False, None), (True, "With lower precision")):
+        rows = [row for row in result.rows if row.lowers_precision == lowers_precision]
+        shown.parts.append(table(_columns(numbers), rows, title, details=_DETAILS, copied=_code))
+        shown.parts += [Listing(_code(row), list(_comments(numbers[id(row)], row))) for row in rows]
     helped = {row.case for row in result.rows}
-    shown.parts += _nothing([one for one in result.searched if one.case not in helped])
+    shown.parts += _without_gain([searched for searched in result.searched if searched.case not in helped])
     return shown
 
 
 def _summary(result: AdviceResult) -> str:
+    """Count the gains and the cases."""
     cases = plural(len(result.searched), "case")
-    text = f"{plural(len(result.rows), 'confirmed gain')} in {cases}." if result.rows else f"Nothing found in {cases}."
-    if result.searched and not any(one.is_measured for one in result.searched):
+    if result.searched and not any(searched.is_measured for searched in result.searched):
         text = f"Could not run {cases}."
+    elif result.rows:
+        text = f"Found {plural(len(result.rows), 'faster way')} for {cases}. Each was checked, and timed on fresh data."
+    else:
+        text = f"Found no faster way for {cases}."
     if result.unreached:
-        text += f" The budget did not reach {result.unreached:,} more; raise it."
+        text += f" The budget did not reach {plural(result.unreached, 'more case')}; raise --budget."
     return text if result.complete else f"{text} The run was interrupted."
 
 
 def _columns(numbers: dict[int, int]) -> list[Column[AdviceRow]]:
+    """Return the columns of a table of gains. `numbers` has each row's number, by its id."""
+
+    def kinds(row: AdviceRow) -> list[SuggestionKind]:
+        return [_KINDS[kind] for kind in row.kind.split(", ") if kind in _KINDS]
+
     return [
         Column("#", lambda row: numbers[id(row)]),
-        field_column("kind"),
-        Column("instead of", lambda row: one_line(row.original, _WIDEST), "code"),
-        Column("calls", lambda row: row.count and f"{row.count:,}"),
-        Column("time", lambda row: row.a_us and format_time(row.a_us)),
-        Column("ratio", lambda row: f"{row.ratio:.3g}"),
-        Column("interval", lambda row: f"{row.interval[0]:.3g} to {row.interval[1]:.3g}", spare=2),
-        Column("saves", lambda row: row.saved_us and format_time(row.saved_us)),
-        Column("backward", lambda row: row.backward_ratio and f"{row.backward_ratio:.3g}", spare=1),
+        Column("kind", lambda row: row.kind, "choice", terms=kinds),
+        Column("instead of", lambda row: one_line(row.original, _WIDEST_CELL), "code"),
+        number_column("calls", lambda row: row.count or None, "{:,}".format),
+        number_column("time", lambda row: row.a_us or None, format_time, meaning="of one call of the original"),
+        _RATIO,
+        common.interval_column(spare=2),
+        number_column("saves", lambda row: row.saved_us or None, format_time, meaning="the time saved in all calls"),
+        number_column("backward", lambda row: row.backward_ratio or None, format_number, 1, "that pass's own ratio"),
+        common.notes_column(),
     ]
 
 
-def _lines(number: int, row: AdviceRow) -> Iterator[str]:
-    yield ""
-    yield f"# {number}. {1 / row.ratio:.3g} times as fast as {one_line(row.case, 240)}"
-    yield from [f"# in {one_line(row.where, 400)}"] if row.where else []
-    facts = [] if row.max_error is None else [f"max error {row.max_error:.2g}"]
+_DETAILS = [
+    field_column("case", style="code"),
+    field_column("where", style="code"),
+    field_column("caveat"),
+    field_column("command", "to measure it again", "code"),
+]
+
+
+def _chart(rows: Sequence[AdviceRow], numbers: dict[int, int]) -> Chart:
+    """Return a chart of each suggestion's ratio."""
+    dots = charts.dots(
+        rows[:_MOST_DOTS],
+        _RATIO,
+        interval=lambda row: row.interval,
+        label=lambda row: f"{numbers[id(row)]}. {one_line(row.suggestion, _WIDEST_CASE)}",
+        detail=lambda row: common.joined([row.kind, row.lowers_precision and "lower precision"]),
+        tone=lambda row: "good",
+    )
+    note = "Each suggestion's time divided by the original's, with its interval: the further left, the faster."
+    return Chart("Gains", note + charts.shown_of(_MOST_DOTS, len(rows), "the first"), dots, wide=True)
+
+
+def _code(row: AdviceRow) -> list[str]:
+    """Return the lines of a suggestion, as they are pasted."""
+    return row.python.splitlines()
+
+
+def _comments(number: int, row: AdviceRow) -> Iterator[str]:
+    """Yield the lines above a suggestion's code: its gain, where it applies, and what it costs."""
+    yield f"{number}. {format_change(row.ratio)} than {one_line(row.case, _WIDEST_CASE)}"
+    facts = []
+    if row.max_error is not None:
+        facts.append(f"max error {row.max_error:.2g}")
     if row.a_bytes is not None and row.b_bytes is not None:
-        facts.append(f"peak memory {format_bytes(row.b_bytes)} against {format_bytes(row.a_bytes)}")
-    yield from (f"# {one_line(line, 400)}" for line in ("; ".join(facts), _in_training(row), row.caveat) if line)
-    yield from row.python.splitlines()
+        facts.append(f"peak memory {format_bytes(row.b_bytes)}, where the original takes {format_bytes(row.a_bytes)}")
+    for line in (row.where and f"in {row.where}", "; ".join(facts), _cost_in_training(row), row.caveat):
+        if line:
+            yield one_line(line, _WIDEST_COMMENT)
 
 
-def _in_training(row: AdviceRow) -> str | None:
+def _cost_in_training(row: AdviceRow) -> str | None:
+    """Say what a suggestion costs in training, if it makes backward slower."""
     if not (row.both_ratio and row.backward_ratio and row.backward_interval and row.backward_interval[0] > 1):
         return None
-    text = f"backward takes {row.backward_ratio:.3g} times as long, and both passes {row.both_ratio:.3g} times"
+    text = f"backward is {format_change(row.backward_ratio)}, and both passes together are"
+    text += f" {format_change(row.both_ratio)}"
     return f"not for training: {text}" if row.both_ratio > 1 else text
 
 
-def _nothing(searched: Sequence[Searched]) -> Iterator[str]:
-    """Among many cases, only those with a reason are named."""
-    named = (
-        searched if len(searched) <= _MOST_LISTED else [one for one in searched if not one.is_measured][:_MOST_LISTED]
-    )
-    for one in named:
-        start = "Nothing found for" if one.is_measured else "Could not run"
-        reason = f" ({one.reason})" if one.reason else ""
-        yield f"{start} {one_line(one.case, 160)}{reason}.{_tried([one]) if one.is_measured else ''}"
-    if rest := [one for one in searched if one not in named]:
-        yield f"Nothing found for {plural(len(rest), 'more case' if named else 'case')}.{_tried(rest)}"
+def _without_gain(cases: Sequence[Searched]) -> Iterator[str]:
+    """Yield what was tried for the cases without a gain. Among many, only those that could not run are named."""
+    named = cases
+    if len(cases) > _MOST_NAMED:
+        named = [searched for searched in cases if not searched.is_measured][:_MOST_NAMED]
+    for searched in named:
+        case = one_line(searched.case, _WIDEST_CASE) + (f" ({searched.reason})" if searched.reason else "")
+        if searched.is_measured:
+            yield f"Nothing faster was found for {case}.{_what_was_tried([searched])}"
+        else:
+            yield f"Could not run {case}."
+    if others := [searched for searched in cases if searched not in named]:
+        count = plural(len(others), "more case" if named else "case")
+        yield f"Nothing faster was found for {count}.{_what_was_tried(others)}"
 
 
-def _tried(searched: Sequence[Searched]) -> str:
-    counts = sum((Counter(one.tried) for one in searched), Counter[str]())
-    listed = ", ".join(f"{kind} {count:,}" for kind, count in counts.most_common())
-    if counts:
-        return f" Tried: {listed}."
-    return "" if all(one.reason for one in searched) else " No law or spelling applies."
+def _what_was_tried(cases: Sequence[Searched]) -> str:
+    """Return a sentence that counts the rewrites which were tried, by kind, with a space before it."""
+    counts = sum((Counter(searched.tried) for searched in cases), Counter[str]())
+    if not counts:
+        return "" if all(searched.reason for searched in cases) else " No known rewrite applies."
+    kinds = [f"{_KINDS[kind].meaning if kind in _KINDS else kind} ({count:,})" for kind, count in counts.most_common()]
+    return f" Tried {plural(counts.total(), 'rewrite')}: {', '.join(kinds)}."
 
 
 def records(result: AdviceResult) -> list[dict[str, Any]]:
+    """Return a flat row for each suggestion."""
     return [
         {
             **row.values("case", "kind", "suggestion"),

@@ -1,4 +1,4 @@
-"""Where the time of a model's step goes."""
+"""The view of `model`: where the time of a model's step goes, by operator and by shape."""
 
 from __future__ import annotations
 
@@ -7,64 +7,85 @@ from typing import Any
 
 from benchmark.base.settings import SETTINGS
 from benchmark.base.units import format_time, plural
-from benchmark.base.vocabulary import Flag
-from benchmark.results.document import Document, Listing, table
+from benchmark.results.document import Document, Figure, Figures, Listing, Part, table
 from benchmark.results.rows.common import KEY_SETTINGS
 from benchmark.results.rows.profile import ModelResult, ModelSummary, model_key
 from benchmark.results.views import common, profile
 
-# Beyond these shares of the unprofiled time, the sum of the operators needs explaining.
-_LOW, _HIGH = 0.85, 1.1
-_NO_COMMAND = f"{Flag.FROM_PYTHON.meaning[0].upper()}{Flag.FROM_PYTHON.meaning[1:]}."
+# Outside these shares of the time without the profiler, the sum of the operators needs explaining.
+_LOW_SHARE = 0.85
+_HIGH_SHARE = 1.1
 
 
 def document(result: ModelResult) -> Document:
-    shown = Document("Operator times in a model")
-    for summary in result.models:
-        rows = [row for row in result.rows if model_key(row) == model_key(summary)]
-        step = "a training step (forward and backward)" if summary.train else "inference"
-        machine = common.machine(result.environment_of(summary))
-        named = [name for name in KEY_SETTINGS if not (summary.train and name == "grad_mode")]  # training records
-        shown.parts.append(f"{summary.model}, {step}; {machine}; {common.settings_text(summary, named)}")
-        shown.parts.append(table(profile.columns_of(rows), [*rows, profile.total_of(rows)], "One step"))
-        if shapes := summary.shapes:
-            shown.parts.append(table(profile.columns_of(shapes), shapes, "The costliest shapes (--by shape has all)"))
-        shown.parts.append(" ".join(_sentences(summary)))
-        shown.parts.append(Listing([summary.command]) if summary.command else _NO_COMMAND)
-    if any((row.places or 0) > 1 for row in result.rows):
-        shown.parts.append("The module and line are the costliest of so many places; --by place has all.")
-    return shown
+    """Return the tables and charts of each model, under each of its settings."""
+    return Document(
+        "Operator times in a model", [part for summary in result.models for part in _parts(result, summary)]
+    )
+
+
+def _parts(result: ModelResult, summary: ModelSummary) -> Iterator[Part]:
+    """Yield what is shown of one model under one set of settings."""
+    rows = [row for row in result.rows if model_key(row) == model_key(summary)]
+    step = "a training step (forward and backward)" if summary.train else "inference"
+    # A training step records gradients, whatever the setting says.
+    named = [name for name in KEY_SETTINGS if not (summary.train and name == "grad_mode")]
+    machine = common.machine(result.environment_of(summary))
+    yield common.joined([f"{summary.model}, {step}", machine, common.settings_text(summary, named)], "; ")
+    yield Figures(
+        [
+            Figure(format_time(summary.wall_us), "a step, without the profiler"),
+            Figure(format_time(summary.sum_us), f"the sum of its {_summed(summary)}"),
+        ]
+    )
+    yield from profile.charts_of(rows)
+    yield table(profile.columns_of(rows), rows, "One step", totals=[profile.total_of(rows)])
+    yield table(profile.columns_of(summary.shapes), summary.shapes, "The costliest shapes (--by shape shows all)")
+    yield " ".join(_sentences(summary))
+    if summary.command:
+        yield Listing([summary.command])
+    else:
+        yield "The model was given as a Python object, so no command reproduces it."
+
+
+def _summed(summary: ModelSummary) -> str:
+    """Name what a summary's `sum_us` is the sum of."""
+    return "kernels" if summary.clock == "device" else "operators"
 
 
 def _sentences(summary: ModelSummary) -> Iterator[str]:
+    """Yield how the operators' sum compares with a step's real time, and why they differ."""
     low, high = map(format_time, summary.wall_range_us)
-    ratio, on_device = summary.sum_over_wall, summary.clock == "device"
+    share = summary.sum_over_wall
     yield (
-        f"The {'kernels' if on_device else 'operators'} sum to {format_time(summary.sum_us)}, which is {ratio:.0%}"
-        f" of the {format_time(summary.wall_us)} that a step takes without the profiler"
+        f"Without the profiler, a step takes {format_time(summary.wall_us)}"
         f" ({low} to {high} over {plural(summary.steps, 'step')})."
+        f" The {_summed(summary)} sum to {format_time(summary.sum_us)}, which is {share:.0%} of that."
     )
     if summary.launching_us is not None:
         yield (
             "The profiler misses this device's kernels, so the rows show only the host's time for launching them."
             f" A step is launched in {format_time(summary.launching_us)}, and the device works on for"
             f" {format_time(max(summary.wall_us - summary.launching_us, 0))}. For each operator's time on the device,"
-            " pass --save-cases FILE, and then opperf run --cases FILE."
+            " pass --save-cases FILE, and then run opperf run --cases FILE."
         )
-    elif ratio < _LOW:
-        yield "For the rest the device waits." if on_device else "The rest is spent between operators, as in Python."
-    elif ratio > _HIGH:
-        yield "The profiler adds to every call, so small operators look costlier than they are."
+    elif share < _LOW_SHARE and summary.clock == "device":
+        yield "For the rest of the step, the device is idle."
+    elif share < _LOW_SHARE:
+        yield "The rest is spent between operators, as in Python code."
+    elif share > _HIGH_SHARE:
+        yield "The profiler adds time to every call, so small operators look costlier than they are."
     if summary.copy_share is not None and summary.inner_copy_share is not None:
         yield (
-            f"Copies and layout changes take {summary.copy_share:.1%} of the sum, and the copies that other"
-            f" operators make inside a further {summary.inner_copy_share:.1%}."
+            f"Copies and layout changes take {summary.copy_share:.1%} of the sum. Copies that are made inside other"
+            f" operators take a further {summary.inner_copy_share:.1%}."
         )
     if summary.varies:
-        yield "The model calls other operators from step to step, so the rows are means."
+        yield "The model does not call the same operators in every step, so the rows are means over the steps."
 
 
 def records(result: ModelResult) -> list[dict[str, Any]]:
+    """Return a flat row for each operator: a profile's columns, with the model and its settings."""
     return [
         {"model": row.model}
         | {name: value for name, value in record.items() if name != "source"}

@@ -1,4 +1,8 @@
-"""Each operator's ladder, its fit of time against size, and the profiler's view of its rungs."""
+"""The view of `overhead`: what each layer around an operator adds to a call, and how its time grows with its size.
+
+A *rung* is one way of making the call, such as through a subclass. A *ladder* is the rungs of one call, from the
+plain call on.
+"""
 
 from __future__ import annotations
 
@@ -7,126 +11,180 @@ from typing import Any
 
 from msgspec import UNSET
 
+from benchmark.base.units import format_number
 from benchmark.base.vocabulary import Status
 from benchmark.commands.overhead.rungs import DEVICE, LADDER, PLAIN
-from benchmark.results.document import Column, Document, Table, field_column, table
+from benchmark.results import charts
+from benchmark.results.document import Chart, Column, Document, Part, field_column, number_column, table
 from benchmark.results.rows.common import KEY_SETTINGS
 from benchmark.results.rows.overhead import Event, Fit, OverheadResult, RungRow
-from benchmark.results.views.common import ends, machine, setting_column, settings_text, varying_settings
+from benchmark.results.views import common, several_runs
+from benchmark.results.views.common import ends
 
-_POOR_FIT = 0.25
+_POOR_FIT = 0.25  # a line that misses some size's time by more than this share is no description of it
 _FIELDS = ("status", "reason", "wall_us", "plain_us", "added_us", "ratio", "max_error")
 _FIT_FIELDS = ("fixed_us", "element_us", "crossover_elements", "worst_error")
 
 
 def document(result: OverheadResult) -> Document:
-    shown = Document("The overhead of a call")
-    shown.parts += dict.fromkeys(machine(one) for one in result.environments.values())
+    """Return a chart of what the rungs add, a table for each ladder, and the fits of time against size."""
+    shown = Document("The overhead of a call", [*dict.fromkeys(map(common.machine, result.environments.values()))])
     ladders = _ladders(result.rows)
-    for rows in ladders:
-        shown.parts.append(table(_columns(), rows, f"{rows[0].call or rows[0].op}: {settings_text(rows[0])}"))
+    shown.parts += _charts(result, ladders)
+    columns = _ladder_columns(result.confidence)
+    for title, rows in ladders:
+        shown.parts.append(table(columns, rows, title, copied=lambda row: row.command))
         shown.parts += [_events(row) for row in rows if row.value("table") is not None]
-    if any(row.interval for row in result.rows):
-        level = f"{result.confidence:.0%}"
-        shown.parts.append(
-            f"Added is over the plain call, from paired slices. Intervals ({level}) cover fresh processes."
-        )
-    if fitted := [row for row in result.rows if row.fit is not UNSET]:
-        shown.parts.append(table(_fit_columns(fitted), fitted, "Time against the elements of the largest input"))
+    fitted = [row for row in result.rows if row.fit is not UNSET]
+    shown.parts.append(table(_fit_columns(fitted), fitted, "Time as a fixed cost plus a cost for each element"))
     return shown
 
 
-def _ladders(rows: Sequence[RungRow]) -> list[list[RungRow]]:
-    """Each starts at its plain call."""
-    ladders: list[list[RungRow]] = []
+def _ladders(rows: Sequence[RungRow]) -> list[tuple[str, list[RungRow]]]:
+    """Split the rows into ladders, each of which starts at its plain call. Return each with its title."""
+    runs = common.run_columns(rows, lambda row: row.key)
+    ladders: list[tuple[str, list[RungRow]]] = []
     for row in rows:
         if row.rung == PLAIN or not ladders:
-            ladders.append([])
-        ladders[-1].append(row)
+            conditions = common.joined([common.settings_text(row), *(column.text(row) for column in runs)])
+            ladders.append((common.joined([row.call or row.op, conditions], ": "), []))
+        ladders[-1][1].append(row)
     return ladders
 
 
-def _ns(us: float | None, sign: str = "") -> str:
-    return "" if us is None else f"{round(us * 1000):{sign},}"
+def _nanoseconds(us: float, sign: str = "") -> str:
+    """Show a time in nanoseconds, so that the rungs can be compared digit by digit."""
+    return f"{round(us * 1000):{sign},} ns"
 
 
-def _percent(ratio: float) -> str:
+def _signed_nanoseconds(us: float) -> str:
+    """Show a difference of times in nanoseconds, with its sign."""
+    return _nanoseconds(us, "+")
+
+
+def _percent_added(ratio: float) -> str:
+    """Show a ratio to the plain call as the percentage that it adds."""
     return f"{ratio - 1:+,.{0 if abs(ratio - 1) >= 0.9995 else 1}%}"
 
 
-def _over_plain(key: str, show: Callable[[Any], str]) -> Callable[[RungRow], str]:
-    return lambda row: "" if row.value(key) is None or row.rung == PLAIN else show(row.value(key))
+def _over_plain(field: str) -> Callable[[RungRow], Any]:
+    """Return a function that reads a field which compares a rung with the plain call. That call itself has none."""
+    return lambda row: None if row.rung == PLAIN else row.value(field)
 
 
-def _columns() -> list[Column[RungRow]]:
+_ADDED = number_column(
+    "added",
+    _over_plain("added_us"),
+    _signed_nanoseconds,
+    meaning="how much longer a call takes than the plain call, with the two timed alternately",
+)
+
+
+def _ladder_columns(confidence: float) -> list[Column[RungRow]]:
+    """Return the columns of a ladder."""
+    interval = _over_plain("added_interval_us")
     return [
-        field_column("rung", style="code"),
-        Column("ns", lambda row: _ns(row.wall_us)),
-        Column("added ns", _over_plain("added_us", lambda us: _ns(us, "+"))),
-        Column("interval", _over_plain("added_interval_us", lambda both: " to ".join(_ns(end, "+") for end in both))),
-        Column("added", _over_plain("ratio", _percent)),
-        Column("what", _what, "text"),
+        field_column("rung", style="code", meaning="one way of making the call"),
+        number_column("time", lambda row: row.wall_us, _nanoseconds),
+        _ADDED,
+        Column(
+            "interval",
+            lambda row: common.interval_text(interval(row), _signed_nanoseconds),
+            meaning=f"the {confidence:.0%} confidence interval of what is added, over fresh processes",
+        ),
+        number_column("added %", _over_plain("ratio"), _percent_added),
+        Column("what it is", _description, "text"),
+        common.notes_column(lambda row: None if row.status == Status.OK else f"{row.status}: {row.reason}"),
     ]
 
 
-def _what(row: RungRow) -> str:
-    if row.status != Status.OK:
-        return f"{row.status}: {row.reason}"
-    what = f"on {row.value('device')}" if row.rung == DEVICE else LADDER.get(row.rung, "")
-    return " ".join([what, *(f"({flag})" for flag in row.flags)]).strip()
+def _description(row: RungRow) -> str:
+    """Say how a rung makes the call. A user's own rung has only its name."""
+    return f"on {row.value('device')}" if row.rung == DEVICE else LADDER.get(row.rung, "")
 
 
-def _events(row: RungRow) -> Table | str:
+def _charts(result: OverheadResult, ladders: Sequence[tuple[str, list[RungRow]]]) -> list[Chart]:
+    """Return what each rung adds, and each rung over time in merged results."""
+    added = {}
+    for number, (title, rows) in enumerate(ladders, 1):
+        name = f"{title} ({number})" if title in added else title
+        added[name] = charts.dots(
+            rows, _ADDED, lambda row: row.added_interval_us, lambda row: row.rung, _description, unit="time"
+        )
+    over_time = several_runs.over_time(
+        several_runs.histories(result, lambda row: row.key),
+        common.conditions_namer(result, result.rows),
+        lambda row: [("", row.wall_us, None)],
+        charts.Axis("time of a call", "time", log=False),
+    )
+    note = "How much longer a call takes than the plain call, with its interval."
+    return [Chart("What each layer adds", note, added, wide=True), over_time]
+
+
+def _events(row: RungRow) -> Part:
+    """Return what the profiler saw in one call of a rung."""
     if not (events := row.value("table")):
         return f"The profiler sees no event in {row.case}."
     columns: list[Column[Event]] = [
         field_column("name", "event", "code"),
-        Column("calls", lambda event: f"{event.calls:.3g}"),
-        Column("self CPU ns", lambda event: _ns(event.self_cpu_us)),
-        Column("total CPU ns", lambda event: _ns(event.cpu_us)),
+        number_column("calls", lambda event: event.calls, format_number),
+        number_column(
+            "self CPU", lambda event: event.self_cpu_us, _nanoseconds, meaning="without the events inside it"
+        ),
+        number_column("total CPU", lambda event: event.cpu_us, _nanoseconds),
     ]
     return table(columns, events, f"One call of {row.case} under the profiler, which slows it", folded=True)
 
 
 def _fit_columns(rows: Sequence[RungRow]) -> list[Column[RungRow]]:
-    def cell(key: str, show: Callable[[Any], str]) -> Callable[[RungRow], str]:
-        return lambda row: "" if (value := _of_fit(row, key)) is None else show(value)
+    """Return the columns of the straight lines that were fitted to each call's time at several sizes."""
+
+    def of_fit(heading: str, field: str, show: Callable[[float], str], meaning: str = "") -> Column[RungRow]:
+        return number_column(heading, lambda row: _fit_value(row, field), show, meaning=meaning)
 
     def per_element(us: float) -> str:
-        return f"{us * 1000:,.0f}" if us >= 0.1 else f"{us * 1000:.3g}"
+        return f"{format_number(us * 1000)} ns"
+
+    def elements(count: float) -> str:
+        return f"{format_number(count, 2)} elements"
 
     return [
         field_column("call", style="code"),
-        *(setting_column(name, name) for name in varying_settings(rows)),
-        Column("fixed ns", cell("fixed_us", _ns)),
-        Column("ns an element", cell("element_us", per_element)),
-        Column("interval", cell("element_interval_us", lambda both: " to ".join(map(per_element, both)))),
-        Column("work overtakes at", cell("crossover_elements", lambda count: f"{float(f'{count:.2g}'):,.0f}")),
-        Column("worst error", cell("worst_error", "{:.0%}".format)),
-        Column("note", lambda row: _fit_note(row.value("fit")), "text"),
+        *map(common.setting_column, common.varying_settings(rows)),
+        of_fit("fixed cost", "fixed_us", _nanoseconds),
+        of_fit("each element", "element_us", per_element, "the cost of one more element in the largest input"),
+        Column("its interval", lambda row: common.interval_text(_fit_value(row, "element_interval_us"), per_element)),
+        of_fit("equal at", "crossover_elements", elements, "the size below which most of the time is the fixed cost"),
+        of_fit("worst error", "worst_error", "{:.0%}".format, "how far this formula is from any measured time"),
+        Column("notes", lambda row: _fit_note(row.value("fit")), "text"),
     ]
 
 
-def _of_fit(row: RungRow, key: str) -> Any:
-    return row.fit.value(key) if isinstance(row.fit, Fit) else None
+def _fit_value(row: RungRow, field: str) -> Any:
+    """Return a field of a row's fit, or None if it has no fit."""
+    return row.fit.value(field) if isinstance(row.fit, Fit) else None
 
 
 def _fit_note(fit: Fit | None) -> str:
+    """Say what is missing from a fit, or wrong with it."""
     if fit is None:
         return "no fit: the call does not run on larger tensors"
     if fit.worst_error > _POOR_FIT:
-        return "not a straight line; see the sizes in the JSON"
-    return "" if fit.crossover_elements else f"not overtaken up to {fit.sizes[-1].elements:,}"
+        return "the times are not on a straight line; the JSON has each size"
+    if not fit.crossover_elements:
+        return f"still mostly the fixed cost at {fit.sizes[-1].elements:,} elements"
+    return ""
 
 
 def records(result: OverheadResult) -> list[dict[str, Any]]:
+    """Return a flat row for each rung, with the fit of its call if it has one."""
     settings = result.keys_among(*KEY_SETTINGS)
     return [
         {
             **row.values("op", "rung", "call", *settings, *_FIELDS),
             **ends(row.added_interval_us, "added_low_us", "added_high_us"),
             **ends(row.interval),
-            **{f"fit_{name}": _of_fit(row, name) for name in _FIT_FIELDS},
+            **{f"fit_{name}": _fit_value(row, name) for name in _FIT_FIELDS},
             "flags": " ".join(row.flags),
             **row.values("environment", "command"),
         }

@@ -230,7 +230,7 @@ class Run(CompileOptions, CountOptions, PassOptions, PreloadOptions, CaseOptions
 
         if output_format != "text" or len(result.rows) <= _LONG or (self.output_format and not self.output):
             return super().on_screen(result, output_format)
-        summary = text.as_text(long_run.document(result))
+        summary = text.as_text(long_run.document(result), text.screen_width())
         return summary if self.destination.files else f"{super().on_screen(result, output_format)}\n{summary}"
 
     def remarks(self, result: RunResult, output_format: str) -> Iterable[str]:

@@ -18,7 +18,7 @@ from benchmark.base.publishing import shell_line
 from benchmark.base.settings import SETTINGS, Settings, expand_settings
 from benchmark.commands.shared.destination import CarriesResult, Destination
 from benchmark.process.cores import BusyMachineWarning
-from benchmark.results.exports import render
+from benchmark.results.exports import render_for_screen
 from benchmark.results.result import Result
 
 
@@ -139,7 +139,7 @@ class Command(_Declared):
     # On the command line. A subclass annotates `result` with the class that its `execute` returns.
 
     def on_screen(self, result: Any, output_format: str) -> str:
-        return render(result, output_format)
+        return render_for_screen(result, output_format)
 
     def remarks(self, result: Any, output_format: str) -> Iterable[str]:
         """For standard error, after the result."""

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from benchmark.base.units import plural
 from benchmark.base.vocabulary import Flag, Status
 from benchmark.results.rows.run import RunRow
-from benchmark.results.views.run import spread_of
+from benchmark.results.views.common import spread_of
 
 
 def bought(rows: Sequence[RunRow], budget: float, unreached: int) -> str:

@@ -53,9 +53,12 @@ def _opperf(result: RunResult) -> str:
 
 
 def _html(result: Result) -> str:
-    from benchmark.results.page import page
+    from benchmark.results.page import as_page
 
-    return page(result)
+    byline = f"opperf {result.tool_version}"
+    if result.created:
+        byline += f" · {result.created[:10]}"
+    return as_page(views.document(result), byline)
 
 
 def _gbench(result: RunResult) -> str:
@@ -116,6 +119,13 @@ def render(result: Result, name: str) -> str:
     if name != "json":
         result = _without_home(result)
     return FORMATS[name](result)
+
+
+def render_for_screen(result: Result, name: str) -> str:
+    """Return the result for standard output: as `render` does, but with text fitted to a terminal if it is one."""
+    if name == "text":
+        return text.as_text(views.document(_without_home(result)), text.screen_width())
+    return render(result, name)
 
 
 def _without_home(result: Result) -> Result:

@@ -7,15 +7,16 @@ const COLOURS = 8;
 
 // Control characters could hide a part of a label, or of a command that is then pasted into a shell.
 function visible(text) {
-  return String(text).replace(CONTROL, (found) => "\\u" + found.charCodeAt(0).toString(16).padStart(4, "0"));
+  return String(text).replace(CONTROL, (control) => "\\u" + control.charCodeAt(0).toString(16).padStart(4, "0"));
 }
 
+// Gives an element attributes and children. An attribute whose value is a function is a listener.
 function fill(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
     if (typeof value === "function") element.addEventListener(name, value);
     else if (value != null) element.setAttribute(name, value);
   }
-  for (const child of children.flat()) {
+  for (const child of children.flat(2)) {
     if (child != null && child !== false) element.append(child instanceof Node ? child : visible(child));
   }
   return element;
@@ -27,32 +28,33 @@ const svg = (tag, attributes = {}, ...children) =>
 const tone = (name) => (name ? `--tone: var(--${name});` : "");
 const colour = (number) => `c${number % COLOURS}`;
 
-function scaled(value, units) {
+const percent = (share) => `${(share * 100).toFixed(2)}%`;
+const rounded = (value, digits = 3) => value.toLocaleString("en", { maximumSignificantDigits: digits });
+
+function timeText(us) {
+  const units = ["ns", "µs", "ms", "s"];
+  let value = us * 1000;
   let place = 0;
   for (; Math.abs(value) >= 999.5 && place < units.length - 1; place++) value /= 1000;
   const size = Math.abs(value);
-  return `${value.toFixed(size >= 99.95 || place === 0 ? 0 : size >= 9.995 ? 1 : 2)} ${units[place]}`;
+  if (place === 0) return `${size < 10 ? rounded(value) : value.toFixed(0)} ns`;
+  return `${value.toFixed(size >= 99.95 ? 0 : size >= 9.995 ? 1 : 2)} ${units[place]}`;
 }
 
+// For ticks, and for the point under the pointer. They follow base/units.py, which writes the cells.
 const FORMATS = {
-  time: (us) => scaled(us * 1000, ["ns", "µs", "ms", "s"]),
-  bytes: (count) => scaled(count, ["B", "kB", "MB", "GB", "TB"]),
-  share: (share) => `${(share * 100).toFixed(Math.abs(share) < 0.1 ? 1 : 0)}%`,
-  ratio: (ratio) => (ratio >= 0.1 && ratio < 10 ? ratio.toFixed(3) : String(+ratio.toPrecision(3))),
-  number: (value) => (Number.isInteger(value) ? value.toLocaleString("en") : String(+value.toPrecision(4))),
-  date: (value) =>
-    (typeof value === "string" ? value : new Date(value * 1000).toISOString()).slice(0, 19).replace("T", " "),
+  time: timeText,
+  ratio: (ratio) => (ratio >= 0.1 && ratio < 10 ? ratio.toFixed(3) : rounded(ratio)),
+  number: (value) => (Number.isInteger(value) ? value.toLocaleString("en") : rounded(value)),
 };
-const format = (unit, value) => (value == null ? "" : unit in FORMATS ? FORMATS[unit](value) : String(value));
+const format = (unit, value) => (value == null ? "" : FORMATS[unit](value));
 
-const valueOf = (column, row) => column.values[column.varies ? row : 0];
-const named = (name) => DATA.columns.find((column) => column.name === name);
-
-function legend(entries) {
+// The legend of a chart. An entry is a name, its tone, and optionally the class of its mark.
+function colourKey(entries) {
   return html(
     "div",
     { class: "legend" },
-    entries.map(([name, of]) => html("span", { style: tone(of) }, html("i"), name)),
+    entries.map(([name, of, mark]) => html("span", { style: tone(of) }, html("i", { class: mark }), name)),
   );
 }
 
@@ -77,10 +79,18 @@ function copyButton(text) {
   return html("button", { class: "copy", title: text, click: copy }, "copy");
 }
 
-function listing(lines) {
+// Control characters show as escapes, but the lines stay lines.
+const visibleLines = (lines) => lines.map(visible).join("\n");
+
+function listing({ lines, comments = [] }) {
   const block = html("pre");
-  block.textContent = lines.map(visible).join("\n");
-  return html("div", { class: "listing" }, block, copyButton(block.textContent));
+  block.textContent = visibleLines(lines);
+  return html(
+    "div",
+    { class: "listing" },
+    comments.map((comment) => html("p", { class: "comment" }, comment)),
+    lines.length > 0 && html("div", {}, block, copyButton(block.textContent)),
+  );
 }
 
 // Attributes that make an element act as a button.
@@ -104,11 +114,11 @@ function scale(values, log, unit, most = 6) {
     high = Math.max(high, forth(value));
   }
   if (low > high) low = high = 0;
-  const margin = (high - low) * 0.05 || (log ? 0.1 : unit === "date" ? 60 : Math.abs(high) * 0.1 || 1);
+  const margin = (high - low) * 0.05 || (log ? 0.1 : Math.abs(high) * 0.1 || 1);
   if (log || low !== 0) low -= margin;
   high += margin;
   const [first, last] = log ? [10 ** low, 10 ** high] : [low, high];
-  const ticks = log && high - low > 0.9 ? logTicks(first, last, most) : evenTicks(first, last, most, unit);
+  const ticks = log && high - low > 0.9 ? logTicks(first, last, most) : evenTicks(first, last, most);
   return { at: (value) => (forth(value) - low) / (high - low), first, last, ticks, label: tickLabel(unit, ticks) };
 }
 
@@ -123,30 +133,22 @@ function logTicks(first, last, most) {
       [1, 3],
     ]
       .map(within)
-      .find((found) => found.length <= most) ?? within([1]);
+      .find((values) => values.length <= most) ?? within([1]);
   return ticks.filter((_, place) => place % Math.ceil(ticks.length / most) === 0);
 }
 
-function evenTicks(first, last, most, unit) {
-  const least = (last - first) / most,
-    power = 10 ** Math.floor(Math.log10(least));
-  const steps =
-    unit === "date"
-      ? [1, 5, 15, 30, 60, 120, 300, 900, 1800, 3600, 10800, 21600, 43200, 86400]
-      : [1, 2, 5, 10].map((step) => step * power);
-  const step = steps.find((one) => one >= least) ?? Math.ceil(least / 86400) * 86400;
+function evenTicks(first, last, most) {
+  const least = (last - first) / most;
+  const power = 10 ** Math.floor(Math.log10(least));
+  const step = [1, 2, 5, 10].map((factor) => factor * power).find((size) => size >= least);
   const start = Math.ceil(first / step);
   return Array.from({ length: most + 1 }, (_, place) => (start + place) * step).filter((value) => value <= last);
 }
 
+// Returns the function that labels a tick, with as few digits as tell the ticks apart.
 function tickLabel(unit, ticks) {
   const compacts = [3, 5, 9].map((digits) => new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: digits }));
-  const compact = compacts.find((one) => new Set(ticks.map(one.format)).size === ticks.length) ?? compacts[0];
-  if (unit === "date") {
-    const inDays = ticks.every((value) => value % 86400 === 0);
-    const [start, end] = inDays ? [0, 10] : ticks.every((value) => value % 60 === 0) ? [5, 16] : [11, 19];
-    return (value) => format(unit, value).slice(start, end);
-  }
+  const compact = compacts.find((style) => new Set(ticks.map(style.format)).size === ticks.length) ?? compacts[0];
   if (unit === "time") return (value) => (value ? format(unit, value).replace(/\.0+ |(\.\d*[1-9])0+ /, "$1 ") : "0");
-  return (value) => (unit === "ratio" ? `${+value.toPrecision(4)}×` : compact.format(value));
+  return (value) => (unit === "ratio" ? `${rounded(value, 4)}×` : compact.format(value));
 }

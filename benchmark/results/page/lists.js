@@ -1,36 +1,52 @@
-// Charts with one labelled line an item: bars, and dots with intervals.
+// Charts that are laid out as HTML: bars, a breakdown, and dots with intervals. results/charts.py has their fields.
 
-const percent = (share) => `${(share * 100).toFixed(2)}%`;
-
+// One labelled line of a chart. A click on it opens its row.
 function itemLine(item, track) {
-  const action = item.row == null ? {} : pressable(() => reveal(item.row));
   const name = html(
     "div",
     { class: "name", title: visible([item.label, item.detail].filter(Boolean).join(", ")) },
     html("span", { class: "code" }, item.label),
     item.detail && html("span", { class: "faint" }, item.detail),
   );
-  return html("div", { class: "item", ...action }, name, track, html("div", { class: "number" }, item.text));
+  const attributes = { class: "item", "data-link": item.link, ...pressable(() => reveal(item.link)) };
+  return html("div", attributes, name, track, html("div", { class: "number" }, item.text));
 }
 
-function drawBars({ items, legend: names, most }) {
-  const full = most ?? Math.max(...items.map((item) => item.values.reduce((sum, value) => sum + value, 0)));
+const sumOf = (segments) => segments.reduce((sum, [, value]) => sum + value, 0);
+
+function segmentOf([name, value, text], place, full, attributes = {}) {
+  const style = `${tone(colour(place))} width: ${percent(value / full)}`;
+  return value > 0 && html("div", { class: "segment", style, title: visible(`${name}: ${text}`), ...attributes });
+}
+
+function drawBars({ items, full }) {
+  const longest = full ?? Math.max(...items.map((item) => sumOf(item.segments)));
   const lines = items.map((item) => {
-    const parts = item.values.map((value, place) =>
-      html("div", { style: `${tone(item.tone ?? colour(place))} width: ${percent(value / full)}` }),
-    );
-    return itemLine(item, html("div", { class: most ? "track full" : "track" }, parts));
+    const segments = item.segments.map((segment, place) => segmentOf(segment, place, longest));
+    return itemLine(item, html("div", { class: full ? "track full" : "track" }, segments));
   });
-  return html("div", {}, lines, names.length > 0 && legend(names.map((name, place) => [name, colour(place)])));
+  const used = items[0].segments
+    .map(([name], place) => [name, colour(place)])
+    .filter((_, place) => items.some((item) => item.segments[place][1] > 0));
+  return html("div", {}, lines, items[0].segments.length > 1 && colourKey(used));
+}
+
+function drawBreakdown({ segments }) {
+  const whole = sumOf(segments);
+  const parts = segments.map((segment, place) => {
+    const link = segment[3];
+    return segmentOf(segment, place, whole, link == null ? {} : { "data-link": link, ...pressable(() => reveal(link)) });
+  });
+  const entries = segments.map(([name, , text], place) => [`${name}: ${text}`, colour(place)]);
+  return html("div", {}, html("div", { class: "track breakdown" }, parts), colourKey(entries));
 }
 
 function drawDots({ items, unit, threshold }) {
-  if (!items.length) return html("p", {}, "None.");
-  const isRatio = unit === "ratio",
-    origin = isRatio ? 1 : 0;
+  const isRatio = unit === "ratio";
+  const origin = isRatio ? 1 : 0;
   const band = threshold ? [1 / (1 + threshold), 1 + threshold] : [];
   // One wide interval must not squeeze every dot into a corner, so it runs off the edge.
-  const places = [origin, ...band, ...items.map((item) => item.values[0])];
+  const places = [origin, ...band, ...items.map((item) => item.value)];
   const reach = (Math.max(...places) - Math.min(...places)) / 2;
   const limits = isRatio
     ? [Math.min(...places) / 1.5, Math.max(...places) * 1.5]
@@ -51,7 +67,7 @@ function drawDots({ items, unit, threshold }) {
     ];
     return itemLine(
       item,
-      html("div", { class: "track", style: tone(item.tone ?? "c0"), title }, marks, mark("dot", item.values[0])),
+      html("div", { class: "track", style: tone(item.tone), title }, marks, mark("dot", item.value)),
     );
   });
   const ticks = html(

@@ -1,18 +1,20 @@
-// The page: its heading, its charts, the view's own text, and the table.
+// The page: the document's parts in their order, below its title and its notices.
 
-const DRAW = { bars: drawBars, dots: drawDots, plot: drawPlot };
-const MOST_OPTIONS = 1000,
-  FEW_OPTIONS = 12,
-  FIRST_LINES = 100;
+const DRAW = { bars: drawBars, breakdown: drawBreakdown, dots: drawDots, plot: drawPlot, timeline: drawTimeline };
+const HEIGHT_OF = { plot: () => HEIGHT, timeline: timelineHeight }; // of those that are drawn for a width
+const MOST_OPTIONS = 1000; // in a chart's menu
+const FEW_OPTIONS = 12; // which need no search
+const THEME_KEY = "opperf.theme";
+const CHARTS = DATA.parts.filter((part) => part.type === "chart");
 
-// A plot is drawn for the width that it has, and again when that changes.
+// Holds a drawing. One that depends on its width is drawn once that is known, and again when it changes.
 function frame(drawing) {
   const element = html("div", { style: "contain: inline-size" });
   let width = null;
   const draw = () => element.replaceChildren(DRAW[drawing.type](drawing, width));
-  if (drawing.type !== "plot") draw();
+  if (!(drawing.type in HEIGHT_OF)) draw();
   else {
-    element.style.minHeight = `${HEIGHT + 24}px`;
+    element.style.minHeight = `${HEIGHT_OF[drawing.type](drawing) + 24}px`;
     new ResizeObserver(() => {
       if (!element.clientWidth || element.clientWidth === width) return;
       width = element.clientWidth;
@@ -22,34 +24,35 @@ function frame(drawing) {
   return element;
 }
 
-function chartCard(chart, names = Object.keys(chart.drawings)) {
-  const holder = html("div", {}, frame(chart.drawings[names[0]]));
-  const kind = chart.wide ? "wide" : chart.drawings[names[0]].type === "plot" ? "plotted" : "";
+function chartCard(chart, drawings = new Map(chart.drawings)) {
+  const names = [...drawings.keys()];
+  const key = `chart${CHARTS.indexOf(chart) + 1}`;
+  const holder = html("div", {}, frame(drawings.get(names[0])));
+  const kind = chart.wide ? "wide" : drawings.get(names[0]).type === "plot" ? "plotted" : "";
   let shown = names[0];
   function follow(now) {
-    const wanted = now.get(`chart.${chart.title}`);
-    const name = names.includes(wanted) ? wanted : names[0];
-    if (name !== shown) holder.replaceChildren(frame(chart.drawings[(shown = name)]));
+    const name = drawings.has(now.get(key)) ? now.get(key) : names[0];
+    if (name !== shown) holder.replaceChildren(frame(drawings.get((shown = name))));
   }
   if (names.length > 1) followers.push(follow);
   const only = names.length === 1 && names[0] ? `${names[0]}. ` : "";
   return html(
     "section",
     { class: `card ${kind}` },
-    html("div", { class: "top" }, html("h2", {}, chart.title), names.length > 1 && chooser(chart.title, names)),
+    html("div", { class: "top" }, html("h2", {}, chart.title), names.length > 1 && chooser(chart.title, key, names)),
     html("p", { class: "note" }, only, chart.note),
     holder,
   );
 }
 
-function chooser(title, names) {
-  const key = `chart.${title}`;
+// A menu of the names of a chart's drawings, with a search if they are many.
+function chooser(title, key, names) {
   const choose = (name, typed) => changeView({ [key]: name }, typed);
   let offered = [];
   const select = html("select", { "aria-label": title, change: () => choose(offered[select.selectedIndex]) });
   function offer(text) {
-    const found = names.filter((name) => name.toLowerCase().includes(text.toLowerCase()));
-    offered = found.sort((a, b) => (b === text) - (a === text)).slice(0, MOST_OPTIONS);
+    const matches = names.filter((name) => name.toLowerCase().includes(text.toLowerCase()));
+    offered = matches.sort((a, b) => (b === text) - (a === text)).slice(0, MOST_OPTIONS);
     select.replaceChildren(...offered.map((name) => html("option", {}, name)));
   }
   function find(event) {
@@ -66,89 +69,68 @@ function chooser(title, names) {
   return names.length > FEW_OPTIONS ? [search, select] : [select];
 }
 
-function chartsOfRow(row) {
-  return DATA.charts.flatMap((chart) => {
-    const holds = (name) =>
-      chart.drawings[name].series.some((series) => series.points.some((point) => point[2] === row));
-    const name = chart.in_rows ? Object.keys(chart.drawings).find(holds) : undefined;
-    return name === undefined ? [] : [chartCard(chart, [name])];
+// The plots that an opened row shows: of each such chart, the one that has a point of that row.
+function chartsOfRow(link) {
+  const holdsRow = ([, plot]) => plot.series.some((series) => series.points.some((point) => point[2] === link));
+  return CHARTS.filter((chart) => chart.inRows).flatMap((chart) => {
+    const named = chart.drawings.find(holdsRow);
+    return named ? [chartCard(chart, new Map([named]))] : [];
   });
 }
 
-function documentTable({ headings, styles, cells, title, folded }) {
-  if (!cells.length) return null;
-  const lineOf = (line, tag) =>
-    html(
-      "tr",
-      {},
-      line.map((cell, place) =>
-        html(tag, { class: tag === "th" && styles[place] !== "number" ? null : styles[place] }, cell),
-      ),
-    );
-  const body = html(
-    "tbody",
-    {},
-    cells.slice(0, FIRST_LINES).map((line) => lineOf(line, "td")),
-  );
-  function showAll(event) {
-    fill(
-      body,
-      {},
-      cells.slice(FIRST_LINES).map((line) => lineOf(line, "td")),
-    );
-    event.target.remove();
+// The browser keeps the choice, where it allows that.
+function rememberedTheme(chosen) {
+  try {
+    if (chosen) localStorage.setItem(THEME_KEY, chosen);
+    return localStorage.getItem(THEME_KEY) ?? "";
+  } catch {
+    return chosen ?? "";
   }
-  const more =
-    cells.length > FIRST_LINES && html("button", { click: showAll }, `show all ${FORMATS.number(cells.length)}`);
-  const table = html(
-    "div",
-    { class: "scroll" },
-    html("table", {}, html("thead", {}, lineOf(headings, "th")), body),
-    more,
-  );
-  return title ? html("details", { open: folded ? null : "" }, html("summary", {}, title), table) : table;
-}
-
-function documentPart(part) {
-  return typeof part === "string" ? html("p", {}, part) : part.lines ? listing(part.lines) : documentTable(part);
 }
 
 function switchTheme() {
   const root = document.documentElement.style;
   const isDark = root.colorScheme ? root.colorScheme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
-  root.colorScheme = isDark ? "light" : "dark";
+  root.colorScheme = rememberedTheme(isDark ? "light" : "dark");
 }
 
+function figureCard([value, label, of]) {
+  return html("div", { class: "card", style: tone(of) }, html("b", {}, value), label);
+}
+
+// The first paragraphs go into the header. After those, neighbouring charts share a line, and a table starts a card
+// that also takes the text after it.
 function drawPage() {
+  const page = document.getElementById("page");
+  const largest = DATA.parts.filter((part) => part.type === "table").toSorted((a, b) => b.count - a.count)[0];
   const controls = [
     html("span", { class: "faint" }, DATA.byline),
-    DATA.count > 0 && html("button", { click: () => parts.search.focus() }, "search the rows"),
+    largest && html("button", { click: () => tables.find(({ prefix }) => !prefix).focusSearch() }, "search the rows"),
     html("button", { click: switchTheme }, "light / dark"),
   ];
-  const figures = DATA.figures.map(([value, label, of]) =>
-    html("div", { class: "card", style: tone(of) }, html("b", {}, value), label),
-  );
-  const text = DATA.parts.length > 0 && html("section", { class: "card" }, DATA.parts.map(documentPart));
-  const table = DATA.count > 0 && drawTable();
-  fill(document.getElementById("page"), {}, [
-    html(
-      "header",
-      {},
-      html("div", { class: "top" }, html("h1", {}, DATA.title), controls),
-      DATA.intro.map(documentPart),
-    ),
-    DATA.notes.map((note) => html("p", { class: "warning" }, note)),
-    figures.length > 0 && html("div", { class: "figures" }, figures),
-    DATA.charts.length > 0 &&
-      html(
-        "div",
-        { class: "charts" },
-        DATA.charts.map((chart) => chartCard(chart)),
-      ),
-    DATA.partsFirst ? [text, table] : [table, text],
-  ]);
+  let holder = html("header", {}, html("div", { class: "top" }, html("h1", {}, DATA.title), controls));
+  const start = (tag, kind) => (holder = page.appendChild(html(tag, { class: kind })));
+  page.append(holder, ...DATA.notices.map((notice) => html("p", { class: "notice" }, notice)));
+  for (const part of DATA.parts) {
+    if (part.type === "figures") start("div", "figures").append(...part.figures.map(figureCard));
+    else if (part.type === "table") start("section", "card").append(new TableView(part, part === largest).element);
+    else if (part.type === "chart") {
+      if (!holder.matches(".charts")) start("div", "charts");
+      holder.append(chartCard(part));
+    } else {
+      if (!holder.matches("header, .card")) start("section", "card");
+      holder.append(part.type === "listing" ? listing(part) : html("p", {}, part.text));
+    }
+  }
 }
 
+// A link to a row, a search or a filter opens at its table.
+function scrollToAddress() {
+  const table = tables.find(({ isAddressed }) => isAddressed);
+  if (table) (table.lineOf(table.opened) ?? table.element).scrollIntoView();
+}
+
+document.documentElement.style.colorScheme = rememberedTheme();
 drawPage();
 followView();
-document.querySelector('tr.row[aria-expanded="true"]')?.scrollIntoView();
+scrollToAddress();

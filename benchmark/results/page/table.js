@@ -1,202 +1,222 @@
-// The table of every row: searched, filtered and sorted in memory, and drawn a page at a time.
+// A table of the document: searched, filtered and sorted in memory, and drawn a page at a time.
 
-const PAGE_ROWS = 50,
-  MOST_CHOICES = 40;
-const TEXT_STYLES = ["text", "code", "date"];
-const ALL_ROWS = Array.from({ length: DATA.count }, (_, row) => row);
-const FIRST_ORDER = DATA.order ?? ALL_ROWS;
-const SCALES = { ns: 1e-3, µs: 1, ms: 1e3, s: 1e6, B: 1, kB: 1e3, MB: 1e6, GB: 1e9, TB: 1e12 };
-const state = { rows: FIRST_ORDER, page: 0, opened: null, texts: null, orders: new Map() };
-const parts = { filters: [] };
+const PAGE_ROWS = 50;
+const FEW_ROWS = 12; // which need no search, except in the page's largest table
+const LONG_CELL = 32; // letters; a column without such a cell is never wrapped
+const TONES = new Map(DATA.tones);
+const tables = [];
 
-const isText = (column) => TEXT_STYLES.includes(column.style);
-const cellClass = (column) => `${isText(column) ? column.style : "number"} spare${Math.min(column.spare ?? 0, 2)}`;
-
-// The cells of the text tables where the result has such, and otherwise some of its fields.
-const SHOWN = DATA.table
-  ? DATA.table.headings.map((heading, place) => {
-      const style = DATA.table.styles[place];
-      const text = (row) => DATA.table.cells[row][place];
-      const toned = named({ verdict: "verdict", notes: "status" }[heading]);
-      const key = (row) => (style === "number" ? amountIn(text(row)) : text(row) || null);
-      return { heading, style, spare: DATA.table.spare[place], text, key, toned };
-    })
-  : DATA.columns
-      .filter((column) => column.place != null)
-      .sort((a, b) => a.place - b.place)
-      .map((column) => {
-        const key = (row) => valueOf(column, row);
-        return { heading: column.heading, style: column.style, text: (row) => format(column.style, key(row)), key, toned: column };
-      });
-
-function amountIn(text) {
-  const found = /([-+]?\d[\d,]*\.?\d*(?:e[-+]?\d+)?) ?([nµm]?s|[kMGT]?B)?/.exec(text);
-  return found && found[1].replaceAll(",", "") * (SCALES[found[2]] ?? 1);
+// The table that holds a chart's link, and the row's number in it. Links count through the rows of all tables.
+function locate(link) {
+  const table = tables.findLast(({ firstLink }) => firstLink <= link);
+  return [table, link - table.firstLink];
 }
 
-const commandOf = (row) => named("command") && valueOf(named("command"), row);
-
-function rowName(row) {
-  const columns = named("case") ? [named("case")] : ["op", "shape", "rung"].map(named).filter(Boolean);
-  return columns
-    .map((column) => valueOf(column, row))
-    .filter(Boolean)
-    .join(" ");
+function reveal(link) {
+  const [table, row] = locate(link);
+  table.reveal(row);
 }
 
-function drawTable() {
-  parts.search = html("input", {
-    type: "search",
-    placeholder: "Search: every word must occur",
-    "aria-label": "Search",
-    input: () => changeView({ q: parts.search.value, page: null, row: null }, "q"),
-  });
-  parts.filters = DATA.columns.map(filterOf).filter(Boolean);
-  parts.headings = SHOWN.map((column) =>
-    html(
-      "th",
-      { class: cellClass(column).replace("code", "") },
-      html("button", { click: () => sortBy(column) }, column.heading),
-    ),
-  );
-  parts.body = html("tbody");
-  parts.count = html("span", { class: "faint", id: "count", "aria-live": "polite" });
-  parts.turns = [
-    ["previous", -1],
-    ["next", 1],
-  ].map(([name, step]) => html("button", { click: () => changeView({ page: state.page + step + 1, row: null }) }, name));
-  const head = html("thead", {}, html("tr", {}, parts.headings, named("command") && html("th", {}, "command")));
-  const section = html(
-    "section",
-    { class: "card", id: "rows" },
-    html("div", { class: "top" }, html("h2", {}, "Every row"), parts.count, parts.turns),
-    html(
-      "div",
-      { class: "controls" },
-      parts.search,
-      parts.filters.map((filter) => filter.select),
-    ),
-    html("div", { class: "scroll" }, html("table", {}, head, parts.body)),
-  );
-  followers.push(showView);
-  return section;
+function nameOfRow(link) {
+  const [table, row] = locate(link);
+  const naming = table.columns.filter((column) => column.style === "code").slice(0, 2);
+  return (naming.length ? naming : table.columns.slice(0, 1)).map((column) => cellOf(column, row)).join(" ").trim();
 }
 
-// A row may have several flags.
-function choicesOf(column, row) {
-  const value = valueOf(column, row);
-  return value == null ? [] : column.name === "flags" ? value.split(" ") : [String(value)];
-}
-
-function filterOf(column) {
-  const isChoice = column.style === "text" || column.style === "date" || column.name.endsWith("threads");
-  if (!isChoice || !column.varies || ["reason", "explanation", "caveat"].includes(column.name)) return null;
-  const choices = [...new Set(ALL_ROWS.flatMap((row) => choicesOf(column, row)))];
-  if (choices.length > MOST_CHOICES || (choices.length < 2 && column.name !== "flags")) return null;
-  choices.sort((a, b) => a.localeCompare(b, "en", { numeric: true }));
-  const options = [html("option", {}, `${column.label}: all`), ...choices.map((value) => html("option", {}, value))];
-  const key = `only.${column.name}`;
-  const change = () => changeView({ [key]: choices[select.selectedIndex - 1], page: null, row: null });
-  const select = html("select", { "aria-label": column.label, change }, options);
-  return { column, choices, select, key };
-}
-
-// Without spaces, so that [8,8] finds [8, 8].
-function searchedTexts() {
-  const searched = DATA.columns.filter((column) => isText(column) && column.name !== "command");
-  const textOf = (row) => searched.map((column) => valueOf(column, row) ?? "").join("\n");
-  return (state.texts ??= ALL_ROWS.map((row) => textOf(row).toLowerCase().replaceAll(" ", "")));
-}
-
-// Empty cells come last in either direction.
-function orderBy(column, sign) {
-  const name = `${sign} ${column.heading}`;
-  if (!state.orders.has(name)) {
-    const compare = isText(column) ? new Intl.Collator("en", { numeric: true }).compare : (a, b) => a - b;
-    const keys = ALL_ROWS.map(column.key);
-    const before = (a, b) => (a == null || b == null ? (a == null) - (b == null) : sign * compare(a, b));
-    state.orders.set(name, ALL_ROWS.toSorted((i, j) => before(keys[i], keys[j])));
+class TableView {
+  // In the address, the keys of the largest table are plain, and those of the others start with their number.
+  constructor(part, isLargest) {
+    const previous = tables.at(-1);
+    Object.assign(this, part);
+    this.firstLink = previous ? previous.firstLink + previous.count : 0;
+    this.prefix = isLargest ? "" : `t${tables.length + 1}.`;
+    this.all = Array.from({ length: this.count }, (_, row) => row);
+    this.sectionOf = this.sections.flatMap((section) => Array(section.count).fill(section));
+    this.canCopy = this.copied.some(Boolean);
+    this.orders = new Map();
+    for (const column of this.columns) {
+      const isLong = column.cells.some((cell) => cell.length > LONG_CELL);
+      column.classes = `${column.style} spare${Math.min(column.spare, 3)} ${isLong ? "long" : ""}`;
+    }
+    this.element = this.draw(isLargest || this.count > FEW_ROWS);
+    tables.push(this);
+    followers.push((now) => this.follow(now));
   }
-  return state.orders.get(name);
-}
 
-function showView(now) {
-  const query = now.get("q") ?? "";
-  if (parts.search.value !== query) parts.search.value = query;
-  for (const { select, choices, key } of parts.filters) select.selectedIndex = choices.indexOf(now.get(key)) + 1;
-  const chosen = parts.filters.filter(({ select }) => select.selectedIndex > 0);
-  const words = query.toLowerCase().split(/\s+/).filter(Boolean);
-  const sorted = SHOWN.find((column) => column.heading === now.get("sort"));
-  const direction = now.get("order") === "descending" ? "descending" : "ascending";
-  parts.headings.forEach((heading) => heading.removeAttribute("aria-sort"));
-  parts.headings[SHOWN.indexOf(sorted)]?.setAttribute("aria-sort", direction);
-  state.rows = (sorted ? orderBy(sorted, direction === "descending" ? -1 : 1) : FIRST_ORDER).filter(
-    (row) =>
-      chosen.every(({ column, key }) => choicesOf(column, row).includes(now.get(key))) &&
-      words.every((word) => searchedTexts()[row].includes(word)),
-  );
-  state.opened = now.has("row") ? Number(now.get("row")) : null;
-  const place = state.rows.indexOf(state.opened);
-  const page = place < 0 ? (parseInt(now.get("page")) || 1) - 1 : Math.floor(place / PAGE_ROWS);
-  showPage(Math.max(Math.min(page, Math.ceil(state.rows.length / PAGE_ROWS) - 1), 0));
-}
+  change(changes, typed = null) {
+    const entries = Object.entries({ page: null, row: null, ...changes });
+    changeView(Object.fromEntries(entries.map(([key, value]) => [this.prefix + key, value])), typed);
+  }
 
-// Numbers start with the largest.
-function sortBy(column) {
-  const now = view();
-  const descends = now.get("sort") === column.heading ? now.get("order") !== "descending" : !isText(column);
-  changeView({ sort: column.heading, order: descends ? "descending" : null, page: null, row: null });
-}
-
-function showPage(page) {
-  const start = page * PAGE_ROWS,
-    rows = state.rows.slice(start, start + PAGE_ROWS),
-    total = state.rows.length;
-  state.page = page;
-  parts.body.replaceChildren(...rows.flatMap((row) => (row === state.opened ? [line(row), opened(row)] : [line(row)])));
-  const [first, last, all] = [start + 1, start + rows.length, total].map(FORMATS.number);
-  parts.count.textContent = total ? `${first} to ${last} of ${all}` : "No row matches";
-  parts.turns[0].disabled = page === 0;
-  parts.turns[1].disabled = start + PAGE_ROWS >= total;
-}
-
-function line(row) {
-  const cells = SHOWN.map((column) => {
-    const [, of, meaning] = column.toned?.terms?.find(([word]) => word === valueOf(column.toned, row)) ?? [];
-    return html("td", { class: cellClass(column), style: tone(of) || null, title: meaning }, column.text(row));
-  });
-  const copy = named("command") && html("td", {}, commandOf(row) && copyButton(visible(commandOf(row))));
-  const toggle = () => getSelection().isCollapsed && openRow(state.opened === row ? null : row, row);
-  return html(
-    "tr",
-    { class: "row", "data-row": row, "aria-expanded": row === state.opened, ...pressable(toggle) },
-    cells,
-    copy,
-  );
-}
-
-function opened(row) {
-  const fields = DATA.columns
-    .filter((column) => column.name !== "command" && valueOf(column, row) != null)
-    .map((column) =>
-      html("div", {}, html("dt", {}, column.label), html("dd", {}, format(column.style, valueOf(column, row)))),
+  draw(hasControls) {
+    const controls = this.drawControls();
+    this.headings = this.columns.map((column) =>
+      html(
+        "th",
+        { class: column.classes.replace("code", ""), title: column.meaning || null },
+        html("button", { click: () => this.sortBy(column) }, column.heading),
+      ),
     );
-  const content = [
-    commandOf(row) && listing([commandOf(row)]),
-    html("dl", {}, fields),
-    html("div", { class: "charts" }, chartsOfRow(row)),
-  ];
-  return html("tr", { class: "opened" }, html("td", { colspan: SHOWN.length + 1 }, html("div", {}, content)));
-}
+    this.body = html("tbody");
+    const totals = this.columns[0]?.totals.map((_, line) =>
+      html("tr", {}, this.columns.map((column) => html("td", { class: column.classes }, column.totals[line]))),
+    );
+    const head = html("tr", {}, this.headings, this.canCopy && html("th", { class: "copying" }));
+    const grid = html("table", {}, html("thead", {}, head), this.body, html("tfoot", {}, totals));
+    this.scroller = html("div", { class: "scroll" }, grid);
+    new ResizeObserver(() => requestAnimationFrame(() => this.fit())).observe(this.scroller);
+    const meanings = this.legend.map(([word, meaning]) => html("li", {}, html("b", {}, word), `: ${meaning}.`));
+    const content = [hasControls && controls, this.scroller, meanings.length > 0 && html("ul", { class: "meanings" }, meanings)];
+    const { title, folded } = this.sections.length === 1 ? this.sections[0] : {};
+    const attributes = { class: "table", id: this.prefix ? null : "rows" };
+    if (!folded) return html("div", attributes, title && html("h2", {}, title), content);
+    return html("details", attributes, html("summary", {}, html("h2", {}, title ?? "More")), content);
+  }
 
-function openRow(row, focused, changes = {}) {
-  changeView({ ...changes, row, page: row == null && state.page > 0 ? state.page + 1 : null });
-  const element = parts.body.querySelector(`[data-row="${focused}"]`);
-  element.focus({ preventScroll: true });
-  return element;
-}
+  drawControls() {
+    this.search = html("input", {
+      type: "search",
+      placeholder: "Search: every word must occur",
+      "aria-label": "Search",
+      input: () => this.change({ q: this.search.value }, `${this.prefix}q`),
+    });
+    this.filters = [...this.columns, ...this.details].flatMap((column) => this.drawFilter(column));
+    this.counter = html("span", { class: "faint count", "aria-live": "polite" });
+    this.previous = html("button", { click: () => this.change({ page: this.page }) }, "previous");
+    this.next = html("button", { click: () => this.change({ page: this.page + 2 }) }, "next");
+    const pages = html("div", { class: "pages" }, this.counter, this.count > PAGE_ROWS && [this.previous, this.next]);
+    return html("div", { class: "controls" }, this.search, this.filters.map(({ select }) => select), pages);
+  }
 
-function reveal(row) {
-  const hiding = state.rows.includes(row) ? [] : ["q", ...parts.filters.map(({ key }) => key)];
-  openRow(row, row, Object.fromEntries(hiding.map((key) => [key, null]))).scrollIntoView({ block: "start" });
+  drawFilter(column) {
+    const choices = filterChoices(column, this.all);
+    if (!choices.length) return [];
+    const key = `only.${column.heading}`;
+    const options = [`${column.heading}: all`, ...choices].map((text) => html("option", {}, text));
+    const change = () => this.change({ [key]: choices[select.selectedIndex - 1] });
+    const select = html("select", { "aria-label": column.heading, change }, options);
+    return [{ column, choices, select, key }];
+  }
+
+  focusSearch() {
+    this.element.open = true;
+    this.search.focus();
+  }
+
+  // Hides the most spare columns while the table is too wide. An opened row still shows them.
+  fit() {
+    for (const level of ["", "3", "2", "1"]) {
+      this.scroller.dataset.hide = level;
+      if (this.scroller.scrollWidth <= this.scroller.clientWidth) return;
+    }
+  }
+
+  // Numbers start with the largest.
+  sortBy(column) {
+    const descends = this.sorted === column ? !this.descends : column.style === "number";
+    this.change({ sort: column.heading, order: descends ? "descending" : null });
+  }
+
+  orderedRows() {
+    if (!this.sorted) return this.all;
+    const name = `${this.descends} ${this.sorted.heading}`;
+    if (!this.orders.has(name)) this.orders.set(name, sortedBy(this.sorted, this.all, this.descends));
+    return this.orders.get(name);
+  }
+
+  // Shows what the address asks of this table, unless that is what it shows already.
+  follow(now) {
+    const get = (key) => now.get(this.prefix + key);
+    const asked = ["q", "sort", "order", "page", "row", ...this.filters.map(({ key }) => key)].map(get);
+    if (JSON.stringify(asked) === this.shown) return;
+    this.shown = JSON.stringify(asked);
+    this.isAddressed = asked.some((value) => value != null);
+    if (this.isAddressed) this.element.open = true;
+
+    const query = get("q") ?? "";
+    if (this.search.value !== query) this.search.value = query;
+    this.sorted = this.columns.find((column) => column.heading === get("sort"));
+    this.descends = get("order") === "descending";
+    this.headings.forEach((heading) => heading.removeAttribute("aria-sort"));
+    this.headings[this.columns.indexOf(this.sorted)]?.setAttribute("aria-sort", this.descends ? "descending" : "ascending");
+
+    this.rows = this.orderedRows();
+    for (const { column, choices, select, key } of this.filters) {
+      const choice = get(key);
+      select.selectedIndex = choices.indexOf(choice) + 1;
+      if (select.selectedIndex > 0) this.rows = this.rows.filter((row) => choicesOf(column, row).includes(choice));
+    }
+    if (query) {
+      this.index ??= searchIndex([...this.columns, ...this.details], this.all);
+      this.rows = matching(query, this.rows, this.index);
+    }
+    this.opened = get("row") == null ? null : Number(get("row"));
+    const place = this.rows.indexOf(this.opened);
+    const page = place < 0 ? (parseInt(get("page")) || 1) - 1 : Math.floor(place / PAGE_ROWS);
+    this.showPage(Math.max(Math.min(page, Math.ceil(this.rows.length / PAGE_ROWS) - 1), 0), !query && !this.sorted);
+  }
+
+  // The titles of the sections stand between the rows only while those are in the document's order.
+  showPage(page, isInOrder) {
+    const start = page * PAGE_ROWS;
+    const rows = this.rows.slice(start, start + PAGE_ROWS);
+    const lines = rows.flatMap((row, place) => {
+      const section = this.sectionOf[row];
+      const isTitled = isInOrder && this.sections.length > 1 && section.title && section !== this.sectionOf[rows[place - 1]];
+      const title = isTitled && html("tr", { class: "section" }, html("th", { colspan: this.columns.length + 1 }, section.title));
+      return [title, this.drawLine(row), row === this.opened && this.drawOpened(row)];
+    });
+    this.page = page;
+    this.body.replaceChildren(...lines.filter(Boolean));
+    const [first, last, total] = [start + 1, start + rows.length, this.rows.length].map(FORMATS.number);
+    this.counter.textContent = rows.length ? `${first} to ${last} of ${total}` : "No row matches";
+    this.previous.disabled = page === 0;
+    this.next.disabled = start + PAGE_ROWS >= this.rows.length;
+    this.fit();
+  }
+
+  drawLine(row) {
+    const cells = this.columns.map((column) => {
+      const text = cellOf(column, row);
+      return html("td", { class: column.classes, style: tone(TONES.get(text.split(":", 1)[0])) || null }, text);
+    });
+    const copied = this.copied[row];
+    const copy = this.canCopy && html("td", { class: "copying" }, copied && copyButton(visibleLines(copied)));
+    const toggle = () => getSelection().isCollapsed && this.toggle(row);
+    const attributes = { class: "row", "data-row": row, "aria-expanded": row === this.opened, ...pressable(toggle) };
+    return html("tr", attributes, cells, copy);
+  }
+
+  drawOpened(row) {
+    const fields = [...this.columns, ...this.details]
+      .filter((column) => cellOf(column, row))
+      .map((column) =>
+        html("div", { title: column.meaning || null }, html("dt", {}, column.heading), html("dd", {}, cellOf(column, row))),
+      );
+    const lines = this.copied[row];
+    const charts = html("div", { class: "charts" }, chartsOfRow(this.firstLink + row));
+    const content = html("div", {}, lines && listing({ lines }), html("dl", {}, fields), charts);
+    return html("tr", { class: "opened" }, html("td", { colspan: this.columns.length + 1 }, content));
+  }
+
+  lineOf(row) {
+    return this.body.querySelector(`[data-row="${row}"]`);
+  }
+
+  // The row stays where it is on the screen, though a row above it closes.
+  toggle(row) {
+    const top = this.lineOf(row).getBoundingClientRect().top;
+    this.change(this.opened === row ? { page: this.page > 0 ? this.page + 1 : null } : { row });
+    this.lineOf(row).focus({ preventScroll: true });
+    scrollBy(0, this.lineOf(row).getBoundingClientRect().top - top);
+  }
+
+  // Opens a row and scrolls to it. If the search or a filter hides it, those are cleared.
+  reveal(row) {
+    const hiding = this.rows.includes(row) ? [] : ["q", ...this.filters.map(({ key }) => key)];
+    this.change({ ...Object.fromEntries(hiding.map((key) => [key, null])), row });
+    this.element.open = true;
+    this.lineOf(row).focus({ preventScroll: true });
+    this.lineOf(row).scrollIntoView({ block: "start" });
+  }
 }

@@ -1,7 +1,8 @@
-"""One module a kind of result.
+"""The views: for each kind of result, the module that says how it is shown.
 
-Each has `document(result)`, for people, and `records(result)`: flat rows for CSV and data frames, with the unit in
-each name. Both take the kind's typed result. So does `row_columns`, which gives the page the document's columns.
+A view has two functions. `document(result)` is for people, and feeds the text, the Markdown and the page.
+`records(result)` is for programs: flat rows for the CSV and data frames, with the unit in each name. A view that only
+one command uses lies in that command's folder.
 """
 
 from __future__ import annotations
@@ -9,8 +10,7 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-from benchmark.base.vocabulary import Flag
-from benchmark.results.document import Document, Table, table
+from benchmark.results.document import Document, Notice
 from benchmark.results.result import Result
 
 # The module of each kind's view. It is imported on first use, since most belong to a command.
@@ -33,26 +33,19 @@ _VIEWS = {
 
 
 def _view(kind: str) -> Any:
+    """Import the view of a kind of result."""
     return importlib.import_module(f"benchmark.{_VIEWS[kind]}")
 
 
-def document(result: Result, with_notes: bool = True) -> Document:
-    """The view's document, what the rows' flags mean, and the result's `notes`."""
+def document(result: Result) -> Document:
+    """Return the document of a result: its gate's outcome, what its view shows, and its notes."""
     shown: Document = _view(result.kind).document(result)
     if result.gate:
-        shown.parts.insert(0, result.gate.summary)
-    flags = dict.fromkeys(flag for row in result.rows for flag in getattr(row, "flags", ()))
-    shown.parts += [f"{flag}: {Flag(flag).meaning}." for flag in flags if flag in list(Flag)]
-    if with_notes:
-        shown.parts += result.notes
+        shown.parts.insert(0, result.gate.summary if result.gate.passed else Notice(result.gate.summary))
+    shown.parts += map(Notice, result.notes)
     return shown
 
 
-def row_table(result: Result) -> Table | None:
-    """All rows in the document's columns, if that has a line for each row."""
-    columns = getattr(_view(result.kind), "row_columns", None)
-    return columns and table(columns(result), result.rows)
-
-
 def records(result: Result) -> list[dict[str, Any]]:
+    """Return the rows of a result as flat dictionaries."""
     return _view(result.kind).records(result)

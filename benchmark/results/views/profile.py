@@ -1,4 +1,4 @@
-"""What each operator in a profile cost."""
+"""The view of `parse`: what each operator in a profile cost. `model` shows the same table and charts."""
 
 from __future__ import annotations
 
@@ -10,74 +10,132 @@ from msgspec import UNSET
 
 from benchmark.base.settings import PASSES
 from benchmark.base.units import format_time
-from benchmark.results.document import Column, Document, field_column, table
+from benchmark.results import charts
+from benchmark.results.charts import Axis, Bars, Guide, Plot, PlotSeries
+from benchmark.results.document import Chart, Column, Document, Notice, field_column, number_column, table
 from benchmark.results.rows.profile import ProfileResult, ProfileRow, Totals
 from benchmark.results.rows.records import Record
-from benchmark.results.views.common import pass_keys
+from benchmark.results.views.common import joined, pass_keys
 
 _CLOCKS = {"cpu": "CPU", "device": "device"}
 _SHORT = {"forward": "fwd", "backward": "bwd"}
+_MEANINGS = {
+    "cpu": "the time that the CPU spent in all calls of the operator (fwd is forward, and bwd backward)",
+    "device": "the time that the device spent on the kernels which those calls launched",
+    "mean": "the mean time of one call",
+    "inclusive": "the time of all calls, with the operators that they call in turn",
+    "places": "how many places in the model call it. The module and line are the costliest; --by place shows all",
+}
+_MOST_BARS = 15
 # Kernels' names run to thousands of characters. JSON and CSV have them whole.
 _KERNEL_WIDTH = 120
 _NAMESPACES = re.compile(r"^void |at::native::|\(anonymous namespace\)::")
 
 
 def document(result: ProfileResult) -> Document:
+    """Return charts and a table for each profile in the result."""
     shown = Document("Operator times in a profile")
-    for name in dict.fromkeys(row.environment for row in result.rows):
-        rows = [row for row in result.rows if row.environment == name]
+    for rows in charts.grouped(result.rows, lambda row: row.environment).values():
         environment = result.environment_of(rows[0])
         title = environment.source and f"{environment.source} ({environment.dump_format})"
         has_sum = len(rows) > 1 and any(row.cpu_share is not None or row.device_share is not None for row in rows)
-        shown.parts.append(table(columns_of(rows), [*rows, total_of(rows)] if has_sum else rows, title))
-    shown.parts += [f"Warning: {warning}." for warning in result.warnings]
+        shown.parts += charts_of(rows, environment.source if len(result.environments) > 1 else None)
+        shown.parts.append(table(columns_of(rows), rows, title, totals=[total_of(rows)] if has_sum else []))
+    shown.parts += [Notice(f"Warning: {warning}.") for warning in result.warnings]
     return shown
 
 
-def row_columns(result: ProfileResult) -> list[Column[ProfileRow]]:
-    source = Column[ProfileRow]("source", lambda row: result.environment_of(row).source, "text")
-    return [*columns_of(result.rows), *[source][: len(result.environments) > 1]]
-
-
 def columns_of(rows: Sequence[ProfileRow]) -> list[Column[ProfileRow]]:
+    """Return the columns of a table of operators."""
     columns: list[Column[ProfileRow]] = [
         field_column("op", style="code"),
         field_column("shape", style="code"),
         Column("kernel", lambda row: _shortened(row.kernel), "code"),
-        field_column("input_dtype", "dtype"),
+        field_column("input_dtype", "dtype", "choice"),
     ]
-    for name in PASSES:
-        columns.append(Column(f"{_SHORT[name]} calls", _cell(name, "calls", "{:,}".format)))
+    for direction in PASSES:
+        columns.append(_pass_column(direction, "calls", "calls", "{:,}".format))
         for clock, word in _CLOCKS.items():
+            columns.append(_time_column(direction, clock))
             # The mean of a text table's self times would say little, so its inclusive time has that place.
-            is_flat = any(getattr(row.of(name), f"inclusive_{clock}_us") is not UNSET for row in rows)
-            heading, key = ("inclusive", f"inclusive_{clock}_us") if is_flat else ("mean", f"mean_{clock}_us")
-            columns.append(Column(f"{_SHORT[name]} {word}", _cell(name, f"{clock}_us", format_time)))
-            columns.append(Column(f"{_SHORT[name]} {word} {heading}", _cell(name, key, format_time), spare=1))
-    columns += [Column(f"{word} %", _share(clock)) for clock, word in _CLOCKS.items()]
-    columns += [field_column("module", style="code"), field_column("line", style="code")]
-    return [*columns, Column("of", lambda row: f"{row.places:,}" if (row.places or 0) > 1 else "")]
+            is_flat = any(getattr(row.of(direction), f"inclusive_{clock}_us") is not UNSET for row in rows)
+            kind = "inclusive" if is_flat else "mean"
+            key = f"{kind}_{clock}_us"
+            columns.append(_pass_column(direction, f"{word} {kind}", key, format_time, 1, _MEANINGS[kind]))
+    return [
+        *columns,
+        *map(_share_column, _CLOCKS),
+        field_column("module", style="code"),
+        field_column("line", style="code"),
+        Column("places", lambda row: f"{row.places:,}" if (row.places or 0) > 1 else "", meaning=_MEANINGS["places"]),
+    ]
 
 
-def _cell(name: str, key: str, show: Callable[[Any], str]) -> Callable[[ProfileRow], str]:
-    def cell(row: ProfileRow) -> str:
-        value = row.of(name).value(key)
-        return "" if value is None else show(value) if value else "0"
+def _pass_column(
+    direction: str, heading: str, key: str, show: Callable[[float], str], spare: int = 0, meaning: str = ""
+) -> Column[ProfileRow]:
+    """Return the column of one field of a pass. A zero has no unit."""
+    return number_column(
+        f"{_SHORT[direction]} {heading}",
+        lambda row: row.of(direction).value(key),
+        lambda value: show(value) if value else "0",
+        spare,
+        meaning,
+    )
 
-    return cell
+
+def _time_column(direction: str, clock: str) -> Column[ProfileRow]:
+    """Return the column of the time that all calls of an operator took in one pass, on the CPU or on the device."""
+    return _pass_column(direction, _CLOCKS[clock], f"{clock}_us", format_time, meaning=_MEANINGS[clock])
 
 
-def _share(clock: str) -> Callable[[ProfileRow], str]:
-    return lambda row: "" if (share := row.value(f"{clock}_share")) is None else f"{100 * share:.1f}"
+def _share_column(clock: str) -> Column[ProfileRow]:
+    """Return the column of an operator's share of the whole profile, even if only some operators are shown."""
+    word = _CLOCKS[clock]
+    return number_column(
+        f"{word} %",
+        lambda row: row.value(f"{clock}_share"),
+        lambda share: f"{100 * share:.1f}",
+        meaning=f"the operator's share of all {word} time in the profile, forward and backward together",
+    )
+
+
+def charts_of(rows: Sequence[ProfileRow], source: str | None = None) -> list[Chart]:
+    """Return the charts of a table of operators, for each clock. `source` names the profile among several."""
+    start = f"{source}. " if source else ""
+    slowest, plots = [], {}
+    for clock, word in reversed(_CLOCKS.items()):
+        times = [_time_column(direction, clock) for direction in PASSES]
+        bars, left_out = _slowest(rows, times, _share_column(clock))
+        note = f"{start}The {word} time of all calls of an operator, with its share of the whole profile.{left_out}"
+        slowest.append(Chart(f"Slowest by {word} time", note, bars))
+        axes = Axis(f"forward, {word} time", "time"), Axis(f"backward, {word} time", "time")
+        plots[f"{word} time"] = Plot(*axes, [PlotSeries("", charts.points(rows, *times))], [Guide("equal", 1, 1)])
+    return [*slowest, Chart("Forward against backward", f"{start}Each point is an operator.", plots)]
+
+
+def _slowest(
+    rows: Sequence[ProfileRow], times: Sequence[Column[ProfileRow]], share: Column[ProfileRow]
+) -> tuple[Bars, str]:
+    """Return bars for the rows with the most time in these columns, and a sentence on what is left out."""
+    ranked = sorted(rows, key=lambda row: -sum(column.number(row) or 0 for column in times))
+    bars = charts.bars(
+        ranked[:_MOST_BARS],
+        times,
+        label=lambda row: joined([row.op, row.shape, _shortened(row.kernel), row.place], " "),
+        detail=lambda row: share.text(row) and f"{share.text(row)}%",
+    )
+    return bars, charts.shown_of(len(bars.items), len(rows), "the slowest")
 
 
 def _shortened(kernel: str | None) -> str:
+    """Return the start of a kernel's name, without the namespaces that nearly all have."""
     text = _NAMESPACES.sub("", kernel or "")
     return text if len(text) <= _KERNEL_WIDTH else text[: _KERNEL_WIDTH - 3] + "..."
 
 
 def total_of(rows: Sequence[ProfileRow]) -> ProfileRow:
-    """Times without shares overlap, and have no sum."""
+    """Return a row with the sums of the times and shares. Times without shares overlap, and have no sum."""
     clocks = [clock for clock in _CLOCKS if any(row.value(f"{clock}_share") is not None for row in rows)]
 
     def added(cells: Sequence[Record], ending: str) -> dict[str, Any]:
@@ -89,6 +147,7 @@ def total_of(rows: Sequence[ProfileRow]) -> ProfileRow:
 
 
 def records(result: ProfileResult) -> list[dict[str, Any]]:
+    """Return a flat row for each operator, with each pass's totals under that pass's name."""
     used = pass_keys(result)
     fields = [key for key in Totals.field_names() if key in used or getattr(Totals(), key) is not UNSET]
     details = result.keys_among("shape", "kernel")

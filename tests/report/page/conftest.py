@@ -2,7 +2,9 @@ import shutil
 
 import pytest
 
+from benchmark.results.document import Document
 from benchmark.results.exports import render
+from benchmark.results.page import as_page
 from benchmark.results.public import Results
 
 FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
@@ -25,7 +27,7 @@ def tab(browser):
 
 @pytest.fixture
 def show(tab, tmp_path):
-    """Opens a result's page. It must raise no error, and ask for nothing but itself."""
+    """Opens the page of a result or a document. It must raise no error, and ask for nothing but itself."""
     problems = []
     listeners = {
         "pageerror": lambda error: problems.append(error),
@@ -38,12 +40,15 @@ def show(tab, tmp_path):
     def show(result):
         if isinstance(result, Results):
             result = result._to_result()
-        (tmp_path / "page.html").write_text(render(result, "html"), encoding="utf-8")
+        html = as_page(result, "") if isinstance(result, Document) else render(result, "html")
+        (tmp_path / "page.html").write_text(html, encoding="utf-8")
         tab.goto((tmp_path / "page.html").as_uri())
         tab.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
         return tab
 
     yield show
+    tab.evaluate("localStorage.clear()")
+    tab.set_viewport_size({"width": 1280, "height": 720})
     for event, listener in listeners.items():
         tab.remove_listener(event, listener)
     assert not problems
