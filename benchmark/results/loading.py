@@ -25,7 +25,7 @@ def load_result(path: StrPath, any_format: bool = False, will_be_saved: bool = T
 
     text = files.read_text(path)
     with blaming(path):
-        result: Any = None if will_be_saved else readers.own_json.read_run(text)
+        result = readers.own_json.read_unchanged(text, keeps_unknown_keys=will_be_saved)
         if result is None:
             result = readers.read_any(text) if any_format else readers.read_ours(text)
         old_labels.upgrade(result)

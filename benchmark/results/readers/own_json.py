@@ -29,17 +29,21 @@ class _EncodedFrame(_Head):
     rows: msgspec.Raw
 
 
-def read_run(text: str) -> RunResult | None:
-    """Decode a run straight into records, of which only the environments keep their unknown keys.
+def read_unchanged(text: str, keeps_unknown_keys: bool) -> Result | None:
+    """Return the result in a text that is as opperf wrote it, or None, which leaves the text to `read`.
 
-    That spares the dictionaries, which take several times the room. Return None for all but a run as we write it.
+    msgspec decodes several times faster than `json`, but it refuses NaN, and other output around the document. If a run
+    need not keep its unknown keys, it is decoded straight into records, in a fraction of the memory.
     """
     try:
-        head, run = msgspec.json.decode(text, type=_EncodedFrame), msgspec.json.decode(text, type=RunResult)
+        head = msgspec.json.decode(text, type=_EncodedFrame)
+        if keeps_unknown_keys or head.kind != "run":
+            return json_format.from_document(msgspec.json.decode(text))
+        run = msgspec.json.decode(text, type=RunResult)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         return None
-    run.environments = from_json(head.environments, dict[str, Environment])
-    return run if head.kind == "run" else None
+    run.environments = from_json(head.environments, dict[str, Environment])  # comparisons name any key that differs
+    return run
 
 
 def read(document: Any) -> Result | None:

@@ -16,6 +16,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
 from functools import cache
+from operator import attrgetter
 from typing import Annotated, Any, NamedTuple, Self, TypeVar, get_args
 
 import msgspec
@@ -197,6 +198,8 @@ def _remember_keys(converted: Any, source: Any, has_lost_nulls: bool) -> None:
     elif _are_compact(converted):
         first: Record = converted[0]
         required_count = _schema(type(first)).required_count
+        if sum(map(len, source)) == required_count * len(source):  # none has any other key
+            return
         for record, item in zip(converted, source, strict=True):
             if len(item) > required_count and msgspec.to_builtins(record) != item:
                 _remember_keys_of_record(record, item, has_lost_nulls)
@@ -239,7 +242,7 @@ def as_json(value: Any) -> Any:
         value = _saved_items(value)
     if isinstance(value, dict):
         return {key: item if type(item) in _SCALARS else as_json(item) for key, item in value.items()}
-    if _are_compact(value) and all(record.json_keys is UNSET for record in value):
+    if _are_compact(value) and not any(map(attrgetter("json_keys"), value)):
         return msgspec.to_builtins(value)
     if isinstance(value, list | tuple):
         return [as_json(item) for item in value]
