@@ -172,7 +172,7 @@ def advise(
 
         if lower_precision not in command.edits:
             warnings.warn("no change of the module was confirmed, so this is a plain copy", stacklevel=3)
-        return of_given(given, command.edits.get(lower_precision, Edits()), command.asked[0].dtype)
+        return of_given(given, command.edits.get(lower_precision, Edits()), command.requested_settings[0].dtype)
 
     advice._faster = faster
     return advice

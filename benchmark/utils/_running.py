@@ -33,7 +33,7 @@ def run_inputs(op: str | Callable[..., Any], inputs: Sequence[Mapping[str, Any]]
     function = None if isinstance(op, str) else op
     texts = [str(objects.call(name, *bind(function, name, arguments))) for arguments in inputs]
     command = Run.read(options, calls=tuple(texts), objects=objects)
-    if len(command.asked) > 1:
+    if len(command.requested_settings) > 1:
         raise UsageError("run_performance_test takes one value for each setting; benchmark.run takes lists")
     rows = dict(zip(dict.fromkeys(texts), command.perform().rows, strict=True))
     short_name = re.sub(r"^(torch\.(ops\.)?|nn\.functional\.|Tensor\.|user\.)+", "", name).replace("lambda_", "lambda")

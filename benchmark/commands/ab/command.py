@@ -183,7 +183,10 @@ class Ab(CompileOptions, CountOptions, VerdictOptions, TestOptions):
         for variant, name in zip(self._variants, (self.base, WORKING_TREE), strict=True):
             try:
                 settled.append(
-                    [pool.resolve_settings(variant.launch, variant.applied_to(one)).settings for one in self.asked]
+                    [
+                        pool.resolve_settings(variant.launch, variant.applied_to(one)).settings
+                        for one in self.requested_settings
+                    ]
                 )
             except UsageError as error:
                 raise UsageError(f"in {name}: {error}" if self.base else error) from None
@@ -302,7 +305,7 @@ class Ab(CompileOptions, CountOptions, VerdictOptions, TestOptions):
             *set((ours["switches"] or "").split("+")) & set((theirs["switches"] or "").split("+"))
         )
         words = [first.word, *([] if is_one_call else [second.word]), *first.flags]
-        return self.line(words, common, a=a.words, b=b.words, repeat=self.repeat, passes=(row.direction,))
+        return self.command_line(words, common, a=a.words, b=b.words, repeat=self.repeat, passes=(row.direction,))
 
     def has_failed(self, result: ComparisonResult) -> bool:
         is_broken = any(row.verdict == Verdict.MISMATCH or {*(row.statuses or ())} & {*FAILURES} for row in result.rows)

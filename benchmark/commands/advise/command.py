@@ -67,7 +67,7 @@ class Advise(CompileOptions, CaseOptions):
             raise UsageError("give dumps or calls, not both")
         self.calls = () if self._dumps else self.calls
         super().__post_init__()
-        if len(self.asked) > 1 or self.asked[0].backend != "eager":
+        if len(self.requested_settings) > 1 or self.requested_settings[0].backend != "eager":
             raise UsageError("advise takes one value for each setting, and starts from the eager backend")
         if self.rotate or self.scheduler or self.shard:
             raise UsageError("advise takes single calls, on this machine; leave out --rotate, --scheduler and --shard")
@@ -85,7 +85,7 @@ class Advise(CompileOptions, CaseOptions):
 
     def _require_like_device(self, settings: Settings) -> None:
         for path, (_, has_kernels) in self._dumped.items():
-            if has_kernels and settings.device == "cpu" and self.asked[0].device is None:
+            if has_kernels and settings.device == "cpu" and self.requested_settings[0].device is None:
                 raise UsageError(f"{path} is from a GPU, and this machine has none; pass --ctx cpu for advice on a CPU")
 
     def execute(self) -> AdviceResult:
@@ -95,7 +95,7 @@ class Advise(CompileOptions, CaseOptions):
         is_open_ended = self.calls and not is_model(self.calls[0])
         end = Pool.clock() + (self.budget or (math.inf if is_open_ended else _BUDGET))
         with Pool(self.user_objects(), self.warn) as pool:
-            settings = pool.resolve_settings(self.launch, self.asked[0]).settings
+            settings = pool.resolve_settings(self.launch, self.requested_settings[0]).settings
             self._require_like_device(settings)
             self._environment = result.add_environment(pool.environment(self.launch, settings))
             bench = ProposalBench(pool, self.launch, settings, self.plan(SCREENING).until(end))
@@ -217,7 +217,7 @@ class Advise(CompileOptions, CaseOptions):
         other, idea = gain.proposal.case, gain.proposal.idea
         shown = {name: value for name, value in settings.items() if name not in self.without}
         if isinstance(other, EditedCase):
-            return self.command_for([case], self.line([case.word, *case.flags], shown))
+            return self.command_for([case], self.command_line([case.word, *case.flags], shown))
         words = [case.word, *([] if other == case else [other.word]), *case.flags]
         for name, value in idea.changes:
             words += ["--b", f"{SETTINGS[name].word}={'on' if value is True else value}"]
@@ -225,7 +225,7 @@ class Advise(CompileOptions, CaseOptions):
         words += ["--b", f"preload={idea.preload}"] if idea.preload else []
         words += ["--no-check"] if idea.lowers_precision or idea.overwrites else []
         words += ["--pass", "forward"] if gain.backward is None else []
-        return self.command_for([case], self.line(words, shown, "ab", compile=False))
+        return self.command_for([case], self.command_line(words, shown, "ab", compile=False))
 
     def has_failed(self, result: AdviceResult) -> bool:
         return not any(one.is_measured for one in result.searched)

@@ -80,7 +80,7 @@ class Bisect(CompileOptions, TestOptions):
         super().__post_init__()
         if self.is_catalogue and not (self.op or self.category):
             raise UsageError("give the call that changed, or --cases, --pytest, --op or --category")
-        if len(self.asked) > 1 or self.scheduler or self.shard:
+        if len(self.requested_settings) > 1 or self.scheduler or self.shard:
             raise UsageError("bisect takes one value for each setting, and neither --scheduler nor --shard")
         self._revisions = self._read_revisions()
         self._search: Bisection | None = None
@@ -106,7 +106,7 @@ class Bisect(CompileOptions, TestOptions):
         code = [
             Path(name).read_bytes() for name in (*self.load, *self.cases) if is_code_file(name) and os.path.isfile(name)
         ]
-        identity = search, code, self.asked, self._revisions.good, self._revisions.bad, os.getcwd()
+        identity = search, code, self.requested_settings, self._revisions.good, self._revisions.bad, os.getcwd()
         folder = cache_folder() / "bisect" / hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
         with claim(folder, "the same search is running already; wait for it"):
             if self.force and not self.resume:
@@ -137,7 +137,7 @@ class Bisect(CompileOptions, TestOptions):
                     stages,
                     revisions,
                     workspace,
-                    settings=self.asked[0],
+                    settings=self.requested_settings[0],
                     find_cases=partial(self.find, pool),
                     checks_outputs=self.check and not self.pytest,
                     announce=self._announce,

@@ -48,7 +48,7 @@ class Doctor(LoadOptions):
             usual = pool.resolve_settings(self.launch, Settings("cpu", threads=1))
             cores = usual.environment["cores"] or 1
             rows = [machine.other_work(cores), machine.quota(cores), *machine.clocks(), *machine.tools(usual.settings)]
-            devices = [one.device for one in self.asked if one.device] or ["cpu", *usual.accelerators]
+            devices = [one.device for one in self.requested_settings if one.device] or ["cpu", *usual.accelerators]
             settled = [pool.resolve_settings(self.launch, Settings(device, threads=1)).settings for device in devices]
             with progress(self.progress_label("timing known answers"), len(settled)) as advance:
                 for settings in settled:

@@ -58,17 +58,17 @@ class Model(CountOptions, SaveCasesOptions, ModelOptions):
     timeout: float = changed(CountOptions, "timeout", default=900.0, help="for each model")
 
     def __post_init__(self) -> None:
-        if any((one.backend, one.cache) != ("eager", "warm") for one in self.asked):
+        if any((one.backend, one.cache) != ("eager", "warm") for one in self.requested_settings):
             raise UsageError("model runs eagerly, with warm caches; run and ab take a model with any backend")
         if self.rewrite and (self.train or self.by or self.save_cases):
             raise UsageError("--rewrite compares inference, so it does not go with --train, --by or --save-cases")
-        if self.rewrite and any(one.grad_mode == "record" for one in self.asked):
+        if self.rewrite and any(one.grad_mode == "record" for one in self.requested_settings):
             raise UsageError("--rewrite compares inference; use --grad-mode off or inference")
-        if self.rewrite and any(one.autocast for one in self.asked):
+        if self.rewrite and any(one.autocast for one in self.requested_settings):
             raise UsageError("--rewrite takes the exported graph, without autocast; use --dtype")
         if self.rounds is not None and not self.rewrite:
             raise UsageError("--rounds goes with --rewrite; a profile takes --runs")
-        if self.train and any(one.grad_mode != "off" for one in self.asked):
+        if self.train and any(one.grad_mode != "off" for one in self.requested_settings):
             raise UsageError("--grad-mode says how inference runs, so it does not go with --train")
         super().__post_init__()
 
@@ -79,7 +79,7 @@ class Model(CountOptions, SaveCasesOptions, ModelOptions):
     def execute(self) -> Result:
         cases = self.model_cases
         with Pool(self.user_objects(), self.warn) as pool:
-            settled = dict.fromkeys(pool.resolve_settings(self.launch, one).settings for one in self.asked)
+            settled = dict.fromkeys(pool.resolve_settings(self.launch, one).settings for one in self.requested_settings)
             subjects = [Side(case, settings, self.launch) for settings in settled for case in cases]
             if not self.rewrite:
                 return self._profile(pool, subjects)
@@ -88,7 +88,7 @@ class Model(CountOptions, SaveCasesOptions, ModelOptions):
 
     def _line(self, side: Side) -> str | None:
         case = side.subject
-        return self.command_for([case], self.line([case.word, *case.flags], side.settings.as_dict()))
+        return self.command_for([case], self.command_line([case.word, *case.flags], side.settings.as_dict()))
 
     def _profile(self, pool: Pool, subjects: list[Side]) -> Result:
         from benchmark.commands.model.rows import add_profile

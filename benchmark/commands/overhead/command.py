@@ -69,7 +69,7 @@ class Overhead(CompileOptions, PreloadOptions):
 
     def execute(self) -> OverheadResult:
         """The plain call is always on the CPU. Another device among the settings is a rung."""
-        asked, launch = [replace(one, threads=one.threads or 1) for one in self.asked], self.launch
+        asked, launch = [replace(one, threads=one.threads or 1) for one in self.requested_settings], self.launch
         wanted = [op if "(" not in op else cases_of([op], {}, {})[0] for op in self.ops or OPS]
         result = OverheadResult(created=now())
         with Pool(self.user_objects(), self.warn) as pool:
@@ -140,7 +140,7 @@ class _Ladders:
                 counts = [count for count, _ in sizes[number]]
                 rows[0].fit = fit_of(counts, fits[number].sides, rows[0].wall_us) if number in fits else None
             for row, record in zip(rows, done[number].sides[start:], strict=True):
-                row.command = command.line([row.call], settings.as_dict(), rung=(row.rung,))
+                row.command = command.command_line([row.call], settings.as_dict(), rung=(row.rung,))
                 row.environment = self.result.add_environment(record.environment)
                 if row.status in (Status.OK, Status.MISMATCH) and {row.rung, "all"} & set(command.table):
                     rung = record.side.subject

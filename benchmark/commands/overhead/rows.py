@@ -6,7 +6,7 @@ from benchmark.analysis.stats import tidy, tidy_interval
 from benchmark.base.publishing import public_text
 from benchmark.base.vocabulary import Flag, Status, Verdict
 from benchmark.commands.overhead.rungs import RungCase
-from benchmark.commands.shared.passes import identity
+from benchmark.commands.shared.passes import key_fields
 from benchmark.comparison.judging import Comparison, Criteria, compare_passes
 from benchmark.measure.jobs import Measurement
 from benchmark.measure.plan import Plan
@@ -27,7 +27,7 @@ def _row(comparison: Comparison) -> RungRow:
     case = record.side.subject
     assert isinstance(case, RungCase)
     row = RungRow(
-        **{name: value for name, value in identity(record.side).items() if name not in _RUNGS_OWN},
+        **{name: value for name, value in key_fields(record.side).items() if name not in _RUNGS_OWN},
         op=case.op,
         rung=case.rung,
         call=str(case.calls[0]),

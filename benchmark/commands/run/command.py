@@ -103,7 +103,7 @@ class Run(CompileOptions, CountOptions, PassOptions, PreloadOptions, CaseOptions
 
     def execute(self) -> RunResult:
         from benchmark.commands.shared.notes import bought, busy_warning, gpu_warnings, unreplayed_note
-        from benchmark.commands.shared.passes import identity  # not for --help
+        from benchmark.commands.shared.passes import key_fields  # not for --help
 
         plan = self.plan(PLAN if self.host is None else _QUICK_PLAN).until(deadline_for(self.budget))
         if self.host is not None and self.profiler == "native":
@@ -114,7 +114,7 @@ class Run(CompileOptions, CountOptions, PassOptions, PreloadOptions, CaseOptions
             plan = plan.with_probes(Instructions())
         if self.in_haste and plan.best_times and plan.best_times.least_round_seconds > _HASTY_ROUND_SECONDS:
             plan = replace(plan, best_times=replace(plan.best_times, least_round_seconds=_HASTY_ROUND_SECONDS))
-        asked = self.asked
+        asked = self.requested_settings
         result: RunResult = self.destination.earlier() or RunResult()
         result.rows = [row for row in result.rows if not row.is_withheld]  # the machine may be free by now
         lacking = [row for row in result.rows if self._is_lacking(row)]
@@ -138,14 +138,14 @@ class Run(CompileOptions, CountOptions, PassOptions, PreloadOptions, CaseOptions
                 return row.case, *(settings.get(name) or None for name in KEY_SETTINGS if name not in unsettled)
 
             places = {
-                key(Row(**identity(side))): place for place, side in enumerate(s for job in jobs for s in job.sides)
+                key(Row(**key_fields(side))): place for place, side in enumerate(s for job in jobs for s in job.sides)
             }
             done = set(map(key, result.rows)) - {key(row) for row in lacking}
             # A run that was interrupted before its replay has timed a model's calls only by themselves.
             alone = {key(row) for row in result.rows if row.status == Status.OK and Flag.IN_STEP not in row.flags}
-            of_steps = {key(Row(**identity(job.sides[0]))) for job in jobs if is_replayed(job)}
+            of_steps = {key(Row(**key_fields(job.sides[0]))) for job in jobs if is_replayed(job)}
             done -= alone & of_steps
-            pending = [job for job in jobs if any(key(Row(**identity(side))) not in done for side in job.sides)]
+            pending = [job for job in jobs if any(key(Row(**key_fields(side))) not in done for side in job.sides)]
             if self.progress and done:
                 tell(f"resuming: {len(jobs) - len(pending):,} of {len(jobs):,} cases are done")
             result.created = result.created or now()
@@ -219,7 +219,7 @@ class Run(CompileOptions, CountOptions, PassOptions, PreloadOptions, CaseOptions
             result.peaks = merged_peaks(result.peaks, measurement)
         for row, record in zip(rows_of(measurement, plan), measurement.sides, strict=True):
             case, settings = record.side.subject, record.side.settings
-            line = self.line([case.word, *case.flags], settings.as_dict(), repeat=case.repeat)
+            line = self.command_line([case.word, *case.flags], settings.as_dict(), repeat=case.repeat)
             row.command = self.command_for([case], line)
             row.environment, row.machine = result.add_environment(record.environment), measurement.job.machine
             yield row

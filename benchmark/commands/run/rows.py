@@ -9,7 +9,7 @@ from benchmark.analysis.metrics import OP, WALL
 from benchmark.analysis.stats import tidy, tidy_interval
 from benchmark.base import publishing
 from benchmark.base.vocabulary import Flag, Status, Verdict
-from benchmark.commands.shared.passes import identity, pass_of
+from benchmark.commands.shared.passes import key_fields, pass_of
 from benchmark.comparison.judging import compare_passes, criteria_for
 from benchmark.comparison.stages import THRESHOLD
 from benchmark.measure.jobs import Check, Job, Measurement, SideRecord
@@ -50,7 +50,7 @@ def _keep_requested_nulls(row: RunRow, job: Job) -> None:
 def _row(record: SideRecord, plan: Plan) -> RunRow:
     case = record.side.subject
     row = RunRow(
-        **identity(record.side),
+        **key_fields(record.side),
         op=case.op,
         category=case.category,
         count=case.count,

@@ -93,7 +93,7 @@ class Command(_Declared):
         return type(self).__name__.lower()
 
     @cached_property
-    def asked(self) -> list[Settings]:
+    def requested_settings(self) -> list[Settings]:
         return expand_settings(self.settings)
 
     @cached_property
@@ -129,7 +129,9 @@ class Command(_Declared):
         """For progress, if that is wanted."""
         return doing if self.progress else None
 
-    def line(self, words: Iterable[str], settings: Mapping[str, Any], name: str | None = None, **changes: Any) -> str:
+    def command_line(
+        self, words: Iterable[str], settings: Mapping[str, Any], name: str | None = None, **changes: Any
+    ) -> str:
         """The command line that reproduces a row, with `changes` in the place of some options."""
         values = vars(self) | changes
         flags = [SETTINGS[key].words_for(value) for key, value in settings.items()]

@@ -8,7 +8,7 @@ from benchmark.base.publishing import environment_id
 from benchmark.base.vocabulary import CHANGES, Verdict
 from benchmark.commands.shared import judging
 from benchmark.commands.shared.differences import underneath
-from benchmark.commands.shared.passes import identity, pass_of
+from benchmark.commands.shared.passes import key_fields, pass_of
 from benchmark.comparison.judging import Comparison
 from benchmark.measure.jobs import SideRecord
 from benchmark.models.cases import ModelCase
@@ -76,4 +76,4 @@ def _account_for(row: ComparisonRow, comparison: Comparison) -> None:
 
 def _side(record: SideRecord) -> ComparedSide:
     resolved = record.facts.resolved if record.facts else None
-    return ComparedSide(**identity(record.side), resolved=resolved, environment=environment_id(record.environment))
+    return ComparedSide(**key_fields(record.side), resolved=resolved, environment=environment_id(record.environment))

@@ -21,7 +21,7 @@ _LEAST_CALLS = {50: 1, 90: 10, 99: 100}  # with fewer, a percentile would be the
 _SAVED_VISITS = 2  # the quickest of each process; a lone call has hundreds
 
 
-def identity(side: Side) -> dict[str, Any]:
+def key_fields(side: Side) -> dict[str, Any]:
     """Return the part of a row that makes its key."""
     row = {"case": side.subject.text, **side.settings.as_dict()}
     if not side.subject.repeat:

@@ -82,7 +82,7 @@ class CaseOptions(SweepOptions, CatalogueOptions):
             name = self.let[0][0]
             raise UsageError(f"no call uses {name}, which --let names; write one, as in '{name}.sum()'")
         self._read: dict[str, list[Case]] = {}
-        check_count((len(self._named) + len(self._from_files("cpu"))) * len(self.asked), "the settings")
+        check_count((len(self._named) + len(self._from_files("cpu"))) * len(self.requested_settings), "the settings")
         if self.calls and (self.category or self.op):
             raise UsageError("give calls, or narrow the catalogue with --category and --op, not both")
         if self.int64_tensor and not self.is_catalogue:

@@ -110,9 +110,9 @@ class Verify(CompileOptions, PassOptions, CatalogueOptions):
         self._has_models = True in are_models
         if False in (a.repeat, b.repeat):
             raise UsageError("verify takes single calls, so no-repeat means nothing to it")
-        self._backends = list(dict.fromkeys(one.backend for one in self.asked))
-        self._dtypes = list(dict.fromkeys(one.dtype for one in self.asked))
-        if len({replace(one, backend="", dtype="") for one in self.asked}) > 1:
+        self._backends = list(dict.fromkeys(one.backend for one in self.requested_settings))
+        self._dtypes = list(dict.fromkeys(one.dtype for one in self.requested_settings))
+        if len({replace(one, backend="", dtype="") for one in self.requested_settings}) > 1:
             raise UsageError("verify takes one value for each setting but --dtype and --backend")
         if self._has_files and not all(map(files.names_code, self.calls)):
             raise UsageError("give calls or files, not both; to use a file's functions in calls, pass it with --load")
@@ -144,7 +144,7 @@ class Verify(CompileOptions, PassOptions, CatalogueOptions):
 
     def _settle(self, pool: Pool, variant: Variant, backend: str, may_interpret: bool) -> tuple[Launch, Settings]:
         """Without a GPU, Triton has to be told to interpret before it is imported."""
-        asked = variant.applied_to(replace(self.asked[0], backend=backend))
+        asked = variant.applied_to(replace(self.requested_settings[0], backend=backend))
         if may_interpret and asked.device in (None, "cpu"):
             launch = replace(variant.launch, env=(_INTERPRET, *variant.launch.env))
             if (settled := pool.resolve_settings(launch, asked).settings).device == "cpu":
@@ -277,7 +277,7 @@ class Verify(CompileOptions, PassOptions, CatalogueOptions):
         common = {name: (theirs if name in a.settings else ours)[name] for name in ours}
         return common | {
             "backend": "eager" if "backend" in b.settings else theirs["backend"],
-            "switches": self.asked[0].switches,
+            "switches": self.requested_settings[0].switches,
         }
 
     def _command(self, match: Match, name: CheckName, finding: CheckResult, settings: dict[str, Any]) -> str | None:
@@ -296,7 +296,7 @@ class Verify(CompileOptions, PassOptions, CatalogueOptions):
         a, b = self._variants
         only = [] if name in (CheckName.STRENGTH, CheckName.COVERAGE, CheckName.SPEED) else ["--only", name]
         shown = {key: value for key, value in settings.items() if key not in self.without}
-        return self.command_for(cases, self.line([*match.words(*cases), *only], shown, a=a.words, b=b.words))
+        return self.command_for(cases, self.command_line([*match.words(*cases), *only], shown, a=a.words, b=b.words))
 
     def _time(self, pool: Pool, waiting: list[tuple[Job, CheckRow]], rows: list[CheckRow]) -> None:
         """Time the jobs that are waiting, and put the rows of their passes in the place of each one's blank row."""

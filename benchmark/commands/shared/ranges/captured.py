@@ -57,7 +57,7 @@ class RangeOptions(CompileOptions, ModelOptions):
     def __post_init__(self) -> None:
         if len(self.model_cases) > 1:
             raise UsageError("this command takes one value for each variable of --sweep")
-        if len(self.asked) > 1:
+        if len(self.requested_settings) > 1:
             raise UsageError(f"{self.name} takes one value for each setting, and two backends")
         if self.save is not None:
             for path in [*Path(self.save).glob("nodes-*.pt2"), Path(self.save, "nodes.pt2")]:
@@ -66,7 +66,7 @@ class RangeOptions(CompileOptions, ModelOptions):
     @contextlib.contextmanager
     def capture(self, threshold: float) -> Iterator[CapturedModel]:
         with tempfile.TemporaryDirectory(prefix="opperf-") as folder, Pool(self.user_objects(), self.warn) as pool:
-            asked = [replace(self.asked[0], backend=name) for name in self.backend or ["eager"]]
+            asked = [replace(self.requested_settings[0], backend=name) for name in self.backend or ["eager"]]
             sides = [pool.resolve_settings(self.launch, one).settings for one in asked]
             pool.retire_workers()
             pool.note_imports(self.launch, _IMPORTS)
@@ -106,7 +106,7 @@ class CapturedModel:
             range=span,
             ops=[node.op for node in self.graph.within(span)],
             module=self.graph.module(span),
-            command=self.command.line(words, self._settings, "range"),
+            command=self.command.command_line(words, self._settings, "range"),
             **self._settings,
             environment=self.environment,
             a_backend=self.command.backend[0],
