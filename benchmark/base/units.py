@@ -47,7 +47,9 @@ def format_count(count: float | None) -> str:
 
 
 def format_share(share: float) -> str:
-    """Show a fraction as a percentage, with a decimal only below 10%: "45%", "3.3%"."""
+    """Show a fraction as a percentage, with decimals only below 10%: "45%", "3.3%", "0.02%"."""
+    if 0 < abs(share) < 0.0005:
+        return f"{format_number(share * 100, 1)}%"
     return f"{share:.{0 if abs(share) >= 0.0995 else 1}%}"
 
 

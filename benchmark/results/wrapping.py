@@ -17,7 +17,7 @@ _BREAKS = (
 )
 _INDENT = "  "  # of a cell's later lines
 _GAP = 2  # between columns
-_LEAST_WIDTH = 12
+_LEAST_WIDTHS = (16, 12, 12)  # of a column, with each kind of break
 
 
 def _pieces(text: str, width: int, breaks: Sequence[re.Pattern[str]]) -> Iterator[str]:
@@ -55,14 +55,14 @@ def narrowed(
     entry in `least`. A worse kind of break is allowed only once the better ones have given all the room they can.
     """
     widths = list(widths)
-    for kinds in range(1, len(_BREAKS) + 1):
+    for kinds, least_width in enumerate(_LEAST_WIDTHS, 1):
         if excess(widths, screen_width) <= 0:
             break
         floors = {}
         for place, cells in wrappable.items():
             pieces = (piece for cell in cells for piece in _pieces(cell, 0, _BREAKS[:kinds]))
             longest = max((len(piece.rstrip()) for piece in pieces), default=0)
-            floors[place] = max(longest + len(_INDENT), least[place], _LEAST_WIDTH)
+            floors[place] = max(longest + len(_INDENT), least[place], least_width)
         for _ in range(excess(widths, screen_width)):
             if loose := [place for place, floor in floors.items() if widths[place] > floor]:
                 widths[max(loose, key=widths.__getitem__)] -= 1

@@ -44,7 +44,7 @@ def _summary(result: AdviceResult) -> str:
     if result.searched and not any(searched.is_measured for searched in result.searched):
         text = f"Could not run {cases}."
     elif result.rows:
-        text = f"Found {plural(len(result.rows), 'faster way')} for {cases}. Each was checked, and timed on fresh data."
+        text = f"Found and confirmed {plural(len(result.rows), 'faster way')} for {cases}."
     else:
         text = f"Found no faster way for {cases}."
     if result.unreached:
@@ -63,11 +63,13 @@ def _columns(numbers: dict[int, int]) -> list[Column[AdviceRow]]:
         Column("kind", lambda row: row.kind, "choice", terms=kinds),
         Column("instead of", lambda row: one_line(row.original, _WIDEST_CELL), "code"),
         number_column("calls", lambda row: row.count or None, "{:,}".format),
-        number_column("time", lambda row: row.a_us or None, format_time, meaning="of one call of the original"),
+        number_column(
+            "time", lambda row: row.a_us or None, format_time, meaning="the time of one call of the original"
+        ),
         _RATIO,
         common.interval_column(spare=2),
         number_column("saves", lambda row: row.saved_us or None, format_time, meaning="the time saved in all calls"),
-        number_column("backward", lambda row: row.backward_ratio or None, format_number, 1, "that pass's own ratio"),
+        number_column("backward", lambda row: row.backward_ratio or None, format_number, 1, "the ratio for backward"),
         common.notes_column(),
     ]
 

@@ -102,7 +102,8 @@ function figureCard([value, label, of]) {
 // that also takes the text after it.
 function drawPage() {
   const page = document.getElementById("page");
-  const largest = DATA.parts.filter((part) => part.type === "table").toSorted((a, b) => b.count - a.count)[0];
+  const size = (table) => (table.sections.every(({ folded }) => folded) ? 0 : table.count);
+  const largest = DATA.parts.filter((part) => part.type === "table").toSorted((a, b) => size(b) - size(a))[0];
   const controls = [
     html("span", { class: "faint" }, DATA.byline),
     largest && html("button", { click: () => tables.find(({ prefix }) => !prefix).focusSearch() }, "search the rows"),

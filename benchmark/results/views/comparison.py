@@ -50,7 +50,7 @@ _CELLS_LENGTH = 110  # of a row in Markdown, without its calls and its notes
 _LISTING_LENGTH = 20  # of the marks around an explanation
 _OF_OTHER_TIME = ("metric", "a_us", "b_us", "ratio")
 _TIMES_MEANING = {
-    "ab": "typical times of a call. They swing with the machine's speed, while their ratio does not",
+    "ab": "typical times of a call. Unlike their ratio, they swing with the machine's speed; opperf run is steadier",
     "compare": "times of a call. The new one is the base's times the ratio, which allows for the machine's speed",
 }
 

@@ -21,7 +21,7 @@ T = TypeVar("T")
 Namer = Callable[[Row], str]
 _MOST_BARS = 10
 _FEW_OPERATORS = 5  # too few to fill a chart with one bar each
-_BOUNDS = ("overhead", "memory", "compute")
+_BOUNDS = ("overhead", "memory", "compute", "page faults")
 
 
 def figures(result: RunResult, newest_run: str) -> Figures:
@@ -29,7 +29,7 @@ def figures(result: RunResult, newest_run: str) -> Figures:
     current = latest(result).rows
     rows = [row for row in current if (row.created or "") >= newest_run]
     statuses = Counter(row.status for row in rows)
-    bounds = Counter(row.of("forward").bound for row in rows)
+    bounds = Counter(run_columns.bound_name(row.of("forward")) for row in rows)
     failed = sum(statuses[status] for status in FAILURES)
     operators = len({row.op for row in rows})
     shown = [

@@ -17,7 +17,8 @@ from benchmark.results.views import common
 SHAPE = re.compile(r"(?<=T\()\[[\d, ]*\]|(?<=^)(?!.*T\()[\w.]+\(\[[\d, ]*\]")
 BOUND_MEANING = (
     'what limits the call. "memory 40%" or "compute 40%" means that it reaches 40% of the peak that was measured on'
-    ' this machine. "40% overhead" means that the fixed cost of any call takes 40% of its time'
+    ' this machine. "40% overhead" means that the fixed cost of any call takes 40% of its time. Where there is no'
+    " number, the share is not known"
 )
 
 _UNLIKE_CPU = 0.25  # CPU time is shown only where it differs from the elapsed time by this share
@@ -133,7 +134,9 @@ def time_meaning(result: RunResult, is_elapsed: bool = False) -> str:
     if all(timing.best_us is None for timing in passes):
         sentences = [f"the time of a typical call. ± is its {level} confidence interval over several processes"]
     else:
-        sentences = [f"the mean time of a call while nothing disturbs it. {level} of later runs should fall within ±"]
+        sentences = [
+            f"the mean time of a call while nothing disturbs it. {level} of later runs should fall within the ±"
+        ]
     if is_elapsed:
         sentences.append("It is by the host's clock, so it includes launching the kernels")
     if any(timing.best_us and not timing.best_interval_us for timing in passes):
@@ -212,7 +215,7 @@ def _speedup_column(direction: str, rows: Sequence[RunRow]) -> Column[RunRow]:
             return f"{format_number(factor)}× or {format_number(timing.returned_speedup)}×"
         return f"{factor:,.{2 if factor >= 0.1 else 4}f}× {_spread_text(factor, timing.speedup_interval)}"
 
-    baselines = " or ".join(dict.fromkeys(row.baseline for row in rows if row.baseline))
+    baselines = " or ".join(dict.fromkeys(row.baseline for row in rows if row.baseline)) or "the baseline"
     meaning = f"how many times faster it is than {baselines}, with the two timed alternately. Below 1×, it is slower"
     if any(timing.returned_speedup for row in rows for timing in row.passes):
         meaning += ". Of two, the first holds if glibc reuses the call's memory, and the second if not"
@@ -244,16 +247,21 @@ def _notable_faults(timing: Pass) -> float | None:
     return _fault_share(timing) if _fault_share(timing) >= _NOTABLE_FAULTS else None
 
 
+def bound_name(timing: Pass) -> str | None:
+    """Name what limits a pass. Page faults take the place of its saved bound where they are most of its time."""
+    return "page faults" if _fault_share(timing) > _MOSTLY_FAULTS else timing.bound
+
+
 def peak_share(timing: Pass) -> float | None:
     """Return the share of the machine's peak that a pass reaches, unless overhead or page faults bound it."""
-    if timing.bound == "overhead" or _fault_share(timing) > _MOSTLY_FAULTS:
+    if bound_name(timing) in ("overhead", "page faults"):
         return None
     return timing.limit_share or None
 
 
 def bound_text(timing: Pass) -> str:
     """Say what limits a pass. A peak is itself measured, so a call can exceed it a little."""
-    if _fault_share(timing) > _MOSTLY_FAULTS:
+    if bound_name(timing) == "page faults":
         return f"{min(_fault_share(timing), 1):.0%} page faults"
     share = timing.limit_share
     if not share:
@@ -334,7 +342,7 @@ def details() -> list[Column[RunRow]]:
 def _pass_details(direction: str) -> list[Column[RunRow]]:
     """Return the details of one pass."""
     return [
-        Column(f"{direction} bound by", lambda row: row.of(direction).bound, "choice"),
+        Column(f"{direction} bound by", lambda row: bound_name(row.of(direction)), "choice"),
         *(_pass_detail(direction, field, name, show) for field, (name, show) in _DETAILS.items()),
         *roofline_columns(direction),
     ]

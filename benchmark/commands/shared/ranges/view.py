@@ -103,7 +103,7 @@ _RANGE_LOSS, _RANGE_LOSS_IN_ALL = _loss_columns(lambda row: row.lost_us)
 _OF_NODES = [
     field_column("node", style="number"),
     field_column("op", style="code"),
-    field_column("inputs", style="code", meaning='%3 is the output of node 3, and "in" comes from outside the range'),
+    field_column("inputs", style="code", meaning='%3 is the output of node 3, "w" a weight, and "in" an input'),
     field_column("outputs", style="code"),
     _MODULE,
 ]
