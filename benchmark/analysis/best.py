@@ -2,7 +2,16 @@
 
 A shared machine flips between speeds, so a median lands on either. Disturbances only ever add time, so the lowest of
 slices that are spread over processes and seconds repeats. Each slice is long enough to hold the call's own occasional
-costs (see `stretches`). The best time is never scaled: the clock is corrected for only when two runs are compared.
+costs (see `measure.stretches`). The best time is never scaled: the clock is corrected for only when two runs are
+compared.
+
+A minimum has no standard error, so its interval comes from a model (see `noise`). On the scale of logarithms:
+
+    half width = sqrt((what two runs usually differ by)**2 + gap**2)
+
+The gap is how far the next two processes lie behind the best one. Say the processes' best times are 100, 103, 105 and
+130 µs. The gap is then 0.04, and runs of such a call usually differ by 0.10. The half width is 0.107, so the best time
+is 100 µs, and a later run should find 90 to 111 µs.
 """
 
 from __future__ import annotations
@@ -18,25 +27,30 @@ from benchmark.analysis.stats import CONFIDENCE, LogRatio, log, t_quantile
 
 
 class BestTime(NamedTuple):
+    """The lowest mean time of one call in any slice of a pass, and the state of the machine at that moment."""
+
     us: float
     interval: tuple[float, float] | None  # holds a later run's value; None after a single process
-    reference_us: float  # the least beside any slice
+    reference_us: float  # the reference workload's least time beside any slice
     cycles_us: float = 0.0  # tells the clock at which `us` was timed; 0 if that is unknown
     page_faults: float = 0.0  # of one call in that slice
 
 
 def full_speed_us(references_us: Sequence[float]) -> float:
-    """Return the reference workload's time on an undisturbed core, from many readings of it."""
-    return sorted(references_us)[len(references_us) * noise.FULL_SPEED_PERCENTILE // 100] if references_us else 0.0
+    """Return the reference workload's time on an undisturbed core, from many readings of it, or 0 without any."""
+    if not references_us:
+        return 0.0
+    return sorted(references_us)[len(references_us) * noise.FULL_SPEED_PERCENTILE // 100]
 
 
-def full_speed_limit_us(quick_us: float) -> float:
-    """Return the longest reference time that counts as full speed, where an undisturbed core takes `quick_us`."""
-    return quick_us * math.exp(noise.FULL_SPEED_SPREAD)
+def full_speed_limit_us(undisturbed_us: float) -> float:
+    """Return the longest reference time that counts as full speed, where an undisturbed core takes `undisturbed_us`."""
+    return undisturbed_us * math.exp(noise.FULL_SPEED_SPREAD)
 
 
-def is_at_full_speed(reference_us: float, quick_us: float) -> bool:
-    return reference_us <= full_speed_limit_us(quick_us)
+def is_at_full_speed(reference_us: float, undisturbed_us: float) -> bool:
+    """Return whether a reading of the reference workload is close enough to its time on an undisturbed core."""
+    return reference_us <= full_speed_limit_us(undisturbed_us)
 
 
 def _interpolate(ends: Mapping[float, float], at: float) -> float:
@@ -45,73 +59,104 @@ def _interpolate(ends: Mapping[float, float], at: float) -> float:
     return first + (last - first) * min(max((at - start) / (end - start), 0), 1)
 
 
-def _runners_up(slices: Sequence[Slice], quick_us: float) -> list[float]:
+def _runners_up(slices: Sequence[Slice], undisturbed_us: float) -> list[float]:
     """Return the best times of the two processes after the best one."""
-    by_process: dict[int, float] = {}
-    # Processes that met only a slow core say nothing of how quick ones differ.
-    quiet = {piece.process for piece in slices if is_at_full_speed(piece.reference_us, quick_us)}
+    best_by_process: dict[int, float] = {}
+    # Processes that met only a slow core say nothing of how undisturbed ones differ.
+    undisturbed = {piece.process for piece in slices if is_at_full_speed(piece.reference_us, undisturbed_us)}
     for piece in slices:
-        if piece.process in quiet or not quiet:
-            by_process[piece.process] = min(piece.call_us, by_process.get(piece.process, math.inf))
-    return sorted(by_process.values())[1:3]
+        if piece.process in undisturbed or not undisturbed:
+            best_by_process[piece.process] = min(piece.call_us, best_by_process.get(piece.process, math.inf))
+    return sorted(best_by_process.values())[1:3]
 
 
-def gap_to_next_processes(slices: Sequence[Slice], quick_us: float) -> float | None:
+def gap_to_next_processes(slices: Sequence[Slice], undisturbed_us: float) -> float | None:
     """Return how far the next two processes lie behind the best, as a logarithm, or None if there are none."""
-    others = _runners_up(slices, quick_us)
-    return statistics.fmean(map(log, others)) - log(min(piece.call_us for piece in slices)) if others else None
+    runners_up = _runners_up(slices, undisturbed_us)
+    if not runners_up:
+        return None
+    return statistics.fmean(map(log, runners_up)) - log(min(piece.call_us for piece in slices))
 
 
 def noise_factor(gaps: Sequence[float], calm_share: float | None) -> float:
-    """Return the factor on what two runs usually differ by, from the gaps of this run's passes."""
-    by_gaps = min(statistics.median(gaps) / noise.NOISY_GAP, 1) if len(gaps) >= noise.LEAST_PASSES_FOR_GAPS else 1
+    """Return how noisy this run's machine is, as a factor on what two runs usually differ by.
+
+    `gaps` has the `gap_to_next_processes` of each pass so far. `calm_share` is the share of the run's slices that met
+    a core at full speed, or None if there are too few to tell.
+    """
+    by_gaps = 1.0
+    if len(gaps) >= noise.LEAST_PASSES_FOR_GAPS:
+        by_gaps = min(statistics.median(gaps) / noise.NOISY_GAP, 1)
     if calm_share is None:
         return max(by_gaps, noise.LEAST_NOISE_FACTOR)
     return max(by_gaps, _interpolate(noise.NOISE_FACTOR_BY_CALM_SHARE, calm_share))
 
 
-def best_time(slices: Sequence[Slice], quick_us: float, factor: float = 1, streams: bool = False) -> BestTime:
-    """Return the best time. `factor` is the run's `noise_factor`, and `streams` says that the data outgrows a core."""
-    quickest, reference_us = min(slices, key=lambda piece: piece.call_us), min(piece.reference_us for piece in slices)
-    best = BestTime(quickest.call_us, None, reference_us, quickest.cycles_us, quickest.page_faults / quickest.calls)
+def best_time(slices: Sequence[Slice], undisturbed_us: float, factor: float = 1, streams: bool = False) -> BestTime:
+    """Return the best time among a pass's slices, with an interval if they come from several processes.
+
+    `undisturbed_us` is the reference workload's time at full speed, and `factor` is the run's `noise_factor`.
+    `streams` says that the call's data does not fit a core's own cache.
+    """
+    fastest = min(slices, key=lambda piece: piece.call_us)
+    reference_us = min(piece.reference_us for piece in slices)
+    best = BestTime(fastest.call_us, None, reference_us, fastest.cycles_us, fastest.page_faults / fastest.calls)
     if len({piece.process for piece in slices}) < 2:
         return best
-    processes = len(_runners_up(slices, quick_us)) + 2
+    processes = len(_runners_up(slices, undisturbed_us)) + 2
     if processes < noise.USUAL_PROCESSES:
         factor = max(factor, math.sqrt(noise.USUAL_PROCESSES / processes))
     between_runs = _interpolate({log(us): spread for us, spread in noise.BETWEEN_RUNS_BY_CALL_US.items()}, log(best.us))
-    gap = (gap_to_next_processes(slices, quick_us) or 0) * (noise.STREAMING_GAP_FACTOR if streams else 1)
-    half = math.hypot(between_runs * factor, gap)
-    # If no slice met an undisturbed core, a later run may find the call quicker by all that it felt of that.
-    missed = noise.MOST_SLOWDOWN_FELT * max(log(reference_us / quick_us) - noise.FULL_SPEED_SPREAD / 2, 0)
-    return best._replace(interval=(best.us * math.exp(-half - missed), best.us * math.exp(half)))
+    gap = gap_to_next_processes(slices, undisturbed_us) or 0
+    if streams:
+        gap *= noise.STREAMING_GAP_FACTOR
+    half_width = math.hypot(between_runs * factor, gap)
+    # If no slice met an undisturbed core, a later run may find the call faster by all that it felt of that.
+    slowdown = noise.MOST_SLOWDOWN_FELT * max(log(reference_us / undisturbed_us) - noise.FULL_SPEED_SPREAD / 2, 0)
+    return best._replace(interval=(best.us * math.exp(-half_width - slowdown), best.us * math.exp(half_width)))
 
 
 def ratio_of_runs(a: BestTime, b: BestTime, alike: bool, on_one_thread: bool) -> tuple[LogRatio, bool]:
-    """Return B over A for two runs, and whether the machine's speed leaves a doubt.
+    """Return B over A for the best times of two runs, and whether a change in the machine's speed leaves a doubt.
 
-    If the machines are `alike`, the ratio is taken at equal clocks.
+    If the machines are `alike`, the ratio is taken at equal clocks. What the machine's speed could explain beyond that
+    becomes the ratio's `bias_bound`, which widens its interval on one side.
     """
-    clock = log(b.cycles_us) - log(a.cycles_us) if alike and a.cycles_us and b.cycles_us else math.inf
-    knows_clock = abs(clock) < log(noise.SHARED_CORE_FACTOR)  # else the cores are unlike, or one of them was shared
-    clock = clock if knows_clock else 0
-    centre = log(b.us) - log(a.us) - clock
+    known_clock_change = _clock_change(a, b) if alike else None
+    clock_change = known_clock_change or 0
+    centre = log(b.us) - log(a.us) - clock_change
     if a.interval is None or b.interval is None:
         return LogRatio(centre), False
-    ups = [log(high) - log(us) for us, (_, high) in ((a.us, a.interval), (b.us, b.interval))]
-    missed = [
-        max(2 * log(us) - log(low) - log(high), 0) for us, (low, high) in ((a.us, a.interval), (b.us, b.interval))
-    ]
-    # A whole run may have fallen in one slow spell, which the other run shows.
-    drift = log(b.reference_us) - log(a.reference_us) - clock if alike else 0
-    # A call that waits, or is bound by memory, has not felt the clock.
+    half_width_a, slowdown_a = _parts_of_interval(a.us, a.interval)
+    half_width_b, slowdown_b = _parts_of_interval(b.us, b.interval)
+    # A whole run may have fallen in one slow period, which the other run shows.
+    drift = log(b.reference_us) - log(a.reference_us) - clock_change if alike else 0
+    # The last terms are for a call that waits, or is bound by memory, and so has not felt the clock.
+    allowed = noise.REFERENCE_DRIFT
     bias_bound = (
-        max(missed[1], noise.MOST_SLOWDOWN_FELT * (drift - noise.REFERENCE_DRIFT), -clock - noise.REFERENCE_DRIFT),
-        max(missed[0], noise.MOST_SLOWDOWN_FELT * (-drift - noise.REFERENCE_DRIFT), clock - noise.REFERENCE_DRIFT),
+        max(slowdown_b, noise.MOST_SLOWDOWN_FELT * (drift - allowed), -clock_change - allowed),
+        max(slowdown_a, noise.MOST_SLOWDOWN_FELT * (-drift - allowed), clock_change - allowed),
     )
-    share, degrees_of_freedom = 1.0, noise.DEGREES_OF_FREEDOM
-    if knows_clock and on_one_thread:
-        share, degrees_of_freedom = noise.SHARE_AT_EQUAL_CLOCKS, noise.DEGREES_OF_FREEDOM_AT_EQUAL_CLOCKS
-    half = share * math.hypot(*ups) / math.sqrt(2)  # each interval spans two runs already
-    estimate = LogRatio(centre, half / t_quantile(CONFIDENCE, degrees_of_freedom), degrees_of_freedom, bias_bound)
-    return estimate, max(bias_bound) > noise.FULL_SPEED_SPREAD
+    share = 1.0
+    degrees_of_freedom = noise.DEGREES_OF_FREEDOM
+    if known_clock_change is not None and on_one_thread:
+        share = noise.SHARE_AT_EQUAL_CLOCKS
+        degrees_of_freedom = noise.DEGREES_OF_FREEDOM_AT_EQUAL_CLOCKS
+    half_width = share * math.hypot(half_width_a, half_width_b) / math.sqrt(2)  # each interval spans two runs already
+    error = half_width / t_quantile(CONFIDENCE, degrees_of_freedom)
+    return LogRatio(centre, error, degrees_of_freedom, bias_bound), max(bias_bound) > noise.FULL_SPEED_SPREAD
+
+
+def _clock_change(a: BestTime, b: BestTime) -> float | None:
+    """Return how much longer a CPU cycle took for B than for A, as a logarithm, or None if that is unknown."""
+    if not (a.cycles_us and b.cycles_us):
+        return None
+    change = log(b.cycles_us) - log(a.cycles_us)
+    # A larger change is not the clock's: the cores are unlike, or one of them was shared.
+    return change if abs(change) < log(noise.SHARED_CORE_FACTOR) else None
+
+
+def _parts_of_interval(best_us: float, interval: tuple[float, float]) -> tuple[float, float]:
+    """Return the half width of a best time's interval, and what `best_time` added below it for a slow core."""
+    low, high = interval
+    return log(high) - log(best_us), max(2 * log(best_us) - log(low) - log(high), 0)

@@ -1,7 +1,14 @@
 """The ratio of two runs that were not measured side by side, where one has no best times.
 
 A shared machine changes speed, and operators feel that differently. So a slice is compared only with those of the
-other run beside which the reference workload ran equally fast.
+other run beside which the reference workload ran equally fast. Say that the slices of two runs are:
+
+    reference workload    run A     run B
+    20 µs (undisturbed)   100 µs    110 µs
+    30 µs (shared core)   160 µs    176 µs
+
+If A was mostly undisturbed and B was mostly not, their medians give 176 / 100. Matched slices give the true 1.1.
+All times in this module are logarithms, so a ratio is a difference.
 """
 
 from __future__ import annotations
@@ -18,122 +25,157 @@ from benchmark.analysis.stats import CONFIDENCE, LogRatio, log, t_quantile
 from benchmark.base.vocabulary import Flag
 
 _MEDIAN_PENALTY = 1.2  # a median's standard error over a mean's
-_MOST_SLICES = 200
+_MOST_SLICES = 200  # of a run, since each is set against all of the other run's
 
 
 class Spread(NamedTuple):
-    """Of the logarithm of one run's time."""
+    """How uncertain the logarithm of one run's time is."""
 
     variance: float
     degrees_of_freedom: int
 
 
 class SliceLike(Sample, Protocol):
+    """A measured or saved slice, with the time of the reference workload beside it."""
+
     @property
     def reference_us(self) -> float: ...
 
 
-class _Point(NamedTuple):
+class _LogSlice(NamedTuple):
+    """A slice as the logarithms of its call's time and of the reference workload's."""
+
     round: int
     time: float
     reference: float
 
 
 def spread_of_samples(samples: Sequence[float]) -> Spread | None:
-    return _spread([log(sample) for sample in samples])
+    """Return the spread of the median of independent times, or None for a single one."""
+    return _spread_of_median([log(sample) for sample in samples])
 
 
 def spread_of_interval(low: float, high: float) -> Spread:
-    """For an interval of ours whose samples are gone. A case has at least three rounds and usually five."""
+    """Return the spread behind an interval that opperf has saved without its samples.
+
+    A case has at least three rounds and usually five. So the width is read as that of five, and trusted as that of
+    three.
+    """
     return Spread(((log(high) - log(low)) / 2 / t_quantile(CONFIDENCE, 4) * _MEDIAN_PENALTY) ** 2, 2)
 
 
-def _spread(logs: Sequence[float]) -> Spread | None:
-    """Of their median. From five on, the one furthest from it counts as no further than the next."""
+def _spread_of_median(logs: Sequence[float]) -> Spread | None:
+    """Return the spread of the values' median. Among five or more, the furthest counts as no further than the next."""
     if len(logs) < 2:
         return None
     middle = statistics.median(logs)
     distances = sorted(abs(value - middle) for value in logs)
     degrees_of_freedom = len(logs) - 1
     if len(logs) >= 5:
-        distances[-1], degrees_of_freedom = distances[-2], degrees_of_freedom - 1
-    return Spread(
-        sum(distance**2 for distance in distances) / degrees_of_freedom * _MEDIAN_PENALTY**2 / len(logs),
-        degrees_of_freedom,
-    )
+        distances[-1] = distances[-2]
+        degrees_of_freedom -= 1
+    variance = sum(distance**2 for distance in distances) / degrees_of_freedom * _MEDIAN_PENALTY**2 / len(logs)
+    return Spread(variance, degrees_of_freedom)
+
+
+def _spread_of_single_value(logs: Sequence[float]) -> Spread | None:
+    """Return the spread that any one of these values has by itself."""
+    spread = _spread_of_median(logs)
+    if spread is None:
+        return None
+    return spread._replace(variance=spread.variance * len(logs))
 
 
 def unpaired_ratio(
-    centre: float, a: Spread | None, b: Spread | None, between: float = noise.BETWEEN_UNMATCHED_RUNS
+    centre: float, a: Spread | None, b: Spread | None, between_runs: float = noise.BETWEEN_UNMATCHED_RUNS
 ) -> LogRatio:
-    """With Welch and Satterthwaite's degrees of freedom."""
+    """Return the log ratio `centre` with the standard error of two independent runs, as in Welch's t-test.
+
+    `between_runs` is the standard deviation of what differs between runs and does not show within one. The degrees of
+    freedom are Welch and Satterthwaite's.
+    """
     if a is None or b is None:
         return LogRatio(centre)
-    variance = a.variance + b.variance + between**2
-    doubt = sum(spread.variance**2 / spread.degrees_of_freedom for spread in (a, b))
-    return LogRatio(
-        centre, math.sqrt(variance), int(min(variance**2 / doubt if doubt else math.inf, noise.DEGREES_OF_FREEDOM))
-    )
+    variance = a.variance + b.variance + between_runs**2
+    denominator = sum(spread.variance**2 / spread.degrees_of_freedom for spread in (a, b))
+    degrees_of_freedom = variance**2 / denominator if denominator else math.inf
+    return LogRatio(centre, math.sqrt(variance), int(min(degrees_of_freedom, noise.DEGREES_OF_FREEDOM)))
 
 
 def ratio_from_slices(
     a: Sequence[SliceLike], b: Sequence[SliceLike], alike: bool, streams: bool = False
 ) -> tuple[LogRatio, Flag | None]:
-    """B over A, and a flag if slices could not be matched. Reference times count only if machines are `alike`."""
-    ours, theirs = _points(a), _points(b)
-    between = noise.BETWEEN_UNSURE_RUNS if streams else noise.BETWEEN_MATCHED_RUNS
+    """Return B over A from the slices of two runs, and a flag if they could not be matched.
+
+    Reference times count only if the machines are `alike`. `streams` says that the call's data does not fit a core's
+    own cache.
+    """
+    run_a, run_b = _log_slices(a), _log_slices(b)
     if not alike:
-        times_a, times_b = _by_round(ours), _by_round(theirs)
-        centre = statistics.median(times_b) - statistics.median(times_a)
-        return unpaired_ratio(centre, _spread(times_a), _spread(times_b)), Flag.RAW
+        return _ratio_of_medians(run_a, run_b, noise.BETWEEN_UNMATCHED_RUNS), Flag.RAW
+    between_runs = noise.BETWEEN_UNSURE_RUNS if streams else noise.BETWEEN_MATCHED_RUNS
     # Small changes of speed are the clock's, which everything feels in full unless it waits for memory.
-    felt = 0.0 if streams else 1.0
-    ours, theirs = ([p._replace(time=p.time - felt * p.reference) for p in run] for run in (ours, theirs))
-    times_a, times_b = _by_round(ours), _by_round(theirs)
-    # Slow spells are each slow in their own way, so they count only if the runs have little else.
-    limit = min(point.reference for point in (*ours, *theirs)) + 2 * noise.EQUALLY_FAST
-    fast = [[point for point in run if point.reference <= limit] for run in (ours, theirs)]
-    if all(len(_by_round(run)) >= 2 for run in fast):
-        ours, theirs = fast
-    else:
-        between = noise.BETWEEN_UNSURE_RUNS
-    forth, back = _matched(theirs, ours), [-value for value in _matched(ours, theirs)]
-    if forth and back:
-        spreads = _spread(back) or _of_one(times_a), _spread(forth) or _of_one(times_b)
-        return unpaired_ratio(statistics.median(forth + back), *spreads, between), None
+    share_felt = 0.0 if streams else 1.0
+    run_a, run_b = _scaled_by_reference(run_a, share_felt), _scaled_by_reference(run_b, share_felt)
+
+    # Slow periods are each slow in their own way, so they count only if the runs have little else.
+    limit = min(piece.reference for piece in (*run_a, *run_b)) + 2 * noise.EQUALLY_FAST
+    used_a, used_b = ([piece for piece in run if piece.reference <= limit] for run in (run_a, run_b))
+    if len(_round_medians(used_a)) < 2 or len(_round_medians(used_b)) < 2:
+        used_a, used_b = run_a, run_b
+        between_runs = noise.BETWEEN_UNSURE_RUNS
+
+    by_round_of_b = _excess_over_matches(used_b, used_a)
+    by_round_of_a = [-excess for excess in _excess_over_matches(used_a, used_b)]
+    if by_round_of_b and by_round_of_a:
+        spread_a = _spread_of_median(by_round_of_a) or _spread_of_single_value(_round_medians(run_a))
+        spread_b = _spread_of_median(by_round_of_b) or _spread_of_single_value(_round_medians(run_b))
+        return unpaired_ratio(statistics.median(by_round_of_b + by_round_of_a), spread_a, spread_b, between_runs), None
+
     # The machine never ran at one speed for both. The operator may have felt none of that, or more than the reference.
-    drift = statistics.median(p.reference for p in theirs) - statistics.median(p.reference for p in ours)
-    centre = statistics.median(times_b) - statistics.median(times_a)
-    ends = [centre + (felt - share) * drift for share in (0, noise.MOST_SLOWDOWN_FELT)]
-    scaled = unpaired_ratio(centre, _spread(times_a), _spread(times_b), between)
-    return scaled._replace(bias_bound=(centre - min(ends), max(ends) - centre)), Flag.SCALED
+    drift = _median_reference(used_b) - _median_reference(used_a)
+    scaled = _ratio_of_medians(run_a, run_b, between_runs)
+    ends = [scaled.centre + (share_felt - share) * drift for share in (0, noise.MOST_SLOWDOWN_FELT)]
+    return scaled._replace(bias_bound=(scaled.centre - min(ends), max(ends) - scaled.centre)), Flag.SCALED
 
 
-def _of_one(logs: Sequence[float]) -> Spread | None:
-    """The spread of a single one of these."""
-    spread = _spread(logs)
-    return spread and spread._replace(variance=spread.variance * len(logs))
-
-
-def _points(slices: Sequence[SliceLike]) -> list[_Point]:
+def _log_slices(slices: Sequence[SliceLike]) -> list[_LogSlice]:
+    """Return the slices as logarithms, thinned out evenly if there are too many."""
     return [
-        _Point(piece.round, log(piece.call_us), log(piece.reference_us))
+        _LogSlice(piece.round, log(piece.call_us), log(piece.reference_us))
         for piece in slices[:: len(slices) // _MOST_SLICES + 1]
     ]
 
 
-def _by_round(points: Sequence[_Point]) -> list[float]:
+def _scaled_by_reference(run: Sequence[_LogSlice], share_felt: float) -> list[_LogSlice]:
+    """Return the slices with this share of the reference workload's slowdown taken out of their times."""
+    return [piece._replace(time=piece.time - share_felt * piece.reference) for piece in run]
+
+
+def _ratio_of_medians(run_a: Sequence[_LogSlice], run_b: Sequence[_LogSlice], between_runs: float) -> LogRatio:
+    """Return B over A from the median round of each, without matching any slices."""
+    times_a, times_b = _round_medians(run_a), _round_medians(run_b)
+    centre = statistics.median(times_b) - statistics.median(times_a)
+    return unpaired_ratio(centre, _spread_of_median(times_a), _spread_of_median(times_b), between_runs)
+
+
+def _median_reference(run: Sequence[_LogSlice]) -> float:
+    return statistics.median(piece.reference for piece in run)
+
+
+def _round_medians(run: Sequence[_LogSlice]) -> list[float]:
+    """Return the median time of each round."""
     rounds = defaultdict(list)
-    for point in points:
-        rounds[point.round].append(point.time)
+    for piece in run:
+        rounds[piece.round].append(piece.time)
     return [statistics.median(times) for times in rounds.values()]
 
 
-def _matched(points: Sequence[_Point], others: Sequence[_Point]) -> list[float]:
-    """For each round of `points`, how much longer its slices took than their matches in `others`."""
-    differences = []
-    for point in points:
-        matches = [other.time for other in others if abs(other.reference - point.reference) <= noise.EQUALLY_FAST]
+def _excess_over_matches(run: Sequence[_LogSlice], other_run: Sequence[_LogSlice]) -> list[float]:
+    """Return, for each round of `run`, how much longer its slices took than their matches in `other_run`."""
+    excesses = []
+    for piece in run:
+        matches = [other.time for other in other_run if abs(other.reference - piece.reference) <= noise.EQUALLY_FAST]
         if matches:
-            differences.append(point._replace(time=point.time - statistics.median(matches)))
-    return _by_round(differences)
+            excesses.append(piece._replace(time=piece.time - statistics.median(matches)))
+    return _round_medians(excesses)

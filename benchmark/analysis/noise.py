@@ -1,6 +1,13 @@
 """The constants of the noise model: how a shared machine disturbs timings, and how far two runs differ.
 
-A spread is the logarithm of a factor, so 0.06 is about 6%. `studies/repeatability.py` and `studies/verdicts.py` check
+The model has three kinds of disturbance:
+
+- A core runs slowly for a while, because its clock has dropped or its other hardware thread is busy. A fixed piece of
+  Python, the *reference workload*, is timed beside every slice to show that. Such a time is a *slow period*.
+- Other work takes the core away. The kernel's count of the time that threads waited for a core shows that.
+- Code and data lie elsewhere in memory in each process and each run. Nothing shows that, so intervals allow for it.
+
+A *spread* is the logarithm of a factor, so 0.06 is about 6%. `studies/repeatability.py` and `studies/verdicts.py` check
 that the intervals built from these constants hold as often as they claim.
 """
 
@@ -26,12 +33,12 @@ LEAST_SLICES_FOR_CALM = 300
 
 # Other work
 
-# Threads that waited for a core for this share of a request's time have spoilt it.
+# A timing is disturbed if its threads waited for a core for this share of the time.
 CONTENDED = 0.2
-# A pass is flagged `busy` if more than this share of its rounds or visits are spoilt. A few are on any machine.
+# A pass is flagged `busy` if more than this share of its rounds or visits are disturbed. A few are on any machine.
 BUSY_SHARE = 0.25
-# Beside other work, a round of this many times the quickest is spoilt. A core's two speeds explain less.
-SPOILT_ROUND_FACTOR = 2
+# Beside other work, a round of this many times the fastest counts as disturbed. A core's two speeds explain less.
+DISTURBED_ROUND_FACTOR = 2
 # A call that is shorter than this mostly runs unbroken beside other work, since a scheduler's time slice is longer.
 UNBROKEN_CALL_US = 1000
 
@@ -50,7 +57,7 @@ NOISY_GAP = 0.05
 LEAST_NOISE_FACTOR = 0.65
 # Fewer passes than this could show small gaps by chance.
 LEAST_PASSES_FOR_GAPS = 20
-# The least factor on those spreads, by the share of a run at full speed. Where that speed is rare, the quick moments
+# The least factor on those spreads, by the share of a run at full speed. Where that speed is rare, the fast moments
 # are not quite undisturbed either, and all processes are off together, which no gap between them shows.
 NOISE_FACTOR_BY_CALM_SHARE = {0.1: 1.5, CALM_SHARE: LEAST_NOISE_FACTOR}
 # With fewer processes than this, a pass has less chance of a good place in memory and of a quiet moment.
@@ -71,7 +78,7 @@ DEGREES_OF_FREEDOM = 60
 SHARE_AT_EQUAL_CLOCKS = 0.8
 # The rare misses are then as far off as ever, which makes the tails heavier.
 DEGREES_OF_FREEDOM_AT_EQUAL_CLOCKS = 15
-# Release 0.1 took the quickest 40 µs of a pass as its best time, which lies up to this far below the lowest mean.
+# Release 0.1 took the fastest 40 µs of a pass as its best time, which lies up to this far below the lowest mean.
 QUICKEST_SLICE_BIAS = 0.05
 
 # The ratio of two runs that have no best times
@@ -81,7 +88,7 @@ EQUALLY_FAST = 0.12
 # The standard deviation between runs. Their processes share a memory layout and a few seconds of the machine's load, so
 # two runs differ by more than their rounds do.
 BETWEEN_MATCHED_RUNS = 0.03
-# The same where the reference workload cannot tell how slow the machine is: in a slow spell, or for a streaming call.
+# The same where the reference workload cannot tell how slow the machine is: in a slow period, or for a streaming call.
 BETWEEN_UNSURE_RUNS = 0.09
 # The same without any reference times.
 BETWEEN_UNMATCHED_RUNS = 0.05
@@ -95,8 +102,9 @@ LAYOUT_PRIOR_PAIRS = 3
 
 # A history of runs
 
-# No series of times is taken to be steadier than this standard deviation, and no series of counts than the next.
+# No series of times is taken to be steadier than this standard deviation.
 LEAST_NOISE_OF_TIMES = 0.015
+# The same for a series of instruction counts.
 LEAST_NOISE_OF_COUNTS = 0.0004
-# A run whose reference time exceeds those of the runs around it by this spread fell in a slow spell.
+# A run whose reference time exceeds those of the runs around it by this spread fell in a slow period.
 SLOW_RUN_SPREAD = 0.1

@@ -1,6 +1,7 @@
 """Slices of timed calls, and the times and ratios that they give.
 
-A round is one piece of evidence, however many slices it has.
+The slices of one round share their processes and their moment, so they are not independent. Each round is therefore
+reduced to its median, and counts as one piece of evidence however many slices it has.
 """
 
 from __future__ import annotations
@@ -17,20 +18,23 @@ from benchmark.analysis.stats import log
 class Slice(NamedTuple):
     """Consecutive calls of one pass, timed as a whole."""
 
-    process: int
+    process: int  # the number of the process that made the calls, among the job's
     round: int
     calls: int
-    time_us: float
+    time_us: float  # of all the calls
     reference_us: float  # of the reference workload beside it
     cycles_us: float = 0.0  # of a fixed number of the core's cycles; 0 if that is unknown
     page_faults: int = 0
 
     @property
     def call_us(self) -> float:
+        """The mean time of one call."""
         return self.time_us / self.calls
 
 
 class Sample(Protocol):
+    """A measured or saved slice, as far as its round and its time per call go."""
+
     @property
     def round(self) -> int: ...
 
@@ -39,6 +43,7 @@ class Sample(Protocol):
 
 
 def by_round(slices: Iterable[Sample]) -> dict[int, list[float]]:
+    """Return the slices' times per call, grouped by the number of their round."""
     rounds = defaultdict(list)
     for piece in slices:
         rounds[piece.round].append(piece.call_us)
@@ -46,14 +51,16 @@ def by_round(slices: Iterable[Sample]) -> dict[int, list[float]]:
 
 
 def round_medians(slices: Iterable[Sample]) -> list[float]:
+    """Return the median time per call of each round."""
     return [statistics.median(times) for times in by_round(slices).values()]
 
 
 def round_ratios(a: Sequence[Sample], b: Sequence[Sample]) -> dict[int, float]:
     """Return, for each round that both sides took part in, the median over its pairs of B's time over A's."""
-    of_b = by_round(b)
-    return {
-        number: math.exp(statistics.median(log(y) - log(x) for x, y in zip(times, of_b[number], strict=False)))
-        for number, times in by_round(a).items()
-        if number in of_b
-    }
+    rounds_of_b = by_round(b)
+    ratios = {}
+    for number, times_a in by_round(a).items():
+        if number in rounds_of_b:
+            pairs = zip(times_a, rounds_of_b[number], strict=False)
+            ratios[number] = math.exp(statistics.median(log(b_us) - log(a_us) for a_us, b_us in pairs))
+    return ratios

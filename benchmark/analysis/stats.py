@@ -1,4 +1,12 @@
-"""Statistics, as pure functions of samples. Times vary by factors, so intervals are computed on logarithms."""
+"""Statistics, as pure functions of samples.
+
+Times vary by factors, so everything is computed on logarithms. There a ratio is a difference, and twice as slow is as
+far from 1 as twice as fast. An interval is Student's, taken back from logarithms:
+
+    exp(centre ± t * standard error)
+
+Outliers are common in timings, so the estimates of ratios are trimmed means.
+"""
 
 from __future__ import annotations
 
@@ -11,15 +19,19 @@ from typing import NamedTuple
 from benchmark.analysis.noise import BETWEEN_LAYOUTS, LAYOUT_PRIOR_PAIRS
 
 CONFIDENCE = 0.95
-_TINY = 1e-9
+_TINY = 1e-9  # stands for 0 in a logarithm
+_MOST_HALF_WIDTH = 50  # of an interval of logarithms; it keeps the ends finite
 
 
 class Estimate(NamedTuple):
+    """A value with its confidence interval."""
+
     value: float
     interval: tuple[float, float] | None  # None: the spread is unknown
 
 
 def percentile(values: Sequence[float], percent: float) -> float:
+    """Return a percentile (0 to 100) of the values, interpolated linearly as in `numpy.percentile`."""
     ordered = sorted(values)
     position = (len(ordered) - 1) * percent / 100
     below = math.floor(position)
@@ -28,28 +40,34 @@ def percentile(values: Sequence[float], percent: float) -> float:
 
 
 def tidy(value: float) -> float:
-    """Six digits: more than any timing holds."""
+    """Round a value for saving, to six significant digits. That is more than any timing holds."""
     return float(f"{value:.6g}")
 
 
 def tidy_interval(interval: tuple[float, float] | None) -> tuple[float, float] | None:
-    return interval and (tidy(interval[0]), tidy(interval[1]))
+    """Round both ends of an interval for saving, if there is one."""
+    if not interval:
+        return None
+    return tidy(interval[0]), tidy(interval[1])
 
 
 def log(value: float) -> float:
-    """A time can be 0 on a coarse clock."""
+    """Return the natural logarithm, which stays finite for 0. A time can be 0 on a coarse clock."""
     return math.log(max(value, _TINY))
 
 
 def estimate(samples: Sequence[float], confidence: float = CONFIDENCE) -> Estimate:
-    """The median of independent samples, with Student's interval for their geometric mean, widened to hold it."""
+    """Return the median of independent samples, with an interval if there are several.
+
+    The interval is Student's for their geometric mean, widened where that is needed to hold the median.
+    """
     middle = statistics.median(samples)
     if len(samples) < 2:
         return Estimate(middle, None)
     logs = [log(sample) for sample in samples]
     centre = statistics.fmean(logs)
-    half = t_quantile(confidence, len(logs) - 1) * statistics.stdev(logs) / math.sqrt(len(logs))
-    low, high = interval_around(centre, half)
+    half_width = t_quantile(confidence, len(logs) - 1) * statistics.stdev(logs) / math.sqrt(len(logs))
+    low, high = interval_around(centre, half_width)
     return Estimate(middle, (min(low, middle), max(high, middle)))
 
 
@@ -59,87 +77,114 @@ class LogRatio(NamedTuple):
     centre: float
     error: float | None = None
     degrees_of_freedom: int = 1
-    bias_bound: tuple[float, float] = (0.0, 0.0)  # how far a known bias could have moved it down and up
+    bias_bound: tuple[float, float] = (0.0, 0.0)  # how far below and above `centre` a known bias could put the truth
 
     @property
     def ratio(self) -> float:
         return math.exp(self.centre)
 
     def interval(self, confidence: float = CONFIDENCE) -> tuple[float, float] | None:
+        """Return Student's interval for the ratio, widened by `bias_bound`, or None without a standard error."""
         if self.error is None:
             return None
         low, high = interval_around(self.centre, t_quantile(confidence, self.degrees_of_freedom) * self.error)
         return low * math.exp(-self.bias_bound[0]), high * math.exp(self.bias_bound[1])
 
     def p_value(self) -> float:
-        """Of there being no change."""
-        distance = max(abs(self.centre) - self.bias_bound[self.centre < 0], 0)
-        if not self.error:
-            return float(self.error is None or not distance)
-        return max(
-            1 - _t_mass(math.atan(distance / self.error / math.sqrt(self.degrees_of_freedom)), self.degrees_of_freedom),
-            0,
-        )
+        """Return the two-sided p-value of the hypothesis that the ratio is 1, by Student's t-test.
+
+        Only the part of the change that no known bias could explain counts.
+        """
+        if self.error is None:
+            return 1.0
+        bias_below, bias_above = self.bias_bound
+        distance = max(abs(self.centre) - (bias_above if self.centre < 0 else bias_below), 0)
+        if self.error == 0:
+            return 0.0 if distance else 1.0
+        angle = math.atan(distance / self.error / math.sqrt(self.degrees_of_freedom))
+        return max(1 - _t_probability(angle, self.degrees_of_freedom), 0)
 
 
 def paired_ratio(ratios: Sequence[float]) -> LogRatio:
-    """From independent ratios. An eighth is trimmed at each end, so that one disturbed round cannot hide a change.
+    """Combine independent ratios, such as one for each round, into their trimmed geometric mean.
 
-    The standard error is Tukey and McLaughlin's, from the winsorised values.
+    An eighth is trimmed at each end, so that one disturbed round cannot hide a change. The standard error is Tukey and
+    McLaughlin's, from the winsorised values.
     """
-    logs, count = sorted(map(log, ratios)), len(ratios)
-    cut = count // 8
-    kept = logs[cut : count - cut]
+    logs = sorted(map(log, ratios))
+    count = len(logs)
     if count < 2:
         return LogRatio(logs[0])
-    squares = statistics.variance([kept[0]] * cut + kept + [kept[-1]] * cut) * (count - 1)
+    trimmed = count // 8
+    kept = logs[trimmed : count - trimmed]
+    winsorised = [kept[0]] * trimmed + kept + [kept[-1]] * trimmed
+    squares = statistics.variance(winsorised) * (count - 1)
     return LogRatio(statistics.fmean(kept), math.sqrt(squares / len(kept) / (len(kept) - 1)), len(kept) - 1)
 
 
 def ratio_across_layouts(ratios: Sequence[float]) -> LogRatio:
-    """From one ratio for each pair of interpreters. A few could agree by chance, so the usual spread counts too."""
+    """Combine one ratio for each pair of interpreters, each of which lays its code out differently in memory.
+
+    A fifth is trimmed at each end, since an unlucky layout is far off. A few pairs could agree by chance, so the usual
+    spread between layouts enters the standard error as a prior.
+    """
     logs = sorted(map(log, ratios))
-    if cut := len(logs) // 5:  # an unlucky layout is far off
-        logs[:cut], logs[-cut:] = [logs[cut]] * cut, [logs[-cut - 1]] * cut
-    kept, centre = len(logs) - 2 * cut, statistics.fmean(logs[cut : len(logs) - cut])
-    squares = sum((value - statistics.fmean(logs)) ** 2 for value in logs) + LAYOUT_PRIOR_PAIRS * BETWEEN_LAYOUTS**2
-    degrees_of_freedom = kept - 1 + LAYOUT_PRIOR_PAIRS
-    return LogRatio(
-        centre, math.sqrt(squares / degrees_of_freedom / kept) if len(logs) > 1 else None, degrees_of_freedom
-    )
+    trimmed = len(logs) // 5
+    kept = logs[trimmed : len(logs) - trimmed]
+    centre = statistics.fmean(kept)
+    winsorised = [kept[0]] * trimmed + kept + [kept[-1]] * trimmed
+    mean = statistics.fmean(winsorised)
+    squares = sum((value - mean) ** 2 for value in winsorised) + LAYOUT_PRIOR_PAIRS * BETWEEN_LAYOUTS**2
+    degrees_of_freedom = len(kept) - 1 + LAYOUT_PRIOR_PAIRS
+    error = math.sqrt(squares / degrees_of_freedom / len(kept)) if len(logs) > 1 else None
+    return LogRatio(centre, error, degrees_of_freedom)
 
 
 def bonferroni_confidence(count: int) -> float:
-    """Bonferroni's confidence for each of so many intervals."""
+    """Return the confidence that each of `count` intervals needs, for all of them to hold together at CONFIDENCE."""
     return 1 - (1 - CONFIDENCE) / count if count > 1 else CONFIDENCE
 
 
 def discovery_cutoff(p_values: Sequence[float], rate: float = 1 - CONFIDENCE) -> float:
-    """The largest p-value that counts as a finding when so many are tried (Benjamini and Hochberg), or -1."""
-    ordered = enumerate(sorted(p_values), 1)
-    return max((p for rank, p in ordered if p <= rate * rank / len(p_values)), default=-1.0)
+    """Return the largest p-value that counts as a finding among these, or -1 if none does.
+
+    This is Benjamini and Hochberg's procedure: on average, at most a share `rate` of the findings is false.
+    """
+    ranked = enumerate(sorted(p_values), 1)
+    return max((p_value for rank, p_value in ranked if p_value <= rate * rank / len(p_values)), default=-1.0)
 
 
-def interval_around(log_centre: float, log_half: float) -> tuple[float, float]:
-    half = min(log_half, 50)  # keeps the ends finite
-    return math.exp(log_centre - half), math.exp(log_centre + half)
+def interval_around(log_centre: float, log_half_width: float) -> tuple[float, float]:
+    """Return the ends of an interval whose centre and half width are given as logarithms."""
+    half_width = min(log_half_width, _MOST_HALF_WIDTH)
+    return math.exp(log_centre - half_width), math.exp(log_centre + half_width)
 
 
 @lru_cache(maxsize=512)
 def t_quantile(confidence: float, degrees_of_freedom: int) -> float:
-    """Student's two-sided critical value. Importing SciPy for it would take longer than a small run's sampling."""
+    """Return Student's two-sided critical value, such as 2.78 for 95% and 4 degrees of freedom.
+
+    It is found by bisection. Importing SciPy for it would take longer than a small run's sampling.
+    """
     low, high = 0.0, math.pi / 2
     for _ in range(50):
         angle = (low + high) / 2
-        low, high = (angle, high) if _t_mass(angle, degrees_of_freedom) < confidence else (low, angle)
+        if _t_probability(angle, degrees_of_freedom) < confidence:
+            low = angle
+        else:
+            high = angle
     return math.sqrt(degrees_of_freedom) * math.tan(angle)
 
 
-def _t_mass(angle: float, degrees_of_freedom: int) -> float:
-    """P(|t| < sqrt(freedom) tan(angle)), a finite series in the cosine."""
-    odd, cosine = degrees_of_freedom % 2, math.cos(angle)
-    total, term = 0.0, cosine if odd else 1.0
-    for power in range(odd, degrees_of_freedom - 1, 2):
+def _t_probability(angle: float, degrees_of_freedom: int) -> float:
+    """Return P(|t| < sqrt(degrees_of_freedom) * tan(angle)) for Student's t, as a finite series in the cosine."""
+    parity = degrees_of_freedom % 2
+    cosine = math.cos(angle)
+    total = 0.0
+    term = cosine if parity else 1.0
+    for power in range(parity, degrees_of_freedom - 1, 2):
         total += term
         term *= cosine**2 * (power + 1) / (power + 2)
-    return 2 / math.pi * (angle + math.sin(angle) * total) if odd else math.sin(angle) * total
+    if parity:
+        return 2 / math.pi * (angle + math.sin(angle) * total)
+    return math.sin(angle) * total

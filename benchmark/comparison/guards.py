@@ -1,6 +1,13 @@
-"""What would make the ratio of two sides false, judged from what their rounds have shown.
+"""Catches false speed-ups: a side that looks fast because it does not do the other side's work.
 
-A side may answer from memory, work on its input in place where the other may not, or leave its work undone.
+Halfway through a round, new values are written into the inputs' own memory, and each side's `Reaction` is recorded.
+An honest side gives a new answer, in about its usual time. The others show themselves so:
+
+    what is seen                                            conclusion
+    only one side writes to an input that both have         mismatch
+    one side's answer stays, while the other's changes      mismatch
+    one side is far slower on new values than on old ones   it caches answers: no ratio
+    one side beats the machine's memory bandwidth by far    it leaves work undone: no ratio
 """
 
 from __future__ import annotations
@@ -13,60 +20,90 @@ from benchmark.base.vocabulary import Flag
 from benchmark.measure.jobs import PassRecord, SideRecord
 from benchmark.measure.round_checks import LEAST_REACTIONS, bytes_to_move
 
-# How much more than the other side a side must lose on new values, from LEAST_REACTIONS and from fewer. Caches and
-# branch predictors that have learnt the old values explain less.
-_SURPRISED, _SURPRISED_ONCE = 2.5, 10
-_LEAST_SURPRISE_US = 20  # waking up after the change takes this long
-_IMPOSSIBLE = 4  # times a peak, which may be from a slow spell and leaves out what working in place saves
+# A side that caches answers slows down on new values by this many times the other side's factor. CPU caches and branch
+# predictors that have learnt the old values explain less.
+_CACHING_FACTOR = 2.5
+# The same where there are fewer than LEAST_REACTIONS, so that a disturbed call could be all that was seen.
+_CACHING_FACTOR_IF_FEW = 10
+# A smaller slowdown does not count, since waking up after the change of values takes this long.
+_LEAST_SLOWDOWN_US = 20
+# No call moves its bytes at this many times the peak. That may be from a slow period, and leaves out what working in
+# place saves.
+_IMPOSSIBLE_FACTOR = 4
 
 
 class Doubt(NamedTuple):
+    """Why a side's time is not what its call costs, as a flag and in words."""
+
     flag: Flag
     reason: str
 
 
-def find_mismatch(first: SideRecord, other: SideRecord, direction: str, names: Sequence[str]) -> str | None:
-    """Why two sides with equal inputs do not do the same, whatever their outputs were. `names` are theirs."""
+def find_mismatch(a: SideRecord, b: SideRecord, direction: str, names: Sequence[str]) -> str | None:
+    """Return why two sides with equal inputs do not do the same thing, whatever their outputs were, or None.
+
+    `names` are what to call the two sides in that reason.
+    """
     # A coarser dtype may round a small change away.
-    a, b = first.side.settings, other.side.settings
-    rounds_alike = (a.dtype, a.autocast) == (b.dtype, b.autocast)
-    for (ours, theirs), (name, other_name) in (((other, first), names[::-1]), ((first, other), names)):
-        shared = set(theirs.facts.inputs if theirs.facts else ()) - _overwritten(theirs)
-        if direction == "forward" and (alone := sorted(_overwritten(ours) & shared)):
-            return f"{name} overwrites {alone[0]}, and {other_name} does not"
-        for number, one in ours.passes[direction].checks.reactions.items():
-            two = theirs.passes[direction].checks.reactions.get(number)
-            if rounds_alike and two and one.is_identical and two.is_different and one.changed == two.changed:
-                return f"{name} keeps its answer when the values of its inputs change, and {other_name} does not"
+    has_same_precision = not a.side.settings.mixes_dtypes_with(b.side.settings)
+    name_a, name_b = names
+    for suspect, other, name, other_name in ((b, a, name_b, name_a), (a, b, name_a, name_b)):
+        left_intact = set(other.facts.inputs if other.facts else ()) - _overwritten_inputs(other)
+        if direction == "forward" and (overwritten := sorted(_overwritten_inputs(suspect) & left_intact)):
+            return f"{name} overwrites {overwritten[0]}, and {other_name} does not"
+        if has_same_precision and _ignores_new_values(suspect.passes[direction], other.passes[direction]):
+            return f"{name} keeps its answer when the values of its inputs change, and {other_name} does not"
     return None
 
 
-def _overwritten(record: SideRecord) -> set[str]:
-    facts, forward = record.facts, record.passes.get("forward")
-    at_first = {facts.inputs[number] for number in facts.mutated or ()} if facts and facts.inputs else set()
-    return at_first.union(*(one.overwritten for one in (forward.checks.reactions.values() if forward else ())))
+def _overwritten_inputs(side: SideRecord) -> set[str]:
+    """Return the names of the inputs that the side's forward pass wrote to, in its first call or a later one."""
+    overwritten: set[str] = set()
+    if side.facts and side.facts.inputs:
+        overwritten.update(side.facts.inputs[number] for number in side.facts.mutated or ())
+    if forward := side.passes.get("forward"):
+        for reaction in forward.checks.reactions.values():
+            overwritten.update(reaction.overwritten)
+    return overwritten
+
+
+def _ignores_new_values(suspect: PassRecord, other: PassRecord) -> bool:
+    """Return whether, in some round, the same change of inputs moved the other side's answer and not the suspect's."""
+    for round_number, reaction in suspect.checks.reactions.items():
+        others = other.checks.reactions.get(round_number)
+        if others and reaction.is_identical and others.is_different and reaction.changed == others.changed:
+            return True
+    return False
 
 
 def find_doubt(
     a: PassRecord, b: PassRecord, names: Sequence[str], may_keep: Sequence[bool] = (True, True)
 ) -> Doubt | None:
-    """Return why the time of a side, though its answers are right, is not what its call costs.
+    """Return why the time of a side, though its answers are right, is not what its call costs, or None.
 
-    `may_keep` says for each side whether it runs code that could keep answers.
+    `may_keep` says for each side whether it runs code that could cache answers.
     """
-    for ours, theirs, name, is_suspect in ((b, a, names[1], may_keep[1]), (a, b, names[0], may_keep[0])):
-        if is_suspect and _is_surprised(ours, theirs):
-            seen, new = map(format_time, _seen_and_new(ours))
-            return Doubt(Flag.KEEPS_ANSWERS, f"{name} takes {new} on new values, and {seen} on those it has just seen")
-        size, time_us = bytes_to_move(ours, [theirs]), ours.cost.call_us
-        if ours.checks.peak_gb_per_s and time_us and size / 1000 / time_us > _IMPOSSIBLE * ours.checks.peak_gb_per_s:
-            moved = f"{name} would have moved {format_bytes(size)} in {format_time(time_us)}"
-            return Doubt(Flag.BEYOND_LIMIT, f"{moved}, and this machine moves {ours.checks.peak_gb_per_s:.0f} GB/s")
+    for suspect, other, name, could_cache in ((b, a, names[1], may_keep[1]), (a, b, names[0], may_keep[0])):
+        if could_cache and _is_slow_on_new_values(suspect, other):
+            seen, new = map(format_time, _times_on_seen_and_new_values(suspect))
+            return Doubt(
+                Flag.KEEPS_ANSWERS,
+                f"{name} seems to cache its answers: it takes {new} on new values, and {seen} on repeated ones",
+            )
+        size = bytes_to_move(suspect, [other])
+        call_us = suspect.cost.call_us
+        peak = suspect.checks.peak_gb_per_s
+        if peak and call_us and size / 1000 / call_us > _IMPOSSIBLE_FACTOR * peak:
+            return Doubt(
+                Flag.BEYOND_LIMIT,
+                f"{name} seems to skip work: it would have moved {format_bytes(size)} in {format_time(call_us)},"
+                f" and this machine moves only {peak:.0f} GB/s",
+            )
     return None
 
 
 def may_keep_answers(side: SideRecord) -> bool:
-    """Return whether the side runs anything but torch's own operators, eagerly. Those keep no answers."""
+    """Return whether the side runs anything but torch's own operators, eagerly. Those cache no answers."""
     return (
         side.side.settings.backend != "eager"
         or bool(side.side.launch.load)
@@ -74,14 +111,19 @@ def may_keep_answers(side: SideRecord) -> bool:
     )
 
 
-def _seen_and_new(record: PassRecord) -> tuple[float, float]:
+def _times_on_seen_and_new_values(record: PassRecord) -> tuple[float, float]:
+    """Return the least time of a call on values that it has just seen, and of one on new values, in microseconds."""
     reactions = record.checks.reactions.values()
-    return max(min(one.seen_us for one in reactions), 1e-3), max(min(one.new_us for one in reactions), 1e-3)
+    seen_us = min(reaction.seen_us for reaction in reactions)
+    new_us = min(reaction.new_us for reaction in reactions)
+    return max(seen_us, 1e-3), max(new_us, 1e-3)
 
 
-def _is_surprised(ours: PassRecord, theirs: PassRecord) -> bool:
-    if not (ours.checks.reactions and theirs.checks.reactions):
+def _is_slow_on_new_values(suspect: PassRecord, other: PassRecord) -> bool:
+    """Return whether new values slow the suspect down far more than they slow the other side."""
+    if not (suspect.checks.reactions and other.checks.reactions):
         return False
-    (seen, new), (their_seen, their_new) = _seen_and_new(ours), _seen_and_new(theirs)
-    factor = _SURPRISED if len(ours.checks.reactions) >= LEAST_REACTIONS else _SURPRISED_ONCE
-    return new - seen > _LEAST_SURPRISE_US and new / seen > factor * max(their_new / their_seen, 1)
+    seen_us, new_us = _times_on_seen_and_new_values(suspect)
+    other_seen_us, other_new_us = _times_on_seen_and_new_values(other)
+    factor = _CACHING_FACTOR if len(suspect.checks.reactions) >= LEAST_REACTIONS else _CACHING_FACTOR_IF_FEW
+    return new_us - seen_us > _LEAST_SLOWDOWN_US and new_us / seen_us > factor * max(other_new_us / other_seen_us, 1)

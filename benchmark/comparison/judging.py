@@ -1,39 +1,51 @@
-"""Turns the paired samples of two sides into a comparison.
+"""Turns the paired samples of two sides into a comparison: a ratio of B over A, its interval and a verdict.
 
-A round gives one ratio, the median over its pairs of slices, and the rounds give the estimate and its interval. The
-ratio is then withheld if other work has spoilt it, and dropped if a guard shows it to be false.
+Each pass goes through four steps, and each later one can overrule those before:
+
+1. The rounds' ratios give an estimate (`evidence`), and that gives a verdict (`analysis.verdicts`). It must hold in
+   both states of the heap (`heap_states`) and, on an accelerator, for both of a call's times (`two_times`).
+2. Whatever other work on the machine has distorted is withheld.
+3. A ratio that is not the cost of the calls, as when a side caches its answers, is dropped (`guards`).
+4. If the sides' outputs differ, the verdict is `mismatch`: a wrong answer is never a speed-up.
 """
 
 from __future__ import annotations
 
 import math
 import statistics
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from benchmark.analysis import noise
-from benchmark.analysis.metrics import CPU, INSTRUCTIONS, METRICS, OP, WALL, Metric
-from benchmark.analysis.slices import by_round, round_ratios
-from benchmark.analysis.stats import CONFIDENCE, LogRatio, log, paired_ratio, ratio_across_layouts
+from benchmark.analysis.metrics import INSTRUCTIONS, METRICS, OP, WALL, Metric
+from benchmark.analysis.stats import CONFIDENCE, LogRatio, log
 from benchmark.analysis.verdicts import NO_INTERVAL, verdict, verdict_on_counts
 from benchmark.base.publishing import public_text
 from benchmark.base.vocabulary import Agreement, Flag, Status, Verdict
 from benchmark.comparison import guards
+from benchmark.comparison.evidence import (
+    Evidence,
+    amounts_by_round,
+    evidence_from,
+    ratios_by_round,
+    ratios_when_returned,
+)
 from benchmark.comparison.heap_states import verdict_in_both
 from benchmark.comparison.outcomes import SideStatus, verdict_without_time
 from benchmark.comparison.two_times import JudgedTime, disagreement, precedence
-from benchmark.measure.conditions import allocate_alike
 from benchmark.measure.jobs import Check, Counted, Job, Measurement, PassRecord, SideRecord
 from benchmark.measure.plan import Plan
 from benchmark.measure.trust import WITHHELD
+from benchmark.measure.verbose import explain
 
+# Those among the flags of a side's first call that bear on a ratio.
 _FLAGS_OF_THE_CALL = (Flag.MAKES_INPUTS, Flag.UNCONVERTED, Flag.TF32)
-_LEAST_PROCESSES = 3  # that an interval can rest on
 
 
 class Criteria(NamedTuple):
+    """What two sides are judged by, and how strictly."""
+
     threshold: float = 0.0  # the least change that counts
     metric: Metric = WALL
     confidence: float = CONFIDENCE
@@ -42,42 +54,8 @@ class Criteria(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Evidence:
-    """B over A in one state of the heap."""
-
-    round_ratios: tuple[float, ...]
-    # One ratio for each independent process or pair of interpreters, where the rounds within one are not independent.
-    group_ratios: tuple[float, ...] = ()
-    is_by_layout: bool = False  # the groups are pairs of interpreters
-    processes: int = 0
-    is_on_accelerator: bool = False  # the groups are processes, and few
-
-    @property
-    def estimate(self) -> LogRatio:
-        if self.is_by_layout or (self.is_on_accelerator and self.group_ratios):
-            return ratio_across_layouts(self.group_ratios)
-        return paired_ratio(self.group_ratios or self.round_ratios)
-
-    @property
-    def covers(self) -> str:
-        where = f"{self.processes} processes" if self.processes > 1 else "one process"
-        where = f"{len(self.group_ratios)} pairs of interpreters" if self.is_by_layout else where
-        return f"{len(self.round_ratios)} rounds in {where}"
-
-    def joined(self, earlier: Evidence | None) -> Evidence:
-        """Return it with the evidence of other interpreters."""
-        if earlier is None or not self.is_by_layout:
-            return self
-        return replace(
-            self,
-            round_ratios=earlier.round_ratios + self.round_ratios,
-            group_ratios=earlier.group_ratios + self.group_ratios,
-        )
-
-
-@dataclass(frozen=True)
 class Comparison:
-    """One pass of two sides, judged."""
+    """One pass of two sides, with its verdict and all that the verdict rests on."""
 
     a: SideRecord
     b: SideRecord
@@ -92,28 +70,35 @@ class Comparison:
     evidence: Evidence | None = None
     returned: Evidence | None = None  # while glibc returns the memory of each call, where that changes the ratio
     heap_verdicts: tuple[Verdict, Verdict] | None = None  # in each state of the heap, where they differ
-    max_error: float | None = None
+    max_error: float | None = None  # the largest absolute difference between the outputs
     confirmed: bool | None = None  # False: the screening suspects a change, and fresh data has not judged it
     other_time: Comparison | None = None  # on an accelerator, by the time that has not given the verdict
 
     def by_metric(self, metric: Metric) -> Comparison | None:
-        """Return the comparison by one of an accelerator's two times."""
-        return next((one for one in (self, self.other_time) if one and one.criteria.metric is metric), None)
+        """Return the comparison by this metric: this one, that by an accelerator's other time, or None."""
+        for comparison in (self, self.other_time):
+            if comparison and comparison.criteria.metric is metric:
+                return comparison
+        return None
 
     @property
     def judged_time(self) -> JudgedTime:
+        """The verdict and ratio alone, for weighing against those of an accelerator's other time."""
         return JudgedTime(self.criteria.metric.name, self.verdict, self.ratio)
 
     @property
     def ratio(self) -> float | None:
+        """B over A, so above 1 means that B is slower."""
         return self.estimate.ratio if self.estimate else None
 
     @property
     def interval(self) -> tuple[float, float] | None:
+        """The ratio's interval, at the criteria's confidence."""
         return self.estimate.interval(self.criteria.confidence) if self.estimate else None
 
     @property
     def returned_estimate(self) -> LogRatio | None:
+        """B over A while glibc returns the memory of each call, if that was measured and the ratio is trusted."""
         return self.returned.estimate if self.returned and self.estimate else None
 
     @property
@@ -123,12 +108,14 @@ class Comparison:
 
     @property
     def passes(self) -> tuple[PassRecord, PassRecord]:
+        """The samples of A and of B for this pass."""
         return self.a.passes[self.direction], self.b.passes[self.direction]
 
-    def without_ratio(self, found: Verdict, reason: str, *flags: Flag) -> Comparison:
+    def without_ratio(self, new_verdict: Verdict, reason: str, *flags: Flag) -> Comparison:
+        """Return the comparison with its ratio dropped, and with this verdict, reason and further flags."""
         return replace(
             self,
-            verdict=found,
+            verdict=new_verdict,
             reason=reason,
             flags=(*self.flags, *flags),
             estimate=None,
@@ -146,26 +133,30 @@ def criteria_for(job: Job, metric: str | None, threshold: float, confidence: flo
 def compare_passes(
     measurement: Measurement, plan: Plan, criteria: Criteria, side: int = 1, earlier: Sequence[Comparison] = ()
 ) -> list[Comparison]:
-    """Judge each pass that `side` or the first side has. What is wrong in forward is not said again for backward.
+    """Compare the side numbered `side` with the first side, and return a comparison for each pass that either has.
 
-    `earlier` comparisons of the job, from other interpreters, add their evidence.
+    A failure in forward is not reported again for backward. `earlier` comparisons of the job, from other interpreters,
+    add their evidence.
     """
+    job = measurement.job
     a, b = measurement.sides[0], measurement.sides[side]
-    found: list[Comparison] = []
+    earlier_by_pass = {comparison.direction: comparison for comparison in earlier}
+    comparisons: list[Comparison] = []
     for direction in a.passes:
-        statuses = _outcome(a.passes[direction]).status, _outcome(b.passes[direction]).status
-        is_absent = all(status == Status.ABSENT or (status == Status.SKIPPED and found) for status in statuses)
-        if is_absent or (found and not all(record.slices for record in found[0].passes)):
+        first = comparisons[0] if comparisons else None
+        statuses = _side_status(a.passes[direction]).status, _side_status(b.passes[direction]).status
+        is_absent = all(status == Status.ABSENT or (status == Status.SKIPPED and first) for status in statuses)
+        if is_absent or (first and not all(record.slices for record in first.passes)):
             continue
-        blank = Comparison(a, b, direction, criteria, statuses, flags=_flags(measurement.job, a, b))
-        known = next((one for one in earlier if one.direction == direction), None)
-        judged = _checked(
-            _guarded(_judged_by_each_time(blank, measurement.job, plan, known), plan), measurement.job, plan
-        )
-        if found and found[0].verdict == Verdict.MISMATCH and judged.verdict != Verdict.MISMATCH:
-            judged = judged.without_ratio(Verdict.MISMATCH, "forward differs")
-        found.append(judged)
-    return found
+        blank = Comparison(a, b, direction, criteria, statuses, flags=_flags_of_sides(job, a, b))
+        comparison = _judge_each_time(blank, job, plan, earlier_by_pass.get(direction))
+        comparison = _withhold_if_busy(comparison, job)
+        comparison = _drop_false_ratio(comparison, job, plan)
+        comparison = _check_outputs(comparison, job, plan)
+        if first and first.verdict == Verdict.MISMATCH and comparison.verdict != Verdict.MISMATCH:
+            comparison = comparison.without_ratio(Verdict.MISMATCH, "the sides already differ in the forward pass")
+        comparisons.append(comparison)
+    return comparisons
 
 
 def unreached_comparison(
@@ -175,38 +166,94 @@ def unreached_comparison(
     a, b = Measurement.of(job, plan.passes).sides
     a.environment, b.environment = environments
     statuses = Status.UNREACHED, Status.UNREACHED
-    return Comparison(a, b, next(iter(a.passes)), criteria, statuses, reason="the run ended before its turn")
+    reason = "the run ended before it reached this case"
+    return Comparison(a, b, next(iter(a.passes)), criteria, statuses, reason=reason)
 
 
-def is_busy(record: PassRecord) -> bool:
-    """Return whether the pass's threads had to wait for a core in half of its rounds."""
-    rounds = {piece.round for piece in record.slices}
-    return bool(rounds) and 2 * len(record.disturbances.contended & rounds) >= len(rounds)
-
-
-def amounts_by_round(record: PassRecord, metric: Metric) -> Mapping[int, float]:
-    if metric is WALL:
-        return {number: statistics.median(times) for number, times in by_round(record.slices).items()}
-    return record.profile.op_us if metric is OP else record.cpu.cpu_us if metric is CPU else record.first_us
-
-
-def _outcome(record: PassRecord) -> SideStatus:
+def _side_status(record: PassRecord) -> SideStatus:
+    """Return whether one side's pass has a time, has failed or does not exist."""
     if record.failure is not None:
         return SideStatus(record.failure.status, public_text(record.failure.reason))
     return SideStatus(Status.OK if record.slices else Status.ABSENT)
 
 
-def _flags(job: Job, a: SideRecord, b: SideRecord) -> tuple[Flag, ...]:
-    flags, facts = [*a.flags, *b.flags], [side.facts for side in (a, b) if side.facts]
+def _flags_of_sides(job: Job, a: SideRecord, b: SideRecord) -> tuple[Flag, ...]:
+    """Return the flags that a comparison takes over from its two sides, each once."""
+    flags = [*a.flags, *b.flags]
+    known_facts = [side.facts for side in (a, b) if side.facts]
     if a.side.subject.is_from_python or b.side.subject.is_from_python:
         flags.append(Flag.FROM_PYTHON)
-    flags += [flag for flag in _FLAGS_OF_THE_CALL if any(flag in found.flags for found in facts)]
-    if job.check == Check.FLOAT64 and any(found.agreement == Agreement.SHAPE for found in facts):
+    flags += [flag for flag in _FLAGS_OF_THE_CALL if any(flag in facts.flags for facts in known_facts)]
+    if job.check == Check.FLOAT64 and any(facts.agreement == Agreement.SHAPE for facts in known_facts):
         flags.append(Flag.SHAPES_ONLY)
     return tuple(dict.fromkeys(flags))
 
 
-def _amount(record: PassRecord, metric: Metric) -> float | None:
+# Step 1: the ratio and its verdict
+
+
+def _judge_each_time(blank: Comparison, job: Job, plan: Plan, earlier: Comparison | None) -> Comparison:
+    """Judge by the criteria's metric and, where they ask for it, by the kernels' time. The less favourable decides."""
+    criteria = blank.criteria
+    elapsed = _judge(blank, job, plan, earlier)
+    has_kernel_times = all(record.profile.has_device_time for record in blank.passes)
+    if not (criteria.with_kernels and elapsed.ratio and has_kernel_times):
+        return elapsed
+    kernels = _judge(replace(blank, criteria=criteria._replace(metric=OP)), job, plan, earlier)
+    if not kernels.ratio:
+        return elapsed
+    deciding, other = kernels, elapsed
+    if precedence(elapsed.judged_time, criteria.threshold) > precedence(kernels.judged_time, criteria.threshold):
+        deciding, other = elapsed, kernels
+    if reason := disagreement(deciding.judged_time, other.judged_time):
+        return replace(deciding, other_time=other, reason=reason, flags=(*deciding.flags, Flag.TIMES_DISAGREE))
+    return replace(deciding, other_time=other)
+
+
+def _judge(blank: Comparison, job: Job, plan: Plan, earlier: Comparison | None) -> Comparison:
+    """Fill in the amounts, the ratio and the verdict by one metric, or the reason why there are none."""
+    a, b = blank.passes
+    criteria = blank.criteria
+    amount_a, amount_b = _typical_amount(a, criteria.metric), _typical_amount(b, criteria.metric)
+    blank = replace(blank, amounts=(amount_a, amount_b))
+    if without_time := verdict_without_time(_side_status(a), _side_status(b), criteria.names, blank.direction):
+        outcome, reason = without_time
+        # B's time-out shows no slowdown if A has used most of its own time too.
+        if blank.statuses[1] == Status.TIMEOUT and blank.a.seconds > plan.limits.timeout / 2:
+            outcome = Verdict.UNSURE
+        return replace(blank, verdict=outcome, reason=reason)
+    if amount_a is None or amount_b is None:
+        return replace(blank, reason=_why_no_amount(a, b, criteria.metric))
+    if criteria.metric.is_counted:
+        exact = LogRatio(log(amount_b) - log(amount_a), 0.0) if amount_a and amount_b else None
+        return replace(blank, verdict=verdict_on_counts(amount_a, amount_b, criteria.threshold), estimate=exact)
+    return _judge_rounds(blank, amount_a, job, plan, earlier.by_metric(criteria.metric) if earlier else None)
+
+
+def _judge_rounds(blank: Comparison, amount_a: float, job: Job, plan: Plan, earlier: Comparison | None) -> Comparison:
+    """Fill in the ratio and the verdict from paired rounds, in both states of the heap where those differ."""
+    a, b = blank.passes
+    criteria = blank.criteria
+    if not (ratios := ratios_by_round(a, b, criteria.metric)):
+        return replace(blank, reason="the two sides were never timed in the same round, so there is no ratio")
+    evidence = evidence_from(ratios, a, job, plan).joined(earlier.evidence if earlier else None)
+    estimate = evidence.estimate
+    outcome = verdict(estimate.ratio, estimate.interval(criteria.confidence), criteria.threshold)
+    reason = None
+    # B is A times the ratio, since a median of its own could be from moments of another speed.
+    judged = replace(blank, amounts=(amount_a, amount_a * estimate.ratio), estimate=estimate, evidence=evidence)
+    if criteria.metric is WALL and (returned_ratios := ratios_when_returned(a, b)):
+        returned = evidence_from(returned_ratios, a, job, plan).joined(earlier.returned if earlier else None)
+        outcome, reason, in_each_state = verdict_in_both(
+            estimate, returned.estimate, criteria.threshold, criteria.confidence
+        )
+        flags = (*judged.flags, Flag.HEAP_STATES)
+        judged = replace(judged, returned=returned, heap_verdicts=in_each_state, flags=flags)
+    return replace(judged, verdict=outcome, reason=NO_INTERVAL if estimate.error is None else reason)
+
+
+def _typical_amount(record: PassRecord, metric: Metric) -> float | None:
+    """Return a pass's count, or the median of its rounds' times, or None if the metric was not measured."""
     if metric is INSTRUCTIONS:
         return record.counted.instructions if isinstance(record.counted, Counted) else None
     if metric.is_counted:
@@ -215,129 +262,91 @@ def _amount(record: PassRecord, metric: Metric) -> float | None:
     return statistics.median(amounts) if amounts else None
 
 
-def _judged_by_each_time(blank: Comparison, job: Job, plan: Plan, earlier: Comparison | None) -> Comparison:
-    criteria = blank.criteria
-    elapsed = _judged(blank, job, plan, earlier and earlier.by_metric(criteria.metric))
-    if not (criteria.with_kernels and elapsed.ratio and all(one.profile.has_device_time for one in blank.passes)):
-        return elapsed
-    kernels = _judged(
-        replace(blank, criteria=criteria._replace(metric=OP)), job, plan, earlier and earlier.by_metric(OP)
-    )
-    if not kernels.ratio:
-        return elapsed
-    deciding, other = sorted([kernels, elapsed], key=lambda one: -precedence(one.judged_time, criteria.threshold))
-    reason = disagreement(deciding.judged_time, other.judged_time)
-    flags = (*deciding.flags, Flag.TIMES_DISAGREE) if reason else deciding.flags
-    return replace(deciding, other_time=other, reason=reason or deciding.reason, flags=flags)
-
-
-def _judged(blank: Comparison, job: Job, plan: Plan, earlier: Comparison | None) -> Comparison:
-    (ours, theirs), (threshold, metric, confidence, names, _) = blank.passes, blank.criteria
-    x, y = _amount(ours, metric), _amount(theirs, metric)
-    blank = replace(blank, amounts=(x, y))
-    if problem := verdict_without_time(_outcome(ours), _outcome(theirs), names, blank.direction):
-        is_near_limit = blank.statuses[1] == Status.TIMEOUT and blank.a.seconds > plan.limits.timeout / 2
-        return replace(blank, verdict=Verdict.UNSURE if is_near_limit else problem[0], reason=problem[1])
-    if x is None or y is None:
-        return replace(blank, reason=_why_no_amount(ours, theirs, metric))
-    if metric.is_counted:
-        exact = LogRatio(log(y) - log(x), 0.0) if x and y else None
-        return replace(blank, verdict=verdict_on_counts(x, y, threshold), estimate=exact)
-    if not (ratios := _ratios_by_round(ours, theirs, metric)):
-        return replace(blank, reason="the sides have no round in common")
-    evidence = _evidence(ratios, ours, job, plan).joined(earlier.evidence if earlier else None)
-    estimate = evidence.estimate
-    found, reason = verdict(estimate.ratio, estimate.interval(confidence), threshold), None
-    # B is A times the ratio, since a median of its own could be from moments of another speed.
-    judged = replace(blank, amounts=(x, x * estimate.ratio), estimate=estimate, evidence=evidence)
-    if metric is WALL and (when_returned := _ratios_when_returned(ours, theirs)):
-        returned = _evidence(when_returned, ours, job, plan).joined(earlier.returned if earlier else None)
-        found, reason, in_each_state = verdict_in_both(estimate, returned.estimate, threshold, confidence)
-        judged = replace(
-            judged, returned=returned, heap_verdicts=in_each_state, flags=(*judged.flags, Flag.HEAP_STATES)
-        )
-    return replace(judged, verdict=found, reason=reason if estimate.error is not None else NO_INTERVAL)
-
-
 def _why_no_amount(a: PassRecord, b: PassRecord, metric: Metric) -> str:
+    """Return the reason for a comparison whose sides both ran, but did not both give the metric."""
     if metric is INSTRUCTIONS:
         causes = (record.counted for record in (a, b) if isinstance(record.counted, str))
-        return f"not counted: {public_text(next(causes, 'the run was interrupted'))}"
-    return f"the profiler gives no {'time' if metric.unit == 'us' else metric.name} here; try --metric wall"
+        return f"the instructions were not counted: {public_text(next(causes, 'the run was interrupted'))}"
+    missing = "time" if metric.unit == "us" else metric.name
+    return f"the profiler reported no {missing} for this case; try --metric wall"
 
 
-def _ratios_by_round(a: PassRecord, b: PassRecord, metric: Metric) -> dict[int, float]:
-    if metric is WALL:
-        return round_ratios(a.slices, b.slices)
-    ours, theirs, rounds = amounts_by_round(a, metric), amounts_by_round(b, metric), {piece.round for piece in a.slices}
-    return {
-        number: theirs[number] / value for number, value in ours.items() if number in theirs.keys() & rounds and value
-    }
+# Step 2: other work
 
 
-def _ratios_when_returned(a: PassRecord, b: PassRecord) -> dict[int, float]:
-    """Return each round's ratio in the second state of the heap. A side that has only one state keeps its time."""
-    if allocate_alike([a, b]):
-        return {}
-    ours, theirs = (by_round(record.returned if record.heap.has_two_states else record.slices) for record in (a, b))
-    return {
-        number: statistics.median(theirs[number]) / max(statistics.median(times), 1e-9)
-        for number, times in ours.items()
-        if number in theirs
-    }
+def _is_busy(record: PassRecord) -> bool:
+    """Return whether the pass's threads had to wait for a core in at least half of its rounds."""
+    rounds = {piece.round for piece in record.slices}
+    return bool(rounds) and 2 * len(record.disturbances.contended & rounds) >= len(rounds)
 
 
-def _evidence(ratios: Mapping[int, float], a: PassRecord, job: Job, plan: Plan) -> Evidence:
-    process_of = {piece.round: piece.process for piece in a.slices}
-    by_process = defaultdict(list)
-    for number, ratio in ratios.items():
-        by_process[process_of.get(number)].append(ratio)
-    # Kept subjects share their code and tensors within a process, so its rounds count once.
-    is_grouped = job.has_two_interpreters or (plan.rounds.keeps_subjects and len(by_process) >= _LEAST_PROCESSES)
-    is_grouped |= job.is_on_accelerator and len(by_process) > 1
-    groups = tuple(map(statistics.median, by_process.values())) if is_grouped else ()
-    return Evidence(tuple(ratios.values()), groups, job.has_two_interpreters, len(by_process), job.is_on_accelerator)
+def _withhold_if_busy(comparison: Comparison, job: Job) -> Comparison:
+    """If either side kept waiting for a core, flag the comparison `busy` and withhold what that has distorted."""
+    busy = [record for record in comparison.passes if _is_busy(record)]
+    if not busy:
+        return comparison
+    remaining = _withhold_distorted(replace(comparison, flags=(*comparison.flags, Flag.BUSY)))
+    if comparison.ratio and not remaining.ratio:
+        consequence = "The times and their ratio are withheld."
+    elif remaining.amounts != comparison.amounts:
+        consequence = "The times are withheld. Their ratio stands, since both sides were slowed alike."
+    else:
+        consequence = "The comparison is flagged busy."
+    rounds = {piece.round for piece in busy[0].slices}
+    disturbed = busy[0].disturbances.contended & rounds
+    explain(
+        job,
+        comparison.direction,
+        f"Other processes were using the CPU in {len(disturbed)} of {len(rounds)} rounds. {consequence}",
+    )
+    return remaining
 
 
-def _guarded(comparison: Comparison, plan: Plan) -> Comparison:
-    """Withhold what other work has spoilt, and drop a ratio that is not the cost of the calls."""
-    if any(map(is_busy, comparison.passes)):
-        comparison = _withheld(replace(comparison, flags=(*comparison.flags, Flag.BUSY)))
+def _withhold_distorted(comparison: Comparison) -> Comparison:
+    """Return a comparison that was measured beside other work, without the figures that cannot be trusted.
+
+    Sides on one thread are slowed alike, which spares their ratio. Short calls mostly run unbroken, which spares their
+    times too. Neither holds for a side on several threads.
+    """
+    if comparison.other_time and comparison.criteria.metric is OP:  # a busy host distorts only the elapsed time
+        elapsed = _withhold_distorted(comparison.other_time)
+        return replace(comparison, other_time=elapsed) if elapsed.ratio else elapsed
+    sides = comparison.a, comparison.b
+    amount_a, amount_b = comparison.amounts
+    if not amount_a or comparison.criteria.metric.is_counted or any(side.is_oversubscribed for side in sides):
+        return comparison
+    if any(side.side.settings.threads != 1 for side in sides):
+        return replace(comparison.without_ratio(Verdict.UNSURE, WITHHELD), amounts=(None, None))
+    if max(amount_a, amount_b or 0) > noise.UNBROKEN_CALL_US:
+        return replace(comparison, amounts=(None, None))
+    return comparison
+
+
+# Steps 3 and 4: false speed-ups and wrong answers
+
+
+def _drop_false_ratio(comparison: Comparison, job: Job, plan: Plan) -> Comparison:
+    """Drop a ratio of times if a guard shows that one of them is not what the call costs."""
     is_timed = comparison.estimate is not None and not comparison.criteria.metric.is_counted
+    if not (is_timed and plan.guards):
+        return comparison
     may_keep = [guards.may_keep_answers(side) for side in (comparison.a, comparison.b)]
-    if (
-        is_timed
-        and plan.guards
-        and (doubt := guards.find_doubt(*comparison.passes, comparison.criteria.names, may_keep))
-    ):
+    if doubt := guards.find_doubt(*comparison.passes, comparison.criteria.names, may_keep):
+        explain(job, comparison.direction, f"The ratio is withheld, because {doubt.reason}.")
         return comparison.without_ratio(Verdict.UNSURE, doubt.reason, doubt.flag)
     return comparison
 
 
-def _withheld(comparison: Comparison) -> Comparison:
-    """Lone threads suffer alike, which spares the ratio, and a short call mostly runs unbroken. Several do neither."""
-    if comparison.other_time and comparison.criteria.metric is OP:  # a busy host spoils only the elapsed time
-        elapsed = _withheld(comparison.other_time)
-        return replace(comparison, other_time=elapsed) if elapsed.ratio else elapsed
-    sides, (x, y) = (comparison.a, comparison.b), comparison.amounts
-    if not x or comparison.criteria.metric.is_counted or any(side.is_oversubscribed for side in sides):
-        return comparison
-    if any(side.side.settings.threads != 1 for side in sides):
-        return replace(comparison.without_ratio(Verdict.UNSURE, WITHHELD), amounts=(None, None))
-    return replace(comparison, amounts=(None, None)) if max(x, y or 0) > noise.UNBROKEN_CALL_US else comparison
-
-
-def _checked(comparison: Comparison, job: Job, plan: Plan) -> Comparison:
-    """A wrong answer is never a speed-up."""
-    ours, theirs = comparison.passes
-    max_error, problem = theirs.checks.difference or (None, None)
+def _check_outputs(comparison: Comparison, job: Job, plan: Plan) -> Comparison:
+    """Add the outputs' largest error, and make the verdict `mismatch` if the sides do not compute the same."""
+    a, b = comparison.passes
+    max_error, problem = b.checks.difference or (None, None)
     if job.excuses_rounding and max_error is not None and math.isfinite(max_error):
         problem = None
-    if ours.checks.difference:  # both sides were checked against float64
-        problem = problem or ours.checks.difference.problem
-    if plan.guards and job.check and ours.slices and theirs.slices:
-        problem = (
-            guards.find_mismatch(comparison.a, comparison.b, comparison.direction, comparison.criteria.names) or problem
-        )
+    if a.checks.difference:  # both sides were checked against float64
+        problem = problem or a.checks.difference.problem
+    if plan.guards and job.check and a.slices and b.slices:
+        mismatch = guards.find_mismatch(comparison.a, comparison.b, comparison.direction, comparison.criteria.names)
+        problem = mismatch or problem
     comparison = replace(comparison, max_error=max_error)
     return comparison.without_ratio(Verdict.MISMATCH, problem) if problem else comparison

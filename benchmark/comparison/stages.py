@@ -1,7 +1,17 @@
 """Compares the two sides of many jobs in two stages: every job is screened, and the suspects are judged on fresh data.
 
+Among a thousand unchanged cases, a 95% interval misses 1 for fifty. Measuring all of them long enough to tell would
+take too long. So:
+
+1. *Screening* measures every job in a few rounds. A pass that may have changed becomes a *suspect*.
+2. *Confirming* measures only the suspects again, in more rounds.
+
 Picking a suspect for its noise would bias its ratio, so only the second stage's samples give its verdict, at a
-confidence that is corrected for the number of suspects. The size of that stage never depends on its own data.
+confidence that is corrected for the number of suspects (Bonferroni). With 50 suspects, each gets 12 rounds and a 99.9%
+interval. The size of that stage never depends on its own data, since stopping once it looks clear would bias it too.
+
+Sides that need two interpreters, such as two builds of torch, differ also by each interpreter's *layout* in memory.
+Their rounds are spread over several pairs of interpreters, and a close call gets further pairs.
 """
 
 from __future__ import annotations
@@ -15,6 +25,7 @@ from dataclasses import dataclass, field, replace
 from benchmark.analysis.metrics import CPU, INSTRUCTIONS, METRICS, OP
 from benchmark.analysis.stats import CONFIDENCE, bonferroni_confidence, log
 from benchmark.analysis.verdicts import is_plain_noise
+from benchmark.base.units import plural
 from benchmark.base.vocabulary import Verdict
 from benchmark.comparison.judging import Comparison, Criteria, compare_passes, criteria_for
 from benchmark.measure.jobs import Job, Measurement
@@ -23,32 +34,45 @@ from benchmark.measure.plan import Plan
 from benchmark.measure.probes import CpuTime, Instructions, MemoryAndWork
 from benchmark.measure.profiles import OperatorTimes
 from benchmark.measure.sampling import Rounds, Slices
+from benchmark.measure.verbose import LOGGER, explain
 from benchmark.models.cases import ModelCase
 from benchmark.process.pool import Pool
 
-THRESHOLD = 0.03
+THRESHOLD = 0.03  # the least change that counts, by default
+
+# Screening
 SCREENING = Plan(
     rounds=Rounds(count=5, slow_count=None, per_process=3, device_processes=2),
     # A call of a millisecond needs as many pairs as a short one, hence the long paired rounds.
     slices=Slices(round_us=5000, least=4, paired_round_us=50_000),
     guards=True,
 )
-SCREENING_LAYOUTS = 2  # pairs of interpreters, where the sides cannot share one
-LEAST_ROUNDS = 3
-_CONFIRMING_LAYOUTS = 3
-_MOST_LAYOUTS = 6
-_ROUNDS_A_LAYOUT = 2
-_FURTHER_STAGES = 2  # each with new interpreters, whose evidence is added
-_BUDGET_A_LAYOUT = 12  # seconds; the imports take a quarter of that
+LEAST_ROUNDS = 3  # that a verdict may rest on
+_FEW_JOBS = 8  # with no more jobs than this, every pass that is not clearly the same is worth confirming
+
+# Confirming
 _CONFIRMING_ROUNDS = 8  # and two more for each tenfold of suspects, to make up for the correction
-_MOST_ROUNDS = 48
-_CONFIRMING_DEVICE_PROCESSES = 4
-_AIM = 0.6  # of the threshold, for half of an interval
-_WORTH_SECONDS = 6  # on rounds beyond the usual ones, without a budget
+_MOST_ROUNDS = 48  # however noisy a suspect is
+_CONFIRMING_DEVICE_PROCESSES = 4  # on an accelerator, where only processes count as independent
+_AIMED_HALF_WIDTH = 0.6  # of a suspect's interval, as a share of the threshold
+_EXTRA_ROUNDS_SECONDS = 6  # that rounds beyond the usual ones may take, without a budget
+_LONGER_ROUND_US = 16_000  # see `_with_longer_rounds`
+_LONGER_SLICE_US = 800
+
+# Sides in two interpreters. A layout is one pair of them.
+SCREENING_LAYOUTS = 2  # for screening a few jobs
+_CONFIRMING_LAYOUTS = 3  # for confirming a few jobs, and for screening many
+_MOST_LAYOUTS = 6  # for confirming many jobs
+_ROUNDS_PER_LAYOUT = 2  # at least
+_FURTHER_STAGES = 2  # for a close call, each with new interpreters, whose evidence is added
+
+# Budgets
+_SECONDS_PER_LAYOUT = 12  # of a budget; the imports take a quarter of that
 _BATCH_SHARE = 0.25  # of the budget that is left, for all rounds of one batch
-_CLOSER_COST = 2  # a round of the second stage takes up to this many times as long as one of the first
-_LEAST_ROUND_SECONDS = 1e-3
-_FEW = 8  # with no more cases than this, every open question is worth a second look
+_CONFIRMING_COST = 2  # a round of the second stage takes up to this many times as long as one of the first
+_LEAST_ROUND_SECONDS = 1e-3  # assumed for one round of one pass
+
+# Explaining a change
 _PROFILED_ROUNDS = 5  # of a model, whose operators are compared by their least times
 _ONE_PROFILE = OperatorTimes(rounds=1, rounds_on_accelerator=1)
 
@@ -56,7 +80,7 @@ Suspect = tuple[int, Comparison]  # with its job's number
 
 
 def plan_for_criteria(plan: Plan, criteria: Criteria) -> Plan:
-    """Return the plan with what it takes to measure what the criteria judge."""
+    """Return the plan with the probes that the criteria's metric needs. A counted metric needs only one round."""
     metric = criteria.metric
     if metric.is_counted:
         plan = plan.with_rounds(count=1).with_probes(_ONE_PROFILE, MemoryAndWork())
@@ -64,11 +88,15 @@ def plan_for_criteria(plan: Plan, criteria: Criteria) -> Plan:
         return plan.with_probes(Instructions()) if metric is INSTRUCTIONS else plan
     if metric is OP or criteria.with_kernels:
         return plan.with_probes(OperatorTimes(rounds=math.inf))
-    return plan.with_probes(CpuTime(in_every_round=True)) if metric is CPU else plan
+    if metric is CPU:
+        return plan.with_probes(CpuTime(in_every_round=True))
+    return plan
 
 
 @dataclass
 class Stages:
+    """Screens and confirms a list of jobs. Call `run`, or `screen` and then `confirm`, and read `comparisons`."""
+
     pool: Pool
     plan: Plan = SCREENING
     threshold: float = THRESHOLD
@@ -77,8 +105,10 @@ class Stages:
     candidates: int = 1  # that are set against one call; the intervals hold for all of them at once
     spends_budget: bool = False  # a deadline buys narrower intervals, and is not only a limit
     explains: bool = True  # changes and models also get their operators and memory
-    comparisons: dict[int, list[Comparison]] = field(default_factory=dict)  # by the job's number, as they come
-    jobs: list[Job] = field(default_factory=list)  # as they have turned out: apart, on some machine, and examined
+    # By the job's number, one for each pass. They are filled in as they come, so an interrupted run keeps them.
+    comparisons: dict[int, list[Comparison]] = field(default_factory=dict)
+    # The jobs with what measuring has shown: whether their sides must run apart, their machine and their behaviour.
+    jobs: list[Job] = field(default_factory=list)
 
     def run(self, jobs: Sequence[Job]) -> None:
         """Screen and confirm. If a deadline is too near for both, the suspects come before the jobs that are left."""
@@ -87,206 +117,303 @@ class Stages:
         while waiting:
             self._screen(waiting, is_last_stage=False)
             self.confirm(lambda comparison: comparison.confirmed is False)
-            left = [number for number in waiting if number not in self.comparisons]
-            waiting = left if len(left) < len(waiting) and self._seconds_left > 0 else []
+            unscreened = [number for number in waiting if number not in self.comparisons]
+            if len(unscreened) == len(waiting) or self._seconds_left <= 0:
+                break
+            waiting = unscreened
 
     def screen(self, jobs: Sequence[Job], is_last_stage: bool = True) -> None:
         """Measure every job briefly. Unless this `is_last_stage`, no suspected change counts until it is confirmed."""
         self._begin(jobs)
         self._screen(range(len(jobs)), is_last_stage, stops_for_suspects=False)
 
-    def _begin(self, jobs: Sequence[Job]) -> None:
-        self.jobs = [replace(job, apart=True) if self._criteria_of(job).metric.apart else job for job in jobs]
-        self.comparisons, self._round_seconds = {}, _LEAST_ROUND_SECONDS
-
-    def _screening_plan(self) -> Plan:
-        plan = self._base_plan()
-        if self._is_few and self.spends_budget and not self._is_counted:  # it is the second stage that judges
-            plan = plan.with_rounds(count=LEAST_ROUNDS)
-        if self._is_by_layout and self._is_few:
-            plan = _with_layouts(plan.with_rounds(count=LEAST_ROUNDS), SCREENING_LAYOUTS)
-        elif self._is_by_layout:  # many cases share the imports
-            plan = _with_layouts(plan, _CONFIRMING_LAYOUTS)
-        return _closer(plan) if self._is_few else self._in_small_batches(plan)
-
-    def _in_small_batches(self, plan: Plan) -> Plan:
-        """Under a budget, a batch must end early enough for its suspects to be confirmed."""
-        if not self.spends_budget:
-            return plan
-        return plan.with_rounds(most_batch_seconds=self._seconds_left * _BATCH_SHARE / plan.rounds.count)
-
-    def _screen(self, numbers: Sequence[int], is_last_stage: bool, stops_for_suspects: bool = True) -> None:
-        plan, rounds, label = self._screening_plan(), 0, "screening" if self.shows_progress else None
-        start = batch_start = self.pool.clock()
-        with contextlib.closing(measure(self.pool, [self.jobs[n] for n in numbers], plan, label)) as batches:
-            for finished in batches:
-                for measurement in finished:
-                    if not measurement.rounds:
-                        continue
-                    number = numbers[measurement.number]
-                    self.jobs[number], self.comparisons[number] = measurement.job_again(), []
-                    for comparison in self._compare(measurement, plan, bonferroni_confidence(self.candidates)):
-                        is_open = self._is_suspect(comparison) or _is_cut_short(measurement, comparison)
-                        self.comparisons[number].append(
-                            _unconfirmed(comparison) if is_open and not is_last_stage else comparison
-                        )
-                        rounds += len(comparison.evidence.round_ratios) if comparison.evidence else 0
-                now = self.pool.clock()
-                self._round_seconds = max((now - start) / max(rounds, 1), _LEAST_ROUND_SECONDS)  # of one pass
-                if stops_for_suspects and self._must_confirm_within(now - batch_start):
-                    return
-                batch_start = now
-
-    def _must_confirm_within(self, seconds: float) -> bool:
-        """Return whether screening for so much longer would leave too little time for the suspects of a slowdown."""
-        if not self.spends_budget or self._is_counted:
-            return False
-        suspects = self._where(lambda one: one.confirmed is False and max(one.ratios, default=0) > 1 + self.threshold)
-        needed = len(suspects) * _CONFIRMING_ROUNDS * self._round_seconds * _CLOSER_COST
-        return bool(suspects) and self._seconds_left < 2 * seconds + needed
-
     def confirm(self, is_wanted: Callable[[Comparison], bool]) -> None:
         """Judge the wanted ones among the screened comparisons again, on fresh data alone. The slowest go first."""
-        if not (suspects := sorted(self._where(is_wanted), key=lambda suspect: -max(suspect[1].ratios, default=0))):
+        suspects = sorted(self._select(is_wanted), key=lambda suspect: -max(suspect[1].ratios, default=0))
+        if not suspects:
             return
-        layouts = _CONFIRMING_LAYOUTS if self._is_few else _MOST_LAYOUTS
-        if self.spends_budget:
-            layouts = max(int(min(self._seconds_left / _BUDGET_A_LAYOUT, _MOST_LAYOUTS)), SCREENING_LAYOUTS)
-        earlier = len(self._where(lambda comparison: bool(comparison.confirmed) and not is_wanted(comparison)))
-        confidence = bonferroni_confidence(max(len(suspects) + earlier, self.candidates))
-        self._confirm(suspects, layouts if self._is_by_layout else 1, confidence, stage=1)
+        layouts = self._confirming_layouts()
+        confirmed_before = self._select(lambda comparison: bool(comparison.confirmed) and not is_wanted(comparison))
+        confidence = bonferroni_confidence(max(len(suspects) + len(confirmed_before), self.candidates))
+        self._confirm(suspects, layouts, confidence, stage=1)
         if self._is_by_layout and not self.spends_budget:
             for stage in range(2, 2 + _FURTHER_STAGES):
-                if doubts := self._where(self._may_be_luck):
+                if close_calls := self._select(self._needs_more_layouts):
                     self.pool.retire_interpreters()
-                    self._confirm(doubts, layouts, confidence, stage)
+                    self._confirm(close_calls, layouts, confidence, stage)
+
+    # What both stages use
+
+    def _begin(self, jobs: Sequence[Job]) -> None:
+        """Take these jobs, and forget any earlier ones."""
+        self.jobs = [replace(job, apart=True) if self._criteria_for(job).metric.apart else job for job in jobs]
+        self.comparisons = {}
+        self._round_seconds = _LEAST_ROUND_SECONDS  # what one round of one pass has taken in the screening
 
     @property
-    def _is_few(self) -> bool:
-        return len(self.jobs) <= _FEW * self.candidates
+    def _has_few_jobs(self) -> bool:
+        return len(self.jobs) <= _FEW_JOBS * self.candidates
 
     @property
     def _is_counted(self) -> bool:
+        """Whether the metric is an exact count, which needs no second stage."""
         return self.metric is not None and METRICS[self.metric].is_counted
 
     @property
     def _is_by_layout(self) -> bool:
+        """Whether the evidence has to come from several pairs of interpreters."""
         return any(job.has_two_interpreters for job in self.jobs) and not self._is_counted
 
     @property
     def _seconds_left(self) -> float:
         return self.plan.limits.deadline - self.pool.clock()
 
-    def _criteria_of(self, job: Job, confidence: float = CONFIDENCE) -> Criteria:
+    def _criteria_for(self, job: Job, confidence: float = CONFIDENCE) -> Criteria:
         return criteria_for(job, self.metric, self.threshold, confidence)
 
     def _base_plan(self) -> Plan:
+        """Return the given plan with the probes that the jobs' metrics need, and that explain a model's change."""
         plan = self.plan
         if self.explains and any(isinstance(job.sides[0].subject, ModelCase) for job in self.jobs):
             plan = plan.with_probes(OperatorTimes(_PROFILED_ROUNDS, _PROFILED_ROUNDS), MemoryAndWork())
-        for criteria in dict.fromkeys(map(self._criteria_of, self.jobs)):
+        for criteria in dict.fromkeys(map(self._criteria_for, self.jobs)):
             plan = plan_for_criteria(plan, criteria)
         return plan
 
-    def _where(self, holds: Callable[[Comparison], bool]) -> list[Suspect]:
-        return [(number, one) for number, found in sorted(self.comparisons.items()) for one in found if holds(one)]
+    def _in_small_batches(self, plan: Plan) -> Plan:
+        """Return the plan with batches that, under a budget, end early enough for their suspects to be confirmed."""
+        if not self.spends_budget:
+            return plan
+        return plan.with_rounds(most_batch_seconds=self._seconds_left * _BATCH_SHARE / plan.rounds.count)
+
+    def _select(self, is_wanted: Callable[[Comparison], bool]) -> list[Suspect]:
+        """Return the wanted comparisons with their jobs' numbers, in the order of the jobs."""
+        return [
+            (number, comparison)
+            for number, comparisons in sorted(self.comparisons.items())
+            for comparison in comparisons
+            if is_wanted(comparison)
+        ]
 
     def _compare(
         self, measurement: Measurement, plan: Plan, confidence: float, earlier: Sequence[Comparison] = ()
     ) -> list[Comparison]:
-        found = compare_passes(measurement, plan, self._criteria_of(measurement.job, confidence), earlier=earlier)
-        # A comparison outlives its samples, of which a catalogue has millions. One of each round explains a change.
-        for record in (record for side in measurement.sides for record in side.passes.values()):
-            record.slices = [*{piece.round: piece for piece in record.slices}.values()]
-        return found
+        """Judge each pass of a measurement, and then free all but the last slice of each of its rounds.
+
+        A comparison outlives its samples, of which a catalogue has millions. One of each round explains a change.
+        """
+        criteria = self._criteria_for(measurement.job, confidence)
+        comparisons = compare_passes(measurement, plan, criteria, earlier=earlier)
+        for side in measurement.sides:
+            for record in side.passes.values():
+                record.slices = list({piece.round: piece for piece in record.slices}.values())
+        return comparisons
+
+    # Screening
+
+    def _screening_plan(self) -> Plan:
+        """Return the plan of the first stage, which depends on the number of jobs and on whether there is a budget."""
+        plan = self._base_plan()
+        if self._has_few_jobs and self.spends_budget and not self._is_counted:  # it is the second stage that judges
+            plan = plan.with_rounds(count=LEAST_ROUNDS)
+        if self._is_by_layout and self._has_few_jobs:
+            plan = _with_layouts(plan.with_rounds(count=LEAST_ROUNDS), SCREENING_LAYOUTS)
+        elif self._is_by_layout:  # many cases share the imports
+            plan = _with_layouts(plan, _CONFIRMING_LAYOUTS)
+        return _with_longer_rounds(plan) if self._has_few_jobs else self._in_small_batches(plan)
+
+    def _screen(self, numbers: Sequence[int], is_last_stage: bool, stops_for_suspects: bool = True) -> None:
+        """Screen the jobs with these numbers, batch by batch. It may stop early, to leave the suspects their time."""
+        plan = self._screening_plan()
+        jobs = [self.jobs[number] for number in numbers]
+        label = "screening" if self.shows_progress else None
+        rounds = 0
+        start = batch_start = self.pool.clock()
+        with contextlib.closing(measure(self.pool, jobs, plan, label)) as batches:
+            for finished in batches:
+                for measurement in finished:
+                    if measurement.rounds:
+                        rounds += self._keep_screened(numbers[measurement.number], measurement, plan, is_last_stage)
+                now = self.pool.clock()
+                self._round_seconds = max((now - start) / max(rounds, 1), _LEAST_ROUND_SECONDS)
+                if stops_for_suspects and self._must_confirm_within(now - batch_start):
+                    if unscreened := len(self.jobs) - len(self.comparisons):
+                        LOGGER.info(
+                            f"Only {max(self._seconds_left, 0):.1f} s of the budget are left, so the suspects are"
+                            f" confirmed first, with {plural(unscreened, 'case')} not yet screened."
+                        )
+                    return
+                batch_start = now
+
+    def _keep_screened(self, number: int, measurement: Measurement, plan: Plan, is_last_stage: bool) -> int:
+        """Keep a screened job's comparisons, with its suspects marked. Return the rounds of all its passes together."""
+        self.jobs[number] = measurement.job_again()
+        self.comparisons[number] = []
+        rounds = 0
+        for comparison in self._compare(measurement, plan, bonferroni_confidence(self.candidates)):
+            if comparison.evidence:
+                rounds += len(comparison.evidence.round_ratios)
+            if not is_last_stage and (self._is_suspect(comparison) or _is_cut_short(measurement, comparison)):
+                comparison = _as_unconfirmed(comparison)
+            self.comparisons[number].append(comparison)
+        return rounds
 
     def _is_suspect(self, comparison: Comparison) -> bool:
+        """Return whether a screened pass may have changed, and so is worth measuring again."""
         if comparison.other_time and self._is_suspect(comparison.other_time):
             return True
         if comparison.verdict == Verdict.SAME or not (comparison.interval and comparison.evidence):
             return False
-        in_layouts = comparison.evidence.group_ratios if comparison.evidence.is_by_layout else ()
-        hides = any(max(ratio, 1 / ratio) > 1 + self.threshold * 2 for ratio in in_layouts)
-        is_off = any(max(ratio, 1 / ratio) > 1 + self.threshold * 2 / 3 for ratio in comparison.ratios)
+        layout_ratios = comparison.evidence.group_ratios if comparison.evidence.is_by_layout else ()
+        is_far_in_a_layout = any(max(ratio, 1 / ratio) > 1 + self.threshold * 2 for ratio in layout_ratios)
+        nears_threshold = any(max(ratio, 1 / ratio) > 1 + self.threshold * 2 / 3 for ratio in comparison.ratios)
         is_vague = not is_plain_noise(max(comparison.ratios), comparison.interval, self.threshold)
-        return self._is_few or hides or is_off or is_vague
+        return self._has_few_jobs or is_far_in_a_layout or nears_threshold or is_vague
 
-    def _may_be_luck(self, comparison: Comparison) -> bool:
-        """Return whether only other interpreters can tell if its ratio really lies beyond the threshold."""
-        if not (comparison.confirmed and comparison.ratio and comparison.interval and comparison.evidence):
+    def _must_confirm_within(self, seconds: float) -> bool:
+        """Return whether screening for so much longer would leave too little time for the suspects of a slowdown."""
+        if not self.spends_budget or self._is_counted:
             return False
-        limit, ratio, (low, high) = 1 + self.threshold, comparison.ratio, comparison.interval
-        is_open = comparison.verdict == Verdict.UNSURE or len(comparison.evidence.group_ratios) < _MOST_LAYOUTS
-        return is_open and (low < limit < ratio or ratio < 1 / limit < high)
+        suspects = self._select(
+            lambda comparison: comparison.confirmed is False and max(comparison.ratios, default=0) > 1 + self.threshold
+        )
+        needed_seconds = len(suspects) * _CONFIRMING_ROUNDS * self._round_seconds * _CONFIRMING_COST
+        return bool(suspects) and self._seconds_left < 2 * seconds + needed_seconds
 
-    def _rounds_for(self, suspects: Sequence[Comparison]) -> int:
+    # Confirming
+
+    def _confirming_layouts(self) -> int:
+        """Return the pairs of interpreters for the second stage, or 1 if the sides share an interpreter."""
+        if not self._is_by_layout:
+            return 1
+        if self.spends_budget:
+            return max(int(min(self._seconds_left / _SECONDS_PER_LAYOUT, _MOST_LAYOUTS)), SCREENING_LAYOUTS)
+        return _CONFIRMING_LAYOUTS if self._has_few_jobs else _MOST_LAYOUTS
+
+    def _confirming_rounds(self, suspects: Sequence[Comparison]) -> int:
         """Return the rounds of the second stage.
 
         A few suspects get enough for an interval that is narrow beside the threshold or, unless there is a budget to
         spend, beside their change.
         """
         usual = _CONFIRMING_ROUNDS + 2 * round(math.log10(len(suspects)))
-        seconds = self._seconds_left if self.plan.has_deadline else _WORTH_SECONDS
+        seconds = self._seconds_left if self.plan.has_deadline else _EXTRA_ROUNDS_SECONDS
         affordable = int(seconds / self._round_seconds / len(suspects))
-        if not self._is_few:
+        if not self._has_few_jobs:
             return min(usual, max(affordable, LEAST_ROUNDS)) if self.plan.has_deadline else usual
-        needed = usual
-        for suspect in suspects:
-            if suspect.evidence and len(ratios := suspect.evidence.round_ratios) > 1:
-                enough = 0 if self.spends_budget else abs(log(suspect.ratio or 1)) / 2
-                aim = max(math.log1p(self.threshold) * _AIM, enough, 1e-3)
-                needed = max(needed, math.ceil((2 * statistics.stdev(map(log, ratios)) / aim) ** 2))
-        return min(needed, _MOST_ROUNDS, _MOST_ROUNDS if self.spends_budget else max(affordable, usual))
+        needed = max(usual, *map(self._rounds_for_narrow_interval, suspects))
+        if self.spends_budget:
+            return min(needed, _MOST_ROUNDS)
+        return min(needed, _MOST_ROUNDS, max(affordable, usual))
+
+    def _rounds_for_narrow_interval(self, suspect: Comparison) -> int:
+        """Return the rounds that would make a suspect's interval narrow enough, or 0 if its spread is unknown.
+
+        The half width of an interval is about 2 * standard deviation / sqrt(rounds).
+        """
+        if not suspect.evidence or len(suspect.evidence.round_ratios) < 2:
+            return 0
+        half_of_change = 0 if self.spends_budget else abs(log(suspect.ratio or 1)) / 2
+        half_width = max(math.log1p(self.threshold) * _AIMED_HALF_WIDTH, half_of_change, 1e-3)
+        return math.ceil((2 * statistics.stdev(map(log, suspect.evidence.round_ratios)) / half_width) ** 2)
 
     def _confirming_plan(self, suspects: Sequence[Comparison], layouts: int, stage: int) -> Plan:
+        """Return the plan for measuring these suspects again, with the probes that explain a change."""
         # Without a budget, further pairs of interpreters are worth more than further rounds in the same ones.
         is_fixed = layouts > 1 and not self.spends_budget
-        rounds = layouts * _ROUNDS_A_LAYOUT if is_fixed else self._rounds_for(suspects)
-        plan = replace(_closer(self._base_plan()), stage=self.plan.stage + stage)
+        rounds = layouts * _ROUNDS_PER_LAYOUT if is_fixed else self._confirming_rounds(suspects)
+        plan = replace(_with_longer_rounds(self._base_plan()), stage=self.plan.stage + stage)
         plan = plan.with_rounds(count=rounds, device_processes=_CONFIRMING_DEVICE_PROCESSES)
         if self.explains and not plan.probe(OperatorTimes):
             plan = plan.with_probes(_ONE_PROFILE)
         plan = plan.with_probes(MemoryAndWork())
         if plan.rounds.keeps_subjects:  # two processes at least, however long it takes to make the subjects
             plan = plan.with_rounds(per_process=math.ceil(rounds / 2))
-        if self._is_few and self.spends_budget:  # all get their turn before the deadline comes
+        if self._has_few_jobs and self.spends_budget:  # one batch, so that all are measured before the deadline comes
             plan = plan.with_rounds(batch_seconds=math.inf)
         else:
             plan = self._in_small_batches(plan)
         return _with_layouts(plan, layouts) if layouts > 1 else plan
 
     def _confirm(self, suspects: Sequence[Suspect], layouts: int, confidence: float, stage: int) -> None:
+        """Measure the suspects afresh, and replace their comparisons. From stage 2 on, the evidence adds up."""
         plan = self._confirming_plan([comparison for _, comparison in suspects], layouts, stage)
-        passes: dict[int, list[str]] = {}
+        passes_by_job: dict[int, list[str]] = {}
         for number, comparison in suspects:
-            passes.setdefault(number, []).append(comparison.direction)
-        numbers, jobs = list(passes), [replace(self.jobs[n], passes=tuple(names)) for n, names in passes.items()]
+            passes_by_job.setdefault(number, []).append(comparison.direction)
+            explain(self.jobs[number], comparison.direction, _why_measured_again(comparison, plan, stage))
+        numbers = list(passes_by_job)
+        jobs = [replace(self.jobs[number], passes=tuple(passes)) for number, passes in passes_by_job.items()]
         if plan.rounds.keeps_subjects:
             self.pool.retire_workers()
         for finished in measure(self.pool, jobs, plan, "confirming" if self.shows_progress else None):
-            for measurement in (one for one in finished if one.is_finished or one.rounds >= LEAST_ROUNDS):
-                found = self.comparisons[numbers[measurement.number]]
-                for again in self._compare(measurement, plan, confidence, found if stage > 1 else ()):
-                    place = [one.direction for one in found].index(again.direction)
-                    max_error = again.max_error if again.verdict == Verdict.MISMATCH else found[place].max_error
-                    found[place] = replace(again, max_error=max_error, confirmed=True)
+            for measurement in finished:
+                if measurement.is_finished or measurement.rounds >= LEAST_ROUNDS:
+                    self._keep_confirmed(numbers[measurement.number], measurement, plan, confidence, stage)
+
+    def _keep_confirmed(self, number: int, measurement: Measurement, plan: Plan, confidence: float, stage: int) -> None:
+        """Replace the comparisons of a job's suspected passes with those that its fresh measurement gives."""
+        comparisons = self.comparisons[number]
+        earlier = comparisons if stage > 1 else []
+        for fresh in self._compare(measurement, plan, confidence, earlier):
+            place = [comparison.direction for comparison in comparisons].index(fresh.direction)
+            max_error = fresh.max_error if fresh.verdict == Verdict.MISMATCH else comparisons[place].max_error
+            comparisons[place] = replace(fresh, max_error=max_error, confirmed=True)
+            message = f"The fresh rounds gave {_describe_ratio(fresh)}, so the verdict is {fresh.verdict}."
+            explain(measurement.job, fresh.direction, message)
+
+    def _needs_more_layouts(self, comparison: Comparison) -> bool:
+        """Return whether only other interpreters can tell if a confirmed ratio really lies beyond the threshold."""
+        if not (comparison.confirmed and comparison.ratio and comparison.interval and comparison.evidence):
+            return False
+        limit = 1 + self.threshold
+        low, high = comparison.interval
+        is_open = comparison.verdict == Verdict.UNSURE or len(comparison.evidence.group_ratios) < _MOST_LAYOUTS
+        return is_open and (low < limit < comparison.ratio or comparison.ratio < 1 / limit < high)
 
 
 def _is_cut_short(measurement: Measurement, comparison: Comparison) -> bool:
+    """Return whether the deadline has left a comparison with a ratio, but too few rounds for a verdict."""
     return comparison.evidence is not None and not measurement.is_finished and measurement.rounds < LEAST_ROUNDS
 
 
-def _unconfirmed(comparison: Comparison) -> Comparison:
-    return replace(
-        comparison, verdict=Verdict.UNSURE, heap_verdicts=None, confirmed=False, reason="screened, but not confirmed"
+def _as_unconfirmed(comparison: Comparison) -> Comparison:
+    """Return a screened comparison as a suspect: it keeps its ratio, and is `unsure` until it is confirmed."""
+    reason = "a short first measurement left room for a change, and no second one has checked it"
+    return replace(comparison, verdict=Verdict.UNSURE, heap_verdicts=None, confirmed=False, reason=reason)
+
+
+def _with_longer_rounds(plan: Plan) -> Plan:
+    """Return the plan with longer rounds for sides in two processes.
+
+    That halves a round's error, at under twice its cost.
+    """
+    return plan.with_slices(
+        round_us=max(plan.slices.round_us, _LONGER_ROUND_US), slice_us=max(plan.slices.slice_us, _LONGER_SLICE_US)
     )
 
 
-def _closer(plan: Plan) -> Plan:
-    """Lengthen the rounds of sides in two processes. That halves a round's error, at under twice its cost."""
-    return plan.with_slices(round_us=max(plan.slices.round_us, 16_000), slice_us=max(plan.slices.slice_us, 800))
-
-
 def _with_layouts(plan: Plan, layouts: int) -> Plan:
-    rounds = layouts * max(math.ceil(plan.rounds.count / layouts), _ROUNDS_A_LAYOUT)
+    """Return the plan with its rounds spread evenly over so many pairs of interpreters."""
+    rounds = layouts * max(math.ceil(plan.rounds.count / layouts), _ROUNDS_PER_LAYOUT)
     return plan.with_rounds(layouts=layouts, count=rounds)
+
+
+def _describe_ratio(comparison: Comparison) -> str:
+    """Return words such as "a ratio of 1.050 (1.010 to 1.090)", for the log."""
+    if comparison.ratio is None:
+        return "no ratio"
+    if comparison.interval is None:
+        return f"a ratio of {comparison.ratio:.3f}"
+    low, high = comparison.interval
+    return f"a ratio of {comparison.ratio:.3f} ({low:.3f} to {high:.3f})"
+
+
+def _why_measured_again(suspect: Comparison, plan: Plan, stage: int) -> str:
+    """Return the log's sentences on a suspect that is about to be measured by this plan."""
+    if stage > 1:
+        return (
+            f"The interpreters so far gave {_describe_ratio(suspect)}, which is too near the threshold."
+            f" Adding {plan.rounds.count} rounds in {plan.rounds.layouts} new pairs of interpreters."
+        )
+    return f"Screening gave {_describe_ratio(suspect)}. Checking that in {plural(plan.rounds.count, 'fresh round')}."

@@ -13,6 +13,8 @@ from benchmark.base.vocabulary import CHANGES, Verdict
 
 
 class JudgedTime(NamedTuple):
+    """The verdict and ratio by one of an accelerator's two times. As text, it is a clause for a reason."""
+
     metric: str
     verdict: Verdict
     ratio: float | None
@@ -24,12 +26,17 @@ class JudgedTime(NamedTuple):
 
 
 def precedence(time: JudgedTime, threshold: float) -> int:
-    """Return how strongly a time claims the verdict. A gain counts only if the other time is no suspect of a loss."""
-    is_suspect = time.verdict == Verdict.UNSURE and (time.ratio is None or time.ratio > 1 + threshold)
-    order = [Verdict.SAME, Verdict.UNSURE, Verdict.FASTER]
-    if time.verdict in order and not is_suspect:
-        return order.index(time.verdict)
-    return len(order) + (not is_suspect)
+    """Return the rank of a time's verdict. Of a call's two times, the one with the higher rank decides.
+
+    From the lowest: same, unsure, faster, unsure with a ratio that suggests a slowdown, and anything worse. So a gain
+    counts only if the other time is not suspected of a loss.
+    """
+    harmless = [Verdict.SAME, Verdict.UNSURE, Verdict.FASTER]
+    if time.verdict == Verdict.UNSURE and (time.ratio is None or time.ratio > 1 + threshold):
+        return len(harmless)
+    if time.verdict in harmless:
+        return harmless.index(time.verdict)
+    return len(harmless) + 1
 
 
 def disagreement(deciding: JudgedTime, other: JudgedTime) -> str | None:

@@ -1,4 +1,8 @@
-"""Counts the instructions of passes that have been timed. Nothing disturbs a count, but counting disturbs timing."""
+"""Counts the CPU instructions of passes that have been timed, with valgrind's callgrind or the hardware's counter.
+
+Other work on the machine does not change a count, so counts show changes far below what timing can. Counting itself
+slows a worker down, so it comes after all rounds, in workers of its own.
+"""
 
 from __future__ import annotations
 
@@ -13,84 +17,97 @@ from benchmark.base.vocabulary import Flag, Status
 from benchmark.measure import perf_events
 from benchmark.measure.jobs import Counted, Measurement, SideRecord
 from benchmark.measure.plan import Plan
+from benchmark.measure.verbose import explain
 from benchmark.process import callgrind, requests
 from benchmark.process.messages import Failure, InstructionCounts
 from benchmark.process.pool import Pool
 from benchmark.process.processes import RequestFailed
 from benchmark.process.requests import Reply
 
-HOW_TO_GET_VALGRIND = "install it with apt install valgrind or dnf install valgrind; it runs on Linux"
-_LEAST_SHARE = 0.002  # of a function that is kept by name
-_SLOWER = 5  # times the time-out, for a call under valgrind
+HOW_TO_GET_VALGRIND = "install it with `apt install valgrind` or `dnf install valgrind` (it runs only on Linux)"
+_LEAST_NAMED_SHARE = 0.002  # of a call's instructions, for a function to be kept by name
+_TIMEOUT_FACTOR = 5  # times the time-out, since a call is far slower under valgrind
 
 
 def available_counter() -> str | None:
-    """Callgrind goes first: it names functions, and its counts are the same on unlike CPUs."""
-    return "callgrind" if shutil.which("valgrind") else "hardware" if perf_events.is_available() else None
+    """Return how this machine can count instructions: "callgrind", "hardware", or None if it cannot.
+
+    Callgrind goes first: it names functions, and its counts are the same on unlike CPUs.
+    """
+    if shutil.which("valgrind"):
+        return "callgrind"
+    return "hardware" if perf_events.is_available() else None
 
 
 def require_counter() -> None:
+    """Raise UsageError if this machine cannot count instructions."""
     if available_counter() is None:
         raise UsageError(
-            f"counting instructions needs valgrind, as this machine has no counters; {HOW_TO_GET_VALGRIND}"
+            f"counting instructions needs valgrind, since this machine has no hardware counters; {HOW_TO_GET_VALGRIND}"
         )
 
 
 def count_all(
     pool: Pool, measurements: Sequence[Measurement], plan: Plan, advance: Callable[[float], None]
 ) -> Iterator[list[Measurement]]:
-    """Yields each once it has its counts."""
+    """Count the instructions of every pass that has run, and yield each measurement once it has its counts."""
     require_counter()
     pool.retire_workers()
     pool.on_one_core = False
-    pool.start(_launch(record) for one in measurements for record in one.sides)
+    pool.start(_launch_for_counting(side) for measurement in measurements for side in measurement.sides)
     for measurement in measurements:
-        for record in measurement.sides:
-            for direction, one in record.passes.items():
-                if one.disturbances.is_withheld or (one.slices and one.failure is None):  # other work spoils only times
-                    _count(pool, record, direction, plan)
+        for side in measurement.sides:
+            for direction, record in side.passes.items():
+                # A pass whose time was withheld has run too, and other work disturbs only times.
+                if record.disturbances.is_withheld or (record.slices and record.failure is None):
+                    _count_pass(pool, side, direction, plan)
         advance(1)
         yield [measurement]
 
 
 def per_call(counts: InstructionCounts) -> Counted:
-    """From the least sample."""
+    """Return the instructions of one call: the least sample, less the empty loop's, over the number of calls."""
 
-    def read(one: int | bytes) -> Counter[str]:
-        return callgrind.own_counts(one) if isinstance(one, bytes) else Counter({"": one})
+    def by_function(sample: int | bytes) -> Counter[str]:
+        return callgrind.own_counts(sample) if isinstance(sample, bytes) else Counter({"": sample})
 
-    own = min(map(read, counts.samples), key=Counter.total)
-    own.subtract(read(counts.empty))
-    least, counter = own.total() * _LEAST_SHARE, "callgrind" if isinstance(counts.empty, bytes) else "hardware"
-    named = {name: round(count / counts.calls) for name, count in own.most_common() if name and count >= least}
-    return Counted(max(round(own.total() / counts.calls), 0), counter, named)
+    functions = min(map(by_function, counts.samples), key=Counter.total)
+    functions.subtract(by_function(counts.empty))
+    least = functions.total() * _LEAST_NAMED_SHARE
+    named = {name: round(count / counts.calls) for name, count in functions.most_common() if name and count >= least}
+    counter = "callgrind" if isinstance(counts.empty, bytes) else "hardware"
+    return Counted(max(round(functions.total() / counts.calls), 0), counter, named)
 
 
-def _launch(record: SideRecord) -> Launch:
+def _launch_for_counting(record: SideRecord) -> Launch:
+    """Return how to start a worker that counts for this side: under callgrind, if that is the counter."""
     return replace(record.side.launch, in_callgrind=available_counter() == "callgrind")
 
 
-def _count(pool: Pool, record: SideRecord, direction: str, plan: Plan) -> None:
-    side, one = record.side, record.passes[direction]
+def _count_pass(pool: Pool, side_record: SideRecord, direction: str, plan: Plan) -> None:
+    """Set the pass's `counted` to its instructions or, if counting fails, to the reason."""
+    side = side_record.side
+    record = side_record.passes[direction]
     # A worker's first count slows it for good, so what compiles or loads a model starts in a new one.
     is_heavy = not side.is_light
-    limit = max(plan.limits.timeout * _SLOWER, plan.limits.compile_timeout if is_heavy else 0)
+    limit = max(plan.limits.timeout * _TIMEOUT_FACTOR, plan.limits.compile_timeout if is_heavy else 0)
 
-    def ask(request: requests.Request[Reply]) -> Reply:
+    def send(request: requests.Request[Reply]) -> Reply:
         return pool.request(worker, request, min(limit, plan.limits.deadline - pool.clock()))
 
     try:
         if pool.clock() >= plan.limits.deadline:
-            raise RequestFailed(Failure(Status.TIMEOUT, "the budget ended"))
-        worker = pool.worker(_launch(record), side.settings, "heavy" if is_heavy else "counter")
+            raise RequestFailed(Failure(Status.TIMEOUT, "the budget ran out first; raise --budget"))
+        worker = pool.worker(_launch_for_counting(side_record), side.settings, "heavy" if is_heavy else "counter")
         try:
-            ask(requests.Prepare(0, side.subject, side.settings, plan.seed, record.facts))
-            ask(requests.OpenPass(0, direction))
-            one.counted = per_call(ask(requests.CountInstructions(0)))
-            ask(requests.Release())
+            send(requests.Prepare(0, side.subject, side.settings, plan.seed, side_record.facts))
+            send(requests.OpenPass(0, direction))
+            record.counted = per_call(send(requests.CountInstructions(0)))
+            send(requests.Release())
         finally:
             if is_heavy:
                 worker.close()
-    except RequestFailed as refusal:
-        one.counted = refusal.failure.reason
-        record.note(Flag.UNCOUNTED)
+    except RequestFailed as error:
+        record.counted = error.failure.reason
+        side_record.note(Flag.UNCOUNTED)
+        explain(side, direction, f"Its instructions were not counted: {error.failure.reason}")

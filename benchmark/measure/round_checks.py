@@ -1,4 +1,8 @@
-"""What a round asks about a pass beside its time: whether its outputs are right, and its speed possible."""
+"""What a round checks about a pass beside its time: whether its outputs are right, and its speed possible.
+
+The results are only recorded here, in each pass's `checks`. `comparison.guards` and `comparison.judging` draw the
+conclusions.
+"""
 
 from __future__ import annotations
 
@@ -7,84 +11,119 @@ from collections.abc import Sequence
 from benchmark.analysis.limits import Limit, Peak, size_class
 from benchmark.base.vocabulary import Agreement, Flag
 from benchmark.measure.job_workers import JobWorkers
-from benchmark.measure.jobs import PassRecord, SideRecord
+from benchmark.measure.jobs import PassRecord
 from benchmark.process import requests
 from benchmark.process.messages import CaseFacts, Difference
 
-LEAST_REACTIONS = 3  # to new values; one call's time is noisy, so the least of several counts
-_SURELY_POSSIBLE_GB_PER_S = 30  # no peak is measured for a call that is slower
-_MUCH_QUICKER = 2  # than another side. If all seem too quick, the count of their bytes is at fault.
+# Rounds in which the sides get new values. One call's time is noisy, so the least of several counts.
+LEAST_REACTIONS = 3
+# No peak is measured for a call that moves its bytes more slowly than this.
+_SURELY_POSSIBLE_GB_PER_S = 30
+# Only a side that is this much faster than another is doubted. If all seem too fast, their bytes were miscounted.
+_MUCH_FASTER = 2
 
 
-def note_flags(link: JobWorkers, side: int) -> None:
-    link.records[side].note(*link.ask(side, requests.ListFlags(link.slot(side))))
+def note_flags(workers: JobWorkers, side: int) -> None:
+    """Add the flags that the side's worker has collected to the side's record."""
+    workers.records[side].note(*workers.request(side, requests.ListFlags(workers.slot(side))))
 
 
-def check_accuracy(link: JobWorkers, sides: Sequence[int]) -> None:
-    """Once a side, in the first round that gets this far: another side's failure can cut a round short."""
+# Outputs
+
+
+def check_accuracy(workers: JobWorkers, sides: Sequence[int]) -> None:
+    """Check each side's open pass against float64, unless that has been done.
+
+    It happens in the first round that gets this far: another side's failure can cut a round short.
+    """
     for side in sides:
-        if link.pass_of(side).checks.difference is None:
-            link.pass_of(side).checks.difference = link.ask(side, requests.CheckAccuracy(link.slot(side)))
-            note_flags(link, side)
+        checks = workers.pass_of(side).checks
+        if checks.difference is None:
+            checks.difference = workers.request(side, requests.CheckAccuracy(workers.slot(side)))
+            note_flags(workers, side)
+
+
+def compare_with_first(workers: JobWorkers, sides: Sequence[int], after_change: bool = False) -> None:
+    """Compare the outputs of each other side's open pass with the first side's.
+
+    Over the rounds, a pass keeps the first comparison that shows a problem, and else the first of all.
+    `after_change` says that the inputs have been given new values since the round began.
+    """
+    for side in sides[1:]:
+        checks = workers.pass_of(side).checks
+        earlier = checks.difference
+        if not workers.records[side].side.is_checked or (earlier and earlier.problem):
+            continue
+        difference = _difference_from_first(workers, side)
+        if difference is None:
+            continue
+        if difference.problem and after_change:
+            difference = difference._replace(problem=f"after timed calls and on new values, {difference.problem}")
+        if difference.problem or not earlier:
+            checks.difference = difference
+
+
+def _difference_from_first(workers: JobWorkers, side: int) -> Difference | None:
+    """Return how a side's outputs differ from the first side's, or None if they cannot be compared."""
+    reference, candidate = workers.records[0], workers.records[side]
+    assert reference.facts and candidate.facts
+    if workers.direction == "backward" and reference.facts.made_grads != candidate.facts.made_grads:
+        return None  # the gradients are of other tensors
+    agreements = reference.facts.agreement, candidate.facts.agreement
+    agreement = Agreement.MAGNITUDES if Agreement.MAGNITUDES in agreements else Agreement.VALUES
+    if agreements[0] == Agreement.SHAPE and not _lacks_randomness(workers, side, reference.facts, candidate.facts):
+        agreement = Agreement.SHAPE
+        candidate.note(Flag.SHAPES_ONLY)
+    settings, other_settings = reference.side.settings, candidate.side.settings
+    any_dtype = settings.mixes_dtypes_with(other_settings) or Agreement.ROUNDED in agreements
+    # The dtypes that either side computes in, whichever its results have. The tolerance allows for them.
+    rounding = (*settings.rounding_beside(other_settings), *other_settings.rounding_beside(settings))
+    rounding += tuple(facts.rounding for facts in (reference.facts, candidate.facts) if facts.rounding)
+
+    # The first side's worker compares. A side in another process sends it its outputs.
+    actual: int | bytes = workers.slot(side)
+    receiver = side
+    if workers.by_side[side] is not workers.by_side[0]:
+        actual = workers.request(side, requests.PackOutputs(workers.slot(side)))
+        receiver = 0
+    request = requests.CompareOutputs(workers.slot(0), actual, agreement, any_dtype, rounding)
+    difference = workers.request(receiver, request)
+    if difference.problem and agreement != Agreement.SHAPE and reference.facts.is_random != candidate.facts.is_random:
+        return difference._replace(problem=f"only one side draws random numbers, and {difference.problem}")
+    return difference
+
+
+def _lacks_randomness(workers: JobWorkers, side: int, reference: CaseFacts, candidate: CaseFacts) -> bool:
+    """Return whether a side always gives one answer where the first is random. It may have a generator of its own."""
+    seems_fixed = candidate.agreement != Agreement.SHAPE
+    return reference.is_random and seems_fixed and workers.request(side, requests.IsRepeatable(workers.slot(side)))
+
+
+# Speed
 
 
 def bytes_to_move(record: PassRecord, others: Sequence[PassRecord]) -> int:
-    """Return the bytes that a call must move. If torch cannot see its work, it has the most frugal side's."""
-    works = [record.details.work] if record.details.work else [other.details.work for other in others]
-    return min((work.bytes_moved for work in works if work), default=0)
+    """Return the bytes that a call must move. If torch cannot see its work, that is the least of the other sides'."""
+    if record.details.work:
+        return record.details.work.bytes_moved
+    return min((other.details.work.bytes_moved for other in others if other.details.work), default=0)
 
 
 def bytes_in_doubt(record: PassRecord, sides: Sequence[PassRecord]) -> int | None:
-    """Return what a call has to move, if it is so quick that the machine's peak should be asked."""
-    size, call_us = bytes_to_move(record, sides), record.cost.call_us
-    if not call_us or call_us * _MUCH_QUICKER > max(side.cost.call_us or 0 for side in sides):
+    """Return the bytes that a call must move, if it is so fast that it should be set against the peak bandwidth."""
+    call_us = record.cost.call_us
+    if not call_us or call_us * _MUCH_FASTER > max(side.cost.call_us or 0 for side in sides):
         return None
+    size = bytes_to_move(record, sides)
     return size if size / 1000 / call_us > _SURELY_POSSIBLE_GB_PER_S else None
 
 
-def measure_peaks(link: JobWorkers, sides: Sequence[int]) -> None:
-    for side in sides:
-        record, settings = link.records[side], link.records[side].side.settings
-        if size := bytes_in_doubt(link.pass_of(side), [*map(link.pass_of, sides)]):
-            peak = Peak(Limit.MEMORY, size_class(size, settings.device, record.environment.get("cache_bytes")))
+def measure_peaks(workers: JobWorkers, sides: Sequence[int]) -> None:
+    """Measure the machine's peak bandwidth for each side that seems too fast for the bytes that it must move."""
+    passes = [workers.pass_of(side) for side in sides]
+    for side, record in zip(sides, passes, strict=True):
+        if size := bytes_in_doubt(record, passes):
+            settings, environment = workers.records[side].side.settings, workers.records[side].environment
+            peak = Peak(Limit.MEMORY, size_class(size, settings.device, environment.get("cache_bytes")))
             request = requests.MeasurePeak(settings, peak, may_profile=False)  # this worker has more to time
-            link.pass_of(side).checks.peak_gb_per_s = link.ask_if_able(side, request)
-
-
-def compare_with_first(link: JobWorkers, sides: Sequence[int], after_change: bool = False) -> None:
-    """The first problem stands, and else the first error."""
-    for side in (side for side in sides[1:] if link.records[side].side.is_checked):
-        known = link.pass_of(side).checks.difference
-        if not (known and known.problem) and (found := _difference(link, side, link.records[0], link.records[side])):
-            if found.problem and after_change:
-                found = found._replace(problem=f"after timed calls and on new values, {found.problem}")
-            link.pass_of(side).checks.difference = found if found.problem or not known else known
-
-
-def _difference(link: JobWorkers, side: int, first: SideRecord, other: SideRecord) -> Difference | None:
-    assert first.facts and other.facts
-    if link.direction == "backward" and first.facts.made_grads != other.facts.made_grads:
-        return None  # the gradients are of other tensors
-    ours, theirs = first.side.settings, other.side.settings
-    both = (first.facts.agreement, other.facts.agreement)
-    agreement = Agreement.MAGNITUDES if Agreement.MAGNITUDES in both else Agreement.VALUES
-    if first.facts.agreement == Agreement.SHAPE and not _lacks_randomness(link, side, first.facts, other.facts):
-        agreement = Agreement.SHAPE
-        other.note(Flag.SHAPES_ONLY)
-    any_dtype = ours.mixes_dtypes_with(theirs) or Agreement.ROUNDED in both
-    rounding = (*ours.rounding_beside(theirs), *theirs.rounding_beside(ours))
-    rounding += tuple(facts.rounding for facts in (first.facts, other.facts) if facts.rounding)
-    if link.workers[side] is link.workers[0]:
-        found = link.ask(side, requests.CompareOutputs(link.slot(0), link.slot(side), agreement, any_dtype, rounding))
-    else:
-        actual = link.ask(side, requests.PackOutputs(link.slot(side)))
-        found = link.ask(0, requests.CompareOutputs(link.slot(0), actual, agreement, any_dtype, rounding))
-    if found.problem and agreement != Agreement.SHAPE and first.facts.is_random != other.facts.is_random:
-        return found._replace(problem=f"only one side draws random numbers, and {found.problem}")
-    return found
-
-
-def _lacks_randomness(link: JobWorkers, side: int, first: CaseFacts, other: CaseFacts) -> bool:
-    """Return whether a side always gives one answer where the first is random. It may have a generator of its own."""
-    is_plain = other.agreement != Agreement.SHAPE
-    return first.is_random and is_plain and link.ask(side, requests.IsRepeatable(link.slot(side)))
+            record.checks.peak_gb_per_s = workers.request_optional(side, request)

@@ -1,17 +1,22 @@
 """Times the cases of a model as the model meets them, by replaying them together as one step.
 
+In a loop of its own, a call finds its weights and its code in the cache. In a model, the other operators have pushed
+them out. So the cases of a model are called in the model's order, as often as it calls them, and each call is timed
+(see `worker.replay`).
+
 Each case has been measured by itself first, which shows that it runs and gives its profile. Its slices are then
 replaced by one from each replay. Each replay has a fresh worker.
 """
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from benchmark.analysis.noise import CONTENDED
 from benchmark.analysis.slices import Slice
+from benchmark.base.units import plural
 from benchmark.base.vocabulary import Flag
 from benchmark.calls.cases import Case
 from benchmark.calls.tree import tensors_of
@@ -19,20 +24,28 @@ from benchmark.measure import conditions
 from benchmark.measure.job_workers import SideFailed
 from benchmark.measure.jobs import Job, Measurement, OutOfTime, PassRecord, SideRecord
 from benchmark.measure.plan import Plan
+from benchmark.measure.verbose import LOGGER
 from benchmark.process import requests
 from benchmark.process.pool import Pool
-from benchmark.process.processes import RequestFailed
+from benchmark.process.processes import RequestFailed, Worker
 from benchmark.rules.weights import bytes_of, weight_bytes
 
-_REPLAYS = 4
-_REPLAY_SECONDS = 0.2
-_PATIENCE_SECONDS = 1.5  # of each, for a core at full speed
+_REPLAYS = 4  # as many as a case has rounds
+_REPLAY_SECONDS = 0.2  # of whole steps in each replay
+_PATIENCE_SECONDS = 1.5  # that each replay waits for a core at full speed
 _MOST_STEP_US = 2e6  # a longer step is replayed with fewer calls of each case
-_MOST_STEP_CALLS = 5000
+_MOST_STEP_CALLS = 5000  # and so is one with more calls
 _MEMORY_SHARE = 0.2  # of the machine's, for the cases of one replay
-_USUAL_MEMORY_GB = 8
+_USUAL_MEMORY_GB = 8  # assumed where the machine's is unknown
 _GOLDEN_RATIO = 0.618034  # its multiples spread cases of one count evenly over a step
-_MOST_SINGLES = 100  # that are kept of one replay
+_MOST_SINGLES = 100  # times of single calls that a case keeps from one replay
+
+
+class _CaseReplay(NamedTuple):
+    """The calls of one case in one replay: all together as a slice, and the first of them one by one."""
+
+    slice: Slice
+    singles_us: list[float]
 
 
 def is_replayed(job: Job) -> bool:
@@ -49,80 +62,100 @@ def replay_steps(pool: Pool, measurements: Sequence[Measurement], plan: Plan, li
     A core is at its full speed while the reference workload takes at most `limit_us`.
     """
     steps: dict[object, list[Measurement]] = {}
-    for measurement in (one for one in measurements if is_replayed(one.job)):
-        side = measurement.job.sides[0]
-        steps.setdefault((side.settings, side.launch, side.subject.step_weight_bytes), []).append(measurement)
-    with contextlib.suppress(OutOfTime):
+    for measurement in measurements:
+        if is_replayed(measurement.job):
+            side = measurement.job.sides[0]
+            steps.setdefault((side.settings, side.launch, side.subject.step_weight_bytes), []).append(measurement)
+    try:
         for step in steps.values():
             for direction in step[0].sides[0].passes:
-                timed = [one for one in step if _pass(one, direction).slices and _pass(one, direction).is_open]
+                sides = [measurement.sides[0] for measurement in step]
+                timed = [side for side in sides if side.passes[direction].slices and side.passes[direction].is_open]
                 for part in _parts_that_fit(timed, direction):
-                    _replay_part(pool, part, direction, plan, limit_us)
+                    _replay_and_keep(pool, part, direction, plan, limit_us)
+    except OutOfTime:
+        LOGGER.info("The budget ran out before all replays of the model's step were done.")
     pool.retire_workers()
 
 
-def _pass(measurement: Measurement, direction: str) -> PassRecord:
-    return measurement.sides[0].passes[direction]
+def _parts_that_fit(cases: list[SideRecord], direction: str) -> list[list[SideRecord]]:
+    """Deal a step's cases out among as few replays as memory allows."""
+    if not cases:
+        return []
+    needed_bytes = sum(bytes_of(tensors_of(case.side.subject.calls[0])) for case in cases)
+    if direction == "backward":  # each case keeps its graph
+        needed_bytes += sum(record.details.peak_bytes or 0 for case in cases for record in case.passes.values())
+    room_bytes = cases[0].environment.get("memory_gb", _USUAL_MEMORY_GB) * 1e9 * _MEMORY_SHARE
+    count = min(math.ceil((needed_bytes + 1) / room_bytes), len(cases))
+    return [cases[first::count] for first in range(count)]
 
 
-def _parts_that_fit(step: Sequence[Measurement], direction: str) -> Iterator[list[Measurement]]:
-    """Deal the cases out among as few replays as memory allows."""
-    if step:
-        made_bytes = sum(one.details.peak_bytes or 0 for case in step for one in case.sides[0].passes.values())
-        given_bytes = sum(bytes_of(tensors_of(case.job.sides[0].subject.calls[0])) for case in step)
-        room = step[0].sides[0].environment.get("memory_gb", _USUAL_MEMORY_GB) * 1e9 * _MEMORY_SHARE
-        count = min(math.ceil((given_bytes + (made_bytes if direction == "backward" else 0) + 1) / room), len(step))
-        yield from (list(step[first::count]) for first in range(count))
-
-
-def _replay_part(pool: Pool, part: Sequence[Measurement], direction: str, plan: Plan, limit_us: float) -> None:
-    replays: list[list[tuple[Slice, list[float]]]] = []
+def _replay_and_keep(pool: Pool, cases: Sequence[SideRecord], direction: str, plan: Plan, limit_us: float) -> None:
+    """Replay these cases together in several fresh workers. If any replay succeeds, replace the cases' samples."""
+    replays: list[list[_CaseReplay]] = []
     try:
         for number in range(_REPLAYS):
             pool.retire_workers()
             pool.layout = number % plan.rounds.layouts
-            with contextlib.suppress(RequestFailed, SideFailed):
-                replays += filter(None, [_replay(pool, part, direction, plan, number, limit_us)])
+            try:
+                if replay := _replay_once(pool, cases, direction, plan, number, limit_us):
+                    replays.append(replay)
+            except (RequestFailed, SideFailed):
+                _explain_dropped(cases, direction, number, "it failed")
     finally:
-        for measurement, found in zip(part, zip(*replays, strict=True), strict=False):
-            record = _pass(measurement, direction)
-            record.slices, record.visits = [piece for piece, _ in found], []
-            record.singles_us = [time_us for _, times_us in found for time_us in times_us]
+        for case, own_replays in zip(cases, zip(*replays, strict=True), strict=False):
+            record = case.passes[direction]
+            record.slices = [replay.slice for replay in own_replays]
+            record.visits = []
+            record.singles_us = [time_us for replay in own_replays for time_us in replay.singles_us]
             record.disturbances.contended.clear()
-            measurement.sides[0].note(Flag.IN_STEP)
+            case.note(Flag.IN_STEP)
 
 
-def _replay(
-    pool: Pool, part: Sequence[Measurement], direction: str, plan: Plan, number: int, limit_us: float
-) -> list[tuple[Slice, list[float]]]:
-    """Return each case's slice and single times from one replay, or nothing if other work has spoilt it."""
-    records = [measurement.sides[0] for measurement in part]
-    counts = [record.side.subject.count or 1 for record in records]
-    step_us = sum(count * _pass(one, direction).cost.cost_us for count, one in zip(counts, part, strict=True))
+def _replay_once(
+    pool: Pool, cases: Sequence[SideRecord], direction: str, plan: Plan, number: int, limit_us: float
+) -> list[_CaseReplay]:
+    """Return each case's samples from the replay with this number, or nothing if other work has disturbed it."""
+    counts = [case.side.subject.count or 1 for case in cases]
+    step_us = sum(count * case.passes[direction].cost.cost_us for count, case in zip(counts, cases, strict=True))
     share = min(_MOST_STEP_US / max(step_us, 1), _MOST_STEP_CALLS / sum(counts), 1)
-    all_bytes = sum(count * weight_bytes(one.side.subject) for count, one in zip(counts, records, strict=True))
-    copies_a_call = conditions.cold_bytes(records[0]) / max(all_bytes, 1)
-    slots = []
-    for record, count in zip(records, counts, strict=True):
-        link = plan.workers_for(pool, _stand_in(record, direction), [0])
-        link.direction = direction
-        link.prepare(0)
-        link.open(0)
-        weight_sets = math.ceil(count * copies_a_call) if weight_bytes(record.side.subject) else 1
-        conditions.adapt(link, [0], min(max(weight_sets, 1), conditions.MOST_WEIGHT_SETS))
-        slots.append(link.slot(0))
-    if (seconds_left := plan.limits.deadline - pool.clock()) <= _REPLAY_SECONDS:
+    worker, slots = _open_cases(pool, cases, counts, direction, plan)
+    seconds_left = plan.limits.deadline - pool.clock()
+    if seconds_left <= _REPLAY_SECONDS:
         raise OutOfTime
-    order = _order([record.side.subject for record in records], share)
+    order = _order_of_calls([case.side.subject for case in cases], share)
     patience = min(_PATIENCE_SECONDS, seconds_left / _REPLAYS / 2)
     request = requests.ReplayStep(slots, order, _REPLAY_SECONDS, limit_us, patience)
-    replayed = pool.request(link.workers[0], request, min(seconds_left, plan.limits.timeout))
-    if replayed[0].timing.waiting >= CONTENDED and not records[0].is_oversubscribed:
+    replayed = pool.request(worker, request, min(seconds_left, plan.limits.timeout))
+    waiting = replayed[0].timing.waiting
+    if waiting >= CONTENDED and not cases[0].is_oversubscribed:
+        _explain_dropped(cases, direction, number, f"other processes were using the CPU for {waiting:.0%} of its time")
         return []
-    return [(timing.as_slice(number, number, len(times_us)), times_us[:_MOST_SINGLES]) for times_us, timing in replayed]
+    return [
+        _CaseReplay(timing.as_slice(number, number, len(times_us)), times_us[:_MOST_SINGLES])
+        for times_us, timing in replayed
+    ]
 
 
-def _order(cases: Sequence[Case], share: float) -> list[int]:
+def _open_cases(
+    pool: Pool, cases: Sequence[SideRecord], counts: Sequence[int], direction: str, plan: Plan
+) -> tuple[Worker, list[int]]:
+    """Open the pass of each case, with enough copies of its weights to keep them cold. Return the worker and slots."""
+    all_bytes = sum(count * weight_bytes(case.side.subject) for count, case in zip(counts, cases, strict=True))
+    copies_per_call = conditions.cold_bytes(cases[0]) / max(all_bytes, 1)
+    slots = []
+    for case, count in zip(cases, counts, strict=True):
+        workers = plan.workers_for(pool, _scratch_measurement(case, direction), [0])
+        workers.direction = direction
+        workers.prepare(0)
+        workers.open(0)
+        weight_sets = math.ceil(count * copies_per_call) if weight_bytes(case.side.subject) else 1
+        conditions.adapt(workers, [0], min(max(weight_sets, 1), conditions.MOST_WEIGHT_SETS))
+        slots.append(workers.slot(0))
+    return workers.by_side[0], slots
+
+
+def _order_of_calls(cases: Sequence[Case], share: float) -> list[int]:
     """Return the calls of a step by their cases' numbers, with this share of each case's.
 
     Where the model's own order is not known, each case's calls are spread evenly.
@@ -131,14 +164,20 @@ def _order(cases: Sequence[Case], share: float) -> list[int]:
     calls: list[tuple[float, int]] = []
     for number, case in enumerate(cases):
         kept = math.ceil((case.count or 1) * share)
-        places = (
-            case.places[:kept] if is_known else [(call + number * _GOLDEN_RATIO % 1) / kept for call in range(kept)]
-        )
-        calls += [(place, number) for place in places]
+        if is_known:
+            calls += [(place, number) for place in case.places[:kept]]
+        else:
+            offset = number * _GOLDEN_RATIO % 1
+            calls += [((call + offset) / kept, number) for call in range(kept)]
     return [number for _, number in sorted(calls)]
 
 
-def _stand_in(record: SideRecord, direction: str) -> Measurement:
-    """Return a measurement to prepare the case with. A failure in a replay is no fault of the case's own row."""
-    passes = {direction: PassRecord(behaviour=record.passes[direction].behaviour)}
-    return Measurement(Job((record.side,)), 0, [SideRecord(record.side, passes, record.facts)])
+def _scratch_measurement(case: SideRecord, direction: str) -> Measurement:
+    """Return a measurement to prepare the case with, so that a failure in a replay stays out of the case's own row."""
+    passes = {direction: PassRecord(behaviour=case.passes[direction].behaviour)}
+    return Measurement(Job((case.side,)), 0, [SideRecord(case.side, passes, case.facts)])
+
+
+def _explain_dropped(cases: Sequence[SideRecord], direction: str, number: int, cause: str) -> None:
+    step = f"The model's step of {plural(len(cases), 'case')}, {direction}"
+    LOGGER.info(f"{step}: Replay {number + 1} of {_REPLAYS} is dropped, because {cause}.")

@@ -39,7 +39,7 @@ def moving(size, call_us, peak=None):
 def test_a_side_that_torch_cannot_see_must_still_move_the_others_bytes():
     plain, hidden = moving(2_000_000, 400), moving(None, 0.6, peak=50)
     assert round_checks.bytes_in_doubt(hidden, [plain, hidden]) == 2_000_000
-    reason = "B would have moved 2.00 MB in 600 ns, and this machine moves 50 GB/s"
+    reason = "B seems to skip work: it would have moved 2.00 MB in 600 ns, and this machine moves only 50 GB/s"
     assert guards.find_doubt(plain, hidden, "AB") == ("beyond-limit", reason)
     assert guards.find_doubt(plain, moving(None, 20, peak=50), "AB") is None
 

@@ -143,7 +143,7 @@ def test_compiling_has_a_time_limit_of_its_own(machine):
     machine.scripts["endless"] = script(trouble="hang")
     long, endless = run("long", "endless", backend="inductor", timeout=7, compile_timeout=90)
     assert (long["status"], endless["status"]) == ("ok", "timeout")
-    assert endless["reason"] == "not compiled within 90 s; raise --compile-timeout"
+    assert endless["reason"] == "it was not compiled within 90 s; raise --compile-timeout"
 
 
 def test_what_was_finished_is_on_disk_while_a_case_hangs_and_an_interruption_ends_the_workers(machine, tmp_path):

@@ -20,7 +20,7 @@ from benchmark.base.vocabulary import RevisionVerdict, Status, Verdict
 from benchmark.commands.bisect.format import RevisionRow
 from benchmark.commands.bisect.revisions import Revisions
 from benchmark.commands.shared import judging
-from benchmark.comparison.judging import Evidence
+from benchmark.comparison.evidence import Evidence
 from benchmark.results.rows.comparison import ComparisonRow
 
 GOALS = (Verdict.MISMATCH, Verdict.FAILED, Verdict.SLOWER)  # the verdicts whose cause can be searched for

@@ -1,4 +1,9 @@
-"""A call's time by an accelerator's own events, for where the profiler sees no kernels."""
+"""A call's time by an accelerator's own events, for where the profiler sees no kernels.
+
+Two events around a short call would measure how fast the host launches, since the device waits for it in between. There
+are two ways around that. The better one captures many calls in a graph, and times its replay. Where that is not
+possible, the device is held back until the host has queued both events and the call between them.
+"""
 
 from __future__ import annotations
 
@@ -12,25 +17,26 @@ from benchmark.measure.worker.timer import Workload
 from benchmark.process.messages import DeviceTime
 from benchmark.process.worker.devices import Accelerator
 
-_SAMPLES = 5
+_SAMPLES = 5  # of each time, of which the median or the least counts
 _LEAST_KERNEL_US = 0.25  # half of what events resolve
-_MARGIN, _LEAST_HELD_US = 2, 200
+_LEAST_HELD_US = 200  # that the device is held back, while the host queues the work
+_HOLDING_FACTOR = 2  # and this many times as long as the host should need for that
 # A graph that holds all of a call takes at least this share of the same kernels in a queue, less the gap between two.
 _CAPTURED_SHARE = 0.9
-_GAP_US = 1.0
+_GAP_US = 1.0  # between two kernels in a queue
 
 
 def time_on_device(workload: Workload, calls: int) -> DeviceTime | None:
-    """None for a device without events."""
+    """Return the device's time for one call, by a graph or else by events, or None for a device without events."""
     device = workload.device
     if not isinstance(device, Accelerator) or device.event() is None:
         return None
-    launch_us = workload.time(workload.turns) / workload.turns  # at most
+    launch_us = workload.time(workload.rotation_calls) / workload.rotation_calls  # launching takes at most this long
     with workload.mode():
         if graph_us := _time_in_graph(device, workload, calls, launch_us):
             return DeviceTime(graph_us, Flag.BY_GRAPH)
         singles = (partial(_launch, workload, burst) for burst in workload.bursts(calls, singly=True))
-        return DeviceTime(_median_us(device, singles, launch_us, workload.turns), Flag.BY_EVENTS)
+        return DeviceTime(_median_us(device, singles, launch_us, workload.rotation_calls), Flag.BY_EVENTS)
 
 
 def _time_in_graph(device: Accelerator, workload: Workload, calls: int, launch_us: float) -> float | None:
@@ -60,20 +66,30 @@ def _wait(device: Accelerator) -> None:
 
 
 def _launch(workload: Workload, burst: Iterable[Frame]) -> None:
+    """Queue the calls of a burst, without waiting for the device."""
     workload.loop(burst, workload.clock, None)
 
 
-def _median_us(device: Accelerator, launches: Iterable[Callable[[], None]], launch_us: float, turns: int = 1) -> float:
+def _median_us(
+    device: Accelerator, launches: Iterable[Callable[[], None]], launch_us: float, rotation_calls: int = 1
+) -> float:
+    """Return the median time of the launches between two events, less that of the events alone.
+
+    The launches of one rotation are averaged first.
+    """
     times = [_between_events(device, launch, launch_us) for launch in launches]
-    means = [statistics.fmean(times[start : start + turns]) for start in range(0, len(times), turns)]
+    means = [statistics.fmean(times[start : start + rotation_calls]) for start in range(0, len(times), rotation_calls)]
     empty = min(_between_events(device, lambda: None, 0) for _ in range(_SAMPLES))
     return max(statistics.median(means) - empty, 0)
 
 
 def _between_events(device: Accelerator, launch: Callable[[], None], launch_us: float) -> float:
-    """The device is held back until all is queued, or the time would be that of launching."""
+    """Return the device's time for what `launch` queues, in microseconds. The host needs `launch_us` for that.
+
+    The device is held back until all is queued, or the time would be that of launching.
+    """
     start, end = device.event(), device.event()
-    device.hold(_LEAST_HELD_US + _MARGIN * launch_us)
+    device.hold(_LEAST_HELD_US + _HOLDING_FACTOR * launch_us)
     start.record()
     launch()
     end.record()

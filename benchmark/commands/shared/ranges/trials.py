@@ -14,7 +14,8 @@ from benchmark.analysis.metrics import WALL
 from benchmark.analysis.stats import paired_ratio
 from benchmark.base.settings import Launch, Settings
 from benchmark.base.vocabulary import Flag
-from benchmark.comparison.judging import Comparison, Criteria, amounts_by_round, compare_passes
+from benchmark.comparison.evidence import amounts_by_round
+from benchmark.comparison.judging import Comparison, Criteria, compare_passes
 from benchmark.comparison.stages import plan_for_criteria
 from benchmark.measure.jobs import Check, Job, Measurement, OutOfTime, Side
 from benchmark.measure.measuring import measure_all

@@ -1,4 +1,8 @@
-"""Which of its arguments an ATen operator reads and writes, and how many distinct bytes of each."""
+"""Which of its arguments an ATen operator reads and writes, and how many distinct bytes of each.
+
+By default an operator reads all of each tensor that it is given. The exceptions are listed here: `embedding` reads only
+the rows that it picks, and `zeros_like` reads nothing.
+"""
 
 from __future__ import annotations
 
@@ -13,8 +17,10 @@ from benchmark.base.worker.torch_private import storage_id
 
 Arguments = Mapping[str, Any]  # by their names in the schema
 
+# Operators that allocate memory and write nothing to it.
 ALLOCATES = re.compile(r"(new_)?empty(_\w+)?|_empty_\w+|_efficientzerotensor")
-ASKS_METADATA = re.compile(r"sym_\w+|is_(?!nonzero)\w+|size|stride|dim|numel|_nnz|(sparse|dense)_dim|q_\w+|qscheme")
+# Operators that touch no data.
+READS_METADATA = re.compile(r"sym_\w+|is_(?!nonzero)\w+|size|stride|dim|numel|_nnz|(sparse|dense)_dim|q_\w+|qscheme")
 
 # `self` gives only a shape, or is overwritten.
 _IGNORES_SELF = re.compile(
@@ -31,7 +37,7 @@ _UPDATES_STATISTICS = re.compile(r"(native|cudnn|miopen)_batch_norm")  # their s
 
 
 def elements_read(name: str, arguments: Arguments, output: Any) -> dict[str, int]:
-    """The most that is read of each argument that is not read whole."""
+    """Return the most elements that the operator reads, for each argument that it does not read whole."""
     if _IGNORES_SELF.fullmatch(name):
         return {"self": 0}
     if name in _GATHERS:
@@ -57,7 +63,7 @@ def elements_read(name: str, arguments: Arguments, output: Any) -> dict[str, int
 
 
 def elements_scattered(name: str, arguments: Arguments) -> int | None:
-    """How many elements of `self` an in-place operator writes, if it picks some."""
+    """Return how many elements of `self` an in-place operator writes if it picks some, and else None."""
     target = arguments.get("self")
     if target is None or not name.endswith("_"):
         return None
@@ -74,7 +80,10 @@ def elements_scattered(name: str, arguments: Arguments) -> int | None:
 
 
 def also_written(name: str, arguments: Arguments) -> tuple[str, ...]:
-    return ("running_mean", "running_var") if arguments.get("training") and _UPDATES_STATISTICS.fullmatch(name) else ()
+    """Return the names of the arguments that the operator writes to, though its schema does not say so."""
+    if arguments.get("training") and _UPDATES_STATISTICS.fullmatch(name):
+        return "running_mean", "running_var"
+    return ()
 
 
 class Region(NamedTuple):
@@ -86,7 +95,7 @@ class Region(NamedTuple):
 
 
 def parts_of(tensor: Tensor) -> list[Tensor]:
-    """The strided tensors that hold its data."""
+    """Return the strided tensors that hold a tensor's data: itself, or a sparse one's indices and values."""
     if tensor.layout == torch.strided:
         return [tensor]
     if tensor.layout == torch.sparse_coo:
@@ -97,26 +106,37 @@ def parts_of(tensor: Tensor) -> list[Tensor]:
 
 
 def storage_of(tensor: Tensor) -> int:
+    """Return a number that is the same for all tensors that share a storage."""
     return storage_id(tensor.untyped_storage())
 
 
 def region_of(tensor: Tensor, most_elements: int | None = None) -> Region:
-    """An element that a stride of 0 or overlapping windows repeat counts once."""
-    count = span = int(tensor.numel() > 0)
-    for stride, length in sorted(zip(tensor.stride(), tensor.shape, strict=True)) if count else ():
-        span += stride * (length - 1)
-        count = min(count * length, span) if stride else count
-    start, width = int(tensor.storage_offset()), tensor.element_size()
-    count = count if most_elements is None else min(count, most_elements)
+    """Return the part of its storage that a tensor covers, counting no more than `most_elements` as its size.
+
+    An element that a stride of 0 or overlapping windows repeat counts once.
+    """
+    count = span = 0  # the distinct elements, and the range of elements that they lie in
+    if tensor.numel() > 0:
+        count = span = 1
+        for stride, length in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+            span += stride * (length - 1)
+            if stride:
+                count = min(count * length, span)
+    if most_elements is not None:
+        count = min(count, most_elements)
+    start = int(tensor.storage_offset())
+    width = tensor.element_size()
     return Region(start * width, (start + span) * width, count * width)
 
 
-def covered(regions: Iterable[Region]) -> int:
-    """Regions that overlap hold at most the range that they span together."""
+def bytes_covered(regions: Iterable[Region]) -> int:
+    """Return the distinct bytes in regions of one storage. Those that overlap hold at most the range that they span."""
     total = start = end = size = 0
     for region in sorted(set(regions)):
         if region.start >= end:
             total += min(size, end - start)
-            start, size = region.start, 0
-        end, size = max(end, region.end), size + region.size
+            start = region.start
+            size = 0
+        end = max(end, region.end)
+        size += region.size
     return total + min(size, end - start)

@@ -1,4 +1,8 @@
-"""What the serve loop asks of a subject, and what all subjects do alike."""
+"""The interface of a subject, and what all subjects do alike.
+
+A *subject* is a case as a worker holds it, with its inputs made. `open` turns one of its passes into a `Workload` for
+the timer. Its other methods answer the parent's questions about that pass: its outputs, its error and its work.
+"""
 
 from __future__ import annotations
 
@@ -31,20 +35,20 @@ from benchmark.process.worker.process_state import forward_mode
 
 CaseType = TypeVar("CaseType", bound=Case)
 
-_MOST_RESTORED_CALLS = 128
+_MOST_RESTORED_CALLS = 128  # in a slice, where inputs have to be restored between calls, which takes untimed time
 
 
 class Change(NamedTuple):
     """New values for one input of the open pass."""
 
-    name: str
-    memory: Tensor
+    name: str  # of the input, as messages call it
+    memory: Tensor  # the input's own, which the values are written into
     values: Tensor
     is_lasting: bool  # they are as valid as the old ones, and every side gets the same
 
     @classmethod
     def perturbations(cls, name: str, tensor: Tensor, seed: int, variant: int) -> list[Change]:
-        """For an input that cannot be drawn again."""
+        """Return a change that shrinks the values of an input which cannot be drawn again, or none if it cannot be."""
         if tensor.layout != torch.strided or not tensor.is_floating_point() or tensor.itemsize < 2:
             return []
         memory = memory_of(tensor)
@@ -64,15 +68,17 @@ class Lowering:
         self._flags = list(self.lowered.flags)
 
     def loop(self, arguments: int) -> Loop:
+        """Return the timed loop around the lowered call, which takes so many arguments."""
         source = self.lowered.source
         return define(*source)[1] if source else calling(self.lowered.function, arguments)
 
     def report(self) -> Compiled:
+        """Return what compiling took, and with which options, for the parent."""
         return Compiled(self._compile_us, self.lowered.cached, dict(self.lowered.options))
 
     @contextlib.contextmanager
     def untimed(self) -> Iterator[None]:
-        """What compiles in here has spoilt no timing."""
+        """Mark a block in which nothing is timed, so that a compilation in it is not flagged as a recompilation."""
         self._flags = self.flags()
         try:
             yield
@@ -80,8 +86,11 @@ class Lowering:
             self._compilations = self.lowered.compilations()
 
     def flags(self) -> list[Flag]:
-        recompiled = [Flag.RECOMPILE] if self.lowered.compilations() > self._compilations else []
-        return list(dict.fromkeys(self._flags + recompiled))
+        """Return the backend's flags, and `recompile` if it has compiled again while calls were timed."""
+        flags = list(self._flags)
+        if self.lowered.compilations() > self._compilations:
+            flags.append(Flag.RECOMPILE)
+        return list(dict.fromkeys(flags))
 
 
 class Subject(ABC, Generic[CaseType]):
@@ -91,45 +100,51 @@ class Subject(ABC, Generic[CaseType]):
     lowering: Lowering | None = None  # of the open pass; None where it runs as it is written
     _copies: Copies | None = None  # the frames of an open forward pass
     direction = "forward"
-    turns = 1  # the calls of one rotation
+    rotation_calls = 1  # the calls of one rotation
 
     def __init__(self, case: CaseType, settings: Settings, seed: int, facts: CaseFacts | None = None) -> None:
         assert settings.device is not None
-        self.case, self.settings, self.seed = case, settings, seed
+        self.case = case
+        self.settings = settings
+        self.seed = seed
         self.facts = facts or CaseFacts(resolved=case.text)
         self.device = device_for(settings.device)
         self.grad_mode = forward_mode(settings, settings.grad_mode)
-        self.no_grad, self.recording = forward_mode(settings, "off"), forward_mode(settings, "record")
+        self.no_grad = forward_mode(settings, "off")
+        self.recording = forward_mode(settings, "record")
         self._flags: list[Flag] = []
 
     @classmethod
     def identify(cls, case: CaseType) -> CaseType:
-        """The case under its canonical name. Raises UsageError for a wrong name, before any timing."""
+        """Return the case under its canonical name. Raise UsageError for a wrong name, before any timing."""
         return case
 
     @abstractmethod
     def open(self, direction: str) -> Opened | None:
-        """Sets `workload` and runs it once. None: there is no such pass."""
+        """Make a pass ready as `workload`, and run it once. Return None if the subject has no such pass."""
 
     @abstractmethod
     def outputs(self) -> list[Tensor]:
-        """What two sides must agree on."""
+        """Run the open pass, and return the tensors that two sides must agree on."""
 
     def eager_outputs(self, alter: Alteration | None) -> list[Tensor]:
         """Return what `outputs` gives in eager mode, on altered inputs and weights. It may raise."""
         raise NotImplementedError
 
     def error(self) -> Difference:
-        """Of the open pass, against float64."""
+        """Return how far the open pass's results lie from those in float64. By default they are flagged unchecked."""
         self.note(Flag.UNCHECKED)
         return Difference(None, None)
 
     def work(self) -> Work | None:
-        """Of the open pass, in its eager form. None if it cannot be counted."""
+        """Return the bytes and FLOPs of the open pass in its eager form, or None if they cannot be counted."""
         return None
 
     def adapt(self, maps_blocks: bool, value_sets: int, weight_sets: int) -> None:
-        """Set the open pass up for how it behaves. A subject that cannot change its inputs keeps them."""
+        """Set the open pass up to rotate through so many sets of values and of weights.
+
+        `maps_blocks` says that it allocates 32 MB or more at once. A subject that cannot change its inputs keeps them.
+        """
         self.workload.maps_blocks = maps_blocks
 
     def on_copies_then_new_values(self, variant: int) -> Workload | None:
@@ -141,49 +156,69 @@ class Subject(ABC, Generic[CaseType]):
         return []
 
     def changes(self, variant: int, fixed: Sequence[int]) -> list[Change]:
-        """Other values for the open pass: for its inputs or, in backward, for the gradients that it is given."""
+        """Return new values for the open pass's inputs or, in backward, for the gradients that it is given.
+
+        Each `variant` gives other values. `fixed` numbers the inputs that some side cannot draw again.
+        """
         return []
 
     def use_changed_values(self) -> None:
-        """Once they are written. A backend's arrays may be copies."""
+        """Make the next call see the values that were just written into the inputs. A backend may hold copies."""
         if self._copies and self.lowering and self.lowering.lowered.convert:
             self._copies.make()
         self.workload.position = 0
 
     def fails_only_by_dtype(self, error: BaseException) -> bool:
-        """Asked once `open` has failed: whether torch merely lacks a kernel for the run's dtype."""
+        """Return whether `open` has raised this error merely because torch lacks a kernel for the run's dtype."""
         return False
 
     def flags(self) -> list[Flag]:
-        changed = [Flag.THREADS_CHANGED] if torch.get_num_threads() != self.settings.threads else []
-        return changed + self._lasting_flags()
+        """Return the flags of all passes so far, and one more if the calls have changed torch's number of threads."""
+        if torch.get_num_threads() != self.settings.threads:
+            return [Flag.THREADS_CHANGED, *self._lasting_flags()]
+        return self._lasting_flags()
 
     def note(self, flag: Flag) -> None:
+        """Add a flag for the parent to collect."""
         self._flags.append(flag)
 
     def _lasting_flags(self) -> list[Flag]:
-        return list(dict.fromkeys(self._flags + (self.lowering.flags() if self.lowering else [])))
+        """Return the flags that outlive the open pass: those that were noted, and the backend's."""
+        flags = list(self._flags)
+        if self.lowering:
+            flags += self.lowering.flags()
+        return list(dict.fromkeys(flags))
 
     # The steps of `open`
 
     def _begin(self, direction: str) -> None:
+        """Start to open a pass, keeping the flags of the one before."""
         self._flags = self._lasting_flags()
-        self.direction, self.lowering = direction, None
+        self.direction = direction
+        self.lowering = None
 
     def _note_tf32(self, call: Callable[[], Any]) -> None:
+        """Flag the case if the device may compute this call's float32 products in TF32."""
         with self.no_grad():
-            self.facts.flags += [Flag.TF32] if work.may_use_tf32(self.device, call) else []
+            if work.may_use_tf32(self.device, call):
+                self.facts.flags.append(Flag.TF32)
 
-    def _backward(self, frames: Sequence[Frame | None], record: Callable[[], Frame | None]) -> Workload:
-        """A CUDA graph of a backward pass is replayed only right after its forward, which `record` runs again."""
-        workload = self._workload(*backward.engine_call(), [frame for frame in frames if frame])
+    def _backward_workload(self, frames: Sequence[Frame | None], record: Callable[[], Frame | None]) -> Workload:
+        """Return a workload that runs the autograd engine on these recorded graphs, again and again.
+
+        A CUDA graph of a backward pass is replayed only right after its forward, which `record` then runs again.
+        """
+        workload = self._make_workload(*backward.engine_call(), [frame for frame in frames if frame])
         if not self.device.replays_graphs():
             return workload
-        if self.turns > 1:
-            raise Unsupported("CUDA graphs cannot keep the forward passes of a rotation; use --sweep or --pass forward")
+        if self.rotation_calls > 1:
+            raise Unsupported(
+                "with CUDA graphs, backward cannot be timed for a rotation of shapes; use --sweep or --pass forward"
+            )
 
         def renew() -> None:
-            gradients, workload.frames[0] = workload.frames[0][1], ()
+            gradients = workload.frames[0][1]
+            workload.frames[0] = ()  # frees the last graph before the next is recorded
             torch.compiler.cudagraph_mark_step_begin()
             roots, _, targets = record() or ()
             workload.frames[0] = roots, gradients, targets
@@ -192,36 +227,51 @@ class Subject(ABC, Generic[CaseType]):
         return workload
 
     def _turns_to_lower(self) -> int:
-        """Without repeats each shape has to be new to a backend that compiles as it goes."""
+        """Return how many of the rotation's calls the backend gets as examples.
+
+        Without repeats, each shape has to be new to a backend that compiles as it goes, so it gets only the first.
+        """
         is_lazy = self.direction == "forward" and not self.case.repeat
-        return 1 if is_lazy and backends.compiles_on_call(self.settings.backend) else self.turns
+        return 1 if is_lazy and backends.compiles_on_call(self.settings.backend) else self.rotation_calls
 
     def _lower(self, function: Callable[..., Any], examples: Sequence[Frame], **fields: Any) -> Lowering:
+        """Hand a function to the settings' backend, and keep the result as the open pass's `lowering`."""
         request = backends.LoweringRequest(
             function, examples, self.device.name, mutates=bool(self.facts.mutated), **fields
         )
         self.lowering = Lowering(self.settings.backend, request)
         return self.lowering
 
-    def _converted(self, frame: Frame) -> Frame:
+    def _for_backend(self, frame: Frame) -> Frame:
+        """Return a frame in the form that the backend takes, such as NumPy arrays in place of tensors."""
         return self.lowering.lowered.prepare(frame) if self.lowering else frame
 
     def _untimed(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context for calls that are not timed, in which the backend may compile without being flagged."""
         return self.lowering.untimed() if self.lowering else contextlib.nullcontext()
 
-    def _workload(self, function: Callable[..., Any], loop: Loop, frames: list[Frame], **fields: Any) -> Workload:
+    def _make_workload(self, function: Callable[..., Any], loop: Loop, frames: list[Frame], **fields: Any) -> Workload:
+        """Return a workload on this subject's device, with its rotation and its setting for the caches."""
         cold = self.settings.cache == "cold"
-        return Workload(function, loop, frames, self.device, turns=self.turns, cold=cold, **fields)
+        return Workload(function, loop, frames, self.device, rotation_calls=self.rotation_calls, cold=cold, **fields)
 
-    def _run_once(self, discovery_us: float | None = None) -> float:
-        """The time of the first call. In an eager forward pass, the call that found the facts was the first."""
+    def _time_first_call(self, discovery_us: float | None = None) -> float:
+        """Return the time of the open pass's first call, making that call if it has not been made.
+
+        In an eager forward pass, the call that found the facts was the first, and took `discovery_us`.
+        """
         if discovery_us is None or self.lowering or self.direction != "forward":
             with self._untimed():
                 return self.workload.time(1)
-        self.workload.position = int(self.turns > 1)  # where that call would have left it
+        self.workload.position = int(self.rotation_calls > 1)  # where that call would have left it
         return discovery_us
 
-    def _opened(self, first_us: float) -> Opened:
-        most = 1 if self.workload.cold else _MOST_RESTORED_CALLS if self.workload.restore else None
+    def _describe_opened(self, first_us: float) -> Opened:
+        """Return what the parent needs to know of the pass that has just been opened."""
+        most_calls = None
+        if self.workload.cold:
+            most_calls = 1
+        elif self.workload.restore:
+            most_calls = _MOST_RESTORED_CALLS
         compiled = self.lowering.report() if self.lowering and self.settings.backend != "eager" else None
-        return Opened(first_us, self.facts, most, self.turns, compiled)
+        return Opened(first_us, self.facts, most_calls, self.rotation_calls, compiled)

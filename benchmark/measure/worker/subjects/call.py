@@ -1,4 +1,11 @@
-"""A call in a worker: its forward and backward passes as workloads."""
+"""A call in a worker: its forward and backward passes as workloads.
+
+The very first call is made eagerly and watched. It shows the *facts* of the case: which inputs it overwrites, and
+whether it is random. Those go to the parent, so that later workers need not find them again.
+
+Forward loops over prebuilt arguments, and restores the inputs that it overwrites outside the timing. Backward records
+the graph of one forward call, and then runs only the autograd engine on it, again and again.
+"""
 
 from __future__ import annotations
 
@@ -35,16 +42,20 @@ from benchmark.process.worker.failures import is_clash, lacks_derivative
 from benchmark.process.worker.loading import MODULES
 
 _MOST_DRAWING_SECONDS = 0.3  # for further sets of values, whose set-up may be slow
-_TORCHS_NAMESPACES = ("aten", "prims", "quantized")
-_FIRST_VARIANT = 1000  # of those sets. The guard against kept answers draws the lower ones, which must stay new.
-_CHANGING_COPIES = 3  # the new values, the old ones, and the outputs of both
+_TORCHS_NAMESPACES = ("aten", "prims", "quantized")  # an operator in any other is the user's
+# The variant from which further sets are drawn. The guard against cached answers draws lower ones, which must stay new.
+_FIRST_VARIANT = 1000
+_CHANGING_COPIES = 3  # of the inputs, to change their values: the new ones, the old ones, and the outputs of both
 
 
 class CallSubject(Subject[Case]):
+    """An operator, function or module on its inputs, or a rotation of several such calls."""
+
     def __init__(self, case: Case, settings: Settings, seed: int, facts: CaseFacts | None = None) -> None:
         super().__init__(case, settings, seed, facts)
         self.prepared = PreparedCall(case.calls, settings, seed, self.facts)
-        self.turns, self.facts.resolved = len(case.calls), self.prepared.resolved()
+        self.rotation_calls = len(case.calls)
+        self.facts.resolved = self.prepared.resolved()
         self._backend_has_run = False
         self._sets = (1, 1)  # of values and of weights, that the open pass rotates through
 
@@ -54,19 +65,22 @@ class CallSubject(Subject[Case]):
 
     def open(self, direction: str) -> Opened | None:
         self._begin(direction)
-        self._backend_has_run, self._sets = False, (1, 1)
+        self._backend_has_run = False
+        self._sets = (1, 1)
         discovery_us = self._discover() if self.facts.mutated is None else None
         first_us = self._open_forward(discovery_us) if direction == "forward" else self._open_backward()
         self.facts.resolved = self.prepared.resolved()
         self.facts.made_grads = self.prepared.made_inputs(self.facts.grads or ())
-        return None if first_us is None else self._opened(first_us)
+        return None if first_us is None else self._describe_opened(first_us)
 
     def _lower_call(self, examples: Sequence[Frame], training: bool) -> Lowering:
+        """Hand the call to the settings' backend, with these frames as examples."""
         self._backend_has_run = True
         source = None if self.prepared.has_setup else backends.Source(*self.prepared.program.source)
         return self._lower(self.prepared.function, examples, training=training, source=source)
 
-    def _timed(self, function: Callable[..., Any], frame: Frame) -> tuple[Any, float]:
+    def _call_and_time(self, function: Callable[..., Any], frame: Frame) -> tuple[Any, float]:
+        """Make one call, and return its result and its time in microseconds."""
         wait = self.device.wait or (lambda: None)
         wait()
         start = time.perf_counter_ns()
@@ -75,26 +89,15 @@ class CallSubject(Subject[Case]):
         return result, (time.perf_counter_ns() - start) / 1000
 
     def _discover(self) -> float:
-        """The very first call, eager. It shows what the call mutates and whether it is random."""
+        """Make the very first call, eagerly, and record the facts that it shows. Return its time in microseconds."""
         prepared, facts = self.prepared, self.facts
         watch = MutationWatch(prepared.inputs[0])
         frame = prepared.bind(0, prepared.inputs[0])
         random_state = self.device.random_state()
         with self.no_grad():
-            result, first_us = self._timed(prepared.function, frame)
+            result, first_us = self._call_and_time(prepared.function, frame)
         facts.mutated, facts.reshaped = watch.mutated(), watch.reshaped()
-        marked = {rule.agreement for rule in map(operators.related_rule, prepared.names) if rule}
-        facts.is_random = Agreement.SHAPE not in marked and self.device.has_drawn_since(random_state)
-        if Agreement.SHAPE in marked or facts.is_random:
-            facts.agreement = Agreement.SHAPE
-        elif Agreement.MAGNITUDES in marked:
-            facts.agreement = Agreement.MAGNITUDES
-        if Agreement.SHAPE not in marked and not outputs.is_finite(result):
-            facts.flags.append(Flag.NOT_FINITE)
-        if self.device.has_drawn_since(random_state) and not prepared.specs[0] and len(prepared.names) > 1:
-            facts.flags.append(Flag.MAKES_INPUTS)
-        if self._calls_users_code and not self._meets_settings([*prepared.inputs[0], *outputs.tensors_in(result)]):
-            facts.flags.append(Flag.UNCONVERTED)
+        self._note_result(result, self.device.has_drawn_since(random_state))
         del result, frame, watch
         self._note_tf32(lambda: prepared.function(*prepared.bind(0, prepared.expendable(prepared.inputs[0]))))
         facts.runs_users_code = self._calls_users_code or self._calls_custom_operator or self._has_users_backend
@@ -102,62 +105,90 @@ class CallSubject(Subject[Case]):
         facts.inputs, facts.fixed = prepared.input_names(), prepared.fixed_inputs()
         return first_us
 
+    def _note_result(self, result: Any, has_drawn: bool) -> None:
+        """Record how the first call's result can be compared, and flag what is odd about it.
+
+        `has_drawn` says that the call drew random numbers.
+        """
+        prepared, facts = self.prepared, self.facts
+        by_rules = {rule.agreement for rule in map(operators.related_rule, prepared.names) if rule}
+        facts.is_random = Agreement.SHAPE not in by_rules and has_drawn
+        if Agreement.SHAPE in by_rules or facts.is_random:
+            facts.agreement = Agreement.SHAPE
+        elif Agreement.MAGNITUDES in by_rules:
+            facts.agreement = Agreement.MAGNITUDES
+        if Agreement.SHAPE not in by_rules and not outputs.is_finite(result):
+            facts.flags.append(Flag.NOT_FINITE)
+        if has_drawn and not prepared.specs[0] and len(prepared.names) > 1:
+            facts.flags.append(Flag.MAKES_INPUTS)
+        if self._calls_users_code and not self._meets_settings([*prepared.inputs[0], *outputs.tensors_in(result)]):
+            facts.flags.append(Flag.UNCONVERTED)
+
     @property
     def _calls_users_code(self) -> bool:
+        """Whether the call names a function or module of the user's."""
         return any(map(operators.is_users, self.prepared.names))
 
     @property
     def _calls_custom_operator(self) -> bool:
-        packets = filter(None, (packet_of(operators.find(name)) for name in self.prepared.names))
-        return any(str(packet).partition(".")[0] not in _TORCHS_NAMESPACES for packet in packets)
+        """Whether the call names an operator that is registered with torch, but is not torch's own."""
+        packets = (packet_of(operators.find(name)) for name in self.prepared.names)
+        return any(str(packet).partition(".")[0] not in _TORCHS_NAMESPACES for packet in packets if packet)
 
     @property
     def _has_users_backend(self) -> bool:
+        """Whether the backend comes from a file that the user has loaded."""
         return self.settings.backend.partition(".")[0] in MODULES
 
     def _meets_settings(self, tensors: Sequence[Tensor]) -> bool:
-        """Whether the run's dtype and device, where they are not the usual ones, have reached the call."""
-        has_dtype = self.settings.dtype == "float32" or any(
-            t.dtype == torch_dtype(self.settings.dtype) for t in tensors
-        )
-        return has_dtype and (self.device.type == "cpu" or any(t.device.type == self.device.type for t in tensors))
+        """Return whether the run's dtype and device, where they are not the usual ones, have reached these tensors."""
+        dtype, device_type = self.settings.dtype, self.device.type
+        has_dtype = dtype == "float32" or any(tensor.dtype == torch_dtype(dtype) for tensor in tensors)
+        has_device = device_type == "cpu" or any(tensor.device.type == device_type for tensor in tensors)
+        return has_dtype and has_device
 
     def _open_forward(self, discovery_us: float | None) -> float:
-        prepared, recording = self.prepared, self.settings.grad_mode == "record"
+        """Set `workload` to the forward pass, lowered if there is a backend, and return its first call's time."""
+        prepared = self.prepared
+        recording = self.settings.grad_mode == "record"
         if recording and self.facts.grads is None:
             self._find_grads()
-        tracks = recording and bool(self.facts.grads)
+        tracks_inputs = recording and bool(self.facts.grads)
 
         def make_frames() -> list[Frame]:
-            self._copies = None
+            self._copies = None  # frees the old copies before the new ones are made
             self._copies = self._forward_copies(prepared.inputs)
             return self._copies.frames
 
-        frames, function, loop = make_frames(), prepared.function, prepared.loop
+        frames = make_frames()
+        function, loop = prepared.function, prepared.loop
         if self.settings.backend != "eager":
-            training = tracks or (recording and prepared.has_state)
+            training = tracks_inputs or (recording and prepared.has_state)
             with self.grad_mode():
                 lowering = self._lower_call(frames[: self._turns_to_lower()], training)
-            frames = make_frames() if lowering.lowered.convert else frames
+            if lowering.lowered.convert:
+                frames = make_frames()
             function, loop = lowering.lowered.function, lowering.loop(len(frames[0]))
         restore = self._copies.restore if self._copies and self.facts.mutated else None
-        self.workload = self._workload(function, loop, frames, mode=self.grad_mode, restore=restore)
-        return self._run_once(discovery_us)
+        self.workload = self._make_workload(function, loop, frames, mode=self.grad_mode, restore=restore)
+        return self._time_first_call(discovery_us)
 
     def _forward_copies(self, sets: Sequence[Sequence[Tensor]]) -> Copies:
+        """Return forward frames for these sets of inputs, with copies of those that the call overwrites."""
         prepared = self.prepared
 
         def bind(place: int, tensors: Sequence[Tensor]) -> Frame:
             with torch.enable_grad():
-                frame = prepared.bind(place % self.turns, prepared.tracked(tensors))
-            return self._converted(frame)
+                frame = prepared.bind(place % self.rotation_calls, prepared.tracked(tensors))
+            return self._for_backend(frame)
 
         renew = self.facts.reshaped or (self.settings.grad_mode == "record" and bool(self.facts.grads))
         return Copies(sets, self.facts.mutated or (), bind, single=prepared.has_setup, renew=renew)
 
     def _open_backward(self) -> float | None:
+        """Set `workload` to the backward pass, and return its first call's time, or None if there is no such pass."""
         self._copies = None
-        vars(self).pop("workload", None)
+        vars(self).pop("workload", None)  # frees the forward pass's frames
         rule = self.prepared.rule
         if rule and not rule.backward and not any(spec.grad for spec in self.prepared.specs[0]):
             self.facts.grads = ()
@@ -166,9 +197,10 @@ class CallSubject(Subject[Case]):
         first_us = None
         if self.facts.grads is None:
             first_us = self._find_grads()
-            if self.settings.backend == "eager" and self.turns == 1:
+            if self.settings.backend == "eager" and self.rotation_calls == 1:
                 return first_us
-        grads, function = self.facts.grads or (), self.prepared.function
+        grads = self.facts.grads or ()
+        function = self.prepared.function
         if self.settings.backend == "eager":
             frames = self._record_all(function)
         elif not grads and (not self.prepared.has_state or self._record(0, grads, function) is None):
@@ -177,62 +209,78 @@ class CallSubject(Subject[Case]):
             frames = self._record_lowered(grads)
         if frames[0] is None:
             return None
-        function = self.lowering.lowered.function if self.lowering else function
-        self.workload = self._backward(frames, partial(self._record, 0, grads, function))
+        if self.lowering:
+            function = self.lowering.lowered.function
+        self.workload = self._backward_workload(frames, partial(self._record, 0, grads, function))
         del frames
         try:
             again_us = self.workload.time(1)
         except RuntimeError as error:
             if self.lowering and "modified by an inplace operation" in str(error):
-                reason = "saves for backward an input that the call overwrites; time the out-of-place form"
-                raise Unsupported(f"{self.settings.backend} {reason}") from None
+                raise Unsupported(
+                    f"the call overwrites an input that the backend {self.settings.backend} needs for backward;"
+                    " time the out-of-place form"
+                ) from None
             raise
         return first_us if first_us is not None and self.settings.backend == "eager" else again_us
 
-    def _graph(self, turn: int, grads: Sequence[int], tensors: Sequence[Tensor] | None = None) -> backward.Graph:
+    def _new_graph(self, turn: int, grads: Sequence[int], tensors: Sequence[Tensor] | None = None) -> backward.Graph:
+        """Return the leaves of an autograd graph for one turn, where the inputs numbered in `grads` get gradients."""
         tensors = self.prepared.inputs[turn] if tensors is None else tensors
         return backward.Graph(tensors, grads, self.facts.mutated or (), self.prepared.weights(turn))
 
     def _record(
         self, turn: int, grads: Sequence[int], function: Callable[..., Any], tensors: Sequence[Tensor] | None = None
     ) -> Frame | None:
+        """Run one turn forward, and return the autograd engine's arguments for it, or None if it has no gradient."""
         with self.recording():
-            graph = self._graph(turn, grads, tensors)
+            graph = self._new_graph(turn, grads, tensors)
             return graph.frame(function(*self.prepared.bind(turn, graph.inputs)), self.seed)
 
     def _record_all(self, function: Callable[..., Any]) -> list[Frame | None]:
-        return [self._record(turn, self.facts.grads or (), function) for turn in range(self.turns)]
+        """Return the autograd engine's arguments for each turn of the rotation."""
+        return [self._record(turn, self.facts.grads or (), function) for turn in range(self.rotation_calls)]
 
     def _record_lowered(self, grads: Sequence[int]) -> list[Frame | None]:
+        """Lower the call for training, and return the autograd engine's arguments for each turn on that backend."""
         with self.recording():
-            graphs = (self._graph(turn, grads) for turn in range(self.turns))
+            graphs = (self._new_graph(turn, grads) for turn in range(self.rotation_calls))
             lowering = self._lower_call(
                 [self.prepared.bind(turn, graph.inputs) for turn, graph in enumerate(graphs)], True
             )
         with lowering.untimed():
             frames = self._record_all(lowering.lowered.function)
         if frames[0] is None:
-            raise Unsupported(f"{self.settings.backend} records no backward; use --pass forward")
+            raise Unsupported(f"the backend {self.settings.backend} records no backward pass; use --pass forward")
         return frames
 
     def _find_grads(self) -> float | None:
-        """Settles which inputs get a gradient, by trying. Returns the time of the first backward, if there is one."""
-        specs, mutated = self.prepared.specs[0], self.facts.mutated or ()
-        floating = [n for n, spec in enumerate(specs) if dtype_of(spec.dtype).kind in ("float", "complex")]
-        asked = [n for n in floating if specs[n].grad]
+        """Find by trying which inputs get a gradient. Return the time of the first backward, if there is one.
+
+        Those marked `grad=True` must. The other floating inputs do if torch has a derivative for them.
+        """
+        specs = self.prepared.specs[0]
+        mutated = self.facts.mutated or ()
+        floating = [number for number, spec in enumerate(specs) if dtype_of(spec.dtype).kind in ("float", "complex")]
+        required = [number for number in floating if specs[number].grad]
         by_default = not self.prepared.rule or self.prepared.rule.backward
-        optional = [n for n in floating if specs[n].grad is None and n not in mutated and by_default]
+        optional = [
+            number for number in floating if specs[number].grad is None and number not in mutated and by_default
+        ]
         try:
-            return self._try_grads(sorted(asked + optional))
+            return self._try_grads(sorted(required + optional))
         except Exception as error:
-            able = [n for n in optional if self._has_derivative(n)] if lacks_derivative(error) else optional
-            if able == optional or not asked + able:
-                if self.direction == "backward" or not lacks_derivative(error):
+            if not lacks_derivative(error):
+                raise
+            differentiable = [number for number in optional if self._has_derivative(number)]
+            if differentiable == optional or not required + differentiable:  # leaving some inputs out does not help
+                if self.direction == "backward":
                     raise
-                able = []
-        return self._try_grads(sorted(asked + able))
+                differentiable = []
+        return self._try_grads(sorted(required + differentiable))
 
     def _has_derivative(self, number: int) -> bool:
+        """Return whether torch can differentiate the call by the input with this number."""
         try:
             self._try_grads([number])
         except Exception as error:
@@ -242,13 +290,16 @@ class CallSubject(Subject[Case]):
         return True
 
     def _try_grads(self, grads: Sequence[int]) -> float | None:
+        """Run backward once for these inputs, and record which got a gradient. Return its time, or None if none can."""
         frame = self._record(0, grads, self.prepared.function)
         if frame is None:
             self.facts.grads = ()
             return None
-        self.workload = self._backward([frame], partial(self._record, 0, grads, self.prepared.function))
-        gradients, first_us = self._timed(self.workload.function, frame)
-        self.facts.grads = tuple(n for n, gradient in zip(grads, gradients, strict=False) if gradient is not None)
+        self.workload = self._backward_workload([frame], partial(self._record, 0, grads, self.prepared.function))
+        gradients, first_us = self._call_and_time(self.workload.function, frame)
+        self.facts.grads = tuple(
+            number for number, gradient in zip(grads, gradients, strict=False) if gradient is not None
+        )
         if not outputs.is_finite(gradients) and Flag.NOT_FINITE not in self.facts.flags:
             self.facts.flags.append(Flag.NOT_FINITE)
         return first_us
@@ -260,7 +311,8 @@ class CallSubject(Subject[Case]):
         prepared = self.prepared
         if (value_sets, weight_sets) == self._sets or not self._can_rotate_inputs:
             return
-        sets, end = list(prepared.inputs), time.monotonic() + _MOST_DRAWING_SECONDS
+        sets = list(prepared.inputs)
+        end = time.monotonic() + _MOST_DRAWING_SECONDS
         for number in range(1, max(value_sets, weight_sets)):
             if number >= weight_sets and time.monotonic() > end:
                 break
@@ -270,37 +322,48 @@ class CallSubject(Subject[Case]):
                 if number % weight_sets:
                     tensors = input_sets.with_own_weights(tensors, self.case.weights, number % weight_sets)
                 sets.append(tensors)
-        self.workload, self._copies = self._on_sets(sets)
+        self.workload, self._copies = self._workload_on_sets(sets)
         self._sets = value_sets, weight_sets
 
     def on_copies_then_new_values(self, variant: int) -> Workload | None:
-        prepared, turns = self.prepared, range(self.turns)
+        prepared = self.prepared
         if not (self._can_rotate_inputs and input_sets.learnable_inputs(prepared, 0)):
             return None
-        new = [input_sets.with_other_values(prepared, turn, _FIRST_VARIANT + variant) for turn in turns]
-        sets = [*prepared.inputs, *prepared.inputs, *new]
-        return self._on_sets([input_sets.copied(prepared, n % self.turns, tensors) for n, tensors in enumerate(sets)])[
-            0
+        new = [
+            input_sets.with_other_values(prepared, turn, _FIRST_VARIANT + variant)
+            for turn in range(self.rotation_calls)
         ]
+        sets = [*prepared.inputs, *prepared.inputs, *new]
+        copies = [
+            input_sets.copied(prepared, place % self.rotation_calls, tensors) for place, tensors in enumerate(sets)
+        ]
+        workload, _ = self._workload_on_sets(copies)
+        return workload
 
     @property
     def _can_rotate_inputs(self) -> bool:
-        """An optimizer's step holds its tensors itself, and a device's graph is captured on one set."""
+        """Whether the open pass can take other tensors from call to call.
+
+        An optimizer's step holds its tensors itself, and a device's graph is captured on one set.
+        """
         return not (self.prepared.has_setup or (self.lowering and self.device.replays_graphs()))
 
-    def _on_sets(self, sets: Sequence[Sequence[Tensor]]) -> tuple[Workload, Copies | None]:
-        """Return the open pass on these inputs, which follow the rotation lap after lap, and its mutated copies."""
+    def _workload_on_sets(self, sets: Sequence[Sequence[Tensor]]) -> tuple[Workload, Copies | None]:
+        """Return the open pass on these sets of inputs, one rotation after another, and its copies of mutated ones."""
         if self.direction == "forward":
             copies = self._forward_copies(sets)
-            frames, restore = copies.frames, copies.restore if self.facts.mutated else None
-            return replace(self.workload, frames=frames, restore=restore, position=0, rotates_inputs=True), copies
+            restore = copies.restore if self.facts.mutated else None
+            return replace(
+                self.workload, frames=copies.frames, restore=restore, position=0, rotates_inputs=True
+            ), copies
         function = self.lowering.lowered.function if self.lowering else self.prepared.function
         with self._untimed():
             recorded = [
-                self._record(place % self.turns, self.facts.grads or (), function, tensors)
+                self._record(place % self.rotation_calls, self.facts.grads or (), function, tensors)
                 for place, tensors in enumerate(sets)
             ]
-        return replace(self.workload, frames=[*filter(None, recorded)], position=0, rotates_inputs=True), None
+        frames = [frame for frame in recorded if frame]
+        return replace(self.workload, frames=frames, position=0, rotates_inputs=True), None
 
     def activations(self) -> list[Tensor]:
         if self.direction == "backward":
@@ -310,7 +373,7 @@ class CallSubject(Subject[Case]):
     # Reports
 
     def outputs(self) -> list[Tensor]:
-        """What the open pass returns. A call that returns nothing is judged by the inputs that it mutates."""
+        """Run the open pass and return its results. A call that returns nothing is judged by the inputs it mutates."""
         result = self.workload.call()
         if result is None and self._copies:
             result = [self._copies.tensors[0][number] for number in self.facts.mutated or ()]
@@ -325,20 +388,20 @@ class CallSubject(Subject[Case]):
         if self.direction == "backward":
             return [
                 Change(f"gradient {number}", given, gradient_for(given, self.seed, 7 * variant + number), True)
-                for _, gradients, _ in self.workload.frames[: self.turns]
+                for _, gradients, _ in self.workload.frames[: self.rotation_calls]
                 for number, given in enumerate(gradients)
                 if given.layout == torch.strided and not given.is_nested
             ]
-        found = []
+        changes = []
         for number in prepared.timed_inputs():
             name = self.facts.inputs[number]
             if number in fixed:
-                found += Change.perturbations(name, prepared.inputs[0][number], self.seed, variant)
+                changes += Change.perturbations(name, prepared.inputs[0][number], self.seed, variant)
                 continue
             for turn, tensors in enumerate(prepared.inputs):
                 new = prepared.drawn_again(turn, number, variant)
-                found.append(Change(name, memory_of(tensors[number]), memory_of(new), is_lasting=True))
-        return found
+                changes.append(Change(name, memory_of(tensors[number]), memory_of(new), is_lasting=True))
+        return changes
 
     def error(self) -> Difference:
         try:
@@ -355,6 +418,7 @@ class CallSubject(Subject[Case]):
 
     @property
     def _forward_mode(self) -> Callable[[], Any]:
+        """The grad mode in which the open pass's forward call runs."""
         return self.workload.mode if self.direction == "forward" else self.recording
 
     def work(self) -> Work | None:
@@ -365,24 +429,24 @@ class CallSubject(Subject[Case]):
         return work.with_formula(counted, self.prepared) if self.direction == "forward" else counted
 
     def _eager_workload(self) -> Workload:
-        """The open pass as eager torch runs it, whatever the backend."""
+        """Return the open pass as eager torch runs it, whatever the backend."""
         prepared = self.prepared
         if self.settings.backend == "eager":
             return self.workload
         if self.direction == "backward":
             frames = [frame for frame in self._record_all(prepared.function) if frame]
-            return self._workload(*backward.engine_call(), frames)
+            return self._make_workload(*backward.engine_call(), frames)
         # On frames of its own, since a backend's may hold arrays.
         fresh = (prepared.tracked(prepared.expendable(tensors)) for tensors in prepared.inputs)
-        frames = [prepared.bind(*turn) for turn in enumerate(fresh)]
-        return self._workload(prepared.function, prepared.loop, frames, mode=self.workload.mode)
+        frames = [prepared.bind(turn, tensors) for turn, tensors in enumerate(fresh)]
+        return self._make_workload(prepared.function, prepared.loop, frames, mode=self.workload.mode)
 
     def fails_only_by_dtype(self, error: BaseException) -> bool:
-        """Whether the call works in float32 on the CPU, and mixes in no floating dtype of its own that could clash."""
-        written = [spec.dtype for spec in tensors_of(self.case.calls[0]) if spec.dtype]
+        """Return whether the call works in float32 on the CPU, and has no floating dtype of its own that may clash."""
+        own_dtypes = [spec.dtype for spec in tensors_of(self.case.calls[0]) if spec.dtype]
         if (self.settings.dtype, self.device.type) == ("float32", "cpu") or self._backend_has_run:
             return False
-        if any(dtype_of(name).kind == "float" for name in written):
+        if any(dtype_of(name).kind == "float" for name in own_dtypes):
             return False
         if is_clash(error) and (len(self.prepared.names) > 1 or self._calls_users_code):
             return False  # between what it converts or holds itself, and its inputs

@@ -29,12 +29,15 @@ from benchmark.process.messages import CaseFacts, Difference, Opened
 
 
 class ModelSubject(Subject[ModelCase]):
-    """Both passes run in eval mode. Backward gives the weights' gradients, and accumulates nothing."""
+    """A whole model on its example inputs.
+
+    Both passes run in eval mode. Backward gives the weights' gradients, and accumulates nothing.
+    """
 
     def __init__(self, case: ModelCase, settings: Settings, seed: int, facts: CaseFacts | None = None) -> None:
         super().__init__(case, settings, seed, facts)
         self.model = self._load()
-        self.turns = len(self.model.inputs)
+        self.rotation_calls = len(self.model.inputs)
         self.facts.runs_users_code = type(case) in (ModelCase, ProblemCase) and not case.name.startswith("hf:")
 
     @classmethod
@@ -43,32 +46,35 @@ class ModelSubject(Subject[ModelCase]):
         return case
 
     def _load(self) -> LoadedModel:
+        """Return the case's model and inputs, on the settings' device and in their dtype."""
         return shared_model(self.case, self.settings, self.seed)
 
     def open(self, direction: str) -> Opened | None:
         self._begin(direction)
         self._copies = None
-        vars(self).pop("workload", None)
+        vars(self).pop("workload", None)  # frees the last pass's frames
         discovery_us = self._discover() if self.facts.mutated is None else None
         if direction == "forward":
             self._open_forward()
         elif not self._open_backward():
             return None
-        return self._opened(self._run_once(discovery_us))
+        return self._describe_opened(self._time_first_call(discovery_us))
 
     def _discover(self) -> float:
-        """The very first call, eager. It shows what the model mutates and whether it is random."""
+        """Make the very first call, eagerly, and record what it mutates and whether it is random. Return its time."""
         tensors = [duplicate(tensor) for tensor in self.model.inputs[0]]
-        watch, state, results = MutationWatch(tensors), self.device.random_state(), []
+        watch = MutationWatch(tensors)
+        random_state = self.device.random_state()
+        results = []
 
         def call(*arguments: Any) -> None:
             results.append(self.model.module(*arguments))
 
         frame = self.model.bind(0, tensors)
-        first_us = self._workload(call, calling(call, len(frame)), [frame], mode=self.no_grad).time(1)
+        first_us = self._make_workload(call, calling(call, len(frame)), [frame], mode=self.no_grad).time(1)
         self.facts.mutated, self.facts.reshaped = watch.mutated(), watch.reshaped()
         self.facts.inputs = tuple(f"input {number}" for number in range(len(tensors)))
-        self.facts.is_random = self.device.has_drawn_since(state)
+        self.facts.is_random = self.device.has_drawn_since(random_state)
         self.facts.agreement = Agreement.SHAPE if self.facts.is_random else Agreement.VALUES
         if not outputs.is_finite(results):
             self.facts.flags.append(Flag.NOT_FINITE)
@@ -76,29 +82,36 @@ class ModelSubject(Subject[ModelCase]):
         return first_us
 
     def _lower_model(self, training: bool) -> None:
+        """Hand the model to the settings' backend, unless that is eager."""
         if self.settings.backend != "eager":
             examples = [self.model.fresh_frame(turn) for turn in range(self._turns_to_lower())]
             self._lower(self.model.module, examples, training=training)
 
     @property
     def _function(self) -> Callable[..., Any]:
+        """What the open pass calls: the lowered model, or else the module itself."""
         return self.lowering.lowered.function if self.lowering else self.model.module
 
     def _open_forward(self) -> None:
-        model, recording = self.model, self.settings.grad_mode == "record"
+        """Set `workload` to the forward pass."""
+        model = self.model
+        recording = self.settings.grad_mode == "record"
         with self.grad_mode():
             self._lower_model(training=recording)
 
         def bind(turn: int, tensors: Sequence[Tensor]) -> Frame:
-            return self._converted(model.bind(turn, tensors))
+            return self._for_backend(model.bind(turn, tensors))
 
-        mutated, renew = self.facts.mutated or (), self.facts.reshaped or recording
+        mutated = self.facts.mutated or ()
+        renew = self.facts.reshaped or recording
         self._copies = copies = Copies(model.inputs, mutated, bind, single=False, renew=renew)
-        frames, restore = copies.frames, copies.restore if mutated else None
+        frames = copies.frames
+        restore = copies.restore if mutated else None
         loop = calling(self._function, len(frames[0]))
-        self.workload = self._workload(self._function, loop, frames, mode=self.grad_mode, restore=restore)
+        self.workload = self._make_workload(self._function, loop, frames, mode=self.grad_mode, restore=restore)
 
     def _open_backward(self) -> bool:
+        """Set `workload` to the backward pass, and return whether the model has one."""
         weights = tuple(trainable_weights(self.model.module))
         if not weights:
             return False
@@ -110,14 +123,15 @@ class ModelSubject(Subject[ModelCase]):
         with self.recording():
             self._lower_model(training=True)
         with self._untimed():
-            frames = [record(turn) for turn in range(self.turns)]
-        if not frames[0][0] and self.lowering:
-            raise Unsupported(f"{self.settings.backend} records no backward; use --pass forward")
-        self.workload = self._backward(frames, record)
-        return bool(frames[0][0])
+            frames = [record(turn) for turn in range(self.rotation_calls)]
+        has_roots = bool(frames[0][0])  # outputs that depend on a weight
+        if not has_roots and self.lowering:
+            raise Unsupported(f"the backend {self.settings.backend} records no backward pass; use --pass forward")
+        self.workload = self._backward_workload(frames, record)
+        return has_roots
 
-    def _answers(self, function: Callable[..., Any], weights: Sequence[Tensor], frame: Frame) -> list[Tensor]:
-        """The outputs of a call or, in backward, the gradients of `weights`."""
+    def _results_of_pass(self, function: Callable[..., Any], weights: Sequence[Tensor], frame: Frame) -> list[Tensor]:
+        """Run the open pass with this function, and return its outputs or, in backward, the gradients of `weights`."""
         self.model.rewind()
         if self.direction == "forward":
             with self.workload.mode():
@@ -126,38 +140,43 @@ class ModelSubject(Subject[ModelCase]):
             roots, gradients = roots_of(function(*frame), self.seed)
         return outputs.plain(torch.autograd.grad(roots, weights, gradients, materialize_grads=True))
 
-    def _actual(self, turn: int) -> list[Tensor]:
+    def _backend_outputs(self, turn: int) -> list[Tensor]:
+        """Return the open pass's results for one turn, on the backend that is being timed."""
         with self._untimed():
-            frame = self._converted(self.model.fresh_frame(turn))
-            return self._answers(self._function, trainable_weights(self.model.module), frame)
+            frame = self._for_backend(self.model.fresh_frame(turn))
+            return self._results_of_pass(self._function, trainable_weights(self.model.module), frame)
 
     def outputs(self) -> list[Tensor]:
-        return self._actual(0)
+        return self._backend_outputs(0)
 
     def eager_outputs(self, alter: Alteration | None, turn: int = 0) -> list[Tensor]:
         self.model.rewind()
         module = altered_copy([self.model.module], self.model.module, alter) if alter else self.model.module
-        return self._answers(module, trainable_weights(module), altered_tensors(self.model.fresh_frame(turn), alter))
+        return self._results_of_pass(
+            module, trainable_weights(module), altered_tensors(self.model.fresh_frame(turn), alter)
+        )
 
     def changes(self, variant: int, fixed: Sequence[int]) -> list[Change]:
-        name, tensors = (
-            ("input", self.model.inputs[0]) if self.direction == "forward" else ("gradient", self.workload.frames[0][1])
-        )
-        return [
-            one
-            for n, tensor in enumerate(tensors)
-            for one in Change.perturbations(f"{name} {n}", tensor, self.seed, variant)
-        ]
+        is_forward = self.direction == "forward"
+        kind = "input" if is_forward else "gradient"
+        tensors = self.model.inputs[0] if is_forward else self.workload.frames[0][1]
+        changes = []
+        for number, tensor in enumerate(tensors):
+            changes += Change.perturbations(f"{kind} {number}", tensor, self.seed, variant)
+        return changes
 
     def error(self) -> Difference:
-        """For the first and the last call of a rotation."""
-        return worst([self._error_in(turn) for turn in sorted({0, self.turns - 1})])
+        """Return the worse error against float64 of the rotation's first and last call."""
+        return worst([self._error_of_turn(turn) for turn in sorted({0, self.rotation_calls - 1})])
 
-    def _error_in(self, turn: int) -> Difference:
-        eager, facts = self.eager_outputs(None, turn), self.facts
-        again, are_gradients = partial(self.eager_outputs, turn=turn), self.direction == "backward"
+    def _error_of_turn(self, turn: int) -> Difference:
+        """Return how far one turn's results lie from the model's in float64, and flag a model that has no float64."""
+        facts = self.facts
+        eager = self.eager_outputs(None, turn)
+        again = partial(self.eager_outputs, turn=turn)
+        are_gradients = self.direction == "backward"
         expected = Expected(eager, again, facts.agreement, [facts.rounding], are_gradients=are_gradients)
-        found, has_float64 = expected.error(self._actual(turn) if self.lowering else eager)
+        difference, has_float64 = expected.error(self._backend_outputs(turn) if self.lowering else eager)
         if not has_float64:
             self.note(Flag.NO_FLOAT64)
-        return found
+        return difference

@@ -1,4 +1,7 @@
-"""A range in a worker: lowered once, then timed by itself or in its place inside the running model."""
+"""A range in a worker: lowered once, then timed by itself or in its place inside the running model.
+
+A *range* is a run of consecutive nodes of a model's graph, which the commands `range` and `minimize` time.
+"""
 
 from __future__ import annotations
 
@@ -25,29 +28,32 @@ from benchmark.models.worker.cut import Cut
 from benchmark.models.worker.numbered import Values
 from benchmark.process.messages import CaseFacts, Opened
 
+# The inputs of the range that was prepared last, with its model and span.
 _last: list[tuple[tuple[Origin, Span], Values]] = []
 
 
-def _examples(case: RangeCase, cut: Cut) -> Values:
-    """Both sides get the same tensors, so that where those lie in memory cannot favour one."""
+def _shared_examples(case: RangeCase, cut: Cut) -> Values:
+    """Return the range's inputs. Both sides get the same tensors, so that their place in memory cannot favour one."""
     if not _last or _last[0][0] != (case.origin, case.span):
         _last[:] = [((case.origin, case.span), cut.examples())]
     return _last[0][1]
 
 
 class RangeSubject(Subject[RangeCase]):
-    """Its passes are `alone` and `inside`."""
+    """A range of a model's graph. In place of forward and backward, its passes are `alone` and `inside`."""
 
     def __init__(self, case: RangeCase, settings: Settings, seed: int, facts: CaseFacts | None = None) -> None:
         super().__init__(case, settings, seed)
         self.cut = cut = Cut(numbered_graph(case.origin), case.span)
-        self.examples = _examples(case, cut)
+        self.examples = _shared_examples(case, cut)
         self.facts.agreement = Agreement.SHAPE if cut.is_random else Agreement.VALUES
-        self._token = (torch.ones(1, device=settings.device),) if case.span == EMPTY else None
+        # An empty range has nothing to run. A trivial operator on this input stands for it, and shows the fixed cost.
+        self._trivial_input = (torch.ones(1, device=settings.device),) if case.span == EMPTY else None
 
     @cached_property
     def lowering(self) -> Lowering:  # type: ignore[override]
-        module = _next_to_nothing() if self._token else self.cut.module()
+        """The range on the settings' backend. It is compiled on first use, and serves both passes."""
+        module = _trivial_module() if self._trivial_input else self.cut.module()
         request = backends.LoweringRequest(
             module, [self._arguments()], self.device.name, mutates=bool(self.cut.mutated)
         )
@@ -55,59 +61,68 @@ class RangeSubject(Subject[RangeCase]):
             return Lowering(self.settings.backend, request)
 
     def _arguments(self) -> Frame:
-        return self._token or self.cut.arguments(self.examples)
+        """Return the inputs for one call of the range by itself."""
+        return self._trivial_input or self.cut.arguments(self.examples)
 
     def open(self, direction: str) -> Opened:
-        frames = [self._converted(self._arguments())]
+        frames = [self._for_backend(self._arguments())]
 
         def restore() -> None:
-            frames[0] = self._converted(self._arguments())
+            frames[0] = self._for_backend(self._arguments())
 
-        function, is_alone = self.lowering.lowered.function, direction == ALONE
-        loop = calling(function, len(frames[0])) if is_alone else self._inside
+        function = self.lowering.lowered.function
+        is_alone = direction == ALONE
+        loop = calling(function, len(frames[0])) if is_alone else self._time_inside_model
         renew = restore if is_alone and self.cut.mutated else None
         self.workload = Workload(function, loop, frames, self.device, torch.no_grad, renew)
         start = time.perf_counter()
-        opened = self._opened(self._run_once())
-        untimed_us = 0 if is_alone else (time.perf_counter() - start) * 1e6
-        return opened._replace(most_calls=None if is_alone else 1, untimed_us=untimed_us)
+        opened = self._describe_opened(self._time_first_call())
+        if is_alone:
+            return opened._replace(most_calls=None, untimed_us=0)
+        return opened._replace(most_calls=1, untimed_us=(time.perf_counter() - start) * 1e6)
 
-    def _inside(self, frames: Iterable[Frame], clock: Clock, wait: Callable[[], None] | None) -> float:
-        """The whole model runs for each call, eagerly, with the clock around the range."""
-        wait, total = wait or (lambda: None), 0.0
+    def _time_inside_model(self, frames: Iterable[Frame], clock: Clock, wait: Callable[[], None] | None) -> float:
+        """Run the whole model eagerly for each frame, with the clock around the range, and return the total time."""
+        wait = wait or (lambda: None)
+        total = 0.0
         for _ in frames:
             values = self.cut.reach()
-            arguments = self._converted(self._token or tuple(values[node] for node in self.cut.inputs))
+            arguments = self._for_backend(self._trivial_input or tuple(values[node] for node in self.cut.inputs))
             wait()
             start = clock()
             result = self.lowering.lowered.function(*arguments)
             wait()
             total += clock() - start
-            self.cut.finish(values, [] if self._token else [*map(torch.as_tensor, outputs.leaves(result))])
+            self.cut.finish(values, [] if self._trivial_input else [*map(torch.as_tensor, outputs.leaves(result))])
         return total
 
     @torch.no_grad()
     def outputs(self) -> list[Tensor]:
-        """Its results, and the inputs that it changes."""
+        """Run the range by itself, and return its results and the inputs that it changes."""
         arguments = self._arguments()
-        return self._with_changed(self.lowering.lowered.function(*self._converted(arguments)), arguments)
+        return self._with_mutated_inputs(self.lowering.lowered.function(*self._for_backend(arguments)), arguments)
 
     @torch.no_grad()
     def eager_outputs(self, alter: Alteration | None) -> list[Tensor]:
-        module, arguments = self.cut.module(), altered_tensors(self._arguments(), alter)
-        module = altered_copy([module], module, alter) if alter else module
-        return self._with_changed(module(*arguments), arguments)
+        module = self.cut.module()
+        arguments = altered_tensors(self._arguments(), alter)
+        if alter:
+            module = altered_copy([module], module, alter)
+        return self._with_mutated_inputs(module(*arguments), arguments)
 
-    def _with_changed(self, result: object, arguments: Frame) -> list[Tensor]:
+    def _with_mutated_inputs(self, result: object, arguments: Frame) -> list[Tensor]:
+        """Return the tensors of a result, followed by those of the arguments that the range overwrites."""
         return outputs.plain([result, [arguments[self.cut.inputs.index(node)] for node in self.cut.mutated]])
 
 
-def _next_to_nothing() -> fx.GraphModule:
+def _trivial_module() -> fx.GraphModule:
+    """Return a graph of one cheap operator, which stands for an empty range."""
     body = fx.Graph()
     body.output((body.call_function(torch.ops.aten.neg.default, (body.placeholder("input_0"),)),))
     return fx.GraphModule(nn.Module(), body)
 
 
 def save_range(origin: Origin, span: Span, path: str) -> None:
+    """Save a range of a model's graph to a file, so that it can be run without the model."""
     os.makedirs(os.path.dirname(path), exist_ok=True)
     Cut(numbered_graph(origin), span).save(path)

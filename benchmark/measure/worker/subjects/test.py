@@ -31,7 +31,10 @@ class Benchmarked(NamedTuple):
 
 
 class TestSubject(Subject[TestCase]):
-    """`pytest_session` runs the test up to its benchmark, and holds it there while the subject is timed."""
+    """A test that uses pytest-benchmark's fixture, or `benchmark_op`.
+
+    `pytest_session` runs the test up to its benchmark, and holds it there while the subject is timed.
+    """
 
     def __init__(self, case: TestCase, settings: Settings, seed: int, facts: CaseFacts | None = None) -> None:
         super().__init__(case, settings, seed, facts)
@@ -44,22 +47,23 @@ class TestSubject(Subject[TestCase]):
 
     def open(self, direction: str) -> Opened | None:
         if self.operator and self.operator.direction == direction:
-            self.workload, self.turns = self.operator.workload, self.operator.turns
+            self.workload, self.rotation_calls = self.operator.workload, self.operator.rotation_calls
         elif self.benchmarked and direction == "forward":
-            self.workload = self._workload_of(self.benchmarked)
+            self.workload = self._workload_for(self.benchmarked)
         else:
             return None
-        opened = self._opened(self.workload.time(1))
+        opened = self._describe_opened(self.workload.time(1))
         return opened._replace(untimed_us=self._setup_us if self._setup_us > opened.first_us else 0)
 
-    def _workload_of(self, benchmarked: Benchmarked) -> Workload:
+    def _workload_for(self, benchmarked: Benchmarked) -> Workload:
+        """Return the test's function as a workload, with its set-up and teardown outside the timing."""
         function, loop = define("f(*args, **kwargs)", ["args", "kwargs"], {"f": benchmarked.function})
         restore = self._set_up if benchmarked.setup or benchmarked.teardown else None
         mode = without_collection if benchmarked.disables_gc else contextlib.nullcontext
-        return self._workload(function, loop, [(benchmarked.args, benchmarked.kwargs)], mode=mode, restore=restore)
+        return self._make_workload(function, loop, [(benchmarked.args, benchmarked.kwargs)], mode=mode, restore=restore)
 
     def _set_up(self) -> None:
-        """Get ready for one more call, outside the timing."""
+        """Tear the last call down and set the next one up, outside the timing."""
         assert self.benchmarked is not None
         start = time.perf_counter_ns()
         self.tear_down()
@@ -69,6 +73,7 @@ class TestSubject(Subject[TestCase]):
         self._setup_us = (time.perf_counter_ns() - start) / 1000
 
     def tear_down(self) -> None:
+        """Run the test's teardown for the last call, if it has one and that has not run yet."""
         if self._needs_teardown and self.benchmarked and self.benchmarked.teardown:
             args, kwargs = self.workload.frames[0]
             self.benchmarked.teardown(*args, **kwargs)
@@ -84,11 +89,14 @@ class TestSubject(Subject[TestCase]):
         return self.operator.on_copies_then_new_values(variant) if self.operator else None
 
     def outputs(self) -> list[Tensor]:
-        """A test checks its own results."""
+        """Return nothing to compare, since a test checks its own results."""
         return []
 
     def flags(self) -> list[Flag]:
-        """They are asked for once the test has ended, so this is where its late failure shows."""
+        """Raise the failure of the test's part after its benchmark, if there is one. A test has no flags.
+
+        Flags are requested once the test has ended, so this is the first place where that failure can show.
+        """
         if self.late_failure:
             raise self.late_failure
         return []
