@@ -141,6 +141,17 @@ def test_throttled_rounds_are_dropped_and_taken_again(machine, gpu):
     assert (row["gpu_state"]["throttled_rounds"], row["gpu_state"]["reasons"]) == (2, ["temperature"])
 
 
+def test_verbose_shows_a_throttled_round_being_replaced(machine, gpu, capsys):
+    machine.scripts["a"] = lambda visit: setattr(gpu, "mhz", lambda: 700 if visit.process == 0 else 1980)
+    gpu.reasons = lambda: pynvml.nvmlClocksEventReasonHwThermalSlowdown
+    run("a()", verbose=True)
+    assert capsys.readouterr().err.splitlines() == [
+        "opperf: a() [cuda, float32], forward: In round 1, the GPU was throttled to 700 of 1980 MHz (temperature).",
+        "opperf: a() [cuda, float32]: The GPU was throttled in 1 round. Adding round 5.",
+        "opperf: a() [cuda, float32], forward: The GPU was throttled in 1 of 5 rounds. Those are dropped.",
+    ]
+
+
 def test_a_gpu_that_stays_throttled_is_flagged_and_the_usual_power_limit_is_not(gpu):
     gpu.mhz, gpu.reasons = lambda: 1700, lambda: pynvml.nvmlClocksEventReasonSwPowerCap
     assert run("a()")[0]["flags"] == []

@@ -41,7 +41,17 @@ from benchmark.results.rows.records import from_json
 
 _MOST_OF_IT = 0.75  # of the change between the ends; if a commit has less, a note says that others share in it
 # An interrupted search goes on even if these options have changed. The ends count by their commits, not their names.
-_NOT_OF_THE_SEARCH = ("output", "output_format", "force", "resume", "timeout", "compile_timeout", "good", "bad")
+_NOT_OF_THE_SEARCH = (
+    "output",
+    "output_format",
+    "force",
+    "verbose",
+    "resume",
+    "timeout",
+    "compile_timeout",
+    "good",
+    "bad",
+)
 
 
 class Bisect(CompileOptions, TestOptions):

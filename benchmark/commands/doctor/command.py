@@ -14,7 +14,7 @@ from benchmark.base.vocabulary import DoctorVerdict
 from benchmark.commands.doctor import answers, machine
 from benchmark.commands.doctor.format import DoctorResult, FindingRow
 from benchmark.commands.shared.command import now
-from benchmark.commands.shared.options import LoadOptions
+from benchmark.commands.shared.options import LoadOptions, VerboseOptions
 from benchmark.process.pool import Pool
 
 _ON_ANY_DEVICE = ("inductor", "native", "aoti")
@@ -22,7 +22,7 @@ _ON_A_CPU = ("numpy", "onnxruntime")
 _ENDING_SECONDS, _STARTING_SECONDS = 2, 5
 
 
-class Doctor(LoadOptions):
+class Doctor(VerboseOptions, LoadOptions):
     """Says whether this machine can be measured, and what to change. It runs known answers on each device.
 
     opperf doctor

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import sys
 from collections.abc import Iterable, Mapping
@@ -27,6 +28,7 @@ from benchmark.commands.shared.objects import Objects
 from benchmark.measure.counting import require_counter
 from benchmark.measure.plan import Plan
 from benchmark.measure.sampling import TimeLimits
+from benchmark.measure.verbose import shown_on_standard_error
 from benchmark.models.cases import ModelCase, model_cases
 from benchmark.process import module_state
 from benchmark.process.messages import UserObjects
@@ -124,7 +126,17 @@ class ModelOptions(SweepOptions):
         return [self.objects.marked(case, USER_RULES) for case in model_cases([self.model], self.swept, {})]
 
 
-class PlanOptions(Command):
+class VerboseOptions(Command):
+    """The option that every command which measures has, for showing the log of the logger `opperf`."""
+
+    verbose: bool = option(False, "Show on standard error why samples were repeated, dropped, added or withheld.")
+
+    def perform(self) -> Result:
+        with shown_on_standard_error() if self.verbose else contextlib.nullcontext():
+            return super().perform()
+
+
+class PlanOptions(VerboseOptions):
     heading = "sampling"
 
     timeout: float = option(TimeLimits.timeout, "for each case", "SECONDS", seconds)
