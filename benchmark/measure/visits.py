@@ -100,7 +100,8 @@ class Visits:
         self._catch_up(_PATIENCE_SECONDS, at_most_until)
         while self._clock() < at_least_until and (passes := [held for held in self._held if held.can_be_visited]):
             for visited in passes:
-                if self._clock() < at_least_until:
+                # The visit before may have ended the worker.
+                if visited.can_be_visited and self._clock() < at_least_until:
                     self._try_visit(visited, _PATIENCE_SECONDS)
         self._held = []
 

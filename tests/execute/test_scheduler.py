@@ -110,6 +110,11 @@ def test_a_case_whose_processes_disagree_is_noisy(machine):
 # Failures
 
 
+def test_a_crash_in_a_late_visit_costs_only_its_own_row(machine):
+    machine.scripts["bad"] = script(lambda visit: visit.request > 50, trouble="crash")
+    assert [row["status"] for row in run("bad", "after")] == ["crashed", "ok"]
+
+
 @pytest.mark.parametrize(("trouble", "status"), [("raise", "error"), ("hang", "timeout"), ("crash", "crashed")])
 def test_a_failure_in_a_later_round_costs_only_its_own_row(machine, trouble, status):
     machine.scripts["bad"] = script(lambda visit: visit.process == 2 and visit.request >= 0, trouble=trouble)
