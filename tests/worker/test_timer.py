@@ -122,6 +122,6 @@ def test_a_wait_that_costs_more_with_queued_work_is_taken_off(monkeypatch):
 
     monkeypatch.setattr(torch.mps, "synchronize", synchronize)
     device = Accelerator("mps")
-    device._launch_next_to_nothing = call
+    device._launch_tiny_kernel = call
     workload = Workload(call, calling(call, 0), [()], device, clock=lambda: now[0])
     assert [workload.time(calls) / calls for calls in (1, 10, 100)] == [10, 10, 10]
