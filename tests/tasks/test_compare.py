@@ -104,5 +104,5 @@ def test_without_samples_there_is_a_ratio_and_no_verdict(opperf):
     assert [(row["a_us"], row["ratio"], row["interval"], row["verdict"]) for row in result.rows] == [
         (10, 3, None, "unsure")
     ]
-    assert "no interval" in repr(result)
+    assert "no confidence interval" in repr(result)
     assert "different timers" in repr(benchmark.compare("a", save("c.json", {"linear": 10})))
