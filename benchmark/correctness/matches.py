@@ -1,4 +1,9 @@
-"""A reference and a candidate, and their cases in each trial."""
+"""A reference with one candidate, and how both are rewritten for the inputs of a trial.
+
+Sizes cannot change one at a time: in `mm(T([8, 40]), T([40, 24]))` the two 40s must stay equal. So a match names each
+size by a key, and gathers the keys into *groups* that change together. Here they are the 8, both 40s, and the 24.
+Which sizes are tied is a guess, and a trial that the reference refuses is left out.
+"""
 
 from __future__ import annotations
 
@@ -17,63 +22,77 @@ from benchmark.base.settings import Launch
 from benchmark.calls.cases import Case
 from benchmark.calls.tensor_spec import T, Values
 from benchmark.calls.tree import Call, rebuild, tensors_of, with_tensors
-from benchmark.correctness.messages import BuiltSide, ProblemCase, Variation
-from benchmark.correctness.messages import ProblemSizes as FittedSizes
+from benchmark.correctness.messages import BuiltSide, ProblemCase, ProblemSizes, Variation
 from benchmark.correctness.requests import FitProblem
 from benchmark.process.pool import Pool
 from benchmark.rules.domains import WHOLE
 
-Sizes = Mapping[Any, int]
+Sizes = Mapping[Any, int]  # by their keys
+Group = list[Any]  # the keys of sizes that change together
 
 _SMALL_ELEMENTS = 2**17  # of a call's inputs, in all trials but those of the given sizes
-# Of all that a problem's call holds and makes: on a CPU, on an accelerator, and in those other trials.
-_FITTING, _FITTING_DEVICE, _FITTING_SMALL = 2**23, 2**26, 2**18
-_INTERPRETED_ELEMENTS, _INTERPRETED_ROWS = 2**12, 4  # Triton's interpreter takes milliseconds for each program
-_FITTING_EXTENT, _MOST_FOR_AN_EXTENT = 2**20, 2**26  # where one of a problem's sizes is as its file has it
-_BEYOND_INT32 = 2**31 + 2**28
+_INTERPRETED_ELEMENTS = 2**12  # the same in Triton's interpreter, which takes milliseconds for each program
+_INTERPRETED_ROWS = 4  # since a kernel mostly runs one program for each row
+
+# These count the elements of all that one call of a problem holds and makes.
+_PROBLEM_ELEMENTS_ON_CPU = 2**23
+_PROBLEM_ELEMENTS_ON_DEVICE = 2**26
+_SMALL_PROBLEM_ELEMENTS = 2**18  # in all trials but those of the given sizes
+_FULL_SIZE_AIM = 2**20  # where one size is as the file has it, the others shrink towards this
+_FULL_SIZE_LIMIT = 2**26  # and if that still leaves more than this, the size is not tried
+
+_BEYOND_INT32 = 2**31 + 2**28  # elements: so many that an offset of 32 bits surely overflows
 _LEAST_LITERAL = 4  # a smaller number in a call is more often a dimension than a size
 
 
 @dataclass(frozen=True)
 class Trial:
-    label: str
+    """One set of inputs for both sides, as its differences from the given ones."""
+
+    label: str  # what messages call the values, such as "negative values"; empty for the given ones
     variation: Variation = field(default_factory=Variation)
     sizes: Sizes | None = None  # None: the given ones
     dtype: str | None = None
 
     @property
     def is_empty(self) -> bool:
+        """Whether one of its sizes is 0."""
         return 0 in (self.sizes or {}).values()
 
 
-GIVEN = Trial("")
+GIVEN = Trial("")  # the inputs as the user gave them
 
 
 class Match(ABC):
-    """Cases come as alternatives: a reference takes the first that it runs on, and a candidate its best."""
+    """A reference with one candidate, and the sizes that a trial may change."""
 
-    sizes: Sizes
-    small: Sizes
-    groups: list[list[Hashable]]  # sizes that may have to change together
-    shrunk = ""  # how the given sizes differ from those that were asked for
-    remark = ""
+    sizes: Sizes  # the given ones
+    small: Sizes  # those that most trials run on
+    groups: list[Group]
+    shrinkage = ""  # for the user: how the given sizes differ from those that were asked for
+    remark = ""  # for the user: anything else that is unusual about the candidate
     is_varied = True  # otherwise it is tried only on the given inputs
 
     def __init__(self, reference: Case, candidate: Case, backend: str = "eager") -> None:
-        self.reference, self.candidate, self.backend = reference, candidate, backend
+        self.reference = reference
+        self.candidate = candidate
+        self.backend = backend  # the candidate's
         self.is_one_call = reference is candidate  # it was given once, for two settings
 
     def start(self, pool: Pool, launch: Launch, device: str) -> None:  # noqa: B027
-        """Before the first trial."""
+        """Work out the sizes before the first trial, if that needs a worker."""
 
     def learn(self, built: BuiltSide) -> None:  # noqa: B027
-        """From the reference on the given inputs."""
+        """Note what building the reference on the given inputs has shown about them."""
 
     def shrink_for_interpreter(self) -> None:  # noqa: B027
-        """Make `small` smaller still."""
+        """Make the small sizes smaller still, for Triton's slow interpreter."""
 
-    def real_extents(self, may_grow: bool) -> dict[str, Sizes | None]:
-        """For each size that was shrunk to fit, sizes in which it is as it was; None if those would not fit."""
+    def at_full_size(self, may_grow: bool) -> dict[str, Sizes | None]:
+        """Return, for each size that was shrunk to fit, sizes in which it is as it was.
+
+        None stands for sizes that would not fit, and for all unless `may_grow`.
+        """
         return {}
 
     def beyond_int32(self) -> Sizes | None:
@@ -84,194 +103,259 @@ class Match(ABC):
         """Return sizes at which a table that is read by index has more than 2^31 elements, and its last row."""
         return None
 
-    def specs_of(self, trial: Trial) -> list[T]:
-        """Return the inputs of a call, without asking the reference."""
+    def input_specs(self, trial: Trial) -> list[T]:
+        """Return a call's inputs in a trial, without building the reference."""
         return []
 
     @abstractmethod
-    def references(self, trial: Trial) -> list[Case]: ...
+    def references(self, trial: Trial) -> list[Case]:
+        """Return the reference's cases for a trial. They are alternatives, of which the first that runs is used."""
 
     @abstractmethod
-    def candidates(self, trial: Trial, built: BuiltSide, keeps_dtypes: bool = False) -> list[Case]: ...
+    def candidates(self, trial: Trial, built: BuiltSide, keeps_dtypes: bool = False) -> list[Case]:
+        """Return the candidate's cases for a trial. They are alternatives, of which the best counts.
+
+        `built` is the reference. With `keeps_dtypes` the inputs do not take its dtypes.
+        """
 
     @abstractmethod
-    def words(self, reference: Case, candidate: Case) -> list[str]:
-        """What names these cases on the command line."""
+    def command_words(self, reference: Case, candidate: Case) -> list[str]:
+        """Return the words that name these cases on the command line."""
 
     @abstractmethod
-    def describe(self, sizes: Sizes) -> str: ...
+    def describe(self, sizes: Sizes) -> str:
+        """Return the sizes as messages show them."""
 
-    def apart(self, sizes: Sizes) -> list[Sizes]:
-        """In which one size leaves its group."""
+    def ungrouped(self, sizes: Sizes) -> list[Sizes]:
+        """Return variants of the sizes in which one size leaves its group."""
         return []
 
-    def may_square(self, keys: list[Hashable]) -> bool:
-        """Whether an input may grow with the square of these sizes."""
+    def may_square(self, group: Group) -> bool:
+        """Return whether an input may grow with the square of this group's size."""
         return True
 
     @property
-    @abstractmethod
-    def ends(self) -> tuple[list[Hashable], list[Hashable]]:
-        """The groups that are most likely a batch's size and a row's length."""
+    def batch_group(self) -> Group:
+        """The group that is most likely a batch's size. It is empty if there is none."""
+        return []
+
+    @property
+    def row_group(self) -> Group:
+        """The group that is most likely a row's length. It is empty if there is none."""
+        return []
 
 
 class CallMatch(Match):
-    """A size is known by its tensor's number and its axis."""
+    """Two calls on the same inputs. The key of a size is its tensor's number and its axis."""
 
     def __init__(self, reference: Case, candidate: Case, backend: str = "eager") -> None:
         super().__init__(reference, candidate, backend)
-        self._specs = specs = tensors_of(reference.calls[0])
+        specs = tensors_of(reference.calls[0])
         if [spec.shape for spec in specs] != [spec.shape for spec in tensors_of(candidate.calls[0])]:
             raise UsageError(
-                f"{one_line(candidate.text, 80)} has other inputs than the reference; name them once, with --let"
+                f"{one_line(candidate.text, 80)} has other inputs than the reference; name them once for both, as in"
+                " --let 'x=T([64, 256])'"
             )
-        self._spans: list[Values | None] = [None] * len(specs)
-        self._resolved = specs
+        self._specs = specs  # as they are written
+        self._resolved = specs  # with the dtypes and values that the reference has given them, after `learn`
+        self._value_ranges: list[Values | None] = [None] * len(specs)  # of those that stand for real tensors
         self.sizes = {(number, axis): size for number, spec in enumerate(specs) for axis, size in enumerate(spec.shape)}
-        by_value = _grouped({key: size for key, size in self.sizes.items() if size > 1})
-        ends = {key: (size, key[1] - len(specs[key[0]].shape)) for key, size in self.sizes.items() if size > 1}
-        self.groups = by_value + [group for group in _grouped(ends) if group not in by_value]
-        self._by_value = by_value
+        # All equal sizes form a group. So do those among them that broadcasting would align.
+        varied = {key: size for key, size in self.sizes.items() if size > 1}
+        self._equal_groups = _keys_by_value(varied)
+        aligned = _keys_by_value({key: (size, key[1] - len(specs[key[0]].shape)) for key, size in varied.items()})
+        self.groups = self._equal_groups + [group for group in aligned if group not in self._equal_groups]
         self.small = self._shrunk(self.sizes, _SMALL_ELEMENTS)
 
+    def learn(self, built: BuiltSide) -> None:
+        self._value_ranges = built.value_ranges
+        self._resolved = built.specs
+
+    # Sizes
+
+    def _shapes(self, sizes: Sizes) -> list[tuple[int, ...]]:
+        """Return the shape of each input at these sizes."""
+        return [
+            tuple(sizes[number, axis] for axis in range(len(spec.shape))) for number, spec in enumerate(self._specs)
+        ]
+
     def _shrunk(self, sizes: Sizes, elements: int) -> Sizes:
+        """Return the sizes, with the largest halved again and again until the inputs have at most so many elements."""
         small = dict(sizes)
-        while self._elements(small) > elements and self._by_value:
-            group = max(self._by_value, key=lambda keys: small[keys[0]])
-            if small[group[0]] < _LEAST_LITERAL:
+        while sum(map(math.prod, self._shapes(small))) > elements and self._equal_groups:
+            largest = max(self._equal_groups, key=lambda group: small[group[0]])
+            if small[largest[0]] < _LEAST_LITERAL:
                 break
-            small |= dict.fromkeys(group, small[group[0]] // 2)
+            small |= dict.fromkeys(largest, small[largest[0]] // 2)
         return small
 
+    def _grown(self, group: Group, elements: int) -> Sizes:
+        """Return the given sizes, with one group grown until one of its inputs has so many elements."""
+        sizes = self.sizes
+        while 0 < max(math.prod(self._shapes(sizes)[number]) for number, _ in group) < elements:
+            sizes = {**sizes, **dict.fromkeys(group, sizes[group[0]] + sizes[group[0]] // 4 + 1)}
+        return sizes
+
     def shrink_for_interpreter(self) -> None:
-        batch, row = self.ends
-        fewer = {key: min(self.sizes[key], _INTERPRETED_ROWS) for key in batch if batch != row}
-        self.small = self._shrunk({**self.sizes, **fewer}, _INTERPRETED_ELEMENTS)
+        sizes = dict(self.sizes)
+        if self.batch_group != self.row_group:
+            sizes |= {key: min(sizes[key], _INTERPRETED_ROWS) for key in self.batch_group}
+        self.small = self._shrunk(sizes, _INTERPRETED_ELEMENTS)
 
     def beyond_int32(self) -> Sizes | None:
-        """Without a batch of several, the first input's first axis grows."""
-        batch: list[Any] = self.ends[0] or [key for key, size in self.sizes.items() if key[1] == 0 and size == 1]
+        """Return sizes with a huge batch. If there is no batch of several, the first axes of size 1 grow."""
+        batch = self.batch_group or [key for key, size in self.sizes.items() if key[1] == 0 and size == 1]
         if not batch:
             return None
+        elements = _BEYOND_INT32
         # Where only indices have the batch, as in an embedding, it is the output that grows: by a row for each.
-        is_of_indices = all(dtype_of(self._resolved[key[0]].dtype or "f32").kind in ("int", "uint") for key in batch)
-        rows = [spec.shape[-1] for spec in self._specs if len(spec.shape) > 1 and is_of_indices]
-        return self._grown(batch, _BEYOND_INT32 // max([1, *rows]))
+        if all(_is_integer(self._resolved[number]) for number, _ in batch):
+            elements //= max([1, *(spec.shape[-1] for spec in self._specs if len(spec.shape) > 1)])
+        return self._grown(batch, elements)
 
     def table_beyond_int32(self) -> tuple[Sizes, int] | None:
-        """The table is the shortest floating matrix that has a row for every value of the integer inputs."""
-        kinds = [dtype_of(spec.dtype or "f32").kind for spec in self._resolved]
-        ranges = [
-            span or spec.values
-            for spec, span, kind in zip(self._resolved, self._spans, kinds, strict=True)
-            if kind in ("int", "uint")
-        ]
-        limits = [values[1] if isinstance(values, tuple) else 0 for values in ranges]
-        tables = [
-            (number, 0)
-            for number, spec in enumerate(self._specs)
-            if limits and kinds[number] == "float" and len(spec.shape) > 1 and spec.shape[0] >= max(*limits, 2)
-        ]
+        """Return sizes with a huge table, and its last row.
+
+        The table is the shortest floating matrix that has a row for every value of the integer inputs.
+        """
+        index_limits = []
+        for spec, value_range in zip(self._resolved, self._value_ranges, strict=True):
+            if _is_integer(spec):
+                values = value_range or spec.values
+                index_limits.append(values[1] if isinstance(values, tuple) else 0)
+        if not index_limits:
+            return None
+        # The key of each floating input's first axis.
+        first_axes = [key for key in self.sizes if key[1] == 0 and _dtype_kind(self._resolved[key[0]]) == "float"]
+        matrices = [key for key in first_axes if len(self._specs[key[0]].shape) > 1]
+        tables = [key for key in matrices if self.sizes[key] >= max(*index_limits, 2)]
         if not tables:
             return None
         table = min(tables, key=lambda key: self.sizes[key])
-        first_axes = [key for key, size in self.sizes.items() if key[1] == 0 and size == self.sizes[table]]
-        sizes = self._grown([key for key in first_axes if kinds[key[0]] == "float"], _BEYOND_INT32)
+        sizes = self._grown([key for key in first_axes if self.sizes[key] == self.sizes[table]], _BEYOND_INT32)
         return sizes, sizes[table] - 1
 
-    def _grown(self, keys: Sequence[Any], elements: int) -> Sizes:
-        """Return the sizes, with those of `keys` grown until one of their inputs has so many elements."""
-        sizes = self.sizes
-        while 0 < max(math.prod(self._shapes(sizes)[number]) for number, _ in keys) < elements:
-            sizes = {**sizes, **dict.fromkeys(keys, sizes[keys[0]] + sizes[keys[0]] // 4 + 1)}
-        return sizes
+    def ungrouped(self, sizes: Sizes) -> list[Sizes]:
+        """Return sizes in which a later input is broadcast, or one of several equal sizes is smaller.
 
-    def _shapes(self, sizes: Sizes) -> list[tuple[int, ...]]:
-        return [tuple(sizes[n, axis] for axis in range(len(spec.shape))) for n, spec in enumerate(self._specs)]
+        Queries, for example, may be fewer than keys.
+        """
+        outer_axes = [
+            (number, axis) for number, axis in sizes if number > 0 and axis in (0, len(self._specs[number].shape) - 1)
+        ]
+        broadcast = [{**sizes, key: 1} for key in outer_axes[:4] if sizes[key] > 1]
+        group_ends = dict.fromkeys(key for group in self.groups if len(group) > 2 for key in (group[0], group[-1]))
+        halved = [{**sizes, key: sizes[key] // 2 + 1} for key in group_ends if sizes[key] > 2]
+        return [*broadcast, *halved]
 
-    def _elements(self, sizes: Sizes) -> int:
-        return sum(map(math.prod, self._shapes(sizes)))
+    def may_square(self, group: Group) -> bool:
+        """Return whether the group holds two axes of one input."""
+        return len({number for number, _ in group}) < len(group)
 
-    def learn(self, built: BuiltSide) -> None:
-        self._spans, self._resolved = built.spans, built.specs
+    @property
+    def batch_group(self) -> Group:
+        """The smallest group with the first axis of the first input that is no scalar."""
+        return self._group_of_axis(0)
 
-    def _varied(self, trial: Trial) -> list[T]:
-        """Values that the user wrote out are the domain, and those of a generator have a structure. Both stay."""
-        found, is_first = [], True
-        has_floats = any(dtype_of(one.dtype or "f32").kind in ("float", "complex") for one in self._resolved)
-        for spec, known, span, shape in zip(
-            self._specs, self._resolved, self._spans, self._shapes(trial.sizes or self.sizes), strict=True
-        ):
-            if shape != spec.shape:
-                spec = spec._with(shape=shape, stride=None, values=span or spec.values)
-            is_floating = dtype_of(known.dtype or "f32").kind in ("float", "complex")
-            is_freed = trial.variation.ignores_ranges and isinstance(known.values, tuple)
-            is_free = span or is_freed or (spec.values is None and not isinstance(known.values, str))
-            if is_floating and is_free and (is_first or not trial.variation.first_only):
-                spec, is_first = trial.variation.drawn(spec), False
-            # Real integers beside floats are more often lengths or offsets than data.
-            is_data = is_freed or (span and not has_floats) or (spec.values is None and known.values == WHOLE)
-            if trial.variation.integers and is_data and dtype_of(known.dtype or "f32").kind in ("int", "uint"):
-                spec = spec._with(values=trial.variation.integers)
-            found.append(trial.variation.stored(spec))
-        return found
+    @property
+    def row_group(self) -> Group:
+        """The smallest group with the last axis of the first input that is no scalar."""
+        return self._group_of_axis(-1)
 
-    def specs_of(self, trial: Trial) -> list[T]:
-        return self._varied(trial)
-
-    def _with_literals(self, call: Call, sizes: Sizes | None) -> Call:
-        """As in `layer_norm(x, [768])` and `nn.Linear(768, 64)`."""
-        new = {
-            self.sizes[key]: size for key, size in (sizes or {}).items() if _LEAST_LITERAL <= self.sizes[key] != size
-        }
-        return rebuild(call, lambda node: new.get(node, node) if type(node) is int else node)
-
-    def references(self, trial: Trial) -> list[Case]:
-        call = with_tensors(self.reference.calls[0], self._varied(trial))
-        calls = dict.fromkeys([call, self._with_literals(call, trial.sizes)])
-        return [replace(self.reference, calls=(one,)) for one in calls]
-
-    def candidates(self, trial: Trial, built: BuiltSide, keeps_dtypes: bool = False) -> list[Case]:
-        """Its inputs get the values of the reference's, whatever domain its own operators have."""
-        call = self.candidate.calls[0]
-        specs = []
-        for own, given, wanted in zip(tensors_of(call), self._specs, built.specs, strict=True):
-            wanted = wanted._with(dtype=own.dtype) if keeps_dtypes else wanted
-            keeps = (own.layout, own.stride) != (given.layout, given.stride) and own.shape == wanted.shape
-            specs.append(wanted._with(layout=own.layout, stride=own.stride) if keeps else wanted)
-        call = with_tensors(call, specs)
-        calls = dict.fromkeys([self._with_literals(call, trial.sizes), call])
-        return [replace(self.candidate, calls=(one,)) for one in calls]
-
-    def words(self, reference: Case, candidate: Case) -> list[str]:
-        """Values that are a domain's stay unsaid, so that the command varies them again."""
-        written = tensors_of(reference.calls[0])
-        texts = [str(with_tensors(case.calls[0], written)) for case in (reference, candidate)]
-        return texts[:1] if self.is_one_call else texts
+    def _group_of_axis(self, axis: int) -> Group:
+        """Return the smallest group that holds an axis of the first input that is no scalar."""
+        for number, spec in enumerate(self._specs):
+            if spec.shape:
+                key = (number, axis % len(spec.shape))
+                return min((group for group in self.groups if key in group), key=len, default=[])
+        return []
 
     def describe(self, sizes: Sizes) -> str:
         return " and ".join(str(list(shape)) for shape in self._shapes(sizes))
 
-    def apart(self, sizes: Sizes) -> list[Sizes]:
-        """An input is broadcast, or one of several equal sizes is smaller, as queries may be fewer than keys."""
-        last = [(number, axis) for number, axis in sizes if number and axis in (0, len(self._specs[number].shape) - 1)]
-        equal = dict.fromkeys(key for keys in self.groups if len(keys) > 2 for key in (keys[0], keys[-1]))
-        found = [{**sizes, key: 1} for key in last[:4] if sizes[key] > 1]
-        return found + [{**sizes, key: sizes[key] // 2 + 1} for key in equal if sizes[key] > 2]
+    # Cases
 
-    def may_square(self, keys: list[Any]) -> bool:
-        return len({number for number, _ in keys}) < len(keys)
+    def input_specs(self, trial: Trial) -> list[T]:
+        """Return the inputs with the trial's shapes, values and layout. Only some are free to take other values."""
+        variation = trial.variation
+        shapes = self._shapes(trial.sizes or self.sizes)
+        specs = []
+        may_vary_floats = True
+        for number, spec in enumerate(self._specs):
+            if shapes[number] != spec.shape:
+                spec = spec._with(shape=shapes[number], stride=None, values=self._value_ranges[number] or spec.values)
+            if may_vary_floats and self._is_free_float(number, variation):
+                spec = variation.apply_values(spec)
+                may_vary_floats = not variation.first_only
+            if variation.integers and self._is_free_integer(number, variation):
+                spec = spec._with(values=variation.integers)
+            specs.append(variation.apply_layout(spec))
+        return specs
 
-    @property
-    def ends(self) -> tuple[list[Hashable], list[Hashable]]:
-        first = next((number for number, _ in self.sizes), 0)
-        keys = (first, 0), (first, len(self._specs[first].shape) - 1 if self._specs else 0)
-        batch, row = (min((one for one in self.groups if key in one), key=len, default=[]) for key in keys)
-        return batch, row
+    def _is_free_float(self, number: int, variation: Variation) -> bool:
+        """Return whether an input is floating, and may take other values.
+
+        Values that the user wrote out are the domain, and those of a generator have a structure. Both stay.
+        """
+        resolved = self._resolved[number]
+        if not _is_inexact(resolved):
+            return False
+        if self._value_ranges[number] or (variation.ignores_ranges and isinstance(resolved.values, tuple)):
+            return True
+        return self._specs[number].values is None and not isinstance(resolved.values, str)
+
+    def _is_free_integer(self, number: int, variation: Variation) -> bool:
+        """Return whether an input holds integers that are plain data, and so may take any value."""
+        resolved = self._resolved[number]
+        if not _is_integer(resolved):
+            return False
+        if variation.ignores_ranges and isinstance(resolved.values, tuple):
+            return True
+        # A real tensor of integers beside floats more often holds lengths or offsets than data.
+        if self._value_ranges[number] and not any(map(_is_inexact, self._resolved)):
+            return True
+        return self._specs[number].values is None and resolved.values == WHOLE
+
+    def _with_literals_resized(self, call: Call, sizes: Sizes | None) -> Call:
+        """Return the call with each number that equals a changed size changed too, as in `layer_norm(x, [768])`."""
+        new_sizes = {}
+        for key, size in (sizes or {}).items():
+            if self.sizes[key] >= _LEAST_LITERAL and self.sizes[key] != size:
+                new_sizes[self.sizes[key]] = size
+        return rebuild(call, lambda node: new_sizes.get(node, node) if type(node) is int else node)
+
+    def references(self, trial: Trial) -> list[Case]:
+        """Return the reference on the trial's inputs: with its numbers as they are, and then with those resized."""
+        call = with_tensors(self.reference.calls[0], self.input_specs(trial))
+        alternatives = dict.fromkeys([call, self._with_literals_resized(call, trial.sizes)])
+        return [replace(self.reference, calls=(alternative,)) for alternative in alternatives]
+
+    def candidates(self, trial: Trial, built: BuiltSide, keeps_dtypes: bool = False) -> list[Case]:
+        """Return the candidate on the reference's inputs, whatever domain its own operators have.
+
+        An input that is written with another layout than the reference's keeps that, at its given shape.
+        """
+        call = self.candidate.calls[0]
+        specs = []
+        for own, written, spec in zip(tensors_of(call), self._specs, built.specs, strict=True):
+            if keeps_dtypes:
+                spec = spec._with(dtype=own.dtype)
+            if (own.layout, own.stride) != (written.layout, written.stride) and own.shape == spec.shape:
+                spec = spec._with(layout=own.layout, stride=own.stride)
+            specs.append(spec)
+        call = with_tensors(call, specs)
+        alternatives = dict.fromkeys([self._with_literals_resized(call, trial.sizes), call])
+        return [replace(self.candidate, calls=(alternative,)) for alternative in alternatives]
+
+    def command_words(self, reference: Case, candidate: Case) -> list[str]:
+        """Return the calls as text. Values that are a domain's stay unsaid, so that the command varies them again."""
+        written = tensors_of(reference.calls[0])
+        texts = [str(with_tensors(case.calls[0], written)) for case in (reference, candidate)]
+        return texts[:1] if self.is_one_call else texts
 
 
 class ProblemMatch(Match):
-    """A size is a constant of the problem's file."""
+    """A problem in KernelBench's form, and a solution. The key of a size is the name of a constant in its file."""
 
     reference: ProblemCase
     candidate: ProblemCase
@@ -279,75 +363,98 @@ class ProblemMatch(Match):
     def __init__(self, problem: str, solution: str, constants: Mapping[str, Any], backend: str = "eager") -> None:
         reference = ProblemCase(name=problem, op=public_path(problem), fixed=tuple(constants.items()))
         super().__init__(reference, replace(reference, solution=solution), backend)
-        self._set = dict(constants)
+        self._users_constants = dict(constants)
         if not Path(problem).samefile(solution) and b"ModelNew" not in Path(solution).read_bytes():
             self.remark = "the file has no ModelNew, so its Model is the candidate"
 
     def start(self, pool: Pool, launch: Launch, device: str) -> None:
-        most = _FITTING if device == "cpu" else _FITTING_DEVICE
-        self._plan = partial(pool.query, launch)
-        self._own, self.sizes, self._of_inputs, _ = self._plan(FitProblem(self.reference, most, [*self._set]))
-        self.small = self._fitted(self.sizes, _FITTING_SMALL).fitted
-        singles: list[list[Hashable]] = [[name] for name in self._of_inputs if self.sizes[name] > 1]
-        equals = _grouped({name: size for name, size in self.sizes.items() if size >= _LEAST_LITERAL})
-        self.groups = singles + [group for group in equals if len(group) > 1 and any([one] in singles for one in group)]
-        changed = [name for name, size in self._own.items() if size != self.sizes[name]]
-        self.shrunk = ", ".join(f"{name} from {self._own[name]} to {self.sizes[name]}" for name in changed)
+        """Shrink the problem until it fits the device. Its sizes then count as the given ones."""
+        elements = _PROBLEM_ELEMENTS_ON_CPU if device == "cpu" else _PROBLEM_ELEMENTS_ON_DEVICE
+        self._query = partial(pool.query, launch)
+        fit = self._query(FitProblem(self.reference, elements, [*self._users_constants]))
+        self._original = fit.original
+        self._of_inputs = fit.of_inputs
+        self.sizes = fit.fitted
+        self.small = self._fit(self.sizes, _SMALL_PROBLEM_ELEMENTS).fitted
+        # Each size of an input is a group by itself, and another with the constants that equal it.
+        singles = [[name] for name in self._of_inputs if self.sizes[name] > 1]
+        equals = _keys_by_value({name: size for name, size in self.sizes.items() if size >= _LEAST_LITERAL})
+        tied = [group for group in equals if len(group) > 1 and any([name] in singles for name in group)]
+        self.groups = singles + tied
+        self.shrinkage = ", ".join(
+            f"{name} from {self._original[name]} to {self.sizes[name]}" for name in self._shrunk_constants()
+        )
 
-    def _fitted(self, sizes: Sizes, elements: int, pinned: Sequence[str] = ()) -> FittedSizes:
-        return self._plan(FitProblem(self._case(self.reference, Trial("", sizes=sizes)), elements, pinned))
+    def _shrunk_constants(self) -> list[str]:
+        """Return the names of the constants that had to change for the problem to fit."""
+        return [name for name, size in self._original.items() if size != self.sizes[name]]
+
+    def _fit(self, sizes: Sizes, elements: int, pinned: Sequence[str] = ()) -> ProblemSizes:
+        """Shrink these sizes, except the pinned ones, until a call takes about so many elements."""
+        return self._query(FitProblem(self._in_trial(self.reference, Trial("", sizes=sizes)), elements, pinned))
 
     def shrink_for_interpreter(self) -> None:
-        self.small = self._fitted(self.small, _INTERPRETED_ELEMENTS).fitted
+        self.small = self._fit(self.small, _INTERPRETED_ELEMENTS).fitted
 
-    def real_extents(self, may_grow: bool) -> dict[str, Sizes | None]:
-        """A size goes back by itself or, where it is tied to others, with its equals."""
-        found: dict[str, Sizes | None] = {name: None for name, size in self._own.items() if size != self.sizes[name]}
-        if not may_grow:
-            return found
-        for name in found:
-            for names in dict.fromkeys([(name,), tuple(one for one in self._own if self._own[one] == self._own[name])]):
-                fit = self._fitted({**self.small, **{one: self._own[one] for one in names}}, _FITTING_EXTENT, names)
-                if fit.cost <= _MOST_FOR_AN_EXTENT:
-                    found[name] = fit.fitted
-                    break
-        return found
+    def at_full_size(self, may_grow: bool) -> dict[str, Sizes | None]:
+        return {name: self._with_full_size(name) if may_grow else None for name in self._shrunk_constants()}
+
+    def _with_full_size(self, name: str) -> Sizes | None:
+        """Return small sizes in which one constant is as the file has it, or None if that does not fit.
+
+        The constant goes back by itself or, where it is tied to others, with its equals.
+        """
+        equals = tuple(other for other, size in self._original.items() if size == self._original[name])
+        for restored in dict.fromkeys([(name,), equals]):
+            sizes = {**self.small, **{other: self._original[other] for other in restored}}
+            fit = self._fit(sizes, _FULL_SIZE_AIM, restored)
+            if fit.cost <= _FULL_SIZE_LIMIT:
+                return fit.fitted
+        return None
 
     def beyond_int32(self) -> Sizes | None:
-        """The factor comes from the cost, which counts a few tensors like the input."""
-        batch, cost = self.ends[0], self._fitted(self.small, _FITTING_SMALL).cost
+        """Return sizes with a huge batch. Its factor comes from the cost, which counts a few tensors like the input."""
+        cost = self._fit(self.small, _SMALL_PROBLEM_ELEMENTS).cost
         factor = math.ceil(16 * _BEYOND_INT32 / max(cost, 1))
-        return {**self.small, **{name: self.small[name] * factor for name in batch}} if batch else None
+        if not self.batch_group:
+            return None
+        return {**self.small, **{name: self.small[name] * factor for name in self.batch_group}}
 
-    def _case(self, case: ProblemCase, trial: Trial) -> ProblemCase:
-        changed = {name: size for name, size in (trial.sizes or self.sizes).items() if size != self._own[name]}
-        return replace(case, fixed=tuple((self._set | changed).items()), variation=trial.variation)
+    def _in_trial(self, case: ProblemCase, trial: Trial) -> ProblemCase:
+        """Return the problem or the solution with a trial's constants and variation."""
+        changed = {name: size for name, size in (trial.sizes or self.sizes).items() if size != self._original[name]}
+        return replace(case, fixed=tuple((self._users_constants | changed).items()), variation=trial.variation)
 
     def references(self, trial: Trial) -> list[Case]:
-        return [self._case(self.reference, trial)]
+        return [self._in_trial(self.reference, trial)]
 
     def candidates(self, trial: Trial, built: BuiltSide, keeps_dtypes: bool = False) -> list[Case]:
-        return [self._case(self.candidate, trial)]
+        return [self._in_trial(self.candidate, trial)]
 
-    def words(self, reference: Case, candidate: Case) -> list[str]:
-        return [*map(runnable_path, (self.reference.name, str(self.candidate.solution))), *reference.flags]
+    def command_words(self, reference: Case, candidate: Case) -> list[str]:
+        return [runnable_path(self.reference.name), runnable_path(str(self.candidate.solution)), *reference.flags]
 
     def describe(self, sizes: Sizes) -> str:
         return ", ".join(f"{name}={sizes[name]}" for name in self._of_inputs)
 
     @property
-    def ends(self) -> tuple[list[Hashable], list[Hashable]]:
-        singles = [keys for keys in self.groups if len(keys) == 1] or [[]]
-        return singles[0], singles[-1]
+    def batch_group(self) -> Group:
+        """The first constant of the file that sets an input's size."""
+        return next((group for group in self.groups if len(group) == 1), [])
+
+    @property
+    def row_group(self) -> Group:
+        """The last constant of the file that sets an input's size."""
+        return next((group for group in reversed(self.groups) if len(group) == 1), [])
 
 
 class ModelMatch(Match):
-    """A model has no size that is known to be free."""
+    """Two whole models. They run only on their own inputs, since no size of those is known to be free."""
 
     is_varied = False
-    sizes = small = dict[Any, int]()
-    groups: list[list[Hashable]] = []
-    ends: tuple[list[Hashable], list[Hashable]] = ([], [])
+    sizes: Sizes = {}
+    small: Sizes = {}
+    groups: list[Group] = []
 
     def references(self, trial: Trial) -> list[Case]:
         return [self.reference]
@@ -355,13 +462,28 @@ class ModelMatch(Match):
     def candidates(self, trial: Trial, built: BuiltSide, keeps_dtypes: bool = False) -> list[Case]:
         return [self.candidate]
 
-    def words(self, reference: Case, candidate: Case) -> list[str]:
-        return [reference.word, *([] if self.is_one_call else [candidate.word]), *reference.flags]
+    def command_words(self, reference: Case, candidate: Case) -> list[str]:
+        if self.is_one_call:
+            return [reference.word, *reference.flags]
+        return [reference.word, candidate.word, *reference.flags]
 
     def describe(self, sizes: Sizes) -> str:
         return ""
 
 
-def _grouped(values: Mapping[Any, Any]) -> list[list[Any]]:
-    """The keys that have equal values."""
-    return [[key for key in values if values[key] == value] for value in dict.fromkeys(values.values())]
+def _dtype_kind(spec: T) -> str:
+    """Return the kind of an input's dtype, such as "float". One that names no dtype is floating."""
+    return dtype_of(spec.dtype or "f32").kind
+
+
+def _is_inexact(spec: T) -> bool:
+    return _dtype_kind(spec) in ("float", "complex")
+
+
+def _is_integer(spec: T) -> bool:
+    return _dtype_kind(spec) in ("int", "uint")
+
+
+def _keys_by_value(mapping: Mapping[Any, Hashable]) -> list[Group]:
+    """Return the keys, in groups that have equal values."""
+    return [[key for key in mapping if mapping[key] == value] for value in dict.fromkeys(mapping.values())]

@@ -1,4 +1,4 @@
-"""What `verify` sets a reference and a candidate, and what their workers tell of it."""
+"""What passes between the harness and the workers of a reference and a candidate."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from benchmark.base import publishing
 from benchmark.calls.tensor_spec import T, Values
 from benchmark.models.cases import ModelCase
 
+# The three ways in which torch says that a device, or a dtype on it, has no kernel for an operator.
 _NO_KERNEL = re.compile(
     r"Could not run '([\w:.]+)' with arg|operator '([\w:.]+)' is not currently (?:implemented|supp)"
     r"|\"(\w+)\" not implemented for '"
@@ -19,59 +20,68 @@ _NO_KERNEL = re.compile(
 
 @dataclass(frozen=True)
 class Variation:
-    """How inputs depart from the given ones."""
+    """How a trial's inputs depart from the given ones, in their values and their layout."""
 
     values: Values | None = None  # of each floating input that is free to take any
     scale: float | None = None
     density: float | None = None
     integers: Values | None = None  # of each input of integers that is free to take any
     ignores_ranges: bool = False  # an input is free even if a range of values is written for it
-    first_only: bool = False  # a NaN in a weight would hide what becomes of one in the data
+    first_only: bool = False  # only the first input changes: a NaN in a weight would hide what becomes of one in data
     layout: str | None = None  # of each input that has enough dimensions for it
     offset: int | None = None
 
-    def drawn(self, spec: T) -> T:
+    def apply_values(self, spec: T) -> T:
+        """Return the input with this variation's values, if it has any."""
         if not self.values:
             return spec
         return spec._with(values=self.values, scale=self.scale or spec.scale, density=self.density or spec.density)
 
-    def stored(self, spec: T) -> T:
-        rank = len(spec.shape)
-        fits = rank in (4, 5) if self.layout == "channels_last" else rank >= 1 + (self.layout == "transposed")
+    def apply_layout(self, spec: T) -> T:
+        """Return the input with this variation's layout and offset, if it is dense and has the dimensions for them."""
         is_dense = spec.layout is None or not spec.layout.startswith(("sparse", "mkldnn"))
-        if not (fits and is_dense and (self.layout or self.offset)):
-            return spec
-        return spec._with(layout=self.layout, offset=self.offset, stride=None)
+        if (self.layout or self.offset) and is_dense and self._suits_rank(len(spec.shape)):
+            return spec._with(layout=self.layout, offset=self.offset, stride=None)
+        return spec
+
+    def _suits_rank(self, rank: int) -> bool:
+        """Return whether a tensor with so many dimensions can have the layout."""
+        if self.layout == "channels_last":
+            return rank in (4, 5)
+        return rank >= (2 if self.layout == "transposed" else 1)
 
 
 @dataclass(frozen=True)
 class ProblemCase(ModelCase):
     """A problem in KernelBench's form, whose file is `name`, or a solution of it. `fixed` holds changed constants."""
 
-    solution: str | None = None
+    solution: str | None = None  # the solution's file; None for the problem's own `Model`
     variation: Variation = Variation()
 
     @property
     def short_name(self) -> str:
+        """The file's path, as results show it."""
         return publishing.public_path(self.solution or self.name)
 
     @property
     def word(self) -> str:
+        """The file's path, as a command gives it."""
         return publishing.runnable_path(self.solution or self.name)
 
     @property
     def flags(self) -> list[str]:
+        """The words of a command that set the changed constants."""
         return [word for name, value in self.fixed for word in ("--set", f"{name}={value!r}")]
 
 
 class Edit(Enum):
-    """Of the values in the inputs' memory, between two calls."""
+    """A change of values in place between two calls, which a candidate that keeps its answers would miss."""
 
     ALL = auto()
     ONE_INPUT = auto()
     ONE_ELEMENT = auto()
     SWAP = auto()  # of two elements, which keeps every sum and extreme
-    WEIGHTS = auto()  # in place, as an optimizer's step
+    WEIGHTS = auto()  # as an optimizer's step changes them
 
 
 class Training(Enum):
@@ -84,54 +94,54 @@ class Training(Enum):
 
 
 class Gradients(Enum):
-    """What is asked of them. At a kink more than one is right, and beside a NaN anything goes."""
+    """What is required of a candidate's gradients."""
 
-    RIGHT = auto()
-    FINITE = auto()
-    ANY = auto()
+    RIGHT = auto()  # they are the reference's, up to rounding
+    FINITE = auto()  # at a kink, more than one is right
+    ANY = auto()  # beside a NaN, anything goes
 
 
 @dataclass(frozen=True)
 class Scenario:
-    """How both sides are called."""
+    """How both sides are called on a trial's inputs."""
 
     backward: bool = False  # gradients are on, and backward follows
     training: Training = Training.ONCE
     gradients: Gradients = Gradients.RIGHT
-    only_gradient: int | None = None  # the place of the one input that requires a gradient
+    only_gradient: int | None = None  # the index of the one input that requires a gradient
     gradient_layout: str | None = None  # of the gradients that backward is given
-    shared: frozenset[str] | None = None  # inputs that mean the same to both sides; None: all
-    edit: tuple[Edit, int] | None = None  # with a place; the inputs are those of the last trial
-    sentinel: tuple[int, int] | None = None  # the place of an input of integers, and a value for a third of it
-    other_weights: bool = False
+    shared: frozenset[str] | None = None  # inputs that mean the same to both sides, and so may change; None: all
+    edit: tuple[Edit, int] | None = None  # of the last trial's inputs; the number picks the input and the element
+    sentinel: tuple[int, int] | None = None  # the index of an input of integers, and a value for a third of it
+    other_weights: bool = False  # both sides change their initial weights in the same way
     copies_weights: bool = False  # the candidate takes the reference's, since one seed does not give both the same
-    is_eval: bool = False
-    only_forms: bool = False  # the sides draw unlike random numbers
+    is_eval: bool = False  # modules are in eval mode
+    only_forms: bool = False  # values are not compared, since the sides draw different random numbers
     poisons: bool = False  # new memory is filled with NaN
     repeats: int = 0  # further calls of the candidate, at most
 
 
 class ProblemSizes(NamedTuple):
-    """Of a problem's file."""
+    """The integer constants of a problem's file, before and after it is shrunk to fit."""
 
-    own: dict[str, int]  # its constants
+    original: dict[str, int]
     fitted: dict[str, int]
-    of_inputs: list[str]  # those that an input's shape depends on
+    of_inputs: list[str]  # the names of those that an input's shape depends on
     cost: float  # in elements, once it is fitted; infinite if the sizes do not go together
 
 
 class BuiltSide(NamedTuple):
-    """A side that has been built."""
+    """What a worker reports of a side that it has built."""
 
-    specs: list[T]  # of a call's `T`s, with dtypes and values
-    spans: list[Values | None]  # for each of them that stands for a real tensor, where its values lie
-    inputs: list[str]  # that the call is given
-    consumed: list[str]  # that something else was made from
+    specs: list[T]  # of a call's `T`s, with their dtypes and values resolved
+    value_ranges: list[Values | None]  # for each of them that stands for a real tensor, where its values lie
+    inputs: list[str]  # the names of those that the call is given
+    consumed: list[str]  # the names of those that something else was made from
     has_modules: bool
     has_weights: bool
     has_layers: bool  # a module holds others
-    integers: int  # how many inputs hold signed ones
-    has_structure: bool  # an input of a problem is more than drawn: a triangle, say
+    integer_inputs: int  # how many inputs hold signed integers
+    has_structure: bool  # an input of a problem is computed from random numbers, as a triangular matrix is
 
 
 class ReferenceInfo(NamedTuple):
@@ -139,12 +149,14 @@ class ReferenceInfo(NamedTuple):
 
     weights: bytes | None  # packed, by name: the shape and a sample of each, or all of it if it is to be copied
     written: tuple[str, ...]  # inputs and buffers that the reference writes to
-    gradients: tuple[str, ...]  # inputs and weights that it gives one for
+    gradients: tuple[str, ...]  # the names of the gradients that it gives
     is_random: bool
     output_elements: int
 
 
 class OutputForm(NamedTuple):
+    """All about an output but its values."""
+
     type: str
     dtype: str
     shape: list[int]
@@ -152,35 +164,38 @@ class OutputForm(NamedTuple):
 
 
 class Answer(NamedTuple):
+    """What a candidate has given and done in one trial."""
+
     forms: list[OutputForm]
-    tensors: bytes  # packed, by name: outputs and what was written to, or gradients
-    written: tuple[str, ...]
+    tensors: bytes  # packed, by name: its outputs, what it has written to, and its gradients
+    written: tuple[str, ...]  # the names of all that it has written to
     aliases: tuple[str, ...]  # as "the output shares memory with input 0"
-    unmatched: tuple[str, ...]  # weights of the reference that it has no like of
+    unmatched: tuple[str, ...]  # weights of the reference for which it has no counterpart
     is_interpreted: bool  # it has run a kernel in Triton's interpreter
     makes_pointers: bool  # such a kernel has made pointers from integers, whose bounds are unknown
 
 
 class Judgement(NamedTuple):
-    """Each text says what is wrong."""
+    """What the reference's worker finds in an answer. Each text says what is wrong, and is None if nothing is."""
 
-    form: str | None = None
+    form: str | None = None  # the outputs' number, types, dtypes, shapes or devices
     values: str | None = None
     mutation: str | None = None
     aliasing: str | None = None
     max_error: float | None = None
-    missing_part: str | None = None  # a gradient that nobody asked for, or a weight
-    has_float64: bool = True
+    missing_part: str | None = None  # a gradient or a weight that the candidate lacks, and need not have
+    has_float64: bool = True  # otherwise the reference has not run in float64, and its own answer stood in
 
     @property
     def wrong(self) -> str | None:
+        """How the outputs are wrong, in form or in values."""
         return self.form or self.values
 
 
 class KernelGaps(NamedTuple):
     """The operators of a call that a device has no kernels of its own for."""
 
-    missing: tuple[str, ...] = ()
+    missing: tuple[str, ...] = ()  # they raise an error
     fallbacks: tuple[str, ...] = ()  # they run on the CPU
 
 
@@ -191,19 +206,22 @@ def missing_kernel_in(message: str) -> str | None:
 
 
 class Strength(NamedTuple):
-    """Whether wrong answers would have failed the last trial."""
+    """Whether two deliberately wrong answers would have failed the last trial."""
 
-    sees_error: bool  # the reference's own, 1% too large
-    sees_inputs: bool  # that of other inputs
+    sees_error: bool  # the reference's own answer, 1% too large
+    sees_inputs: bool  # the reference's answer for other inputs
 
 
 class SideEffect(Enum):
-    """What a side is watched for."""
+    """Something that a side may do beside giving its answer."""
 
-    REUSE = auto()
-    UNFINISHED = auto()
-    PATCHES = auto()
-    SETTINGS = auto()  # of the process, which a call has left changed
+    REUSE = auto()  # a later call overwrites an output
+    UNFINISHED = auto()  # an output still changes after the call has returned
+    PATCHES = auto()  # it has replaced a clock or a function of torch
+    SETTINGS = auto()  # a call has left a setting of the process changed
+
+
+# Locating the wrong module. `worker/sides/taps.py` says what a tap is.
 
 
 def call_name(module: str, number: int) -> str:
@@ -212,6 +230,7 @@ def call_name(module: str, number: int) -> str:
 
 
 def module_of(call: str) -> str:
+    """Return the module's name, given the name of one of its calls."""
     return call.rpartition("#")[0]
 
 
@@ -219,29 +238,31 @@ class LayerProbe(NamedTuple):
     """How a model is taken apart. Each module is called on the reference's own inputs."""
 
     backend: str = "eager"  # lowers each child of `scope` by itself
-    scope: str = ""
+    scope: str = ""  # a module's name; the outermost has none
     with_weights: bool = False  # their gradients are compared too
     watched: str | None = None  # the call of a module whose operators are listed
 
 
 class OperatorSite(NamedTuple):
+    """An operator that a module has called, and the source line that called it."""
+
     name: str
     line: str | None
     is_custom: bool  # it runs inside an autograd Function
 
 
-class Probed(NamedTuple):
-    """A candidate's answer to a probe."""
+class ProbeAnswer(NamedTuple):
+    """A candidate's answer to a `LayerProbe`."""
 
     tensors: bytes  # packed, by their taps
     owners: dict[str, str]  # for each tap, the call of the module whose own code has made it
-    kinds: dict[str, str]  # of each call, the module's class
+    kinds: dict[str, str]  # for each call, the module's class
     accumulated: dict[str, float]  # each tap's relative error when the model runs by itself
-    operators: list[OperatorSite]
+    operators: list[OperatorSite]  # of the watched call
 
 
 class LayerError(NamedTuple):
-    """One call of a module. Errors are relative norms: of its outputs, or in backward of its inputs' gradients."""
+    """The relative errors of one call of a module: of its outputs, or in backward of its inputs' gradients."""
 
     module: str
     kind: str  # its class
@@ -250,8 +271,10 @@ class LayerError(NamedTuple):
     is_wrong: bool
 
 
-class Located(NamedTuple):
+class ProbeJudgement(NamedTuple):
+    """What the reference's worker finds in a `ProbeAnswer`."""
+
     call: str | None  # of the first module that is wrong by itself
     layers: list[LayerError]
-    is_backward: bool = False
-    operator: OperatorSite | None = None
+    is_backward: bool = False  # it is a gradient that is wrong
+    operator: OperatorSite | None = None  # the first in the watched call that departs from the reference's

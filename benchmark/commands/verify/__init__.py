@@ -1,1 +1,1 @@
-"""`verify`: whether a candidate is right, and then whether it is faster."""
+"""`verify`: whether a candidate gives the reference's answers, and then whether it is faster."""

@@ -1,4 +1,8 @@
-"""The check `coverage`: whether enough was tried for a pass to mean something, and what was left out."""
+"""The check `coverage`: whether enough was tried for a pass to mean something, and what was left out.
+
+A candidate may refuse other inputs than the given ones with an error, and no other check fails for that. Without this
+one, a candidate that refuses nearly everything would pass.
+"""
 
 from __future__ import annotations
 
@@ -9,27 +13,45 @@ from benchmark.base.units import plural
 from benchmark.base.vocabulary import CheckName, CheckVerdict
 from benchmark.commands.verify.trial_runner import CheckResult
 
-OF_OTHER_INPUTS = (CheckName.VALUES, CheckName.SPECIAL, CheckName.SHAPES, CheckName.LAYOUTS, CheckName.DTYPES)
+VARYING_INPUTS = (CheckName.VALUES, CheckName.SPECIAL, CheckName.SHAPES, CheckName.LAYOUTS, CheckName.DTYPES)
 _WITHOUT_TRIALS = (CheckName.OUTPUTS, CheckName.STRENGTH, CheckName.COVERAGE, CheckName.SPEED)
+_MOST_REFUSED_SHARE = 0.5
 
 
-def coverage(
-    found: Mapping[CheckName, CheckResult], wanted: Collection[CheckName], untried: Sequence[str]
+def check_coverage(
+    results: Mapping[CheckName, CheckResult], wanted: Collection[CheckName], untried: Sequence[str]
 ) -> CheckResult:
-    """Each check counts alike, so that a kernel for contiguous inputs of some widths can still pass."""
-    asked = [name for name in found if name in wanted and name not in _WITHOUT_TRIALS]
-    varied = {name: found[name] for name in OF_OTHER_INPUTS if found[name].trials + found[name].refused}
-    refused, answered = (sum(getattr(one, count) for one in varied.values()) for count in ("refused", "trials"))
-    if varied and statistics.mean(one.refused / (one.trials + one.refused) for one in varied.values()) > 0.5:
-        names = ", ".join(name for name, one in varied.items() if one.refused > one.trials)
-        count = f"{refused} of {plural(refused + answered, 'trial')}"
+    """Fail if the candidate refuses most trials or none was made, and otherwise list what was not tried.
+
+    `untried` is what no single check has reported as left out.
+    """
+    varied = {name: results[name] for name in VARYING_INPUTS if results[name].trials + results[name].refused}
+    refused = sum(result.refused for result in varied.values())
+    if _refuses_most(varied.values()):
+        total = refused + sum(result.trials for result in varied.values())
+        names = [name for name, result in varied.items() if result.refused > result.trials]
         return CheckResult(
-            CheckVerdict.FAIL, f"it refuses {count}, and most of {names}; --skip what it is not meant for"
+            CheckVerdict.FAIL,
+            f"it raises an error in {refused} of {plural(total, 'trial')}, and in most of those of {', '.join(names)};"
+            f" if it is not meant for such inputs, add --skip {','.join(names)}",
         )
-    if asked and all(found[name].outcome is CheckVerdict.SKIPPED for name in asked):
-        return CheckResult(CheckVerdict.FAIL, f"nothing was tried; {asked[0]}: {found[asked[0]].reason}")
-    parts = [*untried, *(part for one in found.values() for part in one.untried)]
-    parts += [f"{plural(refused, 'input')} that it refuses"] if refused else []
-    if left_out := [name for name in found if name not in wanted and name not in _WITHOUT_TRIALS]:
-        parts.append(f"the checks {', '.join(left_out)}" if len(left_out) <= len(asked) else "all other checks")
-    return CheckResult(CheckVerdict.PASS, f"not tried: {'; '.join(dict.fromkeys(parts))}" if parts else None)
+    with_trials = [name for name in results if name not in _WITHOUT_TRIALS]
+    made = [name for name in with_trials if name in wanted]
+    if made and all(results[name].verdict is CheckVerdict.SKIPPED for name in made):
+        reason = f"nothing was tried; the check {made[0]} was skipped: {results[made[0]].reason}"
+        return CheckResult(CheckVerdict.FAIL, reason)
+    gaps = [*untried, *(gap for result in results.values() for gap in result.untried)]
+    if refused:
+        gaps.append(f"{plural(refused, 'input')} that it refuses")
+    if left_out := [name for name in with_trials if name not in wanted]:
+        gaps.append(f"the checks {', '.join(left_out)}" if len(left_out) <= len(made) else "all other checks")
+    return CheckResult(CheckVerdict.PASS, f"not tried: {'; '.join(dict.fromkeys(gaps))}" if gaps else None)
+
+
+def _refuses_most(results: Collection[CheckResult]) -> bool:
+    """Return whether more than half of the trials were refused, with each check counting alike.
+
+    So a kernel that takes only contiguous inputs of some widths can still pass, however many shapes were tried.
+    """
+    shares = [result.refused / (result.trials + result.refused) for result in results]
+    return bool(shares) and statistics.mean(shares) > _MOST_REFUSED_SHARE

@@ -10,67 +10,92 @@ from benchmark.base.vocabulary import CheckVerdict, Flag, Status
 from benchmark.commands.verify.trial_runner import CheckResult, TrialRunner, skipped
 from benchmark.correctness import variations
 from benchmark.correctness.harness import TrialResult
-from benchmark.correctness.matches import GIVEN, ProblemMatch, Trial
+from benchmark.correctness.matches import GIVEN, ProblemMatch, Sizes, Trial
 from benchmark.correctness.messages import Training, Variation
 
-# A candidate may decline these with an error.
+# A candidate may decline these with an error. The words are for the list of what was not tried.
 _OPTIONAL = {Training.TWICE: "a second backward", Training.SECOND_DERIVATIVE: "second derivatives"}
-_MOST_COMPILED_SHAPES = 2
+_MOST_COMPILED_SHAPES = 2  # are tried on a backend beyond the given and the small one, since each is compiled again
+
+_Run = tuple[Trial, dict[str, Any]]  # a trial, and the fields of its scenario
 
 
-def gradients(series: TrialRunner, other_weights: bool, in_eval_mode: bool, varies: bool) -> CheckResult:
-    """`varies`: other inputs than the given ones are tried, since those without gradients were right."""
-    first = series.harness.run_trial(GIVEN, backward=True)
+def check_gradients(runner: TrialRunner, other_weights: bool, in_eval_mode: bool, varies: bool) -> CheckResult:
+    """Run the given inputs through backward and then, if `varies`, many others.
+
+    The flags say which earlier checks have left something worth repeating: other weights, eval mode, other inputs.
+    """
+    first = runner.harness.run_trial(GIVEN, backward=True)
     if not first.reference_info.gradients:
-        return skipped("the reference has none")
-    if first.failure and first.failure.status == Status.ERROR and _must_have_backward(series, first.failure.reason):
-        return series.failure(replace(first, must_answer=True))
+        return skipped("the reference has no gradients")
+    if first.failure and first.failure.status == Status.ERROR and _must_have_backward(runner, first.failure.reason):
+        return runner.report_failure(replace(first, must_answer=True))
     if not first.is_right or first.judgement.missing_part:
-        finding = series.sum_up([first])
-        is_skipped = finding.outcome is CheckVerdict.SKIPPED
-        return replace(finding, flag=Flag.NO_BACKWARD, untried=["backward"], refused=0) if is_skipped else finding
+        summary = runner.summarise([first])
+        if summary.verdict is CheckVerdict.SKIPPED:
+            return replace(summary, flag=Flag.NO_BACKWARD, untried=["backward"], refused=0)
+        return summary
     untried: list[str] = []
 
-    def tries() -> Iterator[TrialResult]:
+    def results() -> Iterator[TrialResult]:
         yield first
-        for trial, changes in (
-            _trials(series, other_weights, in_eval_mode, len(first.reference_info.gradients)) if varies else ()
-        ):
-            for tried in series.each([trial], backward=True, **changes):
-                if tried.reference_info.gradients and tried.is_refused and tried.scenario.training in _OPTIONAL:
-                    untried.append(f"{_OPTIONAL[tried.scenario.training]}, which it does not offer")
-                elif tried.reference_info.gradients:
-                    yield tried
+        if not varies:
+            return
+        gradient_count = len(first.reference_info.gradients)
+        runs = [
+            *_ways_of_training(runner.harness.small_sizes, other_weights, in_eval_mode, gradient_count),
+            *_other_inputs(runner, other_weights),
+        ]
+        for trial, changes in runs:
+            for result in runner.run_each([trial], backward=True, **changes):
+                if not result.reference_info.gradients:
+                    continue
+                if result.is_refused and result.scenario.training in _OPTIONAL:
+                    untried.append(f"{_OPTIONAL[result.scenario.training]}, which it does not offer")
+                else:
+                    yield result
 
-    return replace(series.sum_up(tries()), untried=untried)
+    return replace(runner.summarise(results()), untried=untried)
 
 
-def _must_have_backward(series: TrialRunner, error: str) -> bool:
+def _must_have_backward(runner: TrialRunner, error: str) -> bool:
     """Return whether an error in backward is a fault. A function may say that it has none; a solution needs none."""
-    return not isinstance(series.harness.match, ProblemMatch) and not error.startswith("NotImplementedError")
+    return not isinstance(runner.harness.match, ProblemMatch) and not error.startswith("NotImplementedError")
 
 
-def _trials(
-    series: TrialRunner, other_weights: bool, in_eval_mode: bool, gradients: int
-) -> Iterator[tuple[Trial, dict[str, Any]]]:
-    harness, passed = series.harness, [one for one in series.passed if not one.scenario.backward]
-    small, weights = harness.small_sizes, {"other_weights": other_weights}
-    plain = Trial("", sizes=small)
+def _ways_of_training(
+    small: Sizes | None, other_weights: bool, in_eval_mode: bool, gradient_count: int
+) -> Iterator[_Run]:
+    """Yield the runs that keep the inputs' values, and use backward in other ways."""
     for training in (Training.INTERLEAVED, *_OPTIONAL):
-        yield plain, {"training": training, **weights}
+        yield Trial("", sizes=small), {"training": training, "other_weights": other_weights}
     for layout in ("transposed", "expanded"):
         yield Trial(f"{layout} gradients", sizes=small), {"gradient_layout": layout}
-    for place in (0, -1) if gradients > 1 else ():
-        yield Trial("one input that requires a gradient", sizes=small), {"only_gradient": place}
+    if gradient_count > 1:
+        for index in (0, -1):
+            yield Trial("one input that requires a gradient", sizes=small), {"only_gradient": index}
     if in_eval_mode:
-        yield Trial("modules in eval mode", sizes=small), {"is_eval": True, **weights}
-    usual = [Trial(f"values around {scale:g}", Variation("normal", scale), small) for scale in (10, 1e-3)]
-    trials = [(one, None) for one in (Trial("normal values", variations.NORMAL, small), *usual)]
-    again = [(one.trial, one.scenario.sentinel) for one in passed if not one.scenario.other_weights]
-    if harness.match.backend != "eager":  # each further shape is compiled again
-        shapes = [one.sizes for one, _ in again if one.sizes not in (small, None)][:_MOST_COMPILED_SHAPES]
-        again = [pair for pair in again if pair[0].sizes in (small, None, *shapes)]
-    for trial, sentinel in {
-        repr((one.variation, one.sizes, one.dtype, s)): (one, s) for one, s in trials + again
-    }.values():
-        yield trial, {"gradients": variations.gradients_on(trial), "sentinel": sentinel, **weights}
+        yield Trial("modules in eval mode", sizes=small), {"is_eval": True, "other_weights": other_weights}
+
+
+def _other_inputs(runner: TrialRunner, other_weights: bool) -> Iterator[_Run]:
+    """Yield a run for normal values at three scales, and for each trial that has passed without gradients, once."""
+    small = runner.harness.small_sizes
+    trials: list[tuple[Trial, tuple[int, int] | None]] = [  # each with its sentinel
+        (Trial("normal values", variations.NORMAL, small), None),
+        (Trial("values around 10", Variation("normal", 10), small), None),
+        (Trial("values around 0.001", Variation("normal", 1e-3), small), None),
+    ]
+    passed = [result for result in runner.passed if not (result.scenario.backward or result.scenario.other_weights)]
+    if runner.harness.match.backend != "eager":
+        further = [result.trial.sizes for result in passed if result.trial.sizes not in (small, None)]
+        compiled = [small, None, *further[:_MOST_COMPILED_SHAPES]]
+        passed = [result for result in passed if result.trial.sizes in compiled]
+    trials += [(result.trial, result.scenario.sentinel) for result in passed]
+    # Sizes are a dictionary, which cannot be a key itself.
+    distinct = {
+        repr((trial.variation, trial.sizes, trial.dtype, sentinel)): (trial, sentinel) for trial, sentinel in trials
+    }
+    for trial, sentinel in distinct.values():
+        gradients = variations.required_gradients(trial)
+        yield trial, {"gradients": gradients, "sentinel": sentinel, "other_weights": other_weights}

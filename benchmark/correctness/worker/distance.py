@@ -12,32 +12,39 @@ from benchmark.process.messages import Difference
 
 
 def is_inexact(tensor: Tensor) -> bool:
+    """Return whether the tensor's dtype rounds, that is, whether it is floating or complex."""
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def is_equal(got: Tensor, wanted: Tensor) -> bool:
-    """A quick test, which may say no for equal ones: with NaN, or in complex32, which torch cannot compare."""
-    return got.dtype == wanted.dtype != torch.complex32 and torch.equal(got, wanted)
+def is_equal(actual: Tensor, expected: Tensor) -> bool:
+    """Return quickly whether two tensors surely have the same dtype and values.
+
+    It may say no for equal ones: with NaN, or in complex32, which torch cannot compare.
+    """
+    return actual.dtype == expected.dtype != torch.complex32 and torch.equal(actual, expected)
 
 
-def distance(got: Tensor, wanted: Tensor) -> Tensor:
+def distance(actual: Tensor, expected: Tensor) -> Tensor:
     """Return each element's distance, in double precision. NaN is infinitely far from all but NaN."""
-    wide = torch.complex128 if got.is_complex() or wanted.is_complex() else torch.float64
-    got, wanted = got.to(wide), wanted.to(wide)
-    same = (got == wanted) | (got.isnan() & wanted.isnan())
-    return (got - wanted).abs().nan_to_num(math.inf, math.inf).masked_fill(same, 0)
+    wide = torch.complex128 if actual.is_complex() or expected.is_complex() else torch.float64
+    actual, expected = actual.to(wide), expected.to(wide)
+    is_same = (actual == expected) | (actual.isnan() & expected.isnan())
+    return (actual - expected).abs().nan_to_num(math.inf, math.inf).masked_fill(is_same, 0)
 
 
 def output_name(number: int, count: int) -> str:
+    """Return what messages call one of `count` outputs."""
     return "the output" if count == 1 else f"output {number}"
 
 
-def how_far(error: float) -> str:
+def describe_error(error: float) -> str:
+    """Return the words that follow "differs" for an error of this size."""
     return f"by up to {error:.3g}" if math.isfinite(error) else "in being NaN or infinite"
 
 
-def worst(found: Sequence[Difference]) -> Difference:
-    """The largest error, unless it is infinite, and the first problem."""
-    largest = max((one.max_error for one in found if one.max_error is not None), default=math.inf)
-    problem = next((one.problem for one in found if one.problem), None)
-    return Difference(largest if math.isfinite(largest) else None, problem)
+def worst(differences: Sequence[Difference]) -> Difference:
+    """Merge several differences into the largest error, unless that is infinite, and the first problem."""
+    errors = [difference.max_error for difference in differences if difference.max_error is not None]
+    max_error = max(errors, default=math.inf)
+    problem = next((difference.problem for difference in differences if difference.problem), None)
+    return Difference(max_error if math.isfinite(max_error) else None, problem)

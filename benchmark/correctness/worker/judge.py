@@ -1,14 +1,32 @@
 """The one judge of whether an answer is right: for `verify`, `ab`, backends, models and advice.
 
-Its cheap level knows only the reference's answer, and allows for rounding at that size. What fails there is judged
-again by the thorough level, which runs the reference in float64 and on nudged inputs. That can only allow more.
+An answer is right if rounding can explain how it differs from the reference's. In each element,
+
+    |candidate - exact| <= margin * noise
+
+where `tolerance.py` defines the noise and the margins. Finding the noise takes further runs of the reference, so the
+judge gathers its evidence in three steps, and stops as soon as the answer passes:
+
+1. The *cheap* level runs nothing. It takes the reference's own answer as exact, and one rounding step as the noise.
+2. The *thorough* level runs the reference in float64. That becomes the exact answer, and the reference's own error
+   against it joins the noise.
+3. It then runs the reference on inputs that are moved by a few rounding steps, and how far the answer moves joins the
+   noise too. This is repeated, up to six times, for as long as it excuses more elements.
+
+Example: the reference adds 1000, 0.001 and -1000 in float32, in that order, and gets 0.000977. A candidate that adds
+the large terms first gets 0.001. At step 1 the noise is 2.3e-10 and the candidate is 100,000 times that far off, so it
+is in doubt. Step 2 shows that the exact sum is 0.001 and that the reference itself errs by 2.3e-5, so the candidate
+passes. One that gets 0.1 is still 4,000 times the noise off. Step 3 raises the noise to 2.3e-4, the rounding of the
+large terms. That leaves 430 times the noise, where float32 allows 128, so it fails.
+
+Tensors are judged in chunks, so that their copies in float64 stay small.
 """
 
 from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -20,213 +38,285 @@ from benchmark.correctness.worker.distance import is_equal, is_inexact
 from benchmark.correctness.worker.perturbations import (
     Alteration,
     Perturbation,
+    breaking_ties,
     coarsest,
-    parting_ties,
     rounded_to,
     widened,
 )
-from benchmark.correctness.worker.tolerance import ExactMatch, Measured, Tolerance, usual_size
+from benchmark.correctness.worker.tolerance import Deviation, IntegerTolerance, Tolerance, typical_size
 from benchmark.process.messages import Difference
 
-Named = Mapping[str, Tensor]
-Rerun = Callable[[Alteration], Named]  # the reference on altered inputs and weights; it may raise
-_Piece = tuple[str, int]  # a tensor's name, and its first element
+NamedTensors = Mapping[str, Tensor]
+Rerun = Callable[[Alteration], NamedTensors]  # runs the reference on altered inputs and weights; it may raise
 
-_PIECE = 2**18  # elements that are widened at once
-_PIECES_AT_ONCE = 2**8  # whose yardsticks are held together, in 1 GB
-_MOST_PERTURBATIONS = 6  # pairs, each one way and back
-_FEW = 16  # elements, which may stay in doubt by chance; more will not
-_MOST_FRUITLESS, _MANY = 2, 1000  # one fruitless nudge is enough for so many elements
-_OF_OTHERS = 1 / 16  # a gradient that cancels to nothing keeps the noise of its terms, which the others show
-# A gradient that is zero in theory, as a bias's before a norm, is all rounding, of terms that may dwarf the others.
-_VANISHED, _OF_TERMS = 1e-9, 64
-_OTHER_DRAWS = 0.01  # of an output's size: float64 is further off than that if it draws other random numbers
+_CHUNK_ELEMENTS = 2**18  # are widened to float64 at once
+_CHUNKS_AT_ONCE = 2**8  # their tolerances are held together, in 1 GB
+
+_MOST_PERTURBATIONS = 6  # each is a pair of runs, with the inputs moved in opposite directions
+# A perturbation is fruitless if it leaves more than this share of the wrong elements wrong.
+_FRUITLESS_SHARE = 0.9
+_FEW_ELEMENTS = 16  # may stay wrong by chance, so no perturbation counts as fruitless for them
+_MANY_ELEMENTS = 1000  # for more than these, a fruitless perturbation counts twice
+_MOST_FRUITLESS = 2
+
+# A gradient that cancels to nothing keeps the noise of its terms, whose size the other gradients show. So its size is
+# taken to be at least this share of the largest one's.
+_LEAST_GRADIENT_SHARE = 1 / 16
+# Below this share a gradient is zero in theory, as a bias's is before a norm, and all that it holds is rounding.
+_VANISHED_SHARE = 1e-9
+_VANISHED_TERMS_FACTOR = 64  # the terms of such a gradient may dwarf the other gradients by so much
+
+_OTHER_DRAWS_SHARE = 0.01  # of an output's size: float64 is further off than that if it draws other random numbers
 
 
 @dataclass(frozen=True)
 class JudgeOptions:
-    """What a judge is told of the call."""
+    """What a judge is told about the call whose answers it compares."""
 
     rounding: torch.dtype | None = None  # a dtype that a side computes in, whichever its results have
-    mixes_dtypes: bool = False  # then indices are not compared
-    step_share: float = 0.0  # of the elements, which another dtype may put on the other side of a step
-    by_magnitudes: bool = False  # signs are arbitrary
-    gradients: Collection[str] = ()  # the names of those
-    is_random: bool = False
+    mixes_dtypes: bool = False  # the sides compute in different dtypes, so integer outputs are not compared
+    excused_share: float = 0.0  # of the elements may be wrong, since another dtype can put them across a discontinuity
+    by_magnitudes: bool = False  # signs are arbitrary, as those of singular vectors are
+    gradients: Collection[str] = ()  # the names of the tensors that are gradients
+    is_random: bool = False  # the reference draws random numbers
     orders_ties: bool = False  # an index must be the reference's, even among equal values
-    parts_ties: bool = False  # any index among equal values will do, also among integers
-    nan_counts: bool = True  # otherwise the reference has made it out of nothing, and any answer will do
+    breaks_ties: bool = False  # any index among equal values will do, also among integers
+    nan_counts: bool = True  # a NaN must stay one; otherwise the reference has made it, and any answer will do
     may_overflow: bool = False  # the inputs are so large that NaN will do for an infinity
-    input_size: float = 0.0  # by which an answer of zeros is measured
+    input_size: float = 0.0  # the inputs' typical size, by which an answer of zeros is measured
 
 
 class Errors(NamedTuple):
-    largest: float | None
-    problems: dict[str, str]  # by the name of each wrong tensor
+    """What a judge has found in an answer."""
+
+    max_error: float | None  # None: no tensor could be compared
+    problems: dict[str, str]  # for the name of each wrong tensor, a sentence on how it is wrong
 
     @property
     def difference(self) -> Difference:
-        is_finite = self.largest is not None and math.isfinite(self.largest)
-        return Difference(self.largest if is_finite else None, next(iter(self.problems.values()), None))
+        """The largest error, unless it is infinite, and the first problem."""
+        is_finite = self.max_error is not None and math.isfinite(self.max_error)
+        return Difference(self.max_error if is_finite else None, next(iter(self.problems.values()), None))
+
+
+class _Chunk(NamedTuple):
+    """Consecutive elements of a flattened tensor."""
+
+    name: str
+    start: int
 
 
 class Judge:
-    """Holds a reference's answer, `own`. Answers are judged where they have its names and shapes."""
+    """Compares answers with a reference's. Only tensors that have the reference's names and shapes are looked at.
 
-    def __init__(self, own: Named, terms: JudgeOptions, rerun: Rerun | None = None) -> None:
-        self.own, self._terms, self._rerun = {name: one.contiguous() for name, one in own.items()}, terms, rerun
-        self._tolerances: dict[_Piece, Tolerance | ExactMatch] = {}
-        self._perturbations = 0
-        self._sizes: dict[tuple[str, bool], float] = {}
+    `native` is the reference's answer in its own dtype. Without `rerun`, nothing but a rounding step is allowed for.
+    """
 
-    def cheaply(self, answers: Named) -> Errors:
-        return self._summed(self._cheap_measures(self._flat(answers)))
+    def __init__(self, native: NamedTensors, options: JudgeOptions, rerun: Rerun | None = None) -> None:
+        self._native = {name: tensor.contiguous() for name, tensor in native.items()}
+        self._options = options
+        self._rerun = rerun
+        self._tolerances: dict[_Chunk, Tolerance | IntegerTolerance] = {}  # of the last batch, kept for the next answer
+        self._perturbations = 0  # that those tolerances allow for
+        self._typical_sizes: dict[tuple[str, bool], float] = {}
 
-    def errors(self, answers: Named) -> Errors:
-        """Judge thoroughly only what fails the cheap level. The largest error is against the reference's own answer."""
-        flat = self._flat(answers)
-        found = self._cheap_measures(flat)
-        largest = self._summed(found).largest
-        if self._rerun and (doubts := [piece for piece, one in found.items() if one.wrong]):
-            found |= self._thorough_measures(flat, doubts)
-        return Errors(largest, self._summed(found).problems)
+    def compare_cheaply(self, answers: NamedTensors) -> Errors:
+        """Judge at the cheap level alone. The largest error is against the reference's own answer."""
+        return self._summarise(self._measure_cheaply(self._comparable(answers)))
 
-    def thoroughly(self, answers: Named) -> Errors:
-        """The largest error is against float64."""
-        flat = self._flat(answers)
-        return self._summed(self._thorough_measures(flat, [*self._pieces(flat)]))
+    def compare(self, answers: NamedTensors) -> Errors:
+        """Judge cheaply, and then thoroughly what has failed. The largest error is against the reference's answer."""
+        flat = self._comparable(answers)
+        deviations = self._measure_cheaply(flat)
+        max_error = self._summarise(deviations).max_error
+        doubtful = [chunk for chunk, deviation in deviations.items() if deviation.wrong_elements]
+        if self._rerun and doubtful:
+            deviations |= self._measure_thoroughly(flat, doubtful)
+        return Errors(max_error, self._summarise(deviations).problems)
+
+    def compare_thoroughly(self, answers: NamedTensors) -> Errors:
+        """Judge everything at the thorough level. The largest error is against float64."""
+        flat = self._comparable(answers)
+        return self._summarise(self._measure_thoroughly(flat, _chunks(flat)))
 
     @cached_property
-    def exact(self) -> Named | None:
-        """The reference's answer in float64, if it runs in that."""
-        usual = torch.get_default_dtype()
+    def exact(self) -> NamedTensors | None:
+        """The reference's answer in float64. None if it does not run in that, or draws other random numbers there."""
+        default_dtype = torch.get_default_dtype()
         torch.set_default_dtype(torch.float64)
         try:
-            found = self._rerun_with(widened)
+            exact = self._rerun_with(widened)
         finally:
-            torch.set_default_dtype(usual)
-        if found and self._terms.is_random:
-            pairs = [(one.double(), found[name]) for name, one in self.own.items() if not one.is_complex()]
-            if any(usual_size(ours - theirs) > _OTHER_DRAWS * usual_size(theirs) for ours, theirs in pairs):
-                return None
-        return found
+            torch.set_default_dtype(default_dtype)
+        if exact and self._options.is_random and self._has_drawn_otherwise(exact):
+            return None
+        return exact
 
-    # Pieces
+    def _has_drawn_otherwise(self, exact: NamedTensors) -> bool:
+        """Return whether the answer in float64 is too far off to come from the same random numbers."""
+        return any(
+            typical_size(native.double() - exact[name]) > _OTHER_DRAWS_SHARE * typical_size(exact[name])
+            for name, native in self._native.items()
+            if not native.is_complex()
+        )
 
-    def _flat(self, answers: Named) -> dict[str, Tensor]:
-        return {
-            name: answers[name].reshape(-1)
-            for name, own in self.own.items()
-            if name in answers and answers[name].shape == own.shape
-            if not self._terms.mixes_dtypes or (is_inexact(own) and is_inexact(answers[name]))
-        }
+    # Chunks
 
-    def _pieces(self, flat: Named) -> Iterator[_Piece]:
-        return ((name, start) for name, one in flat.items() for start in range(0, max(len(one), 1), _PIECE))
+    def _comparable(self, answers: NamedTensors) -> dict[str, Tensor]:
+        """Return the answer's tensors that can be compared with the reference's, flattened."""
+        flat = {}
+        for name, native in self._native.items():
+            if name not in answers or answers[name].shape != native.shape:
+                continue
+            if not self._options.mixes_dtypes or (is_inexact(native) and is_inexact(answers[name])):
+                flat[name] = answers[name].reshape(-1)
+        return flat
 
-    def _part(self, tensors: Named, piece: _Piece) -> Tensor:
-        part = tensors[piece[0]].reshape(-1)[piece[1] : piece[1] + _PIECE]
-        return part.abs() if self._terms.by_magnitudes and is_inexact(part) else part
+    def _values(self, tensors: NamedTensors, chunk: _Chunk) -> Tensor:
+        """Return a chunk's values, or their magnitudes if signs are arbitrary."""
+        values = tensors[chunk.name].reshape(-1)[chunk.start : chunk.start + _CHUNK_ELEMENTS]
+        return values.abs() if self._options.by_magnitudes and is_inexact(values) else values
 
-    def _summed(self, found: Mapping[_Piece, Measured]) -> Errors:
-        by_name: dict[str, list[Measured]] = {}
-        for (name, _), measured in found.items():
-            by_name.setdefault(name, []).extend([measured] if measured.wrong else [])
+    def _summarise(self, deviations: Mapping[_Chunk, Deviation]) -> Errors:
+        """Merge the chunks' deviations into the largest error and a sentence for each wrong tensor."""
+        by_name: dict[str, list[Deviation]] = {}
+        for chunk, deviation in deviations.items():
+            by_name.setdefault(chunk.name, []).append(deviation)
         problems = {}
-        for name, measures in by_name.items():
-            wrong, count = sum(one.wrong for one in measures), self.own[name].numel()
-            if wrong > self._terms.step_share * count:
-                problems[name] = f"{name} {max(measures).words}, in {min(wrong, count):,} of {count:,} elements"
-        return Errors(max((one.largest for one in found.values()), default=None), problems)
+        for name, tensor_deviations in by_name.items():
+            failing = [deviation for deviation in tensor_deviations if deviation.wrong_elements]
+            wrong = sum(deviation.wrong_elements for deviation in failing)
+            count = self._native[name].numel()
+            if wrong > self._options.excused_share * count:
+                wrong = min(wrong, count)  # the two parts of a complex number have counted separately
+                problems[name] = f"{name} {max(failing).description}, in {wrong:,} of {count:,} elements"
+        return Errors(max((deviation.max_error for deviation in deviations.values()), default=None), problems)
 
-    # Yardsticks
+    # Tolerances
 
-    def _usual_size(self, name: str, tensors: Named) -> float:
-        if (key := (name, tensors is self.own)) not in self._sizes:
-            self._sizes[key] = usual_size(tensors[name]) if is_inexact(tensors[name]) else 0.0
-        return self._sizes[key]
+    def _typical_size(self, name: str, tensors: NamedTensors) -> float:
+        """Return the typical size of a tensor in the native or the exact answer. It is worked out once."""
+        key = (name, tensors is self._native)
+        if key not in self._typical_sizes:
+            self._typical_sizes[key] = typical_size(tensors[name]) if is_inexact(tensors[name]) else 0.0
+        return self._typical_sizes[key]
 
-    def _size(self, name: str, exact: Named) -> float:
-        size, related = self._usual_size(name, exact), self._terms.gradients if name in self._terms.gradients else ()
-        others = max((self._usual_size(one, exact) for one in related if one in exact), default=0)
+    def _rounding_size(self, name: str, exact: NamedTensors) -> float:
+        """Return the size at which a tensor is taken to round: its typical one, or more if it may have cancelled."""
+        size = self._typical_size(name, exact)
+        gradients = self._options.gradients
+        largest_gradient = 0.0
+        if name in gradients:
+            sizes = [self._typical_size(gradient, exact) for gradient in gradients if gradient in exact]
+            largest_gradient = max(sizes, default=0.0)
         if not size:  # zeros have no size of their own for a candidate's rounding to be measured by
-            return max(others * _OF_OTHERS, self._terms.input_size)
-        return max(size, others * (_OF_TERMS if size < _VANISHED * others else _OF_OTHERS))
+            return max(largest_gradient * _LEAST_GRADIENT_SHARE, self._options.input_size)
+        if size < _VANISHED_SHARE * largest_gradient:
+            return largest_gradient * _VANISHED_TERMS_FACTOR
+        return max(size, largest_gradient * _LEAST_GRADIENT_SHARE)
 
-    def _tolerance(self, piece: _Piece, exact: Named) -> Tolerance | ExactMatch:
-        own, terms = self._part(self.own, piece), self._terms
-        precise = own if exact is self.own else self._part(exact, piece)
-        if not is_inexact(own):
-            return ExactMatch(own, precise, terms.orders_ties)
-        dtype, size = coarsest([own.dtype, terms.rounding]), self._size(piece[0], exact)
-        if piece[0] in terms.gradients:  # backward starts from about 1, and float64 itself rounds at that size
+    def _new_tolerance(self, chunk: _Chunk, exact: NamedTensors) -> Tolerance | IntegerTolerance:
+        """Return a chunk's tolerance before any perturbation. At the cheap level, `exact` is the native answer."""
+        options = self._options
+        native_values = self._values(self._native, chunk)
+        exact_values = native_values if exact is self._native else self._values(exact, chunk)
+        if not is_inexact(native_values):
+            return IntegerTolerance(native_values, exact_values, options.orders_ties)
+        dtype = coarsest([native_values.dtype, options.rounding])
+        size = self._rounding_size(chunk.name, exact)
+        if chunk.name in options.gradients:  # backward starts from about 1, and float64 itself rounds at that size
             size = max(size, torch.finfo(torch.float64).eps / torch.finfo(dtype).eps)
-        return Tolerance(own, precise, dtype, size, terms.nan_counts, terms.may_overflow)
+        return Tolerance(native_values, exact_values, dtype, size, options.nan_counts, options.may_overflow)
 
-    def _cheap_measures(self, flat: Named) -> dict[_Piece, Measured]:
-        return {
-            piece: Measured(0.0, 0)
-            if is_equal(part := self._part(flat, piece), self._part(self.own, piece))
-            else self._tolerance(piece, self.own).measure(part)
-            for piece in self._pieces(flat)
-        }
+    # The two levels
 
-    def _thorough_measures(self, flat: Named, pieces: Sequence[_Piece]) -> dict[_Piece, Measured]:
-        """Once a batch of pieces is wrong, the rest is not looked at."""
-        found: dict[_Piece, Measured] = {}
-        for start in range(0, len(pieces), _PIECES_AT_ONCE):
-            found |= self._measure_batch(flat, pieces[start : start + _PIECES_AT_ONCE])
-            if self._summed(found).problems:
+    def _measure_cheaply(self, flat: NamedTensors) -> dict[_Chunk, Deviation]:
+        """Measure every chunk against the reference's own answer, allowing for one rounding step."""
+        deviations = {}
+        for chunk in _chunks(flat):
+            values = self._values(flat, chunk)
+            if is_equal(values, self._values(self._native, chunk)):
+                deviations[chunk] = Deviation(0.0, 0)
+            else:
+                deviations[chunk] = self._new_tolerance(chunk, self._native).measure(values)
+        return deviations
+
+    def _measure_thoroughly(self, flat: NamedTensors, chunks: Sequence[_Chunk]) -> dict[_Chunk, Deviation]:
+        """Measure the chunks against float64, in batches. Once a batch is wrong, the rest is not looked at."""
+        deviations: dict[_Chunk, Deviation] = {}
+        for start in range(0, len(chunks), _CHUNKS_AT_ONCE):
+            deviations |= self._measure_batch(flat, chunks[start : start + _CHUNKS_AT_ONCE])
+            if self._summarise(deviations).problems:
                 break
-        return found
+        return deviations
 
-    def _measure_batch(self, flat: Named, pieces: Sequence[_Piece]) -> dict[_Piece, Measured]:
-        """Nudges go on for as long as they explain anything."""
-        if not self._tolerances.keys() >= set(pieces):
-            self._tolerances = {piece: self._tolerance(piece, self.exact or self.own) for piece in pieces}
+    def _measure_batch(self, flat: NamedTensors, chunks: Sequence[_Chunk]) -> dict[_Chunk, Deviation]:
+        """Measure the chunks, and perturb the reference for as long as that excuses more of their elements."""
+        if not self._tolerances.keys() >= set(chunks):
+            self._tolerances = {chunk: self._new_tolerance(chunk, self.exact or self._native) for chunk in chunks}
             self._perturbations = 0
-        found: dict[_Piece, Measured] = {}
-        before, fruitless = math.inf, 0
+        deviations: dict[_Chunk, Deviation] = {}
+        wrong_before = math.inf
+        fruitless = 0
         while True:
-            found |= {piece: self._tolerances[piece].measure(self._part(flat, piece)) for piece in pieces}
-            pieces = [piece for piece in pieces if found[piece].wrong]
-            wrong = sum(found[piece].wrong for piece in pieces)
-            fruitless += (wrong > max(_FEW, 0.9 * before)) + (wrong > max(_MANY, 0.9 * before))
-            if (
-                not (wrong and self._rerun)
-                or self._perturbations >= _MOST_PERTURBATIONS
-                or fruitless >= _MOST_FRUITLESS
-            ):
-                return found
-            before = wrong
-            self._perturb()
+            for chunk in chunks:
+                deviations[chunk] = self._tolerances[chunk].measure(self._values(flat, chunk))
+            chunks = [chunk for chunk in chunks if deviations[chunk].wrong_elements]
+            wrong = sum(deviations[chunk].wrong_elements for chunk in chunks)
+            if wrong > _FEW_ELEMENTS and wrong > _FRUITLESS_SHARE * wrong_before:
+                fruitless += 2 if wrong > _MANY_ELEMENTS else 1
+            gives_up = self._perturbations >= _MOST_PERTURBATIONS or fruitless >= _MOST_FRUITLESS
+            if not wrong or not self._rerun or gives_up:
+                return deviations
+            wrong_before = wrong
+            self._perturbations += 1
+            self._allow_for_perturbation()
+            if self._options.breaks_ties:
+                self._allow_for_broken_ties()
 
     # Other runs of the reference
 
-    def _perturb(self) -> None:
-        self._perturbations += 1
-        coarse, moves_integers = self._terms.rounding, all(map(is_inexact, self.own.values()))
+    def _allow_for_perturbation(self) -> None:
+        """Run the reference on inputs that are moved one way and then the other, and widen all tolerances by that."""
+        rounding = self._options.rounding
+        moves_integers = all(map(is_inexact, self._native.values()))
         alterations: list[Alteration] = [
-            Perturbation(self._perturbations, sign, coarse, moves_integers) for sign in (1, -1)
+            Perturbation(self._perturbations, sign, rounding, moves_integers) for sign in (1, -1)
         ]
-        alterations += [rounded_to(coarse)] if coarse and self._perturbations == 1 else []
-        for rerun_result in filter(None, map(self._rerun_with, alterations)):
-            for piece, tolerance in self._tolerances.items():
-                tolerance.allow_for(self._part(rerun_result, piece))
-        indices = [piece for piece in self._tolerances if self.own[piece[0]].dtype == torch.int64]
-        trials = (2 * self._perturbations, 2 * self._perturbations + 1) if indices and self._terms.parts_ties else ()
-        for rerun_result in filter(None, (self._rerun_with(parting_ties(trial, coarse)) for trial in trials)):
-            for piece in (piece for piece in indices if rerun_result[piece[0]].dtype == torch.int64):
-                self._tolerances[piece].allow_for(self._part(rerun_result, piece))
+        if rounding and self._perturbations == 1:
+            alterations.append(rounded_to(rounding))
+        for alteration in alterations:
+            if perturbed := self._rerun_with(alteration):
+                for chunk, tolerance in self._tolerances.items():
+                    tolerance.allow_for(self._values(perturbed, chunk))
 
-    def _rerun_with(self, alter: Alteration) -> Named | None:
-        """Return None if the reference does not run on the altered inputs, or is then another call."""
+    def _allow_for_broken_ties(self) -> None:
+        """Run the reference twice on inputs without ties, and excuse the indices that then change."""
+        indices = [chunk for chunk in self._tolerances if self._native[chunk.name].dtype == torch.int64]
+        if not indices:
+            return
+        for draw in (2 * self._perturbations, 2 * self._perturbations + 1):
+            if perturbed := self._rerun_with(breaking_ties(draw, self._options.rounding)):
+                for chunk in indices:
+                    if perturbed[chunk.name].dtype == torch.int64:
+                        self._tolerances[chunk].allow_for(self._values(perturbed, chunk))
+
+    def _rerun_with(self, alter: Alteration) -> NamedTensors | None:
+        """Return the reference's answer on altered inputs. None if it raises, or if its outputs get other shapes."""
         if self._rerun is None:
             return None
         try:
             with alter if isinstance(alter, Perturbation) else contextlib.nullcontext():
-                found = self._rerun(alter)
+                answer = self._rerun(alter)
         except Exception:
             return None
-        is_alike = all(name in found and found[name].shape == one.shape for name, one in self.own.items())
-        return {name: found[name].contiguous() for name in self.own} if is_alike else None
+        if not all(name in answer and answer[name].shape == native.shape for name, native in self._native.items()):
+            return None
+        return {name: answer[name].contiguous() for name in self._native}
+
+
+def _chunks(flat: NamedTensors) -> list[_Chunk]:
+    """Return the chunks that cover flat tensors. An empty tensor has one."""
+    return [
+        _Chunk(name, start) for name, tensor in flat.items() for start in range(0, max(len(tensor), 1), _CHUNK_ELEMENTS)
+    ]

@@ -1,4 +1,8 @@
-"""Other inputs and weights for a reference, which show what rounding can do to its answer."""
+"""Alters a reference's inputs and weights, to show the judge what rounding can do to its answer.
+
+`widened` gives the exact answer. `Perturbation` and `rounded_to` move the inputs as rounding would, and `breaking_ties`
+shows which indices depend on the order of equal values.
+"""
 
 from __future__ import annotations
 
@@ -18,109 +22,147 @@ from benchmark.correctness.worker.distance import is_inexact
 from benchmark.correctness.worker.tolerance import perturbation_steps
 from benchmark.process.worker.devices import device_for
 
-Alteration = Callable[[Tensor, int], Tensor]  # of a tensor, given its number. It may return the tensor itself.
-Held = TypeVar("Held")
+# Returns what to use in a tensor's place, which may be the tensor itself. Each tensor of a call comes with another
+# number, and so gets other noise.
+Alteration = Callable[[Tensor, int], Tensor]
+Tree = TypeVar("Tree")
 
-_PERTURBATION_STREAM = 307
-_PERIOD = 262_147  # elements after which a nudge repeats; a prime
-_TIE = 1e-12  # parts equal integers, and changes no other order
-_STEPS = {"round", "floor", "ceil", "trunc", "fix", "frac", "eq", "ne", "lt", "le", "gt", "ge", "int", "long"}
+_NOISE_STREAM = 307  # sets these random numbers apart from those of the inputs
+_NOISE_PERIOD = 262_147  # elements after which a perturbation repeats; a prime
+_TIE_BREAKER = 1e-12  # a relative change that separates equal integers, and changes no other order
+_STEP_FUNCTIONS = {"round", "floor", "ceil", "trunc", "fix", "frac", "eq", "ne", "lt", "le", "gt", "ge", "int", "long"}
 
 
-def _with_memory(tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
+def _convert_storage(tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
+    """Apply `convert` to the tensor's whole storage, and return a view of that with the same strides and offset."""
     if tensor.layout != torch.strided or tensor.is_nested:
         return convert(tensor.detach())
     return convert(memory_of(tensor)).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()
 
 
-def _where_float64_is(tensor: Tensor) -> Tensor:
+def _on_device_with_float64(tensor: Tensor) -> Tensor:
     """Return the tensor, on the CPU if its own device lacks float64, as MPS does."""
-    return tensor if device_for(str(tensor.device)).has_float64 else _with_memory(tensor, Tensor.cpu)
+    return tensor if device_for(str(tensor.device)).has_float64 else _convert_storage(tensor, Tensor.cpu)
+
+
+def _is_movable(tensor: Tensor) -> bool:
+    """Return whether the tensor's storage is a plain array of its values, so that each can be moved."""
+    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+
+
+def _noise(count: int, draw: int, number: int) -> Tensor:
+    """Return random numbers between 0 and 1, which depend only on the draw and the tensor's number."""
+    return values.noise(count, 0, _NOISE_STREAM + 31 * draw + number)
 
 
 def widened(tensor: Tensor, number: int) -> Tensor:
-    tensor = _where_float64_is(tensor)
+    """Return a floating or complex tensor in double precision. This is an `Alteration`."""
+    tensor = _on_device_with_float64(tensor)
+    if not is_inexact(tensor):
+        return tensor
     wide = torch.complex128 if tensor.is_complex() else torch.float64
-    return _with_memory(tensor, lambda memory: memory.to(wide, copy=True)) if is_inexact(tensor) else tensor
+    return _convert_storage(tensor, lambda memory: memory.to(wide, copy=True))
 
 
 def rounded_to(dtype: torch.dtype) -> Alteration:
+    """Return the alteration that rounds floating values to `dtype`, and stores them in their own dtype again."""
+
     def alter(tensor: Tensor, number: int) -> Tensor:
         if not tensor.is_floating_point():
             return tensor
-        return _with_memory(tensor, lambda memory: memory.to(dtype, copy=True).to(tensor.dtype))
+        return _convert_storage(tensor, lambda memory: memory.to(dtype, copy=True).to(tensor.dtype))
 
     return alter
 
 
 class Perturbation(TorchFunctionMode):
-    """Moves each element by about a rounding step: of its own dtype, or of `coarse` if that is larger.
+    """An alteration that moves each element by a few rounding steps: of its dtype, or of `rounding` if that is coarser.
 
-    While it is entered, an operator with steps gets an input as it was. Nothing has rounded that, so `x.round()` has
-    only one right answer.
+    Two of them with the same `draw` and opposite signs move each element in opposite directions.
+
+    It is also a mode to run the reference in. A step function that is applied straight to an input then gets the input
+    as it was. Nothing has rounded that, so `x.round()` has only one right answer.
     """
 
-    def __init__(self, trial: int, sign: int, coarse: torch.dtype | None, moves_integers: bool) -> None:
+    def __init__(self, draw: int, sign: int, rounding: torch.dtype | None, moves_integers: bool) -> None:
         super().__init__()
-        self._trial, self._sign, self._coarse, self._moves_integers = trial, sign, coarse, moves_integers
+        self._draw = draw
+        self._sign = sign
+        self._rounding = rounding
+        self._moves_integers = moves_integers
+        # By the id of a moved tensor: itself, so that the id is not used again, and its original.
         self._originals: dict[int, tuple[Tensor, Tensor]] = {}
 
     def __call__(self, tensor: Tensor, number: int) -> Tensor:
+        """Return a moved copy of the tensor. Integers move as far as a conversion to float32 could move them."""
         is_integer = not is_inexact(tensor)
-        is_movable = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
-        if not is_movable or tensor.itemsize == 1 or (is_integer and not self._moves_integers):
+        if not _is_movable(tensor) or tensor.itemsize == 1 or (is_integer and not self._moves_integers):
             return tensor
-        dtype = coarsest([torch.float32] if is_integer else [tensor.dtype, self._coarse])
-        memory = memory_of(moved := duplicate(tensor))
-        noise = values.noise(min(len(memory), _PERIOD), 0, _PERTURBATION_STREAM + 31 * self._trial + number)
+        dtype = torch.float32 if is_integer else coarsest([tensor.dtype, self._rounding])
+        moved = duplicate(tensor)
+        memory = memory_of(moved)
+        noise = _noise(min(len(memory), _NOISE_PERIOD), self._draw, number)
         shares = (noise.double() - 0.5) * (2 * self._sign * perturbation_steps(dtype) * torch.finfo(dtype).eps)
-        factors = (1 + shares).to(torch.float64 if dtype.to_real().itemsize > 4 else torch.float32)
-        factors, shares = factors.to(memory.device), shares.to(torch.float32).to(memory.device)
-        for part in memory.split(_PERIOD):
-            if is_integer:
+        if is_integer:
+            shares = shares.to(torch.float32).to(memory.device)
+            for part in memory.split(_NOISE_PERIOD):
                 part.add_((part * shares[: len(part)]).to(part.dtype))  # small ones stay as they are
-            else:
+        else:
+            factors_dtype = torch.float64 if dtype.to_real().itemsize > 4 else torch.float32
+            factors = (1 + shares).to(factors_dtype).to(memory.device)
+            for part in memory.split(_NOISE_PERIOD):
                 part.mul_(factors[: len(part)])
-        if self._coarse is None:
+        if self._rounding is None:
             self._originals[id(moved)] = moved, tensor
         return moved
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        if (name[2:-2] if name.startswith("__") else name) in _STEPS:
-            args = [self._originals.get(id(one), (one, one))[1] for one in args]
+        if name.startswith("__"):
+            name = name[2:-2]
+        if name in _STEP_FUNCTIONS:
+            args = [self._originals[id(arg)][1] if id(arg) in self._originals else arg for arg in args]
         return func(*args, **(kwargs or {}))
 
 
-def parting_ties(trial: int, coarse: torch.dtype | None) -> Alteration:
-    """Return what moves floats by a rounding step without rounding them again, and integers by next to nothing."""
+def breaking_ties(draw: int, rounding: torch.dtype | None) -> Alteration:
+    """Return the alteration that makes equal values unequal, in float64 so that they are not rounded together again.
+
+    Floats move by a rounding step or two, and integers by next to nothing.
+    """
 
     def alter(tensor: Tensor, number: int) -> Tensor:
         def moved(memory: Tensor) -> Tensor:
-            noise = values.noise(len(memory), 0, _PERTURBATION_STREAM + 31 * trial + number).to(memory.device).double()
+            noise = _noise(len(memory), draw, number).to(memory.device).double()
             if not is_inexact(tensor):
-                return memory * (1 + noise * _TIE)
-            return memory * (1 + (4 * noise - 2) * torch.finfo(coarsest([tensor.dtype, coarse])).eps)
+                return memory * (1 + noise * _TIE_BREAKER)
+            return memory * (1 + (4 * noise - 2) * torch.finfo(coarsest([tensor.dtype, rounding])).eps)
 
-        is_movable = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
-        return _with_memory(_where_float64_is(tensor), moved) if is_movable else tensor
+        return _convert_storage(_on_device_with_float64(tensor), moved) if _is_movable(tensor) else tensor
 
     return alter
 
 
 def coarsest(dtypes: Iterable[torch.dtype | None]) -> torch.dtype:
-    return max(filter(None, dtypes), key=lambda dtype: torch.finfo(dtype).eps)
+    """Return the dtype with the largest rounding step. None is passed over."""
+    return max((dtype for dtype in dtypes if dtype), key=lambda dtype: torch.finfo(dtype).eps)
 
 
-def altered_tensors(held: Held, alter: Alteration | None) -> Held:
+def altered_tensors(tree: Tree, alter: Alteration | None) -> Tree:
+    """Return nested lists, tuples and dictionaries with each tensor in them altered."""
+    if alter is None:
+        return tree
     numbers = itertools.count()
-    return pytree.tree_map_only(Tensor, lambda one: alter(one, next(numbers)), held) if alter else held
+    return pytree.tree_map_only(Tensor, lambda tensor: alter(tensor, next(numbers)), tree)
 
 
-def altered_copy(modules: Iterable[nn.Module], held: Held, alter: Alteration, first_number: int = 100) -> Held:
-    """Return a deep copy of `held`, in which the weights of `modules` are altered."""
-    copies, held = copy.deepcopy(([*modules], held))
+def altered_copy(modules: Iterable[nn.Module], holder: Tree, alter: Alteration, first_number: int = 100) -> Tree:
+    """Return a deep copy of `holder`, in which the weights of `modules` are altered.
+
+    The weights are numbered from `first_number`, so that they get other noise than the inputs.
+    """
+    copies, holder = copy.deepcopy(([*modules], holder))
     numbers = itertools.count(first_number)
     for module in copies:
         map_tensors_of_module(module, lambda tensor: alter(tensor, next(numbers)))
-    return held
+    return holder

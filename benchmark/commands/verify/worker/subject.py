@@ -1,4 +1,4 @@
-"""A problem in KernelBench's form, or a solution of it, as a subject in a worker."""
+"""Lets a worker time a problem in KernelBench's form, or a solution of it, as it would a model."""
 
 from __future__ import annotations
 
@@ -10,13 +10,15 @@ from benchmark.models.worker.models import LoadedModel
 
 
 class ProblemSubject(ModelSubject):
-    """It stays in training mode."""
+    """A problem or a solution that is timed. Its module stays in training mode, as KernelBench runs it."""
 
     @classmethod
     def identify(cls, case: ModelCase) -> ModelCase:
+        """Return the case as it is, since its file's path identifies it already."""
         return case
 
     def _load(self) -> LoadedModel:
         assert isinstance(self.case, ProblemCase)
-        made_by = self.case, self.settings, self.seed
-        return LoadedModel(problems.module_of(*made_by), [problems.arguments_of(*made_by)[0]])
+        module = problems.build_module(self.case, self.settings, self.seed)
+        arguments, _ = problems.build_arguments(self.case, self.settings, self.seed)
+        return LoadedModel(module, [arguments])

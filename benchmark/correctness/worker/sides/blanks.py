@@ -1,4 +1,4 @@
-"""A candidate's step on inputs that are made without values, for sizes that no memory could hold."""
+"""A candidate's step on *blanks*: inputs that have a shape and no values, for sizes that no memory could hold."""
 
 from __future__ import annotations
 
@@ -22,30 +22,39 @@ from benchmark.correctness.worker.sides import problems
 
 
 def step_on_blanks(case: Case, settings: Settings, backward: bool) -> Callable[[], None]:
-    """Return what runs it, which is for a mode of fake tensors. Its modules are built now, and are real."""
+    """Return a function that makes the inputs and runs the case. It must be called in a mode of fake tensors.
+
+    The case's modules are built now, and are real.
+    """
+    function: Callable[..., Any]
     if isinstance(case, ProblemCase):
-        function: Callable[..., Any] = problems.module_of(case, settings, 0)
-        templates = next(problems.blank(case.name, dict(case.fixed)))
+        function = problems.build_module(case, settings, 0)
+        templates = problems.meta_arguments(problems.run_file(case.name, dict(case.fixed)))
     else:
-        call = resolve(case.calls[0], settings)
-        made = SetUp(with_tensors(call, [spec._with(values=(0, 1)) for spec in tensors_of(call)]), settings, 0)
-        program = Program([made.timed])
-        templates = [torch.empty(one.shape, dtype=torch_dtype(one.dtype), device="meta") for one in made.specs]
+        function, templates = _function_and_templates(case, settings)
 
-        def function(*tensors: Tensor) -> Any:
-            return program.function(*program.frame(0, tensors))
-
-    def blank(template: Tensor) -> Tensor:
-        return torch.empty(
-            template.shape, dtype=template.dtype, requires_grad=backward and template.is_floating_point()
-        )
+    def blank_like(template: Tensor) -> Tensor:
+        requires_grad = backward and template.is_floating_point()
+        return torch.empty(template.shape, dtype=template.dtype, requires_grad=requires_grad)
 
     def step() -> None:
-        arguments = pytree.tree_map_only(Tensor, blank, templates)
+        arguments = pytree.tree_map_only(Tensor, blank_like, templates)
         with torch.set_grad_enabled(backward):
-            roots = [one for one in outputs.tensors_in(function(*arguments)) if one.requires_grad]
-        leaves = [one for one in outputs.tensors_in(arguments) if one.requires_grad]
+            roots = [output for output in outputs.tensors_in(function(*arguments)) if output.requires_grad]
+        leaves = [tensor for tensor in outputs.tensors_in(arguments) if tensor.requires_grad]
         if roots and leaves:
-            torch.autograd.grad(roots, leaves, [torch.empty_like(one) for one in roots], allow_unused=True)
+            torch.autograd.grad(roots, leaves, [torch.empty_like(root) for root in roots], allow_unused=True)
 
     return step
+
+
+def _function_and_templates(case: Case, settings: Settings) -> tuple[Callable[..., Any], list[Tensor]]:
+    """Return a call as a function of its tensors, and those tensors on the meta device."""
+    call = resolve(case.calls[0], settings)
+    set_up = SetUp(with_tensors(call, [spec._with(values=(0, 1)) for spec in tensors_of(call)]), settings, 0)
+    program = Program([set_up.timed])
+
+    def function(*tensors: Tensor) -> Any:
+        return program.function(*program.frame(0, tensors))
+
+    return function, [torch.empty(spec.shape, dtype=torch_dtype(spec.dtype), device="meta") for spec in set_up.specs]

@@ -1,11 +1,10 @@
-"""The candidate's side: it takes the reference's weights, and answers."""
+"""The candidate's side of a trial: it matches its weights with the reference's, runs, and packs its answer."""
 
 from __future__ import annotations
 
 import math
 import time
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,62 +12,94 @@ from torch import Tensor
 from benchmark.calls.worker import outputs
 from benchmark.correctness.messages import Answer, ReferenceInfo, Scenario
 from benchmark.correctness.worker.distance import distance, is_equal
-from benchmark.correctness.worker.sides.runner import SideRunner, copies_of, told_of
+from benchmark.correctness.worker.sides.inspection import copy_outputs, restoring
+from benchmark.correctness.worker.sides.runner import SideRunner, weight_sample
 from benchmark.correctness.worker.triton import interpreting
 
-_REPEATING_SECONDS = 1.5
-_LEAST_REPEATS = 12
+_REPEATING_SECONDS = 1.5  # repeated calls stop after this
+_LEAST_REPEATS = 12  # are made however long they take, except in Triton's interpreter
+
+# By name, the shape of each weight of the reference, and a sample of its values or all of them.
+ReferenceWeights = Mapping[str, tuple[list[int], Tensor]]
 
 
-def attempt(side: SideRunner, scenario: Scenario, reference_info: ReferenceInfo) -> Answer:
-    theirs = outputs.unpack(reference_info.weights) if reference_info.weights else {}
+def run_candidate(side: SideRunner, scenario: Scenario, reference_info: ReferenceInfo) -> Answer:
+    """Run a side as the candidate of a trial, and return its answer."""
+    reference_weights = outputs.unpack(reference_info.weights) if reference_info.weights else {}
     if scenario.edit is None:
-        side.weights = _matched(theirs, side.instance.weights, scenario.copies_weights)
-    side.writes = reference_info.written
-    side.ready(scenario)
-    ran = side.run(scenario, reference_info.gradients)
-    tensors = ran.tensors
+        side.weights = _match_weights(reference_weights, side.instance.weights, scenario.copies_weights)
+        if scenario.copies_weights:
+            with torch.no_grad():
+                for name, weight in side.weights.items():
+                    weight.copy_(reference_weights[name][1])
+    side.expected_writes = reference_info.written
+    side.prepare(scenario)
+    run = side.run(scenario, reference_info.gradients)
+    tensors = run.tensors
     if scenario.repeats:
         with side.restoring():
-            tensors = tensors | _oddest(side, tensors, scenario.repeats)
+            tensors = tensors | _furthest_repeat(side, tensors, scenario.repeats)
     if side.device.wait:  # a kernel's fault shows only at the next wait, and belongs to this trial
         side.device.wait()
-    unmatched = tuple(name for name in theirs if name not in side.weights)
-    triton = interpreting.launches > 0, interpreting.has_made_pointers
-    return Answer(ran.forms, outputs.pack(tensors), ran.written, ran.aliases, unmatched, *triton)
+    return Answer(
+        forms=run.forms,
+        tensors=outputs.pack(tensors),
+        written=run.written,
+        aliases=run.aliases,
+        unmatched=tuple(name for name in reference_weights if name not in side.weights),
+        is_interpreted=interpreting.launches > 0,
+        makes_pointers=interpreting.has_made_pointers,
+    )
 
 
-def _matched(theirs: Mapping[str, Any], ours: Mapping[str, Tensor], copies: bool) -> dict[str, Tensor]:
-    """Our weights under their names: by the name, else by its last part, else in order, among those of one shape.
+def _whole_name(name: str) -> str:
+    return name
 
-    Unless they are copied, only equal samples match. A square weight that is stored transposed must be left alone.
+
+def _last_word(name: str) -> str:
+    """Return "bias" for both `norm.bias` and `norm_bias`."""
+    return name.rpartition(".")[2].rpartition("_")[2]
+
+
+def _any_name(name: str) -> str:
+    return ""
+
+
+def _match_weights(reference: ReferenceWeights, weights: Mapping[str, Tensor], any_values: bool) -> dict[str, Tensor]:
+    """Return the candidate's weights under the reference's names.
+
+    Among those of one shape, they match by the whole name, else by its last word, else in order. Without `any_values`
+    their samples must be equal too: a square weight that is stored transposed has to be left alone.
     """
-    found: dict[str, Tensor] = {}
-    left = dict(ours)
-    for part in (lambda name: name, lambda name: name.rpartition(".")[2].rpartition("_")[2], lambda name: ""):
-        for name, (shape, wanted) in theirs.items():
-            for own, tensor in left.items() if name not in found else ():
-                is_like = part(own) == part(name) and list(tensor.shape) == shape
-                if is_like and (copies or torch.equal(told_of(tensor, False)[1], wanted.to(tensor.dtype))):
-                    found[name] = left.pop(own)
+    matched: dict[str, Tensor] = {}
+    unused = dict(weights)
+    for key in (_whole_name, _last_word, _any_name):
+        for name, (shape, sample) in reference.items():
+            if name in matched:
+                continue
+            for own_name, weight in unused.items():
+                is_alike = key(own_name) == key(name) and list(weight.shape) == shape
+                if is_alike and (any_values or torch.equal(weight_sample(weight), sample.to(weight.dtype))):
+                    matched[name] = unused.pop(own_name)
                     break
-    with torch.no_grad():
-        for name, tensor in found.items() if copies else ():
-            tensor.copy_(theirs[name][1])
-    return found
+    return matched
 
 
-def _oddest(side: SideRunner, first: Mapping[str, Tensor], calls: int) -> dict[str, Tensor]:
-    """Of many further calls, the outputs that lie furthest from the first's."""
-    oddest, furthest, end = dict[str, Tensor](), 0.0, time.monotonic() + _REPEATING_SECONDS
+def _furthest_repeat(side: SideRunner, first: Mapping[str, Tensor], calls: int) -> dict[str, Tensor]:
+    """Call a side many more times, and return the outputs that lie furthest from the first call's, if any differ."""
+    furthest: dict[str, Tensor] = {}
+    largest_distance = 0.0
+    deadline = time.monotonic() + _REPEATING_SECONDS
+    overwritten = {name: tensor for name, tensor in side.instance.inputs.items() if name in side.expected_writes}
     for number in range(calls):
-        if (number >= _LEAST_REPEATS or interpreting.launches) and time.monotonic() > end:
+        if (number >= _LEAST_REPEATS or interpreting.launches) and time.monotonic() > deadline:
             break
-        with side.restoring({name: one for name, one in side.instance.inputs.items() if name in side.writes}):
-            found = copies_of(side.call())
-        for name, tensor in found.items():
+        with restoring(overwritten):
+            repeat = copy_outputs(side.call())
+        for name, tensor in repeat.items():
             if name in first and not is_equal(tensor, first[name]):
-                is_alike = tensor.shape == first[name].shape
-                far = float(distance(tensor, first[name]).max()) if is_alike else math.inf
-                oddest, furthest = (found, far) if far > furthest else (oddest, furthest)
-    return oddest
+                has_same_shape = tensor.shape == first[name].shape
+                repeat_distance = float(distance(tensor, first[name]).max()) if has_same_shape else math.inf
+                if repeat_distance > largest_distance:
+                    furthest, largest_distance = repeat, repeat_distance
+    return furthest

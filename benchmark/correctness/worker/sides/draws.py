@@ -1,58 +1,85 @@
-"""Sets the distribution of a random candidate's outputs against the reference's."""
+"""Compares the distribution of a random candidate's outputs with the reference's.
+
+Each side is called under 64 seeds of its own. For a few statistics of one call's outputs, such as their mean or their
+share of zeros, the two sides' averages over the calls must lie within six standard errors of each other. A dropout
+that forgets to scale has another mean size, and one that keeps its mask does not change from call to call.
+"""
 
 from __future__ import annotations
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from benchmark.correctness.worker.sides.runner import SideRunner, copies_of
+from benchmark.correctness.worker.sides.inspection import copy_outputs
+from benchmark.correctness.worker.sides.runner import SideRunner
 
-_DRAWS, _ELEMENTS = 64, 8192
-_UNLIKELY = 6  # standard errors
-_SURELY_ROUNDING = 1e-3  # of a statistic
-_MOST_MEAN_SQUARE = 3  # of the elements' own standard errors; it is about 1 for equal distributions
+_CALLS = 64
+_MOST_ELEMENTS = 8192  # are kept of each call
+_MOST_STANDARD_ERRORS = 6
+_ROUNDING_SHARE = 1e-3  # of a statistic: a smaller gap is put down to rounding, however significant it is
+_MOST_MEAN_SQUARE = 3  # of the elements' own gaps, in standard errors; it is about 1 for equal distributions
 
 
-def draw(side: SideRunner, first_seed: int) -> Tensor:
-    """A row for each call, with elements from all over its outputs."""
+def _change_between_elements(rows: Tensor) -> Tensor:
+    """Return, for each call, how far the random parts of neighbouring elements lie apart."""
+    centred = rows - rows.mean(0)
+    return (centred - centred.roll(1, 1)).abs().mean(1)
+
+
+# Each takes a row for each call, and gives a number for each call.
+_STATISTICS: dict[str, Callable[[Tensor], Tensor]] = {
+    "mean": lambda rows: rows.mean(1),
+    "mean square": lambda rows: rows.square().mean(1),
+    "mean size": lambda rows: rows.abs().mean(1),
+    "share of zeros": lambda rows: (rows == 0).double().mean(1),
+    "change from call to call": lambda rows: (rows - rows.roll(1, 0)).abs().mean(1),
+    "change from element to element": _change_between_elements,
+}
+
+
+def draw_as_candidate(side: SideRunner) -> Tensor:
+    """Return a row of outputs for each of many calls, under other seeds than the reference will use."""
+    return _draw(side, side.seed + 1)
+
+
+def _draw(side: SideRunner, first_seed: int) -> Tensor:
+    """Return a row for each call, with elements from all over its outputs, or else over the inputs it writes to."""
     rows = []
-    for seed in range(first_seed, first_seed + _DRAWS):
-        with side.restoring() as written:
-            held = side.instance.inputs
-            found = copies_of(side.call(seed=seed)) or copies_of([held[name] for name in written() if name in held])
-        flat = torch.cat([(one.abs() if one.is_complex() else one).double().flatten() for one in found.values()])
-        rows.append(flat[:: len(flat) // _ELEMENTS + 1].nan_to_num(0, 0, 0))
+    inputs = side.instance.inputs
+    for seed in range(first_seed, first_seed + _CALLS):
+        with side.restoring() as changed:
+            tensors = copy_outputs(side.call(seed=seed))
+            if not tensors:
+                tensors = copy_outputs([inputs[name] for name in changed() if name in inputs])
+        real = [tensor.abs() if tensor.is_complex() else tensor for tensor in tensors.values()]
+        flat = torch.cat([tensor.double().flatten() for tensor in real])
+        rows.append(flat[:: len(flat) // _MOST_ELEMENTS + 1].nan_to_num(0, 0, 0))
     return torch.stack(rows)
 
 
-def _errors(ours: Tensor, theirs: Tensor) -> Tensor:
-    """Between the means of each column, in standard errors."""
-    spread = ((ours.var(0) + theirs.var(0)) / _DRAWS).sqrt()
-    gap = (ours.mean(0) - theirs.mean(0)).abs()
-    return (gap / spread).where(gap > _SURELY_ROUNDING * ours.abs().mean(0), 0)
+def _gaps(reference: Tensor, candidate: Tensor) -> Tensor:
+    """Return the gap between the two sides' means of each column, in standard errors."""
+    standard_error = ((reference.var(0) + candidate.var(0)) / _CALLS).sqrt()
+    gap = (reference.mean(0) - candidate.mean(0)).abs()
+    return (gap / standard_error).where(gap > _ROUNDING_SHARE * reference.abs().mean(0), 0)
 
 
-def difference(reference: SideRunner, theirs: Tensor) -> str | None:
-    ours = draw(reference, reference.seed + 1 + _DRAWS)
-    if ours.shape != theirs.shape or not ours.numel():
+def judge_draws(side: SideRunner, candidate: Tensor) -> str | None:
+    """Draw from a side as the reference, and return how the distribution of a candidate's draws differs."""
+    reference = _draw(side, side.seed + 1 + _CALLS)
+    if reference.shape != candidate.shape or not reference.numel():
         return None  # its size is random too
-    if ours.var(0).any() and not theirs.var(0).any():
+    if reference.var(0).any() and not candidate.var(0).any():
         return "it gives the same output on every call, and the reference does not"
-    statistics = {
-        "mean": lambda rows: rows.mean(1),
-        "mean square": lambda rows: rows.square().mean(1),
-        "mean size": lambda rows: rows.abs().mean(1),
-        "share of zeros": lambda rows: (rows == 0).double().mean(1),
-        "change from call to call": lambda rows: (rows - rows.roll(1, 0)).abs().mean(1),
-        "change from element to element": lambda rows: (
-            (centred := rows - rows.mean(0)).sub(centred.roll(1, 1)).abs().mean(1)
-        ),
-    }
-    for name, statistic in statistics.items():
-        wanted, got = statistic(ours), statistic(theirs)
-        if _errors(wanted, got) > _UNLIKELY * (2 if "change" in name else 1):  # those rows are not independent
-            return f"over {_DRAWS} calls its {name} is {got.mean():.3g}, and the reference's {wanted.mean():.3g}"
-    squares = _errors(ours, theirs).square().clamp(max=_UNLIKELY**2)
-    if len(squares) >= _DRAWS and squares.mean() > _MOST_MEAN_SQUARE:
-        return f"over {_DRAWS} calls its elements have other means than the reference's"
+    for name, statistic in _STATISTICS.items():
+        expected, actual = statistic(reference), statistic(candidate)
+        # Changes are not independent from one call to the next, so their standard error is too small.
+        limit = 2 * _MOST_STANDARD_ERRORS if name.startswith("change") else _MOST_STANDARD_ERRORS
+        if _gaps(expected, actual) > limit:
+            return f"over {_CALLS} calls its {name} is {actual.mean():.3g}, and the reference's {expected.mean():.3g}"
+    squares = _gaps(reference, candidate).square().clamp(max=_MOST_STANDARD_ERRORS**2)
+    if len(squares) >= _CALLS and squares.mean() > _MOST_MEAN_SQUARE:
+        return f"over {_CALLS} calls its elements have other means than the reference's"
     return None

@@ -1,4 +1,4 @@
-"""A call or a problem, built: its function, its inputs by name, and its modules."""
+"""A call, a model or a problem that has been built: its function, its inputs by name, and its modules."""
 
 from __future__ import annotations
 
@@ -27,125 +27,164 @@ from benchmark.models.worker.models import LoadedModel, load_model
 from benchmark.process.messages import CaseFacts
 from benchmark.process.worker.loading import TENSORS
 
-_lowered: dict[tuple[Any, ...], backends.Lowered] = {}  # trials that differ only in their values compile once
+_lowered_calls: dict[tuple[Any, ...], backends.Lowered] = {}  # so trials that differ only in values compile once
 
 
 class Instance(ABC):
+    """What a side's case has been built into, in one form for calls, models and problems."""
+
     inputs: dict[str, Tensor]
     modules: list[nn.Module]
-    free: set[str]  # inputs whose elements do not depend on each other
-    wants_gradient: set[str]  # inputs; for any other it is enough that a gradient is not wrong
+    free: set[str]  # inputs whose elements do not depend on each other, so that a single one may change
+    wants_gradient: set[str]  # inputs whose gradient must be given; any other's need only be right if it is given
     structured: set[str] = set()  # inputs that a candidate may assume something of, such as being triangular
-    specs: list[T] = []
-    consumed: list[str] = []
-    agreement = Agreement.VALUES
-    has_ties = False
-    needs_backward = False  # for its weights
+    specs: list[T] = []  # of a call's `T`s
+    consumed: list[str] = []  # inputs that something else was made from
+    agreement = Agreement.VALUES  # in what two right answers must agree
+    has_ties = False  # an input was drawn to have many equal values
+    needs_backward = True  # a candidate must give the gradients of its weights
+    # It cannot be made smaller, so that building it, copying its weights or running it in float64 may take
+    # seconds. Each of those is then done as rarely as possible.
+    is_large = False
 
     @abstractmethod
-    def call(self, inputs: Mapping[str, Tensor], mutates: bool = False) -> Any: ...
+    def __init__(self, case: Any, settings: Settings, seed: int) -> None: ...
+
+    @abstractmethod
+    def call(self, inputs: Mapping[str, Tensor], mutates: bool = False) -> Any:
+        """Call it on these inputs, on its backend. `mutates` tells the backend that it may write to them."""
 
     @abstractmethod
     def drawn_again(self, draw: int) -> dict[str, Tensor]:
-        """The inputs, with other values."""
+        """Return other values for the inputs that can have any. Each `draw` gives different ones."""
 
-    def spans(self) -> list[Values | None]:
+    def value_ranges(self) -> list[Values | None]:
+        """Return, for each of `specs` that stands for a real tensor, the range in which its values lie."""
         return []
 
     @property
-    def integers(self) -> list[Tensor]:
+    def integer_inputs(self) -> list[Tensor]:
         """The dense inputs that hold signed integers."""
-        dense = [one for one in self.inputs.values() if one.layout == torch.strided and not one.is_quantized]
-        return [one for one in dense if not is_inexact(one) and one.is_signed()]
+        return [
+            tensor
+            for tensor in self.inputs.values()
+            if tensor.layout == torch.strided and not (tensor.is_quantized or is_inexact(tensor)) and tensor.is_signed()
+        ]
 
     @cached_property
     def weights(self) -> dict[str, Tensor]:
-        """Floating parameters and buffers."""
-        found = {}
+        """The floating parameters and buffers. If there are several modules, a name starts with its module's number."""
+        weights = {}
         for number, module in enumerate(self.modules):
             for name, tensor in (*module.named_parameters(), *module.named_buffers()):
                 if tensor.is_floating_point() and not nn.parameter.is_lazy(tensor):
-                    found[f"{number}.{name}" if len(self.modules) > 1 else name] = tensor
-        return found
+                    weights[f"{number}.{name}" if len(self.modules) > 1 else name] = tensor
+        return weights
 
 
-def instance_of(case: Case, settings: Settings, seed: int) -> Instance:
+def instance_class(case: Case) -> type[Instance]:
+    """Return the class that builds this kind of case."""
     if isinstance(case, ProblemCase):
-        return _Problem(case, settings, seed)
-    if not isinstance(case, ModelCase):
-        return _Call(case, settings, seed)
-    module, arguments = load_model(case.name, case.turns[0], str(settings.device), settings.dtype, seed)
-    return _Model(LoadedModel(module, [arguments]), settings)
+        return _Problem
+    return _Model if isinstance(case, ModelCase) else _Call
 
 
-class _Model(Instance):
-    needs_backward = True
+def _named_inputs(model: LoadedModel) -> dict[str, Tensor]:
+    return {f"input {number}": tensor for number, tensor in enumerate(model.inputs[0])}
 
-    def __init__(self, model: LoadedModel, settings: Settings) -> None:
-        self._model, self._settings = model, settings
-        self.inputs, self.modules = self._named(model), [model.module]
-        self.free, self.wants_gradient = set(), set()
+
+class _Module(Instance):
+    """One module with its arguments, which is what both a model and a problem come to."""
+
+    def _hold(self, model: LoadedModel, settings: Settings) -> None:
+        """Become the instance of a loaded module."""
+        self._model = model
+        self._settings = settings
         self._lowered: dict[bool, backends.Lowered] = {}  # by whether gradients are on
-
-    @staticmethod
-    def _named(model: LoadedModel) -> dict[str, Tensor]:
-        return {f"input {number}": tensor for number, tensor in enumerate(model.inputs[0])}
+        self.inputs = _named_inputs(model)
+        self.modules = [model.module]
+        self.free = set()
+        self.wants_gradient = set()
 
     def call(self, inputs: Mapping[str, Tensor], mutates: bool = False) -> Any:
-        model, settings, training = self._model, self._settings, torch.is_grad_enabled()
+        model, settings = self._model, self._settings
         frame = model.bind(0, [inputs[name] for name in self.inputs])
         if settings.backend == "eager":
             return model.module(*frame)
-        if training not in self._lowered:
+        with_grad = torch.is_grad_enabled()
+        if with_grad not in self._lowered:
             request = backends.LoweringRequest(
-                model.module, [model.fresh_frame()], str(settings.device), training, None, mutates
+                model.module, [model.fresh_frame()], str(settings.device), with_grad, None, mutates
             )
-            self._lowered[training] = Lowering(settings.backend, request).lowered
+            self._lowered[with_grad] = Lowering(settings.backend, request).lowered
             model.rewind()
-        return self._lowered[training].function(*self._lowered[training].prepare(frame))
+        lowered = self._lowered[with_grad]
+        return lowered.function(*lowered.prepare(frame))
+
+
+class _Model(_Module):
+    """A whole model, on its own inputs."""
+
+    is_large = True
+
+    def __init__(self, case: ModelCase, settings: Settings, seed: int) -> None:
+        module, arguments = load_model(case.name, case.turns[0], str(settings.device), settings.dtype, seed)
+        self._hold(LoadedModel(module, [arguments]), settings)
 
     def drawn_again(self, draw: int) -> dict[str, Tensor]:
-        dense = {name: one for name, one in self.inputs.items() if one.layout == torch.strided}
-        return {name: values.shrunk(one, 0, draw) for name, one in dense.items() if one.is_floating_point()}
+        """Return the floating inputs, each element shrunk by up to half, since their domain is unknown."""
+        return {
+            name: values.shrunk(tensor, 0, draw)
+            for name, tensor in self.inputs.items()
+            if tensor.layout == torch.strided and tensor.is_floating_point()
+        }
 
 
-class _Problem(_Model):
-    needs_backward = False
+class _Problem(_Module):
+    """A problem in KernelBench's form, or a solution of it."""
+
+    needs_backward = False  # KernelBench asks only for forward
 
     def __init__(self, case: ProblemCase, settings: Settings, seed: int) -> None:
-        self._made_by = case, settings, seed
-        arguments, free = problems.arguments_of(case, settings, seed)
-        super().__init__(LoadedModel(problems.module_of(case, settings, seed), [arguments]), settings)
-        self.free = {name for name, tensor in self.inputs.items() if id(tensor) in free}
-        self.structured = {name for name, one in self.inputs.items() if is_inexact(one) and name not in self.free}
+        self._case = case
+        self._seed = seed
+        arguments, free_ids = problems.build_arguments(case, settings, seed)
+        self._hold(LoadedModel(problems.build_module(case, settings, seed), [arguments]), settings)
+        self.free = {name for name, tensor in self.inputs.items() if id(tensor) in free_ids}
+        self.structured = {name for name, tensor in self.inputs.items() if is_inexact(tensor) and name not in self.free}
         self.has_ties = case.variation.values == "ties"
 
     def drawn_again(self, draw: int) -> dict[str, Tensor]:
-        return self._named(LoadedModel(nn.Module(), [problems.arguments_of(*self._made_by, draw)[0]]))
+        """Return what the file's `get_inputs` gives under another seed."""
+        arguments, _ = problems.build_arguments(self._case, self._settings, self._seed, draw)
+        return _named_inputs(LoadedModel(nn.Module(), [arguments]))
 
 
 class _Call(Instance):
-    needs_backward = True
+    """A call of the call language."""
 
     def __init__(self, case: Case, settings: Settings, seed: int) -> None:
         set_up.forget_modules()  # a trial may have changed their weights
-        self._prepared = prepared = PreparedCall(case.calls, settings, seed, CaseFacts())
-        self._settings, self.modules = settings, prepared.modules
+        prepared = PreparedCall(case.calls, settings, seed, CaseFacts())
+        self._prepared = prepared
+        self._settings = settings
+        # Of all of the prepared call's tensors. A name that comes again gets a prime.
         names = prepared.input_names()
         self._names = [name + "'" * names[:number].count(name) for number, name in enumerate(names)]
         self._numbers = {self._names[number]: number for number in prepared.timed_inputs()}
         self.inputs = {name: prepared.inputs[0][number] for name, number in self._numbers.items()}
-        self.specs, specs = tensors_of(prepared.calls[0]), prepared.specs[0]
+        self.modules = prepared.modules
+        self.specs = tensors_of(prepared.calls[0])
         self.consumed = [self._names[number] for number in prepared.consumed_inputs()]
-        self.free = {
-            name
-            for name, number in self._numbers.items()
-            if isinstance(kind := specs[number].values, tuple) or kind in ("normal", *TENSORS)
-        }
-        self.wants_gradient = {name for name, number in self._numbers.items() if specs[number].grad is not False}
-        self.has_ties = any(spec.values == "ties" for spec in specs)
-        marked = {rule.agreement for rule in map(operators.related_rule, prepared.names) if rule}
-        self.agreement = next((one for one in (Agreement.SHAPE, Agreement.MAGNITUDES) if one in marked), self.agreement)
+        input_specs = {name: prepared.specs[0][number] for name, number in self._numbers.items()}
+        self.free = {name for name, spec in input_specs.items() if _has_independent_elements(spec)}
+        self.wants_gradient = {name for name, spec in input_specs.items() if spec.grad is not False}
+        self.has_ties = any(spec.values == "ties" for spec in prepared.specs[0])
+        agreements = {rule.agreement for rule in map(operators.related_rule, prepared.names) if rule}
+        if Agreement.SHAPE in agreements:
+            self.agreement = Agreement.SHAPE
+        elif Agreement.MAGNITUDES in agreements:
+            self.agreement = Agreement.MAGNITUDES
 
     def call(self, inputs: Mapping[str, Tensor], mutates: bool = False) -> Any:
         prepared = self._prepared
@@ -153,36 +192,57 @@ class _Call(Instance):
         frame = prepared.bind(0, tensors)
         if self._settings.backend == "eager":
             return prepared.function(*frame)
-        training = torch.is_grad_enabled()
-        plain = [spec._with(values=None, scale=None, density=None) for spec in self.specs]
-        holds_values = prepared.has_state or prepared.calls[0].lets
-        key = with_tensors(prepared.calls[0], plain), self._settings, training, prepared if holds_values else None
-        if key not in _lowered:
+        lowered = self._lower(tensors, mutates)
+        return lowered.function(*lowered.prepare(frame))
+
+    def _lower(self, tensors: list[Tensor], mutates: bool) -> backends.Lowered:
+        """Return the call on its backend. An earlier trial's lowering is used again if only the values differ."""
+        prepared, settings = self._prepared, self._settings
+        with_grad = torch.is_grad_enabled()
+        without_values = [spec._with(values=None, scale=None, density=None) for spec in self.specs]
+        holds_values = prepared.has_state or prepared.calls[0].lets  # which its lowering would hold too
+        key = (with_tensors(prepared.calls[0], without_values), settings, with_grad, prepared if holds_values else None)
+        if key not in _lowered_calls:
             example = prepared.bind(0, [tensor.clone() if mutates else tensor for tensor in tensors])
             source = None if prepared.has_setup else backends.Source(*prepared.program.source)
             request = backends.LoweringRequest(
-                prepared.function, [example], str(self._settings.device), training, source, mutates
+                prepared.function, [example], str(settings.device), with_grad, source, mutates
             )
-            _lowered[key] = Lowering(self._settings.backend, request).lowered
-        return _lowered[key].function(*_lowered[key].prepare(frame))
+            _lowered_calls[key] = Lowering(settings.backend, request).lowered
+        return _lowered_calls[key]
 
     def drawn_again(self, draw: int) -> dict[str, Tensor]:
-        fixed, found = set(self._prepared.fixed_inputs()), {}
+        """Return new values from each input's domain. A floating one whose values are fixed is shrunk instead."""
+        fixed = set(self._prepared.fixed_inputs())
+        fresh = {}
         for name, number in self._numbers.items():
+            tensor = self.inputs[name]
             if number not in fixed:
-                found[name] = self._prepared.drawn_again(0, number, draw)
-            elif (tensor := self.inputs[name]).layout == torch.strided and tensor.is_floating_point():
-                found[name] = values.shrunk(tensor, self._prepared.seed, draw)
-        return found
+                fresh[name] = self._prepared.drawn_again(0, number, draw)
+            elif tensor.layout == torch.strided and tensor.is_floating_point():
+                fresh[name] = values.shrunk(tensor, self._prepared.seed, draw)
+        return fresh
 
-    def spans(self) -> list[Values | None]:
+    def value_ranges(self) -> list[Values | None]:
         pairs = zip(self.specs, self._prepared.inputs[0], strict=False)
-        return [_span(tensor) if spec.values in TENSORS else None for spec, tensor in pairs]
+        return [_value_range(tensor) if spec.values in TENSORS else None for spec, tensor in pairs]
 
 
-def _span(tensor: Tensor) -> Values | None:
-    if tensor.layout != torch.strided or tensor.is_complex() or not (finite := tensor[tensor.isfinite()]).numel():
+def _has_independent_elements(spec: T) -> bool:
+    """Return whether an input is drawn from a range or a normal distribution, or is a real tensor of the user's."""
+    return isinstance(spec.values, tuple) or spec.values in ("normal", *TENSORS)
+
+
+def _value_range(tensor: Tensor) -> Values | None:
+    """Return a range from which values like a real tensor's can be drawn, in the form of `T(values=...)`."""
+    if tensor.layout != torch.strided or tensor.is_complex():
         return None
-    low, high = float(finite.min()), float(finite.max()) + (not tensor.is_floating_point())
-    low, high = (float(f"{end:.2g}") if tensor.is_floating_point() else end for end in (low, high))
+    finite = tensor[tensor.isfinite()]
+    if not finite.numel():
+        return None
+    low, high = float(finite.min()), float(finite.max())
+    if tensor.is_floating_point():
+        low, high = float(f"{low:.2g}"), float(f"{high:.2g}")  # short enough for a command
+    else:
+        high += 1  # a range leaves out its end
     return (low, high) if low < high else (low, low + max(abs(low), 1))

@@ -7,7 +7,6 @@ it are reached too. A fallback shows in the profile, as a copy to the host insid
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -24,60 +23,68 @@ _COPIES = ("aten::to", "aten::_to_copy", "aten::copy_", _TORCHS_FALLBACK)
 
 
 def find(side: SideRunner, gradients: tuple[str, ...]) -> KernelGaps:
-    """`gradients` are the names of those that backward is to give."""
+    """Return the side's missing kernels and fallbacks. `gradients` are the names of those that backward is to give."""
     scenario = Scenario(backward=bool(gradients))
-    standing_in = _StandingIn(side.device.name)
-    with contextlib.suppress(Exception), standing_in:
+    stand_in = _CpuStandIn(side.device.name)
+    with contextlib.suppress(Exception), stand_in:
         side.run(scenario, gradients)
     with profiling.session(record_shapes=True) as profile, contextlib.suppress(Exception):
         side.run(scenario, gradients)
-    return KernelGaps(tuple(standing_in.missing), tuple(dict.fromkeys(_fallbacks(profile.function_events))))
+    fallbacks = [event.name for event in profile.function_events if _is_fallback(event)]
+    return KernelGaps(tuple(dict.fromkeys(stand_in.missing)), tuple(dict.fromkeys(fallbacks)))
 
 
-class _StandingIn(torch_private.EagerDispatchMode):
-    """Runs each operator that the device lacks on the CPU."""
+class _CpuStandIn(torch_private.EagerDispatchMode):
+    """Runs each operator that the device lacks on the CPU, and notes its name in `missing`."""
 
     def __init__(self, device: str) -> None:
         super().__init__()
         self._device = device
-        self.missing: dict[str, None] = {}
+        self.missing: list[str] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         try:
-            return func(*args, **(kwargs or {}))
+            return func(*args, **kwargs)
         except RuntimeError as error:
             if not (name := missing_kernel_in(str(error))):
                 raise
-            self.missing[name] = None
-        given = (args, kwargs or {})
-        on_cpu = pytree.tree_map_only(torch.device, lambda _: torch.device("cpu"), given)
-        host_args, host_kwargs = pytree.tree_map_only(Tensor, Tensor.cpu, on_cpu)
+            self.missing.append(name)
+        return self._run_on_cpu(func, (args, kwargs))
+
+    def _run_on_cpu(self, func: Any, arguments: Any) -> Any:
+        """Run an operator on copies of its arguments, and move its results to the device.
+
+        A result that is one of the arguments, as that of an in-place operator is, goes back into the original.
+        """
+        with_cpu_device = pytree.tree_map_only(torch.device, lambda _: torch.device("cpu"), arguments)
+        host_args, host_kwargs = pytree.tree_map_only(Tensor, Tensor.cpu, with_cpu_device)
         result = func(*host_args, **host_kwargs)
-        pairs = zip(tree_tensors((host_args, host_kwargs)), tree_tensors(given), strict=True)
+        pairs = zip(tree_tensors((host_args, host_kwargs)), tree_tensors(arguments), strict=True)
         originals = {id(copy): original for copy, original in pairs}
 
-        def on_device(tensor: Tensor) -> Tensor:
+        def to_device(tensor: Tensor) -> Tensor:
             return originals[id(tensor)].copy_(tensor) if id(tensor) in originals else tensor.to(self._device)
 
-        return pytree.tree_map_only(Tensor, on_device, result)
+        return pytree.tree_map_only(Tensor, to_device, result)
 
 
-def _fallbacks(events: Any) -> Iterator[str]:
-    """Yield each operator that begins torch's own fallback, or that moves a tensor, computes, and copies again."""
-    for event in events:
-        if not event.name.startswith("aten::") or event.name in _COPIES:
-            continue
-        children = event.cpu_children
-        moves = [place for place, child in enumerate(children) if child.name == "aten::to" and _moves_tensor(child)]
-        later = [child.name for child in children[moves[0] + 1 :]] if moves else []
-        is_round_trip = "aten::to" in later or event.name in later
-        if is_round_trip or any(child.name == _TORCHS_FALLBACK for child in children):
-            yield event.name
+def _is_fallback(event: Any) -> bool:
+    """Return whether a profiled operator begins torch's own fallback, or moves a tensor, computes, and copies again."""
+    if not event.name.startswith("aten::") or event.name in _COPIES:
+        return False
+    children = event.cpu_children
+    if any(child.name == _TORCHS_FALLBACK for child in children):
+        return True
+    for position, child in enumerate(children):
+        if child.name == "aten::to" and _moves_tensor(child):
+            return any(later.name in ("aten::to", event.name) for later in children[position + 1 :])
+    return False
 
 
-def _moves_tensor(copy: Any) -> bool:
-    """Return whether it copies more than a scalar, and keeps the dtype. A cast is no move to the host."""
-    if copy.name != "aten::copy_":
-        return any(_moves_tensor(child) for child in copy.cpu_children)
-    dtypes = getattr(copy, "input_dtypes", None) or ["", ""]  # older versions of torch do not keep them
-    return bool(copy.input_shapes and copy.input_shapes[0]) and dtypes[0] == dtypes[1]
+def _moves_tensor(event: Any) -> bool:
+    """Return whether a profiled event copies more than a scalar, and keeps the dtype. A cast is no move to the host."""
+    if event.name != "aten::copy_":
+        return any(_moves_tensor(child) for child in event.cpu_children)
+    dtypes = getattr(event, "input_dtypes", None) or ["", ""]  # older versions of torch do not keep them
+    return bool(event.input_shapes and event.input_shapes[0]) and dtypes[0] == dtypes[1]

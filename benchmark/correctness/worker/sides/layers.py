@@ -1,4 +1,9 @@
-"""Finds the first module of a candidate that is wrong by itself, from the taps of both sides."""
+"""Finds the first module of a candidate that is wrong by itself, from the taps of both sides.
+
+The reference records its taps, which `taps.py` explains. The candidate then runs twice. With its taps forced to the
+recorded tensors, it shows each module's *own* error. Running freely, it shows the *accumulated* error. The reference
+judges the first as it would any answer, and uses the second to pass over a difference that is undone again.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +21,15 @@ from benchmark import backends
 from benchmark.analysis.stats import tidy
 from benchmark.base.worker.torch_private import pytree, tree_tensors
 from benchmark.calls.worker import outputs
-from benchmark.correctness.messages import LayerError, LayerProbe, Located, OperatorSite, Probed, call_name, module_of
+from benchmark.correctness.messages import (
+    LayerError,
+    LayerProbe,
+    OperatorSite,
+    ProbeAnswer,
+    ProbeJudgement,
+    call_name,
+    module_of,
+)
 from benchmark.correctness.requests import ProbeLayers
 from benchmark.correctness.worker.distance import distance, is_equal
 from benchmark.correctness.worker.judge import Judge
@@ -27,180 +40,240 @@ from benchmark.correctness.worker.sides.taps import GRADIENT, OPERATOR, Taps
 from benchmark.measure.worker.subjects.base import Lowering
 from benchmark.models.worker.models import module_names
 
-_HEALED = 1e-3  # of a module's own error. If no more is left at the end of one that holds it, the two only share out
+# If less than this share of a module's own error is left at the end of one that holds it, the two sides only share out
 # their work differently, as when a BatchNorm is folded into the layer before it.
+_UNDONE_SHARE = 1e-3
 
 
-def _modules_of(side: SideRunner) -> dict[str, nn.Module]:
-    """The outermost has no name, unless there are several."""
-    found = {}
-    for number, root in enumerate(side.instance.modules):
-        names, prefix = module_names(root), [str(number)] if len(side.instance.modules) > 1 else []
-        for place, module in enumerate(one for one in root.modules() if id(one) in names):
+def _named_modules(side: SideRunner) -> dict[str, nn.Module]:
+    """Return the side's modules that can take hooks. The outermost has no name; if there are several, its number."""
+    modules = {}
+    roots = side.instance.modules
+    for number, root in enumerate(roots):
+        names = module_names(root)
+        for position, module in enumerate(module for module in root.modules() if id(module) in names):
+            parts = [str(number)] if len(roots) > 1 else []
+            if position > 0:
+                parts.append(names[id(module)])
             if not isinstance(module, torch.jit.ScriptModule):
-                found[".".join([*prefix, *([names[id(module)]] if place else [])])] = module
-    return found
+                modules[".".join(parts)] = module
+    return modules
 
 
-def _holds(outer: str, inner: str) -> bool:
+def _contains(outer: str, inner: str) -> bool:
+    """Return whether one module lies inside another, given their names."""
     return outer != inner and (not outer or inner.startswith(f"{outer}."))
 
 
-def _relative_error(got: Tensor, wanted: Tensor) -> float:
-    if is_equal(got, wanted):
+def _relative_error(actual: Tensor, expected: Tensor) -> float:
+    """Return the norm of the difference, over the norm of the expected tensor's finite values."""
+    if is_equal(actual, expected):
         return 0.0
-    if got.dtype == wanted.dtype == torch.float32 and math.isfinite(
-        error := float((got - wanted).norm() / wanted.norm())
-    ):
-        return error
-    size = distance(wanted, torch.zeros_like(wanted)).nan_to_num(0, 0).norm()
-    return float(distance(got, wanted).norm() / size.clamp(min=torch.finfo(size.dtype).tiny))
+    if actual.dtype == expected.dtype == torch.float32:  # the usual case needs no copy in float64
+        error = float((actual - expected).norm() / expected.norm())
+        if math.isfinite(error):
+            return error
+    size = distance(expected, torch.zeros_like(expected)).nan_to_num(0, 0).norm()
+    return float(distance(actual, expected).norm() / size.clamp(min=torch.finfo(size.dtype).tiny))
 
 
 # The candidate
 
 
-def answer(side: SideRunner, ask: ProbeLayers, recorded: Mapping[str, Tensor]) -> Probed:
-    """Of the forced taps, only those are sent that are not as recorded."""
-    probe, modules = ask.probe, _modules_of(side)
+def answer_probe(side: SideRunner, request: ProbeLayers, recorded: Mapping[str, Tensor]) -> ProbeAnswer:
+    """Run the candidate freely and with its taps forced. Only the tensors that are not as recorded are sent back."""
+    probe = request.probe
+    modules = _named_modules(side)
+    lowered = {}
     if probe.backend != "eager":
-        modules = {probe.scope: modules[probe.scope], **_children(modules, probe.scope)}
-    free, forced = Taps(modules, recorded, only_looks=True), Taps(modules, recorded, watched=probe.watched)
-    with _lowering(_children(modules, probe.scope), probe.backend, str(side.settings.device)):
-        for taps in [forced] if probe.watched else [free, forced]:
-            with taps.attached():
-                ran = side.run(ask.scenario, ask.reference_info.gradients)
-    for name, weight in side.weights.items() if probe.with_weights else ():
-        holders = (one for one, module in reversed(modules.items()) if any(weight is w for w in module.parameters()))
-        if (tap := gradient_name(name)) in ran.tensors:
-            forced.tensors[tap], forced.owners[tap] = ran.tensors[tap], call_name(next(holders, ""), 0)
+        lowered = _children(modules, probe.scope)
+        modules = {probe.scope: modules[probe.scope], **lowered}
+    free = Taps(modules, recorded, only_records=True)
+    forced = Taps(modules, recorded, watched=probe.watched)
+    with _each_on_backend(lowered, probe.backend, str(side.settings.device)):
+        if not probe.watched:
+            with free.attached():
+                side.run(request.scenario, request.reference_info.gradients)
+        with forced.attached():
+            run = side.run(request.scenario, request.reference_info.gradients)
+    if probe.with_weights:
+        for name, weight in side.weights.items():
+            if (tap := gradient_name(name)) in run.tensors:
+                forced.tensors[tap] = run.tensors[tap]
+                forced.owners[tap] = call_name(_innermost_holder(modules, weight), 0)
     accumulated = {tap: _relative_error(tensor, recorded[tap]) for tap, tensor in free.tensors.items()}
-    sent = {tap: one for tap, one in forced.tensors.items() if tap.startswith(OPERATOR) or not probe.watched}
-    sent = {tap: one for tap, one in sent.items() if tap not in recorded or not is_equal(one, recorded[tap])}
-    return Probed(outputs.pack(sent), forced.owners, forced.kinds, accumulated, forced.operators)
+    wanted = _operator_results(forced) if probe.watched else forced.tensors
+    sent = {tap: tensor for tap, tensor in wanted.items() if tap not in recorded or not is_equal(tensor, recorded[tap])}
+    return ProbeAnswer(outputs.pack(sent), forced.owners, forced.kinds, accumulated, forced.operators)
+
+
+def _operator_results(taps: Taps) -> dict[str, Tensor]:
+    """Return the results of the watched call's operators."""
+    return {tap: tensor for tap, tensor in taps.tensors.items() if tap.startswith(OPERATOR)}
+
+
+def _innermost_holder(modules: Mapping[str, nn.Module], weight: Tensor) -> str:
+    """Return the name of the innermost module that has a weight among its parameters."""
+    for name, module in reversed(list(modules.items())):
+        if any(weight is parameter for parameter in module.parameters()):
+            return name
+    return ""
 
 
 def _children(modules: Mapping[str, nn.Module], scope: str) -> dict[str, nn.Module]:
     """Return the outermost modules inside `scope` that can be called, which a list of modules cannot."""
-    inside = [
-        name for name, one in modules.items() if _holds(scope, name) and type(one).forward is not nn.Module.forward
-    ]
-    return {name: modules[name] for name in inside if not any(_holds(other, name) for other in inside)}
+    inside = [name for name in modules if _contains(scope, name)]
+    inside = [name for name in inside if type(modules[name]).forward is not nn.Module.forward]
+    return {name: modules[name] for name in inside if not any(_contains(other, name) for other in inside)}
 
 
 @contextlib.contextmanager
-def _lowering(modules: Mapping[str, nn.Module], backend: str, device: str) -> Iterator[None]:
-    """Run each of the modules on the backend by itself."""
-    lowered = [*modules.values()] if backend != "eager" else []
-    own = [vars(module).get("forward") for module in lowered]
-    for module in lowered:
-        module.forward = partial(_on_backend, module.forward, backend, device)
+def _each_on_backend(modules: Mapping[str, nn.Module], backend: str, device: str) -> Iterator[None]:
+    """Have each of the modules run on the backend by itself, for as long as the context lasts."""
+    overrides = {name: vars(module).get("forward") for name, module in modules.items()}  # set on the instance
+    for module in modules.values():
+        module.forward = partial(_forward_on_backend, module.forward, backend, device)
     try:
         yield
     finally:
-        for module, forward in zip(lowered, own, strict=True):
+        for name, module in modules.items():
             del module.forward
-            vars(module).update({"forward": forward} if forward else {})
+            if overrides[name]:
+                vars(module)["forward"] = overrides[name]
 
 
-def _on_backend(forward: Callable[..., Any], backend: str, device: str, /, *args: Any, **kwargs: Any) -> Any:
+def _forward_on_backend(forward: Callable[..., Any], backend: str, device: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Lower a module's `forward` for these arguments, and run it. If the backend cannot, return eager's result.
+
+    A backend takes and gives flat tensors. So eager runs first, to show the structure in which to return them.
+    """
     leaves, structure = pytree.tree_flatten((args, kwargs))
-    tensors, made = tuple(tree_tensors(leaves)), []
+    tensors = tuple(tree_tensors(leaves))
 
-    def flat(*given: Tensor) -> tuple[Tensor, ...]:
-        rest = iter(given)
-        args, kwargs = pytree.tree_unflatten([next(rest) if isinstance(x, Tensor) else x for x in leaves], structure)
-        return tuple(tree_tensors(forward(*args, **kwargs)))
+    def flat_forward(*given: Tensor) -> tuple[Tensor, ...]:
+        remaining = iter(given)
+        new_leaves = [next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        new_args, new_kwargs = pytree.tree_unflatten(new_leaves, structure)
+        return tuple(tree_tensors(forward(*new_args, **new_kwargs)))
 
-    result = forward(*pytree.tree_map_only(Tensor, Tensor.clone, args), **kwargs)
-    with contextlib.suppress(Exception):  # then it stays eager
+    eager_result = forward(*pytree.tree_map_only(Tensor, Tensor.clone, args), **kwargs)
+    results = []
+    with contextlib.suppress(Exception):
         backends.forget()
-        request = backends.LoweringRequest(
-            flat, [tuple(one.clone() for one in tensors)], device, torch.is_grad_enabled()
-        )
+        example = tuple(tensor.clone() for tensor in tensors)
+        request = backends.LoweringRequest(flat_forward, [example], device, torch.is_grad_enabled())
         lowered = Lowering(backend, request).lowered
-        made = [*map(torch.as_tensor, outputs.leaves(lowered.function(*lowered.prepare(tensors))))]
-    if len(made) != len(tree_tensors(result)):
-        return result
-    rest = iter(made)
-    return pytree.tree_map_only(Tensor, lambda _: next(rest), result)
+        results = [torch.as_tensor(leaf) for leaf in outputs.leaves(lowered.function(*lowered.prepare(tensors)))]
+    if len(results) != len(tree_tensors(eager_result)):
+        return eager_result
+    remaining = iter(results)
+    return pytree.tree_map_only(Tensor, lambda _: next(remaining), eager_result)
 
 
 # The reference
 
 
 class Recording:
-    def __init__(self, expected: ReferenceRun) -> None:
-        self._expected, self._modules = expected, _modules_of(expected.side)
+    """The reference's taps in one trial, against which a candidate's modules are judged."""
+
+    def __init__(self, reference: ReferenceRun) -> None:
+        self._reference = reference
+        self._modules = _named_modules(reference.side)
         self.tensors = self._run(Taps(self._modules)).tensors
 
     def _run(self, taps: Taps, alter: Alteration | None = None, with_weights: bool = False) -> Taps:
-        expected = self._expected
+        """Run the reference through these taps, and return them. `with_weights` adds its gradients to their tensors."""
+        reference = self._reference
         with taps.attached():
-            ran = expected.side.run(expected.scenario, expected.wanted, alter)
-        taps.tensors |= {name: ran.tensors[name] for name in expected.wanted if with_weights}
+            run = reference.side.run(reference.scenario, reference.gradient_names, alter)
+        if with_weights:
+            taps.tensors |= {name: run.tensors[name] for name in reference.gradient_names}
         return taps
 
-    def judge(self, probe: LayerProbe, probed: Probed) -> Located:
-        answers = outputs.unpack(probed.tensors)
-        shared = {tap: tensor for tap, tensor in self.tensors.items() if tap in probed.owners}
+    def judge(self, probe: LayerProbe, answer: ProbeAnswer) -> ProbeJudgement:
+        """Return the first module that is wrong by itself or, for a watched call, the first operator that is."""
+        sent = outputs.unpack(answer.tensors)
+        shared = {tap: tensor for tap, tensor in self.tensors.items() if tap in answer.owners}  # both sides have these
         if probe.watched:
-            ours = self._run(Taps(self._modules, shared, watched=probe.watched))
-            return Located(probe.watched, [], operator=self._departure(ours, probed.operators, answers))
+            taps = self._run(Taps(self._modules, shared, watched=probe.watched))
+            return ProbeJudgement(probe.watched, [], operator=self._departing_operator(taps, answer.operators, sent))
 
-        answers = shared | answers
-
-        def forced(alter: Alteration | None = None) -> dict[str, Tensor]:
+        def run_forced(alter: Alteration | None = None) -> dict[str, Tensor]:
             return self._run(Taps(self._modules, shared, alter=alter), alter, probe.with_weights).tensors
 
-        own = {tap: tensor for tap, tensor in forced().items() if tap in answers}
-        terms = replace(self._expected.terms, gradients=[tap for tap in own if GRADIENT in tap])
-        wrong = [*Judge(own, terms, forced).errors(answers).problems]
+        actual = shared | sent
+        expected = {tap: tensor for tap, tensor in run_forced().items() if tap in actual}
+        options = replace(self._reference.judge_options, gradients=[tap for tap in expected if GRADIENT in tap])
+        wrong = [*Judge(expected, options, run_forced).compare(actual).problems]
         if probe.backend != "eager":  # all else has run eagerly
-            wrong = [tap for tap in wrong if _holds(probe.scope, module_of(probed.owners[tap]))]
-        errors = {tap: _relative_error(answers[tap], tensor) for tap, tensor in own.items()}
-        lasting = [tap for tap in wrong if not _is_healed(tap, errors[tap], probed)] or wrong
-        is_backward = GRADIENT in lasting[0] if lasting else self._expected.scenario.backward
-        layers = [*_layers(probed, errors, {probed.owners[tap] for tap in lasting}, is_backward)]
-        return Located(probed.owners[lasting[0]] if lasting else None, layers, is_backward)
+            wrong = [tap for tap in wrong if _contains(probe.scope, module_of(answer.owners[tap]))]
+        errors = {tap: _relative_error(actual[tap], tensor) for tap, tensor in expected.items()}
+        lasting = [tap for tap in wrong if not _is_undone(tap, errors[tap], answer)] or wrong
+        is_backward = GRADIENT in lasting[0] if lasting else self._reference.scenario.backward
+        wrong_calls = [answer.owners[tap] for tap in lasting]
+        layers = _layer_errors(answer, errors, set(wrong_calls), is_backward)
+        return ProbeJudgement(wrong_calls[0] if wrong_calls else None, layers, is_backward)
 
-    def _departure(self, ours: Taps, theirs: list[OperatorSite], answers: Mapping[str, Tensor]) -> OperatorSite | None:
-        """Return the first operator that is another than the reference's, or gives another result."""
-        own = {tap: tensor for tap, tensor in ours.tensors.items() if tap.startswith(OPERATOR)}
-        wrong = Judge(own, self._expected.terms).cheaply(answers).problems
-        for number, operator in enumerate(theirs):
-            is_alike = number < len(ours.operators) and ours.operators[number].name == operator.name
-            if not is_alike or f"{OPERATOR}{number}" in wrong:
+    def _departing_operator(
+        self, reference: Taps, operators: list[OperatorSite], results: Mapping[str, Tensor]
+    ) -> OperatorSite | None:
+        """Return the candidate's first operator that is another than the reference's, or gives another result.
+
+        If none does, as when only backward is wrong, it is the first in an autograd Function, or else the only one.
+        """
+        wrong = Judge(_operator_results(reference), self._reference.judge_options).compare_cheaply(results).problems
+        for number, operator in enumerate(operators):
+            is_same = number < len(reference.operators) and reference.operators[number].name == operator.name
+            if not is_same or f"{OPERATOR}{number}" in wrong:
                 return operator
-        return next((one for one in theirs if one.is_custom), theirs[-1] if len(theirs) == 1 else None)
+        if len(operators) == 1:
+            return operators[0]
+        return next((operator for operator in operators if operator.is_custom), None)
 
 
-def _results_of(call: str, taps: Mapping[str, float], is_backward: bool) -> list[float]:
-    start = f"{GRADIENT}{call} input" if is_backward else f"{call} output"
-    return [error for tap, error in taps.items() if tap.startswith(start)]
+def _accumulated_errors(call: str, answer: ProbeAnswer, is_backward: bool) -> list[float]:
+    """Return the accumulated errors of what a call gives: its outputs, or in backward its inputs' gradients."""
+    prefix = f"{GRADIENT}{call} input" if is_backward else f"{call} output"
+    return [error for tap, error in answer.accumulated.items() if tap.startswith(prefix)]
 
 
-def _is_healed(tap: str, error: float, probed: Probed) -> bool:
-    module = module_of(probed.owners[tap])
-    outer = [call for call in probed.kinds if _holds(module_of(call), module) or call == probed.owners[tap]]
-    left = [_results_of(call, probed.accumulated, GRADIENT in tap) for call in outer]
-    return tap in probed.accumulated and any(errors and max(errors) < _HEALED * error for errors in left)
+def _is_undone(tap: str, error: float, answer: ProbeAnswer) -> bool:
+    """Return whether a tap's own error is gone again at the end of its owner, or of a module that holds that."""
+    if tap not in answer.accumulated:
+        return False
+    owner = answer.owners[tap]
+    for call in answer.kinds:
+        if call == owner or _contains(module_of(call), module_of(owner)):
+            remaining = _accumulated_errors(call, answer, is_backward=GRADIENT in tap)
+            if remaining and max(remaining) < _UNDONE_SHARE * error:
+                return True
+    return False
 
 
-def _layers(probed: Probed, errors: Mapping[str, float], wrong: set[str], is_backward: bool) -> Iterator[LayerError]:
-    """In the order in which the calls end."""
-    owned: dict[str, list[float]] = {}
+def _layer_errors(
+    answer: ProbeAnswer, errors: Mapping[str, float], wrong_calls: set[str], is_backward: bool
+) -> list[LayerError]:
+    """Return the errors of each call of a module in one pass, in the order in which the calls end."""
+    own_errors: dict[str, list[float]] = {}
     for tap, error in errors.items():
         if (GRADIENT in tap) == is_backward:
-            owned[probed.owners[tap]] = [*owned.pop(probed.owners[tap], []), error]
-    for call, own in owned.items():
-        both = max(own), max(_results_of(call, probed.accumulated, is_backward), default=math.nan)
-        own_error, accumulated = (tidy(error) if math.isfinite(error) else None for error in both)
-        kind = probed.kinds.get(call, "")
-        yield LayerError(
-            module=module_of(call) or kind,
-            kind=kind,
-            own_error=own_error,
-            accumulated_error=accumulated,
-            is_wrong=call in wrong,
+            call = answer.owners[tap]
+            own_errors[call] = [*own_errors.pop(call, []), error]  # which moves the call to the end
+    layers = []
+    for call, call_errors in own_errors.items():
+        kind = answer.kinds.get(call, "")
+        accumulated = max(_accumulated_errors(call, answer, is_backward), default=math.nan)
+        layers.append(
+            LayerError(
+                module=module_of(call) or kind,
+                kind=kind,
+                own_error=_tidy_if_finite(max(call_errors)),
+                accumulated_error=_tidy_if_finite(accumulated),
+                is_wrong=call in wrong_calls,
+            )
         )
+    return layers
+
+
+def _tidy_if_finite(error: float) -> float | None:
+    return tidy(error) if math.isfinite(error) else None

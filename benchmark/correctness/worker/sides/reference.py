@@ -1,10 +1,10 @@
-"""The reference's side: it works out what is right, and judges a candidate's answer."""
+"""The reference's side of a trial: it works out what is right, and judges a candidate's answer."""
 
 from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -13,178 +13,252 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from benchmark.base.settings import Settings
+from benchmark.base.units import plural
 from benchmark.base.vocabulary import Agreement
 from benchmark.calls.worker import outputs
 from benchmark.calls.worker.inputs import torch_dtype
 from benchmark.correctness.messages import Answer, Gradients, Judgement, OutputForm, ReferenceInfo, Scenario, Strength
 from benchmark.correctness.worker.distance import is_inexact, output_name
 from benchmark.correctness.worker.judge import Errors, Judge, JudgeOptions
-from benchmark.correctness.worker.perturbations import coarsest
-from benchmark.correctness.worker.sides.runner import RunOutputs, SideRunner, after_name, gradient_name, told_of
-from benchmark.correctness.worker.tolerance import usual_size
-from benchmark.models.cases import ModelCase
+from benchmark.correctness.worker.perturbations import Alteration, coarsest
+from benchmark.correctness.worker.sides.runner import RunOutputs, SideRunner, after_name, gradient_name, weight_sample
+from benchmark.correctness.worker.tolerance import typical_size
 
-_PLANTED = 1.01
-_UNORDERED = {"sort", "argsort", "msort", "topk", "kthvalue", "median", "nanmedian", "mode"}  # among equal values
-_OVERFLOWING = 50  # from about this size on, an exponential does
-_STEP_SHARE = 0.001
+_PLANTED_FACTOR = 1.01  # makes an answer that a trial ought to reject
+# These promise no order among equal values.
+_UNORDERED = {"sort", "argsort", "msort", "topk", "kthvalue", "median", "nanmedian", "mode"}
+_OVERFLOWING_SIZE = 50  # from about this size of an input on, an exponential overflows
+_EXCUSED_SHARE = 0.001  # of the elements may fall across a discontinuity if the sides compute in different dtypes
 
 
 class ReferenceRun:
-    """Of one trial. `theirs` are the candidate's settings."""
+    """The reference's answer in one trial. Making one runs the reference."""
 
-    def __init__(self, side: SideRunner, scenario: Scenario, theirs: Settings) -> None:
-        self.side, self.scenario, self._theirs = side, scenario, theirs
+    def __init__(self, side: SideRunner, scenario: Scenario, candidate_settings: Settings) -> None:
+        self.side = side
+        self.scenario = scenario
+        self._candidate_settings = candidate_settings
         side.is_reference = True
-        weights = {name: told_of(tensor, scenario.copies_weights) for name, tensor in side.weights.items()}
-        packed = outputs.pack(weights) if weights and scenario.edit is None else None
-        side.ready(scenario)
-        self.own = self._with_gradients() if scenario.backward else side.run(scenario)
-        side.writes = side.writes if scenario.backward else self.own.written
-        names = map(gradient_name, (*side.instance.inputs, *side.weights))
-        self.wanted = [name for name in names if name in self.own.tensors]
-        elements = sum(math.prod(form.shape) for form in self.own.forms)
-        self.reference_info = ReferenceInfo(
-            packed, tuple(side.writes), tuple(self.wanted), self.own.is_random, elements
+        weights = self._pack_weights()  # before the scenario changes them, as it will the candidate's
+        side.prepare(scenario)
+        if scenario.backward:
+            self._answer = self._run_with_gradients()
+        else:
+            self._answer = side.run(scenario)
+            side.expected_writes = self._answer.written
+        possible = map(gradient_name, (*side.instance.inputs, *side.weights))
+        self.gradient_names = [name for name in possible if name in self._answer.tensors]
+        self.info = ReferenceInfo(
+            weights=weights,
+            written=tuple(side.expected_writes),
+            gradients=tuple(self.gradient_names),
+            is_random=self._answer.is_random,
+            output_elements=sum(math.prod(form.shape) for form in self._answer.forms),
         )
 
-    def _with_gradients(self) -> RunOutputs:
-        """Run with as many as the reference has a derivative for."""
-        side, scenario, instance = self.side, self.scenario, self.side.instance
+    def _pack_weights(self) -> bytes | None:
+        """Return each weight's shape with a sample of it, or with all of it if the candidate is to copy them.
+
+        An edit follows another trial on the same sides, so the candidate has matched its weights already.
+        """
+        if not self.side.weights or self.scenario.edit is not None:
+            return None
+        weights: dict[str, Any] = {}
+        for name, weight in self.side.weights.items():
+            values = weight.detach().cpu() if self.scenario.copies_weights else weight_sample(weight)
+            weights[name] = list(weight.shape), values
+        return outputs.pack(weights)
+
+    def _run_with_gradients(self) -> RunOutputs:
+        """Run through backward, for as many inputs as the reference has a derivative for. If none, run only forward."""
+        side, scenario = self.side, self.scenario
+        instance = side.instance
         forward = side.run(Scenario())
-        side.writes = forward.written
-        inputs = [
-            name for name, one in instance.inputs.items() if is_inexact(one) and name in (scenario.shared or [name])
-        ]
+        side.expected_writes = forward.written
+        inputs = [name for name in instance.inputs if is_inexact(instance.inputs[name])]
         inputs = [name for name in inputs if name not in instance.structured]
+        if scenario.shared:
+            inputs = [name for name in inputs if name in scenario.shared]
         weights = [*side.weights]
         if scenario.only_gradient is not None:
-            inputs, weights = inputs[scenario.only_gradient :][:1], []
-        for names in (inputs, [name for name in inputs if name in instance.wants_gradient], inputs[:1]):
+            inputs = inputs[scenario.only_gradient :][:1]
+            weights = []
+        required = [name for name in inputs if name in instance.wants_gradient]
+        for chosen in (inputs, required, inputs[:1]):
             with contextlib.suppress(Exception):
-                return side.run(scenario, [*map(gradient_name, (*names, *weights))])
+                return side.run(scenario, [gradient_name(name) for name in chosen + weights])
         return forward
 
+    # Setting up the judge
+
     @cached_property
-    def terms(self) -> JudgeOptions:
-        side, ours, theirs = self.side, self.side.settings, self._theirs
-        given = [outputs.plain(one)[0] for one in side.instance.inputs.values() if one.is_floating_point()]
-        given = [one.float() if one.itemsize == 1 else one for one in given if one.numel()]
-        mixes = ours.mixes_dtypes_with(theirs)
-        dtypes = [torch_dtype(name) for name in (ours.rounding, *theirs.rounding_beside(ours)) if name]
+    def judge_options(self) -> JudgeOptions:
+        """What the judge has to know about the two sides' settings and the trial's inputs."""
+        instance = self.side.instance
+        reference, candidate = self.side.settings, self._candidate_settings
+        floats = [outputs.plain(tensor)[0] for tensor in instance.inputs.values() if tensor.is_floating_point()]
+        floats = [tensor.float() if tensor.itemsize == 1 else tensor for tensor in floats if tensor.numel()]
+        mixes_dtypes = reference.mixes_dtypes_with(candidate)
+        dtypes = [torch_dtype(name) for name in (reference.rounding, *candidate.rounding_beside(reference)) if name]
         return JudgeOptions(
             rounding=coarsest(dtypes) if dtypes else None,
-            mixes_dtypes=mixes,
-            step_share=_STEP_SHARE if mixes else 0,
-            by_magnitudes=side.instance.agreement == Agreement.MAGNITUDES,
-            gradients=self.wanted,
-            is_random=self.own.is_random,
-            orders_ties=side.instance.has_ties and self._orders_ties(),
-            nan_counts=any(bool(one.isnan().any()) for one in given),
-            may_overflow=not all(one.abs().max() < _OVERFLOWING for one in given),
-            input_size=max(map(usual_size, given), default=0),
+            mixes_dtypes=mixes_dtypes,
+            excused_share=_EXCUSED_SHARE if mixes_dtypes else 0,
+            by_magnitudes=instance.agreement == Agreement.MAGNITUDES,
+            gradients=self.gradient_names,
+            is_random=self._answer.is_random,
+            orders_ties=instance.has_ties and self._orders_ties(),
+            nan_counts=any(bool(tensor.isnan().any()) for tensor in floats),
+            may_overflow=not all(tensor.abs().max() < _OVERFLOWING_SIZE for tensor in floats),
+            input_size=max(map(typical_size, floats), default=0),
         )
+
+    def _orders_ties(self) -> bool:
+        """Return whether the reference promises which of equal values it picks. `argmax` does, and `sort` does not."""
+        with self.side.restoring(), _FunctionLog() as log:
+            self.side.call()
+        return not self.side.weights and log.names.isdisjoint(_UNORDERED)
 
     @cached_property
     def _judge(self) -> Judge:
-        return Judge(
-            self.own.tensors, self.terms, lambda alter: self.side.run(self.scenario, self.wanted, alter).tensors
-        )
+        def rerun(alter: Alteration) -> dict[str, Tensor]:
+            return self.side.run(self.scenario, self.gradient_names, alter).tensors
 
-    @property
-    def _is_whole_model(self) -> bool:
-        """Then float64 is run only to settle a doubt, since it takes seconds."""
-        return type(self.side.case) is ModelCase
+        return Judge(self._answer.tensors, self.judge_options, rerun)
 
-    def _errors(self, answers: Mapping[str, Tensor]) -> Errors:
-        loose = [name for name in self.wanted if name in answers and self.scenario.gradients is not Gradients.RIGHT]
-        judged = {name: one for name, one in answers.items() if name not in loose}
-        found = self._judge.errors(judged) if self._is_whole_model else self._judge.thoroughly(judged)
-        for name in loose if self.scenario.gradients is Gradients.FINITE else ():
-            if self.own.tensors[name].isfinite().all() and not answers[name].isfinite().all():
-                found.problems[name] = f"{name} is NaN or infinite"
-        return found
-
-    def _orders_ties(self) -> bool:
-        """`argmax` promises the first of equal values. `sort` and its like promise nothing."""
-        names = set()
-
-        class Naming(TorchFunctionMode):
-            def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-                names.update([] if (kwargs or {}).get("stable") else [getattr(func, "__name__", "")])
-                return func(*args, **(kwargs or {}))
-
-        with self.side.restoring(), Naming():
-            self.side.call()
-        return not self.side.weights and names.isdisjoint(_UNORDERED)
+    # Judging
 
     def judge(self, answer: Answer) -> Judgement:
+        """Return all that is wrong with a candidate's answer. If its outputs have the wrong form, only that is said."""
         scenario, instance = self.scenario, self.side.instance
-        if form := next(self._unlike(answer.forms), None):
+        if form := self._form_problem(answer.forms):
             return Judgement(form=form)
-        mutation = next((f"it writes to {name}" for name in answer.written if name not in self.own.written), None)
-        aliasing = next((one for one in answer.aliases if one not in self.own.aliases), None)
+        mutation = next((f"it writes to {name}" for name in answer.written if name not in self._answer.written), None)
+        aliasing = next((alias for alias in answer.aliases if alias not in self._answer.aliases), None)
         if scenario.only_forms or instance.agreement == Agreement.SHAPE:
             return Judgement(mutation=mutation, aliasing=aliasing)
-        answers, missing = outputs.unpack(answer.tensors), dict[str, str]()
-        missing_part = (
-            f"it has no weight with the values of {answer.unmatched[0]}"
-            if answer.unmatched and not scenario.backward
-            else None
+
+        tensors = outputs.unpack(answer.tensors)
+        missing_gradients = self._missing_gradients(tensors, answer.unmatched)
+        missing_part = None
+        if missing_gradients:
+            missing_part = [*missing_gradients.values()][-1]
+        elif answer.unmatched and not scenario.backward:
+            missing_part = f"it has no weight with the values of {answer.unmatched[0]}"
+        if scenario.backward and missing_part and not instance.needs_backward:
+            # A part of it has no backward, so the gradients that it does give are not whole.
+            tensors = {name: tensor for name, tensor in tensors.items() if name not in self.gradient_names}
+
+        max_error, problems = self._compare(tensors)
+        wrong_writes = self._take_wrong_writes(tensors, problems)
+        if not self._answer.forms:  # what it writes is all that the call gives
+            problems |= wrong_writes
+        problems |= {name: problem for name, problem in missing_gradients.items() if self._needs_gradient(name)}
+        return Judgement(
+            values=next(iter(problems.values()), None),
+            mutation=mutation or next(iter(wrong_writes.values()), None),
+            aliasing=aliasing,
+            max_error=max_error,
+            missing_part=missing_part,
+            has_float64=instance.is_large or self._judge.exact is not None,
         )
-        for name, is_needed in self._lacking(answers, answer.unmatched):
-            missing_part = f"it gives no gradient for {name}"
-            missing |= {name: missing_part} if is_needed else {}
-        if (
-            scenario.backward and missing_part and not instance.needs_backward
-        ):  # a part has no backward, so the rest is not whole
-            answers = {name: one for name, one in answers.items() if name not in self.wanted}
-        largest, problems = self._errors(answers)
-        for name in self.own.written:
-            own, got = self.own.tensors.get(after_name(name)), answers.get(after_name(name))
-            is_unlike = own is not None and got is not None and got.shape != own.shape
-            problem = problems.pop(after_name(name), f"{name} has another shape after the call" if is_unlike else None)
-            mutation = mutation or problem
-            problems |= {name: problem} if problem and not self.own.forms else {}  # it is all that the call gives
-        first = next(iter((problems | missing).values()), None)
-        has_float64 = self._is_whole_model or self._judge.exact is not None
-        return Judgement(None, first, mutation, aliasing, largest, missing_part, has_float64)
 
-    def _unlike(self, theirs: list[OutputForm]) -> Iterator[str]:
-        """A backend may answer with arrays of its own."""
-        ours, settings = self.own.forms, self.side.settings
+    def _form_problem(self, forms: list[OutputForm]) -> str | None:
+        """Return the first way in which outputs differ from the reference's in number, type, dtype, shape or device."""
+        expected_forms = self._answer.forms
+        reference, candidate = self.side.settings, self._candidate_settings
         may_differ = {
-            "type": self._theirs.backend != settings.backend,
-            "dtype": self.terms.mixes_dtypes,
-            "device": self._theirs.device != settings.device,
+            "type": candidate.backend != reference.backend,  # a backend may answer with arrays of its own
+            "dtype": self.judge_options.mixes_dtypes,
+            "shape": False,
+            "device": candidate.device != reference.device,
         }
-        if len(theirs) != len(ours):
-            yield f"it has {len(theirs)} outputs, and the reference {len(ours)}"
-        for number, (got, wanted) in enumerate(zip(theirs, ours, strict=False)):
-            for part in OutputForm._fields:
-                if (one := getattr(got, part)) != (other := getattr(wanted, part)) and not may_differ.get(part):
-                    yield f"{output_name(number, len(ours))} has the {part} {one}, and the reference's {other}"
+        if len(forms) != len(expected_forms):
+            return f"it has {plural(len(forms), 'output')}, and the reference has {len(expected_forms)}"
+        for number, (form, expected_form) in enumerate(zip(forms, expected_forms, strict=True)):
+            for part, actual, expected in zip(OutputForm._fields, form, expected_form, strict=True):
+                if actual != expected and not may_differ[part]:
+                    return f"{output_name(number, len(forms))} has the {part} {actual}, and the reference's {expected}"
+        return None
 
-    def _lacking(self, answers: Mapping[str, Tensor], unmatched: tuple[str, ...]) -> Iterator[tuple[str, bool]]:
+    def _compare(self, tensors: Mapping[str, Tensor]) -> Errors:
+        """Judge the values of an answer's tensors. Gradients are held to as much as the scenario requires of them."""
+        exempt = []
+        if self.scenario.gradients is not Gradients.RIGHT:
+            exempt = [name for name in self.gradient_names if name in tensors]
+        compared = {name: tensor for name, tensor in tensors.items() if name not in exempt}
+        # A large side takes seconds in float64, so it runs in that only to resolve a doubt.
+        is_large = self.side.instance.is_large
+        errors = self._judge.compare(compared) if is_large else self._judge.compare_thoroughly(compared)
+        if self.scenario.gradients is Gradients.FINITE:
+            for name in exempt:
+                if self._answer.tensors[name].isfinite().all() and not tensors[name].isfinite().all():
+                    errors.problems[name] = f"{name} is NaN or infinite"
+        return errors
+
+    def _take_wrong_writes(self, tensors: Mapping[str, Tensor], problems: dict[str, str]) -> dict[str, str]:
+        """Return how each tensor that the reference writes to is left otherwise, and remove that from `problems`."""
+        wrong_writes = {}
+        for name in self._answer.written:
+            after = after_name(name)
+            expected, actual = self._answer.tensors.get(after), tensors.get(after)
+            if after in problems:
+                wrong_writes[name] = problems.pop(after)
+            elif expected is not None and actual is not None and actual.shape != expected.shape:
+                wrong_writes[name] = f"{name} has another shape after the call"
+        return wrong_writes
+
+    def _missing_gradients(self, tensors: Mapping[str, Tensor], unmatched: tuple[str, ...]) -> dict[str, str]:
+        """Return a sentence for each input and weight whose gradient an answer lacks, unless that is all zeros."""
+        missing = {}
+        for name in (*self.side.instance.inputs, *self.side.weights):
+            expected = self._answer.tensors.get(gradient_name(name))
+            if expected is not None and gradient_name(name) not in tensors and name not in unmatched and expected.any():
+                missing[name] = f"it gives no gradient for {name}"
+        return missing
+
+    def _needs_gradient(self, name: str) -> bool:
+        """Return whether a candidate is wrong if it gives no gradient for this input or weight."""
         instance = self.side.instance
-        for name in (*instance.inputs, *self.side.weights):
-            own = self.own.tensors.get(gradient_name(name))
-            if own is not None and gradient_name(name) not in answers and name not in unmatched and own.any():
-                yield name, name in instance.wants_gradient or (name not in instance.inputs and instance.needs_backward)
+        return name in instance.wants_gradient if name in instance.inputs else instance.needs_backward
+
+    # How much a pass means
 
     def strength(self, earlier: ReferenceRun | None) -> Strength:
-        def rejects(answers: Mapping[str, Tensor]) -> bool:
-            written = [*map(after_name, self.own.written)] if self.own.forms else []
-            return bool(self._errors({name: one for name, one in answers.items() if name not in written}).problems)
-
+        """Return whether this trial rejects an answer that is 1% off, and the answer to an earlier trial."""
         if self.side.instance.agreement == Agreement.SHAPE:
-            return Strength(False, False)
-        planted = {
-            name: (one.to(torch.complex128 if one.is_complex() else torch.float64) * _PLANTED).to(one.dtype)
-            if is_inexact(one)
-            else one.logical_not().to(one.dtype)
-            for name, one in self.own.tensors.items()
-        }
+            return Strength(sees_error=False, sees_inputs=False)
+        planted = {name: _with_planted_error(tensor) for name, tensor in self._answer.tensors.items()}
         return Strength(
-            rejects(planted), not self.side.instance.inputs or bool(earlier and rejects(earlier.own.tensors))
+            sees_error=self._rejects(planted),
+            sees_inputs=not self.side.instance.inputs or bool(earlier and self._rejects(earlier._answer.tensors)),
         )
+
+    def _rejects(self, tensors: Mapping[str, Tensor]) -> bool:
+        """Return whether an answer would be wrong. What it writes to counts only if the call has no outputs."""
+        if self._answer.forms:
+            written = {after_name(name) for name in self._answer.written}
+            tensors = {name: tensor for name, tensor in tensors.items() if name not in written}
+        return bool(self._compare(tensors).problems)
+
+
+class _FunctionLog(TorchFunctionMode):
+    """Collects the names of the torch functions that are called, except those called with `stable=True`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: set[str] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not kwargs.get("stable"):
+            self.names.add(getattr(func, "__name__", ""))
+        return func(*args, **kwargs)
+
+
+def _with_planted_error(tensor: Tensor) -> Tensor:
+    """Return a wrong copy of a tensor: 1% too large, or logically negated if it holds integers."""
+    if not is_inexact(tensor):
+        return tensor.logical_not().to(tensor.dtype)
+    wide = torch.complex128 if tensor.is_complex() else torch.float64
+    return (tensor.to(wide) * _PLANTED_FACTOR).to(tensor.dtype)

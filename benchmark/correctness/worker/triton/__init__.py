@@ -1,1 +1,4 @@
-"""Triton kernels without a GPU. Only `interpreting` may be imported before Triton is."""
+"""Checks Triton kernels without a GPU, in Triton's interpreter.
+
+Only `interpreting` may be imported before Triton is, since the other modules import it.
+"""

@@ -11,10 +11,11 @@ from types import ModuleType
 from typing import Any
 
 launches = 0  # of kernels, in this process
-has_made_pointers = False  # a kernel has made one from an integer
+has_made_pointers = False  # a kernel has made a pointer from an integer
 
 
 def prepare() -> None:
+    """Set the interpreter up now if Triton is imported, and otherwise once it is. Most workers never import it."""
     if os.environ.get("TRITON_INTERPRET") != "1":
         return
     if "triton" in sys.modules:
@@ -34,6 +35,7 @@ def _note_pointer() -> None:
 
 
 def _set_up() -> None:
+    """Add the checks of addresses to the interpreter, and what it lacks of a GPU."""
     from benchmark.correctness.worker.triton import addresses, stand_ins
 
     addresses.install(_count_launch, _note_pointer)
@@ -41,6 +43,8 @@ def _set_up() -> None:
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):
+    """An import hook that leaves finding Triton to the other finders, and sets the interpreter up after it loads."""
+
     def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name != "triton":
             return None
