@@ -103,7 +103,7 @@ def _code(row: AdviceRow) -> list[str]:
 
 def _comments(number: int, row: AdviceRow) -> Iterator[str]:
     """Yield the lines above a suggestion's code: its gain, where it applies, and what it costs."""
-    yield f"{number}. {format_change(row.ratio)} than {one_line(row.case, _WIDEST_CASE)}"
+    yield f"Suggestion {number} is {format_change(row.ratio)} than {one_line(row.case, _WIDEST_CASE)}"
     facts = []
     if row.max_error is not None:
         facts.append(f"max error {row.max_error:.2g}")

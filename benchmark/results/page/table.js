@@ -66,7 +66,8 @@ class TableView {
     this.scroller = html("div", { class: "scroll" }, grid);
     new ResizeObserver(() => requestAnimationFrame(() => this.fit())).observe(this.scroller);
     const meanings = this.legend.map(([word, meaning]) => html("li", {}, html("b", {}, word), `: ${meaning}.`));
-    const content = [hasControls && controls, this.scroller, meanings.length > 0 && html("ul", { class: "meanings" }, meanings)];
+    this.leftOut = html("p", { class: "faint left-out" });
+    const content = [hasControls && controls, this.scroller, this.leftOut, meanings.length > 0 && html("ul", { class: "meanings" }, meanings)];
     const { title, folded } = this.sections.length === 1 ? this.sections[0] : {};
     const attributes = { class: "table", id: this.prefix ? null : "rows" };
     if (!folded) return html("div", attributes, title && html("h2", {}, title), content);
@@ -105,10 +106,13 @@ class TableView {
 
   // Hides the most spare columns while the table is too wide. An opened row still shows them.
   fit() {
-    for (const level of ["", "3", "2", "1"]) {
+    let hidden = [];
+    for (const level of [Infinity, 3, 2, 1]) {
       this.scroller.dataset.hide = level;
-      if (this.scroller.scrollWidth <= this.scroller.clientWidth) return;
+      hidden = this.columns.filter(({ spare }) => Math.min(spare, 3) >= level).map(({ heading }) => heading);
+      if (this.scroller.scrollWidth <= this.scroller.clientWidth) break;
     }
+    this.leftOut.textContent = hidden.length ? `The window is too narrow for ${hidden.join(", ")}. Open a row to see them.` : "";
   }
 
   // Numbers start with the largest.

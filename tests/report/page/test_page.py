@@ -311,6 +311,7 @@ def test_copy_buttons_are_whole_beside_a_wide_table(show, tab, width):
     page = show(run([row("a_long_name" * 5, 1, 1, name, dtype=name, **wide) for name in ("eager", "inductor")]))
     button, frame = page.locator("tr.row button").first.bounding_box(), page.locator("#rows .scroll").bounding_box()
     assert button["x"] + button["width"] <= frame["x"] + frame["width"]
+    assert "fwd op" in page.locator(".left-out").text_content()
 
 
 @pytest.mark.parametrize(
