@@ -32,15 +32,17 @@ Function = TypeVar("Function", bound=Callable[..., Results])
 
 
 def _with_options_of(kind: type[Command]) -> Callable[[Function], Function]:
-    """Shows the command's options as keywords, to `help` and to a notebook's completion."""
+    """Return a decorator that lists a command's options in a function's signature, for `help` and completion."""
 
     def decorate(function: Function) -> Function:
         signature = inspect.signature(function)
         *own, rest = signature.parameters.values()
         keywords = [
-            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=one.default and one.show(one.default))
-            for name, one in kind.options.items()
-            if one.is_keyword and not one.positional
+            inspect.Parameter(
+                name, inspect.Parameter.KEYWORD_ONLY, default=option.default and option.show(option.default)
+            )
+            for name, option in kind.options.items()
+            if option.is_keyword and not option.positional
         ]
         vars(function)["__signature__"] = signature.replace(parameters=[*own, *keywords, rest])
         return function
@@ -49,7 +51,10 @@ def _with_options_of(kind: type[Command]) -> Callable[[Function], Function]:
 
 
 def _new_objects() -> Objects:
-    """A function from `torch.compile` travels as the plain one with its options, and each worker compiles it."""
+    """Return an empty registry for the user's objects that are to be sent to workers.
+
+    A function from `torch.compile` travels as the plain one with its options, and each worker compiles it.
+    """
     if "torch" not in sys.modules:
         return Objects()
     from benchmark.base.worker import torch_private
@@ -57,7 +62,7 @@ def _new_objects() -> Objects:
     return Objects(reduce=torch_private.taken_apart) if torch_private.DYNAMO in sys.modules else Objects()
 
 
-def _read(
+def _command(
     kind: type[Command],
     calls: Sequence[Any],
     args: Any,
@@ -66,16 +71,26 @@ def _read(
     isolate: bool = True,
     **known: Any,
 ) -> Command:
-    objects, has_arguments = _new_objects() if isolate else Objects(are_lent=True), args is not None or bool(kwargs)
-    subjects = [one for call in calls for one in (call if type(call) in (list, tuple, set) else [call])]
-    if has_arguments and not any(not isinstance(one, str) or is_name(one) for one in subjects):
+    """Create a command from the arguments of its function. Functions, modules and tensors get names in its calls."""
+    objects = _new_objects() if isolate else Objects(are_lent=True)
+    has_arguments = args is not None or bool(kwargs)
+    subjects: list[Any] = []
+    for call in calls:
+        if type(call) in (list, tuple, set):
+            subjects += call
+        else:
+            subjects.append(call)
+    if has_arguments and all(isinstance(subject, str) and not is_name(subject) for subject in subjects):
         raise UsageError("args and kwargs go with a function or module; for a call's text, pass let={'x': x}")
-    texts = [
-        one.strip()
-        if isinstance(one, str) and not (has_arguments and is_name(one))
-        else str(one if isinstance(one, os.PathLike) else objects.call(one, as_arguments(args), kwargs))
-        for one in subjects
-    ]
+
+    def text_of(subject: Any) -> str:
+        if isinstance(subject, os.PathLike):
+            return str(subject)
+        if isinstance(subject, str) and not (has_arguments and is_name(subject)):
+            return subject.strip()
+        return str(objects.call(subject, as_arguments(args), kwargs))
+
+    texts = [text_of(subject) for subject in subjects]
     if isinstance(lets := settings.get("let"), Mapping):
         settings["let"] = {name: objects.let_text(value) for name, value in lets.items()}
     if not isolate:
@@ -94,7 +109,7 @@ def run(
     progress: bool = False,
     **settings: Any,
 ) -> Results:
-    """Times the calls, else the catalogue, as `opperf run` does with the flags of the same names.
+    """Time the calls, or without any the catalogue, as `opperf run` does with the flags of the same names.
 
     A call is its text, or a function or module that gets `args` and `kwargs`: real tensors, `T`s or anything else.
     A setting, such as `ctx`, `dtype`, `threads` or `backend`, takes one value or a list. Wrong usage raises
@@ -103,8 +118,9 @@ def run(
     With `isolate=False` it runs in this process, on your own objects, in a fraction of a second. The profiler then
     stays off unless you pass `profiler="native"`.
     """
-    settings = settings if isolate else {"profiler": "python"} | settings
-    return Results._from_result(_read(Run, calls, args, kwargs, settings, isolate, progress=progress).perform())
+    if not isolate:
+        settings.setdefault("profiler", "python")
+    return Results._from_result(_command(Run, calls, args, kwargs, settings, isolate, progress=progress).perform())
 
 
 @_with_options_of(Ab)
@@ -116,18 +132,21 @@ def ab(
     progress: bool = False,
     **settings: Any,
 ) -> Results:
-    """Compares each call with the first, or a selection under `a` and `b`, as `opperf ab` does.
+    """Compare each call with the first, or a selection under `a` and `b`, as `opperf ab` does.
 
     Calls are given as to `run`. With `isolate=False` the verdict takes a quarter of a second, in this process.
-    `a` and `b` are such as `{"dtype": "bfloat16"}`, `{"python": path}` or `{"env.OMP_PROC_BIND": "true"}`.
+    `a` and `b` say what sets each side apart, such as
+    `{"dtype": "bfloat16"}`, `{"python": path}` or `{"env.OMP_PROC_BIND": "true"}`.
     """
-    return Results._from_result(_read(Ab, calls, args, kwargs, settings, isolate, progress=progress).perform())
+    return Results._from_result(_command(Ab, calls, args, kwargs, settings, isolate, progress=progress).perform())
 
 
 class Verdicts(Results):
+    """What `verify` returns: its `Results`, and whether they amount to a pass."""
+
     @property
     def passed(self) -> bool:
-        """As when `opperf verify` exits with 0."""
+        """Whether every candidate was checked and found right, as when `opperf verify` exits with 0."""
         return bool(self.header["passed"])
 
 
@@ -135,18 +154,23 @@ class Verdicts(Results):
 def verify(
     *calls: Any, args: Any = None, kwargs: Mapping[str, Any] | None = None, progress: bool = False, **settings: Any
 ) -> Verdicts:
-    """Checks each candidate against the first call, and times those that are right, as `opperf verify` does.
+    """Check each candidate against the first call, and time those that are right, as `opperf verify` does.
 
     Calls are given as to `run`, or as the paths of a KernelBench problem and its solutions.
     """
-    return Verdicts._from_result(_read(Verify, calls, args, kwargs, settings, progress=progress).perform())
+    return Verdicts._from_result(_command(Verify, calls, args, kwargs, settings, progress=progress).perform())
 
 
 class Advice(Results):
+    """What `advise` returns: its `Results`, and a way to apply them to the module."""
+
     _faster: Callable[[bool], Any] | None = None
 
     def faster(self, lower_precision: bool = False) -> Any:
-        """The module with the best changes that were confirmed in it, for inference. It stays as it is itself."""
+        """Return the module with the best changes that were confirmed in it, for inference.
+
+        The original stays as it is. With `lower_precision`, changes that round more coarsely are included.
+        """
         if self._faster is None:
             raise UsageError("faster() needs advice on an nn.Module, as in benchmark.advise(module, args=(x,))")
         return self._faster(lower_precision)
@@ -156,13 +180,14 @@ class Advice(Results):
 def advise(
     *calls: Any, args: Any = None, kwargs: Mapping[str, Any] | None = None, progress: bool = False, **settings: Any
 ) -> Advice:
-    """Finds faster ways to get the same result, as `opperf advise` does.
+    """Find faster ways to get the same result, as `opperf advise` does.
 
     It takes what `run` takes, or the path of a dump. For a module, the result's `faster()` gives a faster one.
     """
     if not (len(calls) == 1 and is_of_torch(calls[0], "nn.Module")):
-        return Advice._from_result(_read(Advise, calls, args, kwargs, settings, progress=progress).perform())
-    objects, given = _new_objects(), GivenModel(calls[0], as_arguments(args), dict(kwargs or {}))
+        return Advice._from_result(_command(Advise, calls, args, kwargs, settings, progress=progress).perform())
+    objects = _new_objects()
+    given = GivenModel(calls[0], as_arguments(args), dict(kwargs or {}))
     name = objects.model(*given)
     command = Advise.read(objects.on_their_device(settings), calls=(name,), objects=objects, progress=progress)
     advice = Advice._from_result(command.perform())
@@ -180,28 +205,36 @@ def advise(
 
 @_with_options_of(Compare)
 def compare(base: StrPath | Results, new: StrPath | Results, **options: Any) -> Results:
-    """Compares two results, saved or in memory, as `opperf compare` does."""
+    """Compare two results, saved or in memory, as `opperf compare` does."""
     return Results._from_result(Compare.read(options, base=base, new=new).perform())
 
 
 @_with_options_of(History)
 def history(*runs: StrPath | Results | Sequence[StrPath | Results], **options: Any) -> Results:
-    """Finds the steps in a series of results, saved or in memory, as `opperf history` does."""
-    files = [one for given in runs for one in ([given] if isinstance(given, str | os.PathLike | Results) else given)]
+    """Find the steps in a series of results, saved or in memory, as `opperf history` does."""
+    files: list[StrPath | Results] = []
+    for given in runs:
+        if isinstance(given, str | os.PathLike | Results):
+            files.append(given)
+        else:
+            files += given
     return Results._from_result(History.read(options, files=files).perform())
 
 
 @_with_options_of(Bisect)
 def bisect(*calls: str, progress: bool = False, **settings: Any) -> Results:
-    """Finds the commit or environment that changed a call, as `opperf bisect` does. It is `header["commit"]`."""
+    """Find the commit or environment that changed a call, as `opperf bisect` does.
+
+    The answer is the result's `header["commit"]`, which is None if the search found none.
+    """
     if not all(isinstance(call, str) for call in calls):
         raise UsageError("bisect takes a call's text and load=FILE, since a function is the same in every revision")
-    return Results._from_result(_read(Bisect, calls, None, None, settings, progress=progress).perform())
+    return Results._from_result(_command(Bisect, calls, None, None, settings, progress=progress).perform())
 
 
 @_with_options_of(Doctor)
 def doctor(*, progress: bool = False, **options: Any) -> Results:
-    """Says whether this machine can be measured, as `opperf doctor` does."""
+    """Say whether this machine can be measured, as `opperf doctor` does."""
     return Results._from_result(Doctor.read(options, progress=progress).perform())
 
 
@@ -209,7 +242,7 @@ def doctor(*, progress: bool = False, **options: Any) -> Results:
 def model(
     name: Any, *, args: Any = None, kwargs: Mapping[str, Any] | None = None, progress: bool = False, **settings: Any
 ) -> Results:
-    """Where a model's time goes, or what `rewrite` is worth, as `opperf model` shows.
+    """Measure where a model's time goes, or what `rewrite` is worth, as `opperf model` does.
 
     `name` is what the command takes, or a module or function that gets `args` and `kwargs`.
     """
@@ -225,7 +258,7 @@ def model(
 
 @_with_options_of(Parse)
 def parse(source: Any, *, progress: Callable[[int, int | None], None] | None = None, **options: Any) -> Results:
-    """What each operator in a profiler dump cost, forward and backward, as `opperf parse` shows.
+    """Sum up what each operator in a profiler dump cost, forward and backward, as `opperf parse` does.
 
     `source` is a path (`-` for standard input), a dump's text or bytes, an open file, or a `torch.profiler.profile`
     that has stopped. `progress` is called with the bytes read and the size of the file. What was lost is raised as a
@@ -239,5 +272,5 @@ def parse(source: Any, *, progress: Callable[[int, int | None], None] | None = N
 
 
 def load(path: StrPath, *more: StrPath) -> Results:
-    """Opens a saved result. Several files are merged."""
+    """Open a saved result, as `opperf report` does. Several files are merged."""
     return Results._from_result(Report(files=(path, *more)).execute())

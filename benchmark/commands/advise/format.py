@@ -1,4 +1,4 @@
-"""Results of `advise`."""
+"""The rows and the header of `advise`."""
 
 from typing import Any
 
@@ -10,11 +10,11 @@ from benchmark.results.rows.records import Amount, Count, Interval, Ratio, Recor
 
 
 class AdviceRow(Row, kw_only=True):
-    """A confirmed gain. Its settings as fields are the original's."""
+    """One suggestion that was measured to be faster. The row's settings are those of the original call."""
 
     kind: str
     suggestion: str
-    changes: dict[str, Any] = field(name="settings", default_factory=dict)  # those that the suggestion has otherwise
+    changes: dict[str, Any] = field(name="settings", default_factory=dict)  # the settings that it changes
     original: str  # as Python, in the names that `python` uses
     python: str
     setup: Sparse[str] = None  # the first lines of `python`, which run once
@@ -39,11 +39,11 @@ class AdviceRow(Row, kw_only=True):
 
 
 class Searched(Record):
-    """One case, whether or not anything was found."""
+    """One case that was searched, whether or not anything was found."""
 
     case: str
-    tried: dict[str, Count] = {}  # equivalents, by kind
-    reason: str | None = None  # why that is not all
+    tried: dict[str, Count] = {}  # how many rewrites of each kind
+    reason: str | None = None  # why the search was cut short, or did not begin
     is_measured: bool = False
 
 
@@ -54,4 +54,4 @@ class AdviceResult(Result[AdviceRow], kw_only=True):
     complete: bool = True
     notes: list[str] = []
     searched: list[Searched] = []
-    unreached: Count = 0  # cases, when the budget ended
+    unreached: Count = 0  # the cases that were left when the budget ended

@@ -1,4 +1,4 @@
-"""Results of `bisect`."""
+"""The rows and the header of `bisect`."""
 
 from benchmark.base.vocabulary import RevisionVerdict
 from benchmark.results.result import Result
@@ -8,7 +8,7 @@ from benchmark.results.rows.records import Count, IfSet, Interval, Ratio, Sparse
 
 
 class RevisionRow(Row, kw_only=True):
-    """One revision against the good end."""
+    """One revision, compared with the good end of the search."""
 
     commit: str
     subject: str | None = None

@@ -1,4 +1,4 @@
-"""Results of `doctor`."""
+"""The rows and the header of `doctor`."""
 
 from benchmark.base.vocabulary import DoctorVerdict
 from benchmark.results.result import Result
@@ -6,7 +6,7 @@ from benchmark.results.rows.common import Row
 
 
 class FindingRow(Row, kw_only=True):
-    """A check of one device has that as its `device`."""
+    """The outcome of one check of the machine. A check of one device names that as its `device`."""
 
     check: str
     verdict: DoctorVerdict

@@ -1,20 +1,22 @@
-"""Results of `history`."""
+"""The rows and the header of `history`."""
 
 from benchmark.results.result import Result
 from benchmark.results.rows.comparison import ComparisonRow
 from benchmark.results.rows.records import Amount, Count, Ratio, Record, Sparse
 
-ALL_CASES = "(all cases)"
+ALL_CASES = "(all cases)"  # the `case` of a row that stands for them all
 
 
 class ListedRun(Record):
+    """One of the runs that the history is made of."""
+
     label: str
     created: str | None = None
     file: str | None = None
 
 
 class StepRow(ComparisonRow, kw_only=True):
-    """A is the level before the step, and B the one after it."""
+    """A step in the series of one pass, as a comparison: A is the level before the step, and B the one after it."""
 
     at: str  # the label of the first changed run
     before: str  # that of the last run before it

@@ -1,4 +1,4 @@
-"""Results of `list`."""
+"""The rows and the header of `list`."""
 
 from typing import Any
 

@@ -1,1 +1,1 @@
-"""`opperf run`."""
+"""`opperf run`, which times calls or the catalogue."""

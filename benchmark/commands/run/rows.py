@@ -1,4 +1,4 @@
-"""A measurement as rows of a `run` result."""
+"""Turns a measurement into the rows of a `run` result."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from benchmark.analysis.stats import tidy, tidy_interval
 from benchmark.base import publishing
 from benchmark.base.vocabulary import Flag, Status, Verdict
 from benchmark.commands.shared.passes import key_fields, pass_of
-from benchmark.comparison.judging import compare_passes, criteria_for
+from benchmark.comparison.judging import Comparison, compare_passes, criteria_for
 from benchmark.comparison.stages import THRESHOLD
 from benchmark.measure.jobs import Check, Job, Measurement, SideRecord
 from benchmark.measure.plan import Plan
@@ -19,16 +19,18 @@ from benchmark.results.rows.run import Pass, RunRow
 
 # glibc takes a block of this size from the kernel, and gives it back, on every call.
 _MAPPED_BYTES = 32 * 2**20
-_NOISY = 1.6  # the best time's interval, its upper end over its lower
-_NOTABLE_FAULTS = 0.05  # of a call's time
-_OF_SPEEDUPS = (Flag.KEEPS_ANSWERS, Flag.BEYOND_LIMIT, Flag.TIMES_DISAGREE)
+_NOISY = 1.6  # a best time is flagged if its interval's upper end is more than this times its lower
+_NOTABLE_FAULTS = 0.05  # page faults are flagged from this share of a call's time
+# The flags of a comparison that cast doubt on its speed-up, and so go into the row.
+_SPEEDUP_FLAGS = (Flag.KEEPS_ANSWERS, Flag.BEYOND_LIMIT, Flag.TIMES_DISAGREE)
 
 
 def rows_of(measurement: Measurement, plan: Plan) -> list[RunRow]:
-    rows = [_row(record, plan) for record in measurement.sides]
+    """Return a row for each side of the measurement. Several sides are the backends of one case."""
+    rows = [_row_of_side(record, plan) for record in measurement.sides]
     for place, (row, record) in enumerate(zip(rows, measurement.sides, strict=True)):
         if measurement.job.check == Check.FLOAT64:
-            _add_backend(row, record)
+            _add_compilation_and_error(row, record)
         if len(rows) > 1:
             _add_speedups(row, measurement, place, plan, rows[0].status != Status.MISMATCH)
         _keep_requested_nulls(row, measurement.job)
@@ -47,7 +49,8 @@ def _keep_requested_nulls(row: RunRow, job: Job) -> None:
             saved.always_write("speedup", "speedup_interval")
 
 
-def _row(record: SideRecord, plan: Plan) -> RunRow:
+def _row_of_side(record: SideRecord, plan: Plan) -> RunRow:
+    """Return one side's row, without what it takes the other sides to know."""
     case = record.side.subject
     row = RunRow(
         **key_fields(record.side),
@@ -69,6 +72,7 @@ def _row(record: SideRecord, plan: Plan) -> RunRow:
 
 
 def _gpu_state(record: SideRecord) -> dict[str, Any]:
+    """Sum up the GPU's clocks, temperature, throttling and other users over the measurement."""
     states = record.gpu_states
 
     def span(name: str) -> list[int] | None:
@@ -79,81 +83,106 @@ def _gpu_state(record: SideRecord) -> dict[str, Any]:
         **{name: span(name) for name in ("sm_mhz", "memory_mhz", "temperature_c")},
         "most_sm_mhz": states[0].most_sm_mhz,
         "reasons": sorted({reason for state in states for reason in state.reasons}),
-        "throttled_rounds": len({number for one in record.passes.values() for number in one.disturbances.throttled}),
+        "throttled_rounds": len(
+            {number for timed in record.passes.values() for number in timed.disturbances.throttled}
+        ),
         "other_processes": max(state.other_processes for state in states),
     }
 
 
 def _add_outcome(row: RunRow, record: SideRecord) -> None:
-    """A backward that torch lacks is no reason to distrust the forward."""
-    for name, one in record.passes.items():
-        if one.failure is not None:
-            is_second = name == "backward" and "forward" in record.passes
-            status = Status.OK if is_second and one.failure.status == Status.SKIPPED else one.failure.status
-            return _fail(row, status, publishing.public_text(one.failure.reason), is_second)
-    if not any(one.slices for one in record.passes.values()):
-        row.status, row.reason = Status.SKIPPED, "it has no backward"
+    """Set the row's status and reason from the first pass that failed.
+
+    A backward that torch lacks is no reason to distrust the forward, so the status then stays `ok`.
+    """
+    for name, timed in record.passes.items():
+        if failure := timed.failure:
+            is_after_forward = name == "backward" and "forward" in record.passes
+            status = Status.OK if is_after_forward and failure.status == Status.SKIPPED else failure.status
+            _set_failure(row, status, publishing.public_text(failure.reason), is_after_forward)
+            return
+    if not any(timed.slices for timed in record.passes.values()):
+        row.status = Status.SKIPPED
+        row.reason = "it has no backward"
 
 
-def _fail(row: RunRow, status: Status, reason: str, in_backward: bool) -> None:
+def _set_failure(row: RunRow, status: Status, reason: str, in_backward: bool) -> None:
+    """Give the row a status and a reason. `in_backward` says that the forward pass's figures are sound."""
     row.status = status
-    row.named_failed_pass, row.reason = ("backward", f"backward: {reason}") if in_backward else (None, reason)
+    row.named_failed_pass = "backward" if in_backward else None
+    row.reason = f"backward: {reason}" if in_backward else reason
 
 
 def _flags(record: SideRecord, passes: list[Pass]) -> Iterator[Flag]:
-    yield from record.facts.flags if record.facts else ()
+    """Yield the flags of a side's row, some more than once."""
+    if record.facts:
+        yield from record.facts.flags
     yield from record.flags
     if record.side.subject.is_from_python:
         yield Flag.FROM_PYTHON
-    for one in passes:
-        if not one.wall_us:
+    for saved in passes:
+        if not saved.wall_us:
             continue
-        if (one.page_fault_us or 0) > _NOTABLE_FAULTS * (one.best_us or 0):
+        if (saved.page_fault_us or 0) > _NOTABLE_FAULTS * (saved.best_us or 0):
             yield Flag.PAGE_FAULTS
-        elif record.side.settings.allocator == "warm" and (one.largest_allocation_bytes or 0) >= _MAPPED_BYTES:
+        elif record.side.settings.allocator == "warm" and (saved.largest_allocation_bytes or 0) >= _MAPPED_BYTES:
             yield Flag.ALLOCATOR
-        if one.returned_us:
+        if saved.returned_us:
             yield Flag.HEAP_STATES
-        if (interval := one.reused_interval_us or one.best_interval_us) and interval[1] > interval[0] * _NOISY:
+        if (interval := saved.reused_interval_us or saved.best_interval_us) and interval[1] > interval[0] * _NOISY:
             yield Flag.NOISY
 
 
-def _add_backend(row: RunRow, record: SideRecord) -> None:
-    """What compiling cost, and how far the answers lie from float64."""
+def _add_compilation_and_error(row: RunRow, record: SideRecord) -> None:
+    """Add what compiling cost, and how far the answers lie from float64, to each pass and summed up to the row."""
     for name, measured in record.passes.items():
-        if (one := getattr(row, name)) is None:
+        if (saved := getattr(row, name)) is None:
             continue
         error, problem = measured.checks.difference or (None, None)
-        one.max_error = error and tidy(error)
+        saved.max_error = error and tidy(error)
         if compiled := measured.compiled:
-            one.compile_us, one.compile_cached = tidy(compiled.compile_us), compiled.cached
+            saved.compile_us = tidy(compiled.compile_us)
+            saved.compile_cached = compiled.cached
             row.backend_options = row.backend_options or compiled.options
         if problem and row.status == Status.OK:
-            _fail(row, Status.MISMATCH, problem, name == "backward")
-    times = [one.compile_us for one in row.passes if one.compile_us is not None]
-    cached = [one.compile_cached for one in row.passes if one.compile_cached is not None]
-    row.max_error = max((one.max_error for one in row.passes if one.max_error is not None), default=None)
+            _set_failure(row, Status.MISMATCH, problem, name == "backward")
+    times = [saved.compile_us for saved in row.passes if saved.compile_us is not None]
+    cached = [saved.compile_cached for saved in row.passes if saved.compile_cached is not None]
+    row.max_error = max((saved.max_error for saved in row.passes if saved.max_error is not None), default=None)
     row.compile_us = tidy(sum(times)) if times else None
     row.compile_cached = all(cached) if cached else None
 
 
 def _add_speedups(row: RunRow, measurement: Measurement, place: int, plan: Plan, is_first_right: bool) -> None:
-    """Compare a backend with the first of its job. A wrong answer has no speed-up."""
-    first, own = (measurement.sides[number].side.settings.backend for number in (0, place))
-    row.baseline = first
-    criteria = criteria_for(measurement.job, None, THRESHOLD)._replace(names=(first, own))
-    comparisons = compare_passes(measurement, plan, criteria, place) if is_first_right else []
+    """Compare the backend at `place` with the first of its job. There is no speed-up if either gives a wrong answer."""
+    baseline, backend = (measurement.sides[number].side.settings.backend for number in (0, place))
+    row.baseline = baseline
+    if not is_first_right:
+        return
+    criteria = criteria_for(measurement.job, None, THRESHOLD)._replace(names=(baseline, backend))
+    comparisons = compare_passes(measurement, plan, criteria, place)
     for comparison in comparisons:
         if comparison.verdict == Verdict.MISMATCH and row.status == Status.OK:
-            _fail(row, Status.MISMATCH, str(comparison.reason), comparison.direction == "backward")
-    for judged in comparisons if row.status != Status.MISMATCH else ():
-        row.flags += [flag for flag in _OF_SPEEDUPS if flag in judged.flags and flag not in row.flags]
-        if (kernels := judged.by_metric(OP)) and kernels.ratio:
-            row.of(judged.direction).kernels_speedup = tidy(1 / kernels.ratio)
-        if (elapsed := judged.by_metric(WALL)) and elapsed.ratio:
-            saved, returned = row.of(elapsed.direction), elapsed.returned_estimate
-            ends = [*(elapsed.interval or ()), *((returned and returned.interval()) or ())]
-            saved.speedup = tidy(1 / elapsed.ratio)
-            saved.speedup_interval = tidy_interval((1 / max(ends), 1 / min(ends))) if ends else None
-            saved.returned_speedup = tidy(1 / returned.ratio) if returned else None
-    row.speedup = next((one.speedup for one in row.passes), None)
+            _set_failure(row, Status.MISMATCH, str(comparison.reason), comparison.direction == "backward")
+    if row.status == Status.MISMATCH:
+        return
+    for comparison in comparisons:
+        row.flags += [flag for flag in _SPEEDUP_FLAGS if flag in comparison.flags and flag not in row.flags]
+        _add_speedup_of_pass(row.of(comparison.direction), comparison)
+    row.speedup = next((saved.speedup for saved in row.passes), None)
+
+
+def _add_speedup_of_pass(saved: Pass, comparison: Comparison) -> None:
+    """Give a pass the inverse of its comparison's ratios. The interval holds in either state of the heap."""
+    if (kernels := comparison.by_metric(OP)) and kernels.ratio:
+        saved.kernels_speedup = tidy(1 / kernels.ratio)
+    elapsed = comparison.by_metric(WALL)
+    if not (elapsed and elapsed.ratio):
+        return
+    saved.speedup = tidy(1 / elapsed.ratio)
+    ends = list(elapsed.interval or ())
+    if returned := elapsed.returned_estimate:
+        saved.returned_speedup = tidy(1 / returned.ratio)
+        ends += returned.interval() or ()
+    if ends:
+        saved.speedup_interval = tidy_interval((1 / max(ends), 1 / min(ends)))

@@ -1,4 +1,4 @@
-"""Comparisons as the rows of an `ab` result."""
+"""Turns a comparison into a row of an `ab` result."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ from benchmark.results.rows.run import Pass
 
 
 def row_of(comparison: Comparison, machine: str | None = None) -> ComparisonRow:
-    a, b, direction, criteria = comparison.a, comparison.b, comparison.direction, comparison.criteria
+    """Return the row for one pass's comparison. `machine` is where a cluster has measured it."""
+    a, b = comparison.a, comparison.b
+    direction = comparison.direction
+    criteria = comparison.criteria
     case = a.side.subject
     row = ComparisonRow(
         case=case.text,
@@ -38,8 +41,8 @@ def row_of(comparison: Comparison, machine: str | None = None) -> ComparisonRow:
         max_error=comparison.max_error,
         confirmed=comparison.confirmed,
         flags=list(dict.fromkeys(comparison.flags)),
-        a=_side(a),
-        b=_side(b),
+        a=_compared_side(a),
+        b=_compared_side(b),
         statuses=list(comparison.statuses),
     )
     if (other := comparison.other_time) and other.ratio:
@@ -51,7 +54,8 @@ def row_of(comparison: Comparison, machine: str | None = None) -> ComparisonRow:
             interval=tidy_interval(other.interval),
         )
     if evidence := comparison.evidence:
-        row.round_ratios, row.interval_covers = [round(ratio, 5) for ratio in evidence.round_ratios], evidence.covers
+        row.round_ratios = [round(ratio, 5) for ratio in evidence.round_ratios]
+        row.interval_covers = evidence.covers
         row.layout_ratios = [round(ratio, 5) for ratio in evidence.group_ratios] if evidence.is_by_layout else None
     if returned := comparison.returned_estimate:
         row.returned_ratio = tidy(returned.ratio)
@@ -59,21 +63,25 @@ def row_of(comparison: Comparison, machine: str | None = None) -> ComparisonRow:
     if row.verdict in (*CHANGES, Verdict.MISMATCH) or row.heap_verdicts:
         row.explanation = underneath(pass_of(a, direction) or Pass(), pass_of(b, direction) or Pass())
     if isinstance(case, ModelCase):
-        _account_for(row, comparison)
+        _add_model_details(row, comparison)
     return row
 
 
-def _account_for(row: ComparisonRow, comparison: Comparison) -> None:
-    """Add a model's memory and operators. The sides are profiled at different moments, so each has its least time."""
+def _add_model_details(row: ComparisonRow, comparison: Comparison) -> None:
+    """Add a model's peak memory, and the time of each of its operators.
+
+    The sides are profiled at different moments, so each operator has its least time.
+    """
     a, b = comparison.passes
     if None not in (peaks := (a.details.peak_bytes, b.details.peak_bytes)):
         for key, value in judging.amounts(MEMORY, *peaks).items():
             setattr(row, key, value)
-    if row.ratio and (ours := a.profile.least_by_op) and (theirs := b.profile.least_by_op):
-        changes = [OperatorChange(name, tidy(ours.get(name, 0)), tidy(theirs.get(name, 0))) for name in ours | theirs]
+    if row.ratio and (a_us := a.profile.least_by_op) and (b_us := b.profile.least_by_op):
+        changes = [OperatorChange(name, tidy(a_us.get(name, 0)), tidy(b_us.get(name, 0))) for name in a_us | b_us]
         row.operators = sorted(changes, key=lambda change: -abs(change.b_us - change.a_us))
 
 
-def _side(record: SideRecord) -> ComparedSide:
+def _compared_side(record: SideRecord) -> ComparedSide:
+    """Return a side's case, settings and environment."""
     resolved = record.facts.resolved if record.facts else None
     return ComparedSide(**key_fields(record.side), resolved=resolved, environment=environment_id(record.environment))

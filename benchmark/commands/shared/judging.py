@@ -13,12 +13,12 @@ from benchmark.base.vocabulary import Verdict
 from benchmark.results.rows.comparison import ComparisonResult, ComparisonRow, Winners
 from benchmark.results.winners import rankings
 
-_LEAST_FOR_SHIFT = 3
-_SHIFTED_SHARE = 0.85
+_LEAST_FOR_SHIFT = 3  # fewer ratios may move together by chance
+_SHIFTED_SHARE = 0.85  # of the ratios must lie on one side of 1
 
 
 def amounts(metric: Metric, a: float | None, b: float | None) -> dict[str, Any]:
-    """As fields of a comparison's row."""
+    """Return both sides' amounts as fields of a comparison's row, such as `a_us` and `b_us`. Times are rounded."""
     sides = {f"a_{metric.unit}": a, f"b_{metric.unit}": b}
     return {key: tidy(value) if value and not metric.is_counted else value for key, value in sides.items()}
 
@@ -26,9 +26,11 @@ def amounts(metric: Metric, a: float | None, b: float | None) -> dict[str, Any]:
 def set_ratio(row: ComparisonRow, estimate: LogRatio, threshold: float) -> None:
     """Give a row the ratio and verdict of an estimate that was made from saved figures."""
     interval = estimate.interval()
-    row.ratio, row.interval = tidy(estimate.ratio), tidy_interval(interval)
+    row.ratio = tidy(estimate.ratio)
+    row.interval = tidy_interval(interval)
     row.verdict = verdict(estimate.ratio, interval, threshold)
-    row.confidence, row.reason = (CONFIDENCE, None) if interval else (None, NO_INTERVAL)
+    row.confidence = CONFIDENCE if interval else None
+    row.reason = None if interval else NO_INTERVAL
 
 
 def summarise(result: ComparisonResult, threshold: float, differences: list[str]) -> None:
@@ -62,9 +64,10 @@ def _ratios_to_average(result: ComparisonResult) -> list[float]:
 
 
 def _common_shift(ratios: Sequence[float], threshold: float) -> float | None:
-    """The median ratio, if nearly all cases have moved its way."""
+    """Return the median ratio if it exceeds half the threshold and nearly all cases have moved its way."""
     if len(ratios) < _LEAST_FOR_SHIFT:
         return None
-    middle = statistics.median(ratios)
-    moved = sum((ratio > 1) == (middle > 1) for ratio in ratios)
-    return middle if max(middle, 1 / middle) > 1 + threshold / 2 and moved >= _SHIFTED_SHARE * len(ratios) else None
+    median = statistics.median(ratios)
+    is_large = max(median, 1 / median) > 1 + threshold / 2
+    moved_alike = sum((ratio > 1) == (median > 1) for ratio in ratios)
+    return median if is_large and moved_alike >= _SHIFTED_SHARE * len(ratios) else None

@@ -16,22 +16,25 @@ if TYPE_CHECKING:
 
 
 def open_result_or_dump(path: StrPath) -> Any:
-    """The typed result. That of a dump is what `parse` makes of it."""
+    """Return the result in a file, or what `parse` makes of the dump in it. The path `-` is standard input."""
     from benchmark.results.readers import NotAResult
 
     is_file = str(path) != "-" and Path(path).is_file()
     if is_file and _is_trace(Path(path)):  # it may be gigabytes, which `parse` reads in pieces
-        return _parsed(Path(path), path)
+        return _parse_dump(Path(path), path)
     try:
         return load_result(path, any_format=True, will_be_saved=False)
     except NotAResult as refusal:
         try:
-            return _parsed(Path(path) if is_file else refusal.text.encode(), path)
+            return _parse_dump(Path(path) if is_file else refusal.text.encode(), path)
         except UsageError as error:
-            raise UsageError(f"{refusal}. For `parse`: {str(error).removeprefix(f'{Path(path)}: ')}") from None
+            raise UsageError(
+                f"{refusal}. Nor is it a dump that `parse` reads: {str(error).removeprefix(f'{Path(path)}: ')}"
+            ) from None
 
 
 def _is_trace(path: Path) -> bool:
+    """Return whether a file, packed or not, begins like a profiler's trace."""
     from benchmark.dumps import streams
     from benchmark.results.readers import starts_like_a_trace
 
@@ -43,7 +46,8 @@ def _is_trace(path: Path) -> bool:
     return starts_like_a_trace(head.decode(errors="replace"))
 
 
-def _parsed(dump: Path | bytes, label: StrPath) -> Any:
+def _parse_dump(dump: Path | bytes, label: StrPath) -> Any:
+    """Return the result of `parse` with its default options. `label` names the dump in a message."""
     from benchmark.dumps import reading
 
     summary = reading.read(dump, reading.DumpOptions()).summary

@@ -1,4 +1,4 @@
-"""What was measured of a side, as the parts of a saved row."""
+"""Turns what was measured of one side into the parts of a saved row: its key, and each pass's figures."""
 
 from __future__ import annotations
 
@@ -17,12 +17,13 @@ from benchmark.base.vocabulary import Flag
 from benchmark.measure.jobs import Counted, PassRecord, Side, SideRecord
 from benchmark.results.rows.run import Pass, SavedSlice
 
-_LEAST_CALLS = {50: 1, 90: 10, 99: 100}  # with fewer, a percentile would be the largest value under another name
+# The calls that each percentile needs. With fewer, it would be the largest value under another name.
+_LEAST_CALLS = {50: 1, 90: 10, 99: 100}
 _SAVED_VISITS = 2  # the quickest of each process; a lone call has hundreds
 
 
 def key_fields(side: Side) -> dict[str, Any]:
-    """Return the part of a row that makes its key."""
+    """Return the fields that make the key of a side's row: its case and its settings."""
     row = {"case": side.subject.text, **side.settings.as_dict()}
     if not side.subject.repeat:
         row["no_repeat"] = True
@@ -32,12 +33,17 @@ def key_fields(side: Side) -> dict[str, Any]:
 
 
 def pass_of(side: SideRecord, direction: str, has_fixed_runs: bool = False) -> Pass | None:
-    """Return one pass of a side, or None if nothing of it was measured."""
+    """Return one pass of a side, or None if nothing of it was measured.
+
+    With `has_fixed_runs` the user chose the number of calls, and gets every percentile however few they are.
+    """
     record = side.passes[direction]
-    is_withheld, profile = record.disturbances.is_withheld, record.profile
+    is_withheld = record.disturbances.is_withheld
+    profile = record.profile
     if not (record.first_us or record.slices or is_withheld) and record.at_least_us is None:
         return None
-    singles, details = record.singles_us, record.details._asdict()
+    singles = record.singles_us
+    details = record.details._asdict()
     work = details.pop("work")
     saved = Pass(
         **details,
@@ -62,7 +68,8 @@ def pass_of(side: SideRecord, direction: str, has_fixed_runs: bool = False) -> P
             saved.interval_covers = f"{len(round_medians(record.slices))} rounds in one process"
     if profile.op_us:
         op = estimate(list(profile.op_us.values()))
-        saved.op_us, saved.op_interval_us = tidy(op.value), tidy_interval(op.interval)
+        saved.op_us = tidy(op.value)
+        saved.op_interval_us = tidy_interval(op.interval)
     if record.best:
         _add_best(saved, record, record.best, side.page_fault_us)
     for percent, least in _LEAST_CALLS.items():
@@ -72,10 +79,13 @@ def pass_of(side: SideRecord, direction: str, has_fixed_runs: bool = False) -> P
 
 
 def _add_slices(saved: Pass, record: PassRecord) -> None:
-    slices, wall = record.slices, estimate(round_medians(record.slices))
+    """Add the slices, and what follows from them: the typical time, the mean, and the page faults of a call."""
+    slices = record.slices
+    wall = estimate(round_medians(slices))
     saved.slices = SavedSlice.all_of(slices)
     saved.visit_slices = SavedSlice.all_of(_quickest_visits(record)) or None
-    saved.wall_us, saved.wall_interval_us = tidy(wall.value), tidy_interval(wall.interval)
+    saved.wall_us = tidy(wall.value)
+    saved.wall_interval_us = tidy_interval(wall.interval)
     saved.mean_us = tidy(sum(piece.time_us for piece in slices) / sum(piece.calls for piece in slices))
     saved.interval_covers = wall.interval and f"{len({piece.process for piece in slices})} processes"
     saved.page_faults = tidy(statistics.median(piece.page_faults / piece.calls for piece in slices))
@@ -86,55 +96,62 @@ def _add_slices(saved: Pass, record: PassRecord) -> None:
 
 
 def _quickest_visits(record: PassRecord) -> list[Slice]:
+    """Return the few quickest visits of each process, which are the ones worth saving."""
     by_process: dict[int, list[Slice]] = {}
     for visit in record.visits:
         by_process.setdefault(visit.process, []).append(visit)
     return [
         visit
         for visits in by_process.values()
-        for visit in heapq.nsmallest(_SAVED_VISITS, visits, key=lambda v: v.call_us)
+        for visit in heapq.nsmallest(_SAVED_VISITS, visits, key=lambda visit: visit.call_us)
     ]
 
 
 def _add_best(saved: Pass, record: PassRecord, best: BestTime, page_fault_us: float | None) -> None:
     """Add the best time, and what rests on it: the operator's own time, the CPU time, the rates and the bound."""
-    saved.best_us, saved.best_interval_us = tidy(best.us), tidy_interval(best.interval)
-    saved.best_reference_us, saved.visits = tidy(best.reference_us), len(record.visits) + len(record.slices)
+    saved.best_us = tidy(best.us)
+    saved.best_interval_us = tidy_interval(best.interval)
+    saved.best_reference_us = tidy(best.reference_us)
+    saved.visits = len(record.visits) + len(record.slices)
     saved.best_cycles_us = tidy(best.cycles_us) or None
     saved.page_faults = tidy(best.page_faults)
     if page_fault_us is not None or not best.page_faults:
         saved.page_fault_us = tidy(min(best.page_faults * (page_fault_us or 0), best.us))
     if record.returned:
-        _add_returned(saved, record, best)
+        _add_second_heap_state(saved, record, best)
 
-    def times(factor: float) -> tuple[float, tuple[float, float] | None]:
+    def scaled_best(factor: float) -> tuple[float, tuple[float, float] | None]:
         interval = best.interval
         return tidy(best.us * factor), tidy_interval(interval and (interval[0] * factor, interval[1] * factor))
 
     profile = record.profile
     device_us = saved.op_us if profile.has_device_time else None
     if profile.op_us and profile.shares:  # the profiler slows a call, and sees it at whichever speed the machine has
-        saved.op_us, saved.op_interval_us = times(statistics.median(profile.shares))
+        saved.op_us, saved.op_interval_us = scaled_best(statistics.median(profile.shares))
     if record.cpu.cores:
-        saved.cpu_us, saved.cpu_interval_us = times(statistics.median(record.cpu.cores))
+        saved.cpu_us, saved.cpu_interval_us = scaled_best(statistics.median(record.cpu.cores))
     if record.details.work and best.us:
-        reach = reach_of(record.details.work, record.peaks, best.us, device_us)
-        saved.gb_per_s, saved.gflop_per_s, saved.bound, saved.limit_share = reach
+        roofline = _roofline(record.details.work, record.peaks, best.us, device_us)
+        saved.gb_per_s, saved.gflop_per_s, saved.bound, saved.limit_share = roofline
 
 
-def _add_returned(saved: Pass, record: PassRecord, best: BestTime) -> None:
-    """Stretch the interval over the second state of the heap, unless it holds that state's time already."""
+def _add_second_heap_state(saved: Pass, record: PassRecord, best: BestTime) -> None:
+    """Add the time while glibc returns freed memory to the system, and stretch the best time's interval over it.
+
+    Nothing is added if the interval holds that time already.
+    """
     returned_us = min(piece.call_us for piece in record.returned)
     if returned_us <= (best.interval[1] if best.interval else best.us * math.exp(noise.PAGE_FAULT_SPREAD)):
         return
-    saved.returned_us, saved.returned_slices = tidy(returned_us), SavedSlice.all_of(record.returned)
+    saved.returned_us = tidy(returned_us)
+    saved.returned_slices = SavedSlice.all_of(record.returned)
     if best.interval:
         saved.reused_interval_us = saved.best_interval_us
         typical_us = statistics.median(piece.call_us for piece in record.returned)
         saved.best_interval_us = tidy_interval((best.interval[0], typical_us * math.exp(noise.PAGE_FAULT_SPREAD)))
 
 
-def reach_of(work: Work, peaks: Peaks | None, time_us: float, device_us: float | None) -> Roofline:
+def _roofline(work: Work, peaks: Peaks | None, time_us: float, device_us: float | None) -> Roofline:
     """Return the call's rates, and how near they come to the machine's limit."""
     bound, share = find_bound(work, peaks, time_us, device_us) if peaks else (None, None)
     nanoseconds = (device_us or time_us) * 1000
@@ -145,4 +162,5 @@ def reach_of(work: Work, peaks: Peaks | None, time_us: float, device_us: float |
 
 
 def four_digits(value: float) -> float:
+    """Round to four significant digits."""
     return float(f"{value:.4g}")

@@ -1,4 +1,4 @@
-"""Results of release 0.1, whose times hold for other conditions than today's.
+"""Allows for results of release 0.1, whose times hold for other conditions than today's.
 
 It timed one set of inputs on a warm allocator, took the quickest 40 µs, and timed a model's calls one by one. A call
 that today pays for page faults, new values, rare costs or cold weights has not become slower for that.
@@ -16,6 +16,7 @@ NOTE = (
     "One result is from opperf 0.1, which left page faults, new values and rare costs out of its times."
     " Calls that have those cannot be judged against it; measure the base again."
 )
+# What that release left out of its times, by the flag that a later row gets for it.
 _CONDITIONS = {
     Flag.PAGE_FAULTS: "page faults",
     Flag.FRESH_VALUES: "new values",
@@ -30,6 +31,7 @@ def is_its_row(row: RunRow) -> bool:
 
 
 def has_measured(result: RunResult) -> bool:
+    """Return whether that release measured any row of the run."""
     return result.kind == "run" and any(map(is_its_row, result.rows))
 
 
@@ -39,25 +41,26 @@ def lies_between(a: RunResult, b: RunResult) -> bool:
 
 
 def with_its_bias(estimate: LogRatio, is_base: bool) -> LogRatio:
-    """Widen the interval by what the quickest slice lies below the lowest mean."""
+    """Return the estimate with its interval widened by how far the quickest slice may lie below the lowest mean.
+
+    `is_base` says which side of the ratio that release has measured.
+    """
     down, up = estimate.bias_bound
-    return estimate._replace(
-        bias_bound=(down + QUICKEST_SLICE_BIAS, up) if is_base else (down, up + QUICKEST_SLICE_BIAS)
-    )
+    if is_base:
+        down += QUICKEST_SLICE_BIAS
+    else:
+        up += QUICKEST_SLICE_BIAS
+    return estimate._replace(bias_bound=(down, up))
 
 
 def excuse(row: ComparisonRow, earlier: RunRow, later: RunRow) -> None:
-    """Take the verdict from a pass that only the later release has timed under some condition, and name that."""
-    later_pass = later.of(row.direction)
-    has_condition = {
-        Flag.PAGE_FAULTS: Flag.PAGE_FAULTS in later.flags and bool(later_pass.page_faults),
-        Flag.FRESH_VALUES: Flag.FRESH_VALUES in later.flags,
-        Flag.UNEVEN: Flag.UNEVEN in later.flags,
-        Flag.IN_STEP: Flag.IN_STEP in later.flags,
-    }
-    if Flag.PAGE_FAULTS in earlier.flags:  # both had the system's allocator
-        has_condition[Flag.PAGE_FAULTS] = False
-    if row.verdict != Verdict.SAME and (named := [name for flag, name in _CONDITIONS.items() if has_condition[flag]]):
+    """Make the verdict `unsure` if only the later release timed the pass under some condition, and name that."""
+    conditions = {flag for flag in _CONDITIONS if flag in later.flags}
+    # The flag is the whole row's, so this pass may have no faults. If the earlier row has it, both paid for them.
+    if not later.of(row.direction).page_faults or Flag.PAGE_FAULTS in earlier.flags:
+        conditions.discard(Flag.PAGE_FAULTS)
+    named = [name for flag, name in _CONDITIONS.items() if flag in conditions]
+    if row.verdict != Verdict.SAME and named:
         row.verdict = Verdict.UNSURE
         row.flags.append(Flag.OTHER_CONDITIONS)
         row.reason = f"the conditions differ: opperf 0.1 timed it without {' or '.join(named)}"

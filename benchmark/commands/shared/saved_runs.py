@@ -1,4 +1,4 @@
-"""What `compare` compares: any result as rows of a run, and the rows that belong together."""
+"""Opens what `compare` and `history` take, each as the rows of a run, and pairs the rows of two runs."""
 
 from __future__ import annotations
 
@@ -23,39 +23,52 @@ from benchmark.results.rows.run import Pass, RunResult, RunRow
 
 
 def read_runs(sources: Sequence[StrPath | Results], labels: Sequence[str], only_latest: bool = True) -> list[RunResult]:
-    """A `parse` or `model` result becomes each operator's mean time a call: on the device if both have that."""
-    results = [_read(source, label) for source, label in zip(sources, labels, strict=True)]
-    results = [*map(latest, results)] if only_latest else results
-    profiles = [one.rows for one in results if isinstance(one, ProfileResult)]
+    """Open results of `run`, `overhead`, `parse` or `model`, or profiler dumps, and return each as a run.
+
+    A profile becomes each operator's mean time a call: on the device if all the profiles have that, else on the CPU.
+    `labels` name the sources in messages. With `only_latest`, a merged file gives only each case's latest rows.
+    """
+    results = [_open_source(source, label) for source, label in zip(sources, labels, strict=True)]
+    if only_latest:
+        results = [latest(result) for result in results]
+    profiles = [result.rows for result in results if isinstance(result, ProfileResult)]
     on_device = all(any(row.of(name).device_us for row in rows for name in PASSES) for rows in profiles)
-    clock, timer = ("device_us", "a trace's device times") if on_device else ("cpu_us", "a trace's CPU times")
-    by_model = any(len({row.model for row in rows}) > 1 for rows in profiles)
-
-    def as_run(one: Any) -> RunResult:
-        shared = one.values("kind", "tool_version", "reference_version", "confidence", "environments", "created")
-        if isinstance(one, ProfileResult):
-            rows = [_of_operator(row, clock, by_model) for row in one.rows]
-            return RunResult(**shared, rows=rows, timer=timer, warnings=one.warnings)
-        if isinstance(one, OverheadResult):
-            return RunResult(**shared, rows=list(map(_of_rung, one.rows)), **one.values("complete", "superseded"))
-        return one
-
-    return list(map(as_run, results))
+    names_models = any(len({row.model for row in rows}) > 1 for rows in profiles)
+    return [_as_run(result, on_device, names_models) for result in results]
 
 
-def _read(source: StrPath | Results, label: str) -> Result:
+def _as_run(result: Any, on_device: bool, names_models: bool) -> RunResult:
+    """Return a result with the rows of a run. It keeps its `kind`."""
+    shared = result.values("kind", "tool_version", "reference_version", "confidence", "environments", "created")
+    if isinstance(result, ProfileResult):
+        clock = "device_us" if on_device else "cpu_us"
+        timer = "a trace's device times" if on_device else "a trace's CPU times"
+        rows = [_operator_as_run_row(row, clock, names_models) for row in result.rows]
+        return RunResult(**shared, rows=rows, timer=timer, warnings=result.warnings)
+    if isinstance(result, OverheadResult):
+        rows = [_rung_as_run_row(row) for row in result.rows]
+        return RunResult(**shared, rows=rows, complete=result.complete, superseded=result.superseded)
+    return result
+
+
+def _open_source(source: StrPath | Results, label: str) -> Result:
+    """Return the result in a file or in memory, if it is of a kind that has times to compare."""
     if isinstance(source, Results):
         with blaming(label):
             result = source._to_result()
     else:
         result = open_result_or_dump(source)
     if result.kind not in ("run", "parse", "model", "overhead"):
-        raise UsageError(f"{label} is a result of {result.kind}, not of run, parse, model or overhead")
+        raise UsageError(
+            f"{label} is a result of {result.kind}, not of run, parse, model or overhead; give one of those"
+        )
     return result
 
 
-def _of_operator(row: ProfileRow, clock: str, by_model: bool) -> RunRow:
-    case = " ".join(filter(None, [row.model if by_model else None, row.op, row.shape, row.kernel, row.place]))
+def _operator_as_run_row(row: ProfileRow, clock: str, names_models: bool) -> RunRow:
+    """Return a profile's row as a run's, whose `op_us` is the mean time of a call by `clock`."""
+    parts = [row.model if names_models else None, row.op, row.shape, row.kernel, row.place]
+    case = " ".join(part for part in parts if part)
     run = RunRow(case=case, op=row.op, environment=row.environment, **row.settings)
     for name in PASSES:
         if (time := row.of(name).value(clock)) and (calls := row.of(name).calls):
@@ -63,24 +76,29 @@ def _of_operator(row: ProfileRow, clock: str, by_model: bool) -> RunRow:
     return run
 
 
-def _of_rung(row: RungRow) -> RunRow:
+def _rung_as_run_row(row: RungRow) -> RunRow:
+    """Return a row of `overhead` as a run's, with a forward pass alone."""
     shared = row.values("case", "op", "environment", "status", "reason", "flags", "command", "created")
     return RunRow(**shared, **row.settings, forward=Pass(wall_us=row.wall_us, slices=row.slices or []))
 
 
 def matched_rows(base: RunResult, new: RunResult, keys: Sequence[str]) -> Iterator[tuple[RunRow | None, RunRow | None]]:
-    """Where both have a case from like machines, those rows are paired."""
-    kinds = [{(row.case, one.environment_of(row).hardware) for row in one.rows} for one in (base, new)]
-    shared = kinds[0] & kinds[1] if is_mixed(base) or is_mixed(new) else set()
+    """Yield pairs of rows that have the same case and agree in the settings `keys`. A lone row is paired with None.
+
+    Where a run spans unlike machines and both have a case from like ones, those rows are paired.
+    """
+    measured = [{(row.case, run.environment_of(row).hardware) for row in run.rows} for run in (base, new)]
+    on_like_machines = measured[0] & measured[1] if is_mixed(base) or is_mixed(new) else set()
     groups: dict[tuple[Any, ...], tuple[list[RunRow], list[RunRow]]] = defaultdict(lambda: ([], []))
-    for side, one in enumerate((base, new)):
-        for row in one.rows:
-            kind = row.case, one.environment_of(row).hardware
-            groups[(row.case, kind in shared and kind, *(row.value(name) or None for name in keys))][side].append(row)
-    for ours, theirs in groups.values():
-        if min(len(ours), len(theirs)) == 1:  # a setting is ignored, and one file has several values of it
-            yield from ((x, y) for x in ours for y in theirs)
+    for side, run in enumerate((base, new)):
+        for row in run.rows:
+            hardware = run.environment_of(row).hardware
+            machine = hardware if (row.case, hardware) in on_like_machines else None
+            groups[(row.case, machine, *(row.value(name) or None for name in keys))][side].append(row)
+    for base_rows, new_rows in groups.values():
+        if min(len(base_rows), len(new_rows)) == 1:  # a setting is ignored, and one file has several values of it
+            yield from itertools.product(base_rows, new_rows)
             continue
-        for rows in (ours, theirs):
+        for rows in (base_rows, new_rows):
             rows.sort(key=lambda row: [str(row.value(name)) for name in KEY_SETTINGS])
-        yield from itertools.zip_longest(ours, theirs)
+        yield from itertools.zip_longest(base_rows, new_rows)

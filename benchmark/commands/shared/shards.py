@@ -1,4 +1,4 @@
-"""Which shards a result holds, and which it lacks."""
+"""Records which shards a result holds, and says which it lacks. `--shard I/N` runs the Ith of N parts."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from collections.abc import Iterable
 
 from benchmark.results.result import Result
 
-_MOST_NAMED = 50
+_MOST_NAMED = 50  # shards in one note
 
 
 def note_shard(result: Result, shard: tuple[int, int] | None) -> None:
-    """A resumed result keeps the shards that it has. Without a shard it becomes the whole."""
+    """Record that the result holds this shard, beside any that a resumed one has. With None it is the whole."""
     result.notes = other_notes(result)
     if shard is None:
         result.remove("shards")
@@ -21,24 +21,31 @@ def note_shard(result: Result, shard: tuple[int, int] | None) -> None:
 
 
 def other_notes(result: Result) -> list[str]:
-    """Those that do not follow from its shards."""
+    """Return the result's notes without those about its shards, which a merge or a further shard makes untrue."""
     return [note for note in result.notes if note not in shard_notes(result.shards)]
 
 
 def shard_notes(shards: Iterable[tuple[int, int]]) -> list[str]:
+    """Return sentences on what is wrong with this set of shards, if anything.
+
+    `other_notes` finds them in saved files by their text, so that text must not change.
+    """
     counts = Counter(shards)
     totals = sorted({total for _, total in counts})
     absent = ((index, total) for total in totals for index in range(1, total + 1) if (index, total) not in counts)
     missing = list(itertools.islice(absent, _MOST_NAMED + 1))
     doubled = [shard for shard, count in counts.items() if count > 1]
-    notes = [
-        f"Shards {what}: {_named(found)}." for what, found in (("missing", missing), ("doubled", doubled)) if found
-    ]
+    notes = []
+    if missing:
+        notes.append(f"Shards missing: {_list_shards(missing)}.")
+    if doubled:
+        notes.append(f"Shards doubled: {_list_shards(doubled)}.")
     if len(totals) > 1:
         notes.append("Shards of different splits are mixed, so cases may overlap.")
     return notes
 
 
-def _named(shards: list[tuple[int, int]]) -> str:
+def _list_shards(shards: list[tuple[int, int]]) -> str:
+    """Return the shards as text, such as "1/3, 3/3"."""
     more = " and more" if len(shards) > _MOST_NAMED else ""
     return ", ".join(f"{index}/{total}" for index, total in shards[:_MOST_NAMED]) + more

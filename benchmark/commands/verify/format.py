@@ -1,4 +1,4 @@
-"""Results of `verify`."""
+"""The rows and the header of `verify`."""
 
 from msgspec import field
 
@@ -10,7 +10,7 @@ from benchmark.results.rows.records import Amount, Count, Interval, Ratio, Recor
 
 
 class LayerRecord(Record, kw_only=True):
-    """A `core.trials.Layer`."""
+    """How far one module's output lies from the reference's: by its own doing, and with the errors before it."""
 
     module: str
     kind: str
@@ -20,7 +20,7 @@ class LayerRecord(Record, kw_only=True):
 
 
 class CheckRow(Row, kw_only=True):
-    """`case` is the reference."""
+    """The outcome of one check of one candidate. `case` is the reference."""
 
     candidate: str
     check: str
@@ -29,8 +29,8 @@ class CheckRow(Row, kw_only=True):
     max_error: float | None = None
     command: str | None = None
     trials: Count = 0  # that the candidate answered
-    refused: Count = 0  # with an error
-    asked: Sparse[bool] = None  # False: it was left out
+    refused: Count = 0  # the trials that it refused with an error
+    asked: Sparse[bool] = None  # False: the user left this check out
     where: Sparse[str] = None  # the first module that is wrong by itself, with its operator and source line
     layers: Sparse[list[LayerRecord]] = None
     # Of the check `outputs`, on another device than the reference's.

@@ -1,4 +1,4 @@
-"""A result in each output format."""
+"""Renders a result in each output format. Each format of another tool has a module here, imported on first use."""
 
 from __future__ import annotations
 
@@ -22,37 +22,41 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
 
 
 def records_as_csv(records: list[dict[str, Any]]) -> str:
-    records = [{_inert(name): _inert(value) for name, value in record.items()} for record in records]
+    """Return flat records as CSV, with a column for every key that any of them has."""
+    records = [{_escape_formula(name): _escape_formula(value) for name, value in record.items()} for record in records]
     columns = dict.fromkeys(name for record in records for name in record)
-    writer = csv.DictWriter(table := io.StringIO(), columns, lineterminator="\n")
+    table = io.StringIO()
+    writer = csv.DictWriter(table, columns, lineterminator="\n")
     writer.writeheader()
     writer.writerows(records)
     return table.getvalue()
 
 
-def _inert(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula. A leading apostrophe keeps it text."""
+def _escape_formula(value: Any) -> Any:
+    """Put an apostrophe before text that starts like a formula, so that a spreadsheet does not run it."""
     if not isinstance(value, str):
         return value
     value = value.replace("\r\n", "\n").replace("\r", "\n")
     return f"'{value}" if value.startswith(_FORMULA_STARTS) or value.lstrip().startswith(_FORMULA_STARTS) else value
 
 
-def _check_times(result: RunResult, field: str, name: str) -> None:
-    """Another tool's result may lack the one kind of time that a format has a place for."""
+def _require_time(result: RunResult, field: str, name: str) -> None:
+    """Raise UsageError if another tool's result lacks `field`, the one kind of time that the format `name` holds."""
     passes = [timed for row in result.rows for timed in row.passes]
     if result.source and passes and all(timed.value(field) is None for timed in passes):
-        raise UsageError(f"-f {name} holds {field}, which this result lacks; use -f csv or -f json")
+        raise UsageError(
+            f"-f {name} has a place only for the time {field}, which this result lacks; use -f csv or -f json"
+        )
 
 
-def _opperf(result: RunResult) -> str:
+def _render_opperf(result: RunResult) -> str:
     from benchmark.results.exports.opperf import by_operator
 
-    _check_times(result, "op_us", "opperf")
+    _require_time(result, "op_us", "opperf")
     return json.dumps(by_operator(result), indent=4) + "\n"
 
 
-def _html(result: Result) -> str:
+def _render_html(result: Result) -> str:
     from benchmark.results.page import as_page
 
     byline = f"opperf {result.tool_version}"
@@ -61,26 +65,26 @@ def _html(result: Result) -> str:
     return as_page(views.document(result), byline)
 
 
-def _gbench(result: RunResult) -> str:
+def _render_gbench(result: RunResult) -> str:
     from benchmark.results.exports.gbench import as_gbench
 
-    _check_times(result, "wall_us", "gbench")
-    return _indented(as_gbench(result))
+    _require_time(result, "wall_us", "gbench")
+    return _indented_json(as_gbench(result))
 
 
-def _bencher(result: RunResult) -> str:
+def _render_bencher(result: RunResult) -> str:
     from benchmark.results.exports.bencher import as_bencher
 
-    return _indented(as_bencher(result))
+    return _indented_json(as_bencher(result))
 
 
-def _pytorch(result: RunResult) -> str:
+def _render_pytorch(result: RunResult) -> str:
     from benchmark.results.exports.pytorch import as_database_records
 
-    return _indented(as_database_records(result))
+    return _indented_json(as_database_records(result))
 
 
-def _indented(document: Any) -> str:
+def _indented_json(document: Any) -> str:
     return json.dumps(document, indent=2) + "\n"
 
 
@@ -89,25 +93,30 @@ FORMATS: dict[str, Callable[[Any], str]] = {
     "md": lambda result: text.as_markdown(views.document(result)),
     "csv": lambda result: records_as_csv(views.records(result)),
     "json": lambda result: json_format.encode_for_publishing(json_format.to_document(result)),
-    "html": _html,
-    "gbench": _gbench,
-    "bencher": _bencher,
-    "pytorch": _pytorch,
-    "opperf": _opperf,
+    "html": _render_html,
+    "gbench": _render_gbench,
+    "bencher": _render_bencher,
+    "pytorch": _render_pytorch,
+    "opperf": _render_opperf,
 }
 ONLY_OF_RUNS = ("gbench", "bencher", "pytorch", "opperf")
 _BY_EXTENSION = {"markdown": "md", "txt": "text", "htm": "html"}  # where that is not the format's own name
 
 
 def format_of(kind: str, path: StrPath | None, named: str | None) -> str:
-    """The format that is named, else the one of the file's extension."""
-    name = (named or (Path(path).suffix[1:] if path else "text")).lower()
-    if not named:
-        name = _BY_EXTENSION.get(name, name)
-    if name not in FORMATS and named:
-        raise unknown("output format", named, FORMATS)
-    if name not in FORMATS:
-        raise UsageError(f"{path}: cannot tell the format; end the name in .json, .md, .csv, .html or .txt, or pass -f")
+    """Return the format to use for a result of this kind: `named`, else that of the file's extension, else text."""
+    if named:
+        name = named.lower()
+        if name not in FORMATS:
+            raise unknown("output format", named, FORMATS)
+    elif path:
+        extension = Path(path).suffix[1:].lower()
+        name = _BY_EXTENSION.get(extension, extension)
+        if name not in FORMATS:
+            fix = "end the name in .json, .md, .csv, .html or .txt, or pass -f"
+            raise UsageError(f"{path}: cannot tell the format; {fix}")
+    else:
+        name = "text"
     if name in ONLY_OF_RUNS and kind != "run":
         raise UsageError(f"-f {name} is for results of run, not of {kind}")
     return name
@@ -136,4 +145,5 @@ def _without_home(result: Result) -> Result:
 
 
 def write(result: Result, path: StrPath, name: str) -> None:
+    """Save the result as a file in the format `name`."""
     files.write_text(path, render(result, name))

@@ -1,4 +1,4 @@
-"""A `run` result as Google Benchmark's JSON, which dashboards read."""
+"""Exports a `run` result as Google Benchmark's JSON, which dashboards read."""
 
 from __future__ import annotations
 
@@ -13,14 +13,16 @@ from benchmark.results.rows.common import Environment
 from benchmark.results.rows.run import Pass, RunResult, RunRow
 from benchmark.results.views.common import machines
 
+# The fields of a pass that become Google Benchmark's user counters.
 _COUNTERS = [metric.field for metric in METRICS.values()]
 
 
 def as_gbench(result: RunResult) -> dict[str, Any]:
+    """Return a document with a family for each row, and a benchmark for each of its passes."""
     result = latest(result)
     entries: list[dict[str, Any]] = []
     for family, (stem, row) in enumerate(named_rows(result)):
-        for instance, (direction, fields) in enumerate(_passes(row)):
+        for instance, (direction, fields) in enumerate(_pass_entries(row)):
             name = f"{stem}/{direction}"
             entries.append(
                 {"name": name, "family_index": family, "per_family_instance_index": instance, "run_name": name}
@@ -30,10 +32,14 @@ def as_gbench(result: RunResult) -> dict[str, Any]:
     return {"context": _context(result), "benchmarks": entries}
 
 
-def _passes(row: RunRow) -> Iterator[tuple[str, dict[str, Any]]]:
-    for direction, one in measured_passes(row):
-        if one.time_us is not None:
-            yield direction, _times(one, one.time_us) | ({"label": " ".join(row.flags)} if row.flags else {})
+def _pass_entries(row: RunRow) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield each timed pass with its benchmark's fields, and then the pass that failed or was skipped, if any."""
+    for direction, saved in measured_passes(row):
+        if saved.time_us is not None:
+            fields = _time_fields(saved, saved.time_us)
+            if row.flags:
+                fields["label"] = " ".join(row.flags)
+            yield direction, fields
     if row.status != Status.OK:
         is_skipped = row.status == Status.SKIPPED
         flag, message = ("skipped", "skip_message") if is_skipped else ("error_occurred", "error_message")
@@ -42,20 +48,24 @@ def _passes(row: RunRow) -> Iterator[tuple[str, dict[str, Any]]]:
         yield row.failed_pass or "forward", {flag: True, message: row.reason or row.status, **zeros}
 
 
-def _times(one: Pass, time_us: float) -> dict[str, Any]:
-    """Processor time is not measured apart, and dashboards need `cpu_time`, so both are the wall time."""
-    rates = {"bytes_per_second": one.gb_per_s, "flops_per_second": one.gflop_per_s}
+def _time_fields(saved: Pass, time_us: float) -> dict[str, Any]:
+    """Return a benchmark's times, rates and counters.
+
+    Dashboards need `cpu_time`, which not every pass has, so both times are the wall time.
+    """
+    rates = {"bytes_per_second": saved.gb_per_s, "flops_per_second": saved.gflop_per_s}
     return {
-        "iterations": sum(piece.calls for piece in one.slices) or 1,
+        "iterations": sum(piece.calls for piece in saved.slices) or 1,
         "real_time": nanoseconds(time_us),
         "cpu_time": nanoseconds(time_us),
         "time_unit": "ns",
         **{name: round(rate * 1e9) for name, rate in rates.items() if rate},
-        **{name: value for name, value in one.values(*_COUNTERS).items() if value is not None},
+        **{name: value for name, value in saved.values(*_COUNTERS).items() if value is not None},
     }
 
 
 def _context(result: RunResult) -> dict[str, Any]:
+    """Return the `context`: when, on which machine and by which tool the times were taken."""
     first = Environment() if is_mixed(result) else next(iter(result.environments.values()), Environment())
     context: dict[str, Any] = {
         "date": result.created,

@@ -1,4 +1,4 @@
-"""A `run` result as records of PyTorch's OSS benchmark database, in version 3 of its schema.
+"""Exports a `run` result as records of PyTorch's OSS benchmark database, in version 3 of its schema.
 
 Modes, metrics and units are named as operator_benchmark names them, since the dashboards look for those.
 """
@@ -18,13 +18,14 @@ KB = 1024
 
 
 def as_database_records(result: RunResult) -> list[dict[str, Any]]:
+    """Return a record for each metric of each pass that was measured."""
     return [
         {
             "benchmark": {
                 "name": "opperf",
                 "mode": MODES[direction],
                 "dtype": row.value("dtype") or "",
-                "extra_info": _conditions(row, result.environment_of(row)) | {"pass": direction, "timer": result.timer},
+                "extra_info": _extra_info(row, result.environment_of(row)) | {"pass": direction, "timer": result.timer},
             },
             "model": {
                 "name": name,
@@ -35,13 +36,13 @@ def as_database_records(result: RunResult) -> list[dict[str, Any]]:
             "metric": metric,
         }
         for name, row in named_rows(latest(result))
-        for direction, one in measured_passes(row)
-        for metric in _metrics(one)
+        for direction, saved in measured_passes(row)
+        for metric in _metrics(saved)
     ]
 
 
-def _conditions(row: RunRow, environment: Environment) -> dict[str, str]:
-    """The database holds these as text."""
+def _extra_info(row: RunRow, environment: Environment) -> dict[str, str]:
+    """Return a row's settings, hardware and flags, each as text, which is how the database holds them."""
     device = (row.value("device") or "").partition(":")[0]
     conditions = {
         **row.settings,
@@ -54,9 +55,10 @@ def _conditions(row: RunRow, environment: Environment) -> dict[str, str]:
     return {key: str(value) for key, value in conditions.items() if value}
 
 
-def _metrics(one: Pass) -> Iterator[dict[str, Any]]:
-    peak = None if one.peak_bytes is None else one.peak_bytes / KB
-    amounts = [("latency", "us", one.time_us), ("op latency", "us", one.op_us), ("peak memory", "KB", peak)]
+def _metrics(saved: Pass) -> Iterator[dict[str, Any]]:
+    """Yield the pass's time, its operator's time and its peak memory, as far as they were measured."""
+    peak = None if saved.peak_bytes is None else saved.peak_bytes / KB
+    amounts = [("latency", "us", saved.time_us), ("op latency", "us", saved.op_us), ("peak memory", "KB", peak)]
     for name, unit, value in amounts:
         if value is not None:  # the schema has no column for a unit, so only `extra_info` carries it into the table
             yield {"name": name, "unit": unit, "benchmark_values": [value], "extra_info": {"unit": unit}}

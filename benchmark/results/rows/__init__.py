@@ -1,1 +1,1 @@
-"""The rows and headers of each kind of result, as types. Workers never import them: they lack msgspec."""
+"""The typed rows and headers of results that several commands share. Workers lack msgspec, so they import none."""

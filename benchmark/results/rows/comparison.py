@@ -1,4 +1,4 @@
-"""Results of `ab` and `compare`."""
+"""The rows and the header of `ab` and `compare`."""
 
 from typing import Any
 
@@ -12,11 +12,16 @@ from benchmark.results.rows.records import Amount, IfSet, Interval, Ratio, Recor
 
 
 class ComparedSide(Row, kw_only=True):
-    resolved: Sparse[str] = None
+    """The case, settings and environment of side A or side B."""
+
+    resolved: Sparse[str] = None  # the case with its dtypes, values and gradients filled in
 
 
 class OperatorChange(Record):
-    """All calls of an operator in one pass, at their best under the profiler. On an accelerator, of a kernel."""
+    """The time of all calls of one operator in a model's pass, on each side, at their best under the profiler.
+
+    On an accelerator, `op` is a kernel.
+    """
 
     op: str
     a_us: Amount
@@ -24,7 +29,7 @@ class OperatorChange(Record):
 
 
 class OtherTime(Record, kw_only=True):
-    """Of an accelerator's two times, the one that has not given the row's verdict."""
+    """On an accelerator, the comparison by whichever time has not given the verdict: elapsed, or the kernels'."""
 
     metric: str
     verdict: Verdict
@@ -36,6 +41,8 @@ class OtherTime(Record, kw_only=True):
 
 @with_fields({key: Amount for key in AMOUNTS if key not in ("a_us", "b_us")})
 class ComparisonRow(Row, kw_only=True):
+    """B against A, for one pass of one case. A metric that is no time adds fields such as `a_bytes`."""
+
     case: str
     op: str | None = None
     direction: str = field(name="pass")
@@ -43,7 +50,7 @@ class ComparisonRow(Row, kw_only=True):
     verdict: Verdict
     a_us: Amount | None = None
     b_us: Amount | None = None
-    ratio: Ratio | None = None
+    ratio: Ratio | None = None  # B over A, so above 1 is slower
     interval: Interval | None = None
     confidence: float | None = None
     other_time: Sparse[OtherTime] = None
@@ -52,7 +59,7 @@ class ComparisonRow(Row, kw_only=True):
     reason: str | None = None
     command: str | None = None
     flags: list[str] = []
-    explanation: list[str] = []
+    explanation: list[str] = []  # what differs underneath, such as the operators that are dispatched
     a: ComparedSide | None = None
     b: ComparedSide | None = None
     category: str | None = None
@@ -63,25 +70,30 @@ class ComparisonRow(Row, kw_only=True):
     heap_verdicts: Sparse[tuple[str, str]] = None  # in each state, where they differ
     round_ratios: Sparse[list[float]] = None
     layout_ratios: Sparse[list[float]] = None  # one for each pair of interpreters, where the sides cannot share one
-    interval_covers: Sparse[str] = None
-    statuses: Sparse[list[str]] = None
+    interval_covers: Sparse[str] = None  # the samples that the interval rests on, in words
+    statuses: Sparse[list[str]] = None  # of A and of B
     confirmed: Sparse[bool] = None  # False: ab's screening suspects a change, and the second stage has not judged it
     sweep: Sparse[dict[str, Any]] = None  # with `names`, where several rows may have a winner among them
     names: Sparse[tuple[str, str]] = None  # of the sides, as they were typed
     operators: Sparse[list[OperatorChange]] = None  # of a model, the most changed first
-    rewrite: Sparse[str] = None
-    model_share: Sparse[Interval] = None
+    rewrite: Sparse[str] = None  # the pass of `model --rewrite` whose operators the row is about
+    model_share: Sparse[Interval] = None  # their share of the model's time, before and after
 
     @property
     def sides(self) -> list[ComparedSide]:
+        """The sides that the row has. A case that is new or missing has only one."""
         return [side for side in (self.a, self.b) if side]
 
     @property
     def counts_in_means(self) -> bool:
+        """Whether the ratio goes into averages, which it does not if the sides were timed under other conditions."""
         return Flag.OTHER_CONDITIONS not in self.flags
 
     def shown_amount(self, side: str) -> str:
-        """B is A times the ratio: that comes from like moments, which two medians need not."""
+        """Return the amount of side "a" or "b" as text with its unit.
+
+        B's time is shown as A's times the ratio, since that comes from like moments, which two medians need not.
+        """
         metric = METRICS.get(self.metric, WALL)
         if side == "b" and self.ratio and self.a_us:
             return metric.show(self.a_us * self.ratio)
@@ -113,4 +125,5 @@ class ComparisonResult(Result[ComparisonRow], kw_only=True):
 
     @property
     def side_names(self) -> tuple[str, str]:
+        """What to call the two sides."""
         return ("A", "B") if self.kind == "ab" else ("base", "new")

@@ -1,4 +1,7 @@
-"""Results of `overhead`."""
+"""The rows and the header of `overhead`.
+
+A *rung* is one way of making a call, such as through a tensor subclass, which is timed against the plain call.
+"""
 
 from typing import Annotated
 
@@ -12,21 +15,27 @@ from benchmark.results.rows.run import SavedSlice
 
 
 class Size(Record):
+    """The time of the plain call on tensors of one size."""
+
     elements: Count
     wall_us: Amount
     call: str | None = None
 
 
 class Fit(Record, kw_only=True):
+    """A straight line through the times of several sizes: time = fixed_us + element_us × elements."""
+
     fixed_us: Signed | None = None
     element_us: Signed | None = None
     element_interval_us: tuple[Signed, Signed] | None = None
-    crossover_elements: Amount | None = None
-    worst_error: Ratio
+    crossover_elements: Amount | None = None  # the size at which both terms are equal
+    worst_error: Ratio  # the largest relative distance of a size's time from the line
     sizes: Annotated[list[Size], Meta(min_length=1)]
 
 
 class Event(Record):
+    """One line of the profiler's table for a rung."""
+
     name: str
     calls: Signed
     self_cpu_us: Signed
@@ -34,6 +43,8 @@ class Event(Record):
 
 
 class RungRow(Row, kw_only=True):
+    """One rung of one operator, against its plain call."""
+
     case: str
     op: str | None = None
     rung: str = ""
@@ -43,7 +54,7 @@ class RungRow(Row, kw_only=True):
     flags: list[str] = []
     wall_us: Amount | None = None
     plain_us: Amount | None = None
-    added_us: Signed | None = None
+    added_us: Signed | None = None  # to the plain call
     added_interval_us: tuple[Signed, Signed] | None = None
     ratio: Ratio | None = None
     interval: Interval | None = None

@@ -1,4 +1,4 @@
-"""Results of `parse` and `model`."""
+"""The rows and the headers of `parse` and `model`, which sum up a profile by operator."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from benchmark.results.rows.records import Amount, Count, Record, Signed, Sparse
 
 
 class Totals(Record, kw_only=True):
-    """Over all calls of an operator, in one pass."""
+    """The calls and times of one operator in one pass, summed over a profile."""
 
     calls: Amount | None = None
     cpu_us: Amount | None = None
@@ -23,6 +23,8 @@ class Totals(Record, kw_only=True):
 
 
 class ProfileRow(Row, kw_only=True):
+    """One operator's part of a profile, or that of one of its shapes, kernels or places."""
+
     op: str
     shape: str | None = None
     kernel: str | None = None
@@ -39,30 +41,32 @@ class ProfileRow(Row, kw_only=True):
     train: bool | None = None
 
     def of(self, direction: str) -> Totals:
-        """Empty if it has none."""
+        """Return the totals of the pass "forward" or "backward", which are empty if the row has none."""
         return getattr(self, direction) or Totals()
 
 
 class ModelSummary(Row, kw_only=True):
+    """The figures for one whole step of a model, beside the rows of its operators."""
+
     model: str
     train: bool
-    clock: str
+    clock: str  # "cpu" or "device": the time that `sum_us` adds up
     steps: Count
-    wall_us: Signed
+    wall_us: Signed  # of a step without the profiler
     wall_range_us: tuple[Signed, Signed]
-    sum_us: Signed
+    sum_us: Signed  # of its operators, under the profiler
     sum_over_wall: Signed
-    copy_share: Signed | None = None
-    inner_copy_share: Signed | None = None
-    varies: bool = False
+    copy_share: Signed | None = None  # of the operators that only move or view data
+    inner_copy_share: Signed | None = None  # of the copies that other operators make inside
+    varies: bool = False  # the model calls other operators from step to step
     launching_us: Sparse[Amount] = None  # of a step, on an accelerator whose kernels the profiler misses
     command: str | None = None
-    shapes: list[ProfileRow] = []
+    shapes: list[ProfileRow] = []  # the costliest rows by input shapes
 
 
-def model_key(one: ProfileRow | ModelSummary) -> tuple[Any, ...]:
-    """A summary shares it with its rows."""
-    return one.model, one.train, one.environment, *one.key
+def model_key(row: ProfileRow | ModelSummary) -> tuple[Any, ...]:
+    """Return the key that a summary shares with its rows: the model, the mode, the environment and the settings."""
+    return row.model, row.train, row.environment, *row.key
 
 
 class SavedCaseCounts(Record, kw_only=True):

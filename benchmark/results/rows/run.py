@@ -1,4 +1,4 @@
-"""Results of `run`."""
+"""The rows and the header of `run`."""
 
 from collections.abc import Iterable
 from typing import Any, Self
@@ -13,19 +13,22 @@ from benchmark.results.result import Result
 from benchmark.results.rows.common import Row
 from benchmark.results.rows.records import Amount, Count, IfSet, Interval, Positive, Ratio, Record, Sparse
 
-OWN_TIMER = "opperf"
+OWN_TIMER = "opperf"  # the `timer` of a result that no other tool has measured
 
 
 class SavedSlice(Record, gc=False, omit_defaults=True):  # a large run has a million
+    """A slice: consecutive calls that were timed as a whole."""
+
     process: int
     round: int
     calls: Positive
     time_us: Amount  # of all its calls
-    reference_us: Amount
+    reference_us: Amount  # of the reference workload beside it, which tells the machine's speed then
     page_faults: Sparse[Count] = None
 
     @classmethod
     def all_of(cls, slices: Iterable[Slice]) -> list[Self]:
+        """Return measured slices as saved ones, with their times rounded."""
         return [
             cls(
                 piece.process,
@@ -40,32 +43,33 @@ class SavedSlice(Record, gc=False, omit_defaults=True):  # a large run has a mil
 
     @property
     def call_us(self) -> float:
+        """The mean time of one of its calls."""
         return self.time_us / self.calls
 
 
 class PassColumns(Record, kw_only=True):
     """The fields of a pass that are also columns, in this order: of the CSV, of its reader, and of the page."""
 
-    wall_us: Amount | None = None
+    wall_us: Amount | None = None  # the typical time of a call, from each round's median
     p50_us: Amount | None = None
     p90_us: Amount | None = None
     p99_us: Amount | None = None
-    op_us: Amount | None = None
-    first_us: Amount | None = None
-    at_least_us: Sparse[Amount] = None
+    op_us: Amount | None = None  # inside the operator, by the profiler
+    first_us: Amount | None = None  # of the first call in a process
+    at_least_us: Sparse[Amount] = None  # after a time-out in the first call
     peak_bytes: Amount | None = None
     page_faults: Amount | None = None
     bytes_moved: Amount | None = None
     flops: Amount | None = None
     gb_per_s: Amount | None = None
     gflop_per_s: Amount | None = None
-    bound: str | None = None
-    limit_share: Amount | None = None
+    bound: str | None = None  # the limit of the machine that the call comes nearest to
+    limit_share: Amount | None = None  # the time at that limit over the measured time
     speedup: Sparse[Ratio] = None
     max_error: Sparse[float] = None
     compile_us: Sparse[Amount] = None
     compile_cached: Sparse[bool] = None
-    best_us: Amount | None = None
+    best_us: Amount | None = None  # the mean time of a call while nothing disturbs it
     cpu_us: Sparse[Amount] = None
     instructions: Sparse[Amount] = None
     counter: Sparse[str] = None  # of the instructions
@@ -75,6 +79,8 @@ class PassColumns(Record, kw_only=True):
 
 
 class Pass(PassColumns, kw_only=True):
+    """Everything that was measured of a case's forward pass, or of its backward pass."""
+
     best_interval_us: Interval | None = None
     reused_interval_us: Sparse[Interval] = None  # with `returned_us`: the interval of `best_us` in its own state
     stretch_calls: Sparse[Count] = None  # that a slice needs, to hold a cost that only some calls pay
@@ -104,7 +110,7 @@ class Pass(PassColumns, kw_only=True):
 
     @property
     def time_us(self) -> float | None:
-        """The best, or the typical time of a result that has no best."""
+        """The best time, or the typical time of a result that has no best."""
         return self.wall_us if self.best_us is None else self.best_us
 
     @property
@@ -114,25 +120,28 @@ class Pass(PassColumns, kw_only=True):
 
     @property
     def time_interval_us(self) -> Interval | None:
+        """The confidence interval of `time_us`."""
         return self.wall_interval_us if self.best_us is None else self.best_interval_us
 
 
 class RunRow(Row, kw_only=True):
+    """One case under one set of settings, with both of its passes."""
+
     case: str
     op: str | None = None
     category: str | None = None
-    count: Sparse[Amount] = None
+    count: Sparse[Amount] = None  # how often a model or a trace makes the call
     label: Sparse[str] = None  # of a merged row's run
     seed: int | None = None
     profiler: str | None = None
     status: str = Status.OK  # like a flag, it may be one that only a later release knows
     reason: str | None = None
     named_failed_pass: Sparse[str] = field(name="failed_pass", default=None)  # read it as `failed_pass`
-    no_gradient: Sparse[bool] = None  # backward was asked for, and the call has none
+    no_gradient: Sparse[bool] = None  # backward was requested, and the call has none
     flags: list[str] = []
-    resolved: str | None = None
+    resolved: str | None = None  # the case with its dtypes, values and gradients filled in
     command: str | None = None
-    baseline: Sparse[str] = None
+    baseline: Sparse[str] = None  # the backend that `speedup` is against
     speedup: Sparse[Ratio] = None
     max_error: Sparse[float] = None
     compile_us: Sparse[Amount] = None
@@ -154,21 +163,22 @@ class RunRow(Row, kw_only=True):
 
     @property
     def is_withheld(self) -> bool:
-        """Other work spoilt a pass's samples."""
-        return Flag.BUSY in self.flags and any(one.time_us is None and one.visits == 0 for one in self.passes)
+        """Whether a pass has no time because other processes disturbed its samples."""
+        return Flag.BUSY in self.flags and any(saved.time_us is None and saved.visits == 0 for saved in self.passes)
 
     def of(self, direction: str) -> Pass:
-        """An empty one if it has none."""
+        """Return the pass "forward" or "backward", which is empty if the row has none."""
         return getattr(self, direction) or Pass()
 
     @property
     def passes(self) -> list[Pass]:
-        return [one for name in PASSES if (one := getattr(self, name))]
+        """The passes that the row has, forward first."""
+        return [saved for name in PASSES if (saved := getattr(self, name))]
 
     @property
     def time_us(self) -> float:
-        """Forward plus backward."""
-        return sum(one.time_us or 0 for one in self.passes)
+        """The time of the forward pass plus that of the backward pass."""
+        return sum(saved.time_us or 0 for saved in self.passes)
 
 
 class SavedPeak(Row, kw_only=True):

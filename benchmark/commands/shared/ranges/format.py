@@ -1,4 +1,4 @@
-"""Results of `range` and `minimize`."""
+"""The rows and the headers of `range` and `minimize`. A *range* is a run of consecutive nodes of a model's graph."""
 
 from typing import Any
 
@@ -11,6 +11,8 @@ Nodes = tuple[Count, Count]  # the first and the last
 
 
 class NodeRow(Record):
+    """One node of a model's graph."""
+
     node: Count
     op: str
     inputs: str
@@ -29,6 +31,8 @@ class Inside(Record):
 
 
 class RangeRow(Row, kw_only=True):
+    """Backend B against backend A on one range. Where `range` only lists the graph, a row is one node."""
+
     range: Nodes
     ops: list[str] = []
     module: str = ""
@@ -49,13 +53,13 @@ class RangeRow(Row, kw_only=True):
     confidence: Sparse[float] = None
     status: str | None = None
     # Of what `minimize` finds.
-    copies: Sparse[list[Nodes]] = None
+    copies: Sparse[list[Nodes]] = None  # all identical ranges of the model
     allowance_us: Sparse[Signed] = None
-    lost_us: Sparse[Signed] = None
-    share: Sparse[Signed] = None
+    lost_us: Sparse[Signed] = None  # by all copies
+    share: Sparse[Signed] = None  # of all findings' loss
     confirmed: Sparse[bool] = None
     inside: Sparse[Inside] = None
-    file: Sparse[str] = None
+    file: Sparse[str] = None  # that --save has written
     where: Sparse[str] = None  # of a mismatch: the first module that is wrong by itself
     # Where `range` lists the nodes.
     node: Sparse[Count] = None
@@ -65,6 +69,7 @@ class RangeRow(Row, kw_only=True):
 
     @property
     def gap_us(self) -> float:
+        """How much longer the range takes on B than on A."""
         return (self.b_us or 0) - (self.a_us or 0)
 
 
@@ -85,6 +90,7 @@ class Block(Record, kw_only=True):
 
     @property
     def unnamed_us(self) -> float:
+        """The part of the block's loss that no finding accounts for."""
         return max(self.gap_us - (self.named_us or 0), 0)
 
 
@@ -106,14 +112,14 @@ class MinimizeResult(RangeResult, kw_only=True):
 
     kind: str = "minimize"
     threshold: Ratio = 0
-    on: str
+    on: str  # what was searched for: "time" or "mismatch"
     backends: tuple[str, str]
     budget_s: Amount
     search_s: Amount
     lowerings: Count  # while searching
     confirming_lowerings: Count = 0
-    measured: Count
-    stopped: str | None = None
+    measured: Count  # ranges
+    stopped: str | None = None  # why the search ended early
     failed: list[RangeRow] = []
     # Only of a search by time.
     survey: IfSet[list[Block]] = []
