@@ -58,7 +58,7 @@ class Comparer:
             is_repeat &= outcomes[1].status not in FAILURES or outcomes[1].status == first[1]
             if (is_repeat and statuses != {Status.OK}) or statuses <= {Status.ABSENT, Status.SKIPPED}:
                 continue
-            ours, theirs = (one.of(direction) if one else Pass() for one in (x, y))
+            ours, theirs = (one.in_pass(direction) if one else Pass() for one in (x, y))
             metrics = self._metrics(either, ours, theirs)
             amounts = _amounts(ours, theirs, metrics)
             row = ComparisonRow(
@@ -92,14 +92,14 @@ class Comparer:
         if self.metric is None:
             return _outcome(x, direction), _outcome(y, direction)
         metric = METRICS[self.metric]
-        is_known_to_either = any(row and _has(row.of(direction), metric) for row in (x, y))
+        is_known_to_either = any(row and _has(row.in_pass(direction), metric) for row in (x, y))
 
         def outcome_of(row: RunRow | None) -> SideStatus:
             if metric is INSTRUCTIONS and _is_counted(row, direction):
                 return SideStatus(Status.OK)
             outcome = _outcome(row, direction)
-            if row and outcome.status == Status.OK and is_known_to_either and not _has(row.of(direction), metric):
-                return SideStatus(Status.SKIPPED, row.of(direction).why_uncounted or f"it has no {metric.field}")
+            if row and outcome.status == Status.OK and is_known_to_either and not _has(row.in_pass(direction), metric):
+                return SideStatus(Status.SKIPPED, row.in_pass(direction).why_uncounted or f"it has no {metric.field}")
             return outcome
 
         return outcome_of(x), outcome_of(y)
@@ -224,7 +224,7 @@ def _is_on_one_thread(row: ComparisonRow) -> bool:
 
 def _is_counted(row: RunRow | None, direction: str) -> bool:
     """Its count stands, even if its time was withheld."""
-    return bool(row and row.of(direction).instructions and (row.status == Status.OK or row.is_withheld))
+    return bool(row and row.in_pass(direction).instructions and (row.status == Status.OK or row.is_withheld))
 
 
 def _has(one: Pass, metric: Metric) -> bool:
@@ -255,13 +255,13 @@ def _best(one: Pass) -> best.BestTime | None:
 def _outcome(row: RunRow | None, direction: str) -> SideStatus:
     if row is None:
         return SideStatus(Status.ABSENT)
-    if row.is_withheld and row.of(direction).visits == 0:
+    if row.is_withheld and row.in_pass(direction).visits == 0:
         return SideStatus(Status.WITHHELD)
-    if row.is_withheld and row.of(direction).time_us:
+    if row.is_withheld and row.in_pass(direction).time_us:
         return SideStatus(Status.OK)
     if row.status != Status.OK and row.failed_pass in (None, direction):
         return SideStatus(row.status, row.reason)
-    if any(_has(row.of(direction), metric) for metric in METRICS.values()):
+    if any(_has(row.in_pass(direction), metric) for metric in METRICS.values()):
         return SideStatus(Status.OK)
     return SideStatus(Status.SKIPPED, row.reason) if row.failed_pass else SideStatus(Status.ABSENT)
 

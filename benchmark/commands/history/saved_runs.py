@@ -192,7 +192,7 @@ class SavedRuns:
 
     def _track_of(self, result: RunResult, row: RunRow, direction: str, metric: Metric) -> Track:
         """Return the series to which one metric of a row's pass belongs."""
-        counter = row.of(direction).counter if metric is INSTRUCTIONS else None
+        counter = row.in_pass(direction).counter if metric is INSTRUCTIONS else None
         # Callgrind shows a program one made-up CPU, and memory is the same on any.
         is_portable = metric.is_counted and (metric is not INSTRUCTIONS or counter == "callgrind")
         machine = None if is_portable else result.environment_of(row).hardware
@@ -210,7 +210,7 @@ class SavedRuns:
         """Return the metrics to follow in a pass. On an accelerator, both its kernels' and its elapsed time count."""
         if self.metric:
             return [METRICS[self.metric]]
-        measured = row.of(direction)
+        measured = row.in_pass(direction)
         if measured.op_us and not measured.time_us:
             return [OP]
         return [OP, WALL] if measured.op_us and _is_on_accelerator(row) else [WALL]
@@ -251,7 +251,7 @@ class SavedRuns:
 
 def _point_of(row: RunRow, direction: str, metric: Metric) -> Point | None:
     """Return one metric of a row's pass as a point, or None if the row says nothing of it."""
-    measured = row.of(direction)
+    measured = row.in_pass(direction)
     value = measured.time_us if metric is WALL else measured.value(metric.field)
     has_failed = row.status in FAILURES and row.failed_pass in (None, direction)
     is_disturbed = not metric.is_counted and not _UNTRUSTED.isdisjoint(row.flags)

@@ -123,7 +123,12 @@ def _fingerprint(row: Row) -> Hashable:
     """
     if not isinstance(row, RunRow):
         return _canonical_text(row)
-    return row.key, row.environment, row.created, *((row.of(name).wall_us, row.of(name).op_us) for name in PASSES)
+    return (
+        row.key,
+        row.environment,
+        row.created,
+        *((row.in_pass(name).wall_us, row.in_pass(name).op_us) for name in PASSES),
+    )
 
 
 def _latest_models(parts: Sequence[ModelResult]) -> tuple[list[ModelSummary], list[ProfileRow]]:

@@ -36,10 +36,10 @@ def document(result: RunResult) -> Document:
     """Return the summary of a run."""
     rows = result.rows
     timed = [
-        _TimedPass(row, direction, row.of(direction))
+        _TimedPass(row, direction, row.in_pass(direction))
         for row in rows
         for direction in PASSES
-        if row.of(direction).time_us and not (row.status in FAILURES and row.failed_pass in (None, direction))
+        if row.in_pass(direction).time_us and not (row.status in FAILURES and row.failed_pass in (None, direction))
     ]
     size = f"Timed {plural(len(timed), 'pass')} of {plural(len({row.op for row in rows}), 'operator')}."
     steadiness = _steadiness([entry.timing for entry in timed], result.confidence)

@@ -168,7 +168,7 @@ def _add_speedups(row: RunRow, measurement: Measurement, place: int, plan: Plan,
         return
     for comparison in comparisons:
         row.flags += [flag for flag in _SPEEDUP_FLAGS if flag in comparison.flags and flag not in row.flags]
-        _add_speedup_of_pass(row.of(comparison.direction), comparison)
+        _add_speedup_of_pass(row.in_pass(comparison.direction), comparison)
     row.speedup = next((saved.speedup for saved in row.passes), None)
 
 

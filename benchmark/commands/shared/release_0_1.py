@@ -57,7 +57,7 @@ def excuse(row: ComparisonRow, earlier: RunRow, later: RunRow) -> None:
     """Make the verdict `unsure` if only the later release timed the pass under some condition, and name that."""
     conditions = {flag for flag in _CONDITIONS if flag in later.flags}
     # The flag is the whole row's, so this pass may have no faults. If the earlier row has it, both paid for them.
-    if not later.of(row.direction).page_faults or Flag.PAGE_FAULTS in earlier.flags:
+    if not later.in_pass(row.direction).page_faults or Flag.PAGE_FAULTS in earlier.flags:
         conditions.discard(Flag.PAGE_FAULTS)
     named = [name for flag, name in _CONDITIONS.items() if flag in conditions]
     if row.verdict != Verdict.SAME and named:

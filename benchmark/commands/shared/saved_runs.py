@@ -32,7 +32,7 @@ def read_runs(sources: Sequence[StrPath | Results], labels: Sequence[str], only_
     if only_latest:
         results = [latest(result) for result in results]
     profiles = [result.rows for result in results if isinstance(result, ProfileResult)]
-    on_device = all(any(row.of(name).device_us for row in rows for name in PASSES) for rows in profiles)
+    on_device = all(any(row.in_pass(name).device_us for row in rows for name in PASSES) for rows in profiles)
     names_models = any(len({row.model for row in rows}) > 1 for rows in profiles)
     return [_as_run(result, on_device, names_models) for result in results]
 
@@ -71,7 +71,7 @@ def _operator_as_run_row(row: ProfileRow, clock: str, names_models: bool) -> Run
     case = " ".join(part for part in parts if part)
     run = RunRow(case=case, op=row.op, environment=row.environment, **row.settings)
     for name in PASSES:
-        if (time := row.of(name).value(clock)) and (calls := row.of(name).calls):
+        if (time := row.in_pass(name).value(clock)) and (calls := row.in_pass(name).calls):
             setattr(run, name, Pass(op_us=min(time / calls, MOST)))
     return run
 

@@ -51,7 +51,7 @@ def measured_passes(row: RunRow) -> Iterator[tuple[str, Pass]]:
     for direction in PASSES:
         if row.status != Status.OK and direction == (row.failed_pass or "forward"):
             return
-        yield direction, row.of(direction)
+        yield direction, row.in_pass(direction)
 
 
 def nanoseconds(time_us: float) -> float:

@@ -50,7 +50,7 @@ def _figures(row: RunRow, name: str) -> dict[str, float | None]:
             figures[f"{prefix}_time_{name}"] = sum(parts) / 1000 if parts and None not in parts else None
     else:
         for direction in PASSES:
-            op_us = _average_op_us(row, row.of(direction))
+            op_us = _average_op_us(row, row.in_pass(direction))
             figures[f"avg_time_{direction}_{name}"] = op_us and op_us / 1000
     peaks = [saved.peak_bytes for saved in timed if saved.peak_bytes is not None]
     kind, _, index = str(row.value("device")).replace("cuda", "gpu").partition(":")

@@ -40,7 +40,7 @@ class ProfileRow(Row, kw_only=True):
     model: str | None = None
     train: bool | None = None
 
-    def of(self, direction: str) -> Totals:
+    def in_pass(self, direction: str) -> Totals:
         """Return the totals of the pass "forward" or "backward", which are empty if the row has none."""
         return getattr(self, direction) or Totals()
 

@@ -166,7 +166,7 @@ class RunRow(Row, kw_only=True):
         """Whether a pass has no time because other processes disturbed its samples."""
         return Flag.BUSY in self.flags and any(saved.time_us is None and saved.visits == 0 for saved in self.passes)
 
-    def of(self, direction: str) -> Pass:
+    def in_pass(self, direction: str) -> Pass:
         """Return the pass "forward" or "backward", which is empty if the row has none."""
         return getattr(self, direction) or Pass()
 

@@ -58,7 +58,7 @@ def columns_of(rows: Sequence[ProfileRow]) -> list[Column[ProfileRow]]:
         for clock, word in _CLOCKS.items():
             columns.append(_time_column(direction, clock))
             # The mean of a text table's self times would say little, so its inclusive time has that place.
-            is_flat = any(getattr(row.of(direction), f"inclusive_{clock}_us") is not UNSET for row in rows)
+            is_flat = any(getattr(row.in_pass(direction), f"inclusive_{clock}_us") is not UNSET for row in rows)
             kind = "inclusive" if is_flat else "mean"
             key = f"{kind}_{clock}_us"
             columns.append(_pass_column(direction, f"{word} {kind}", key, format_time, 1, _MEANINGS[kind]))
@@ -77,7 +77,7 @@ def _pass_column(
     """Return the column of one field of a pass. A zero has no unit."""
     return number_column(
         f"{_SHORT[direction]} {heading}",
-        lambda row: row.of(direction).value(key),
+        lambda row: row.in_pass(direction).value(key),
         lambda value: show(value) if value else "0",
         spare,
         meaning,
@@ -142,7 +142,7 @@ def total_of(rows: Sequence[ProfileRow]) -> ProfileRow:
         known = {key: [cell.value(key) for cell in cells] for key in (f"{clock}_{ending}" for clock in clocks)}
         return {key: sum(filter(None, values)) for key, values in known.items() if set(values) - {None}}
 
-    forward, backward = (Totals(**added([row.of(name) for row in rows], "us")) for name in PASSES)
+    forward, backward = (Totals(**added([row.in_pass(name) for row in rows], "us")) for name in PASSES)
     return ProfileRow(op="total", forward=forward, backward=backward, **added(rows, "share"))
 
 
@@ -155,7 +155,7 @@ def records(result: ProfileResult) -> list[dict[str, Any]]:
     return [
         {
             **row.values("op", *details),
-            **{f"{name}_{key}": row.of(name).value(key) for name in PASSES for key in fields},
+            **{f"{name}_{key}": row.in_pass(name).value(key) for name in PASSES for key in fields},
             **row.values("cpu_share", "device_share"),
             "source": result.environment_of(row).source,
             **row.values(*origins),

@@ -49,7 +49,7 @@ def step_total(rows: list[RunRow]) -> str | None:
     """Add up the cases of a model's step, if the rows are those of one run under one set of settings."""
     if not any(Flag.IN_STEP in row.flags for row in rows) or len({row.case for row in rows}) < len(rows):
         return None
-    totals = {name: sum((row.count or 0) * (row.of(name).time_us or 0) for row in rows) for name in PASSES}
+    totals = {name: sum((row.count or 0) * (row.in_pass(name).time_us or 0) for row in rows) for name in PASSES}
     parts = [f"{format_time(total_us)} {name}" for name, total_us in totals.items() if total_us]
     return f"With their counts, the calls add up to {' and '.join(parts)}."
 
@@ -71,7 +71,7 @@ def records(result: RunResult) -> list[dict[str, Any]]:
     return [
         {
             **row.values("case", "op", "category", *SETTINGS, *optional, "status"),
-            **{f"{name}_{key}": value for name in PASSES for key, value in _flat(row.of(name), fields).items()},
+            **{f"{name}_{key}": value for name in PASSES for key, value in _flat(row.in_pass(name), fields).items()},
             **row.values(*problem),
             "flags": " ".join(row.flags),
             **result.environment_of(row).values("torch", "cpu"),

@@ -29,7 +29,7 @@ def figures(result: RunResult, newest_run: str) -> Figures:
     current = latest(result).rows
     rows = [row for row in current if (row.created or "") >= newest_run]
     statuses = Counter(row.status for row in rows)
-    bounds = Counter(run_columns.bound_name(row.of("forward")) for row in rows)
+    bounds = Counter(run_columns.bound_name(row.in_pass("forward")) for row in rows)
     failed = sum(statuses[status] for status in FAILURES)
     operators = len({row.op for row in rows})
     shown = [
@@ -93,13 +93,13 @@ def _furthest_from_peak(rows: Sequence[RunRow], namer: Namer) -> Chart:
         (share, row, direction)
         for row in rows
         for direction in PASSES
-        if (share := run_columns.peak_share(row.of(direction)))
+        if (share := run_columns.peak_share(row.in_pass(direction)))
     ]
     leaders, left_out = _leaders(sorted(shares, key=lambda entry: entry[0]), lambda entry: entry[1].op)
     items = []
     for share, row, direction in leaders:
-        detail = common.joined([direction, row.of(direction).bound, namer(row), *_doubts(row)])
-        segment = Segment(direction, min(share, 1), run_columns.bound_text(row.of(direction)))
+        detail = common.joined([direction, row.in_pass(direction).bound, namer(row), *_doubts(row)])
+        segment = Segment(direction, min(share, 1), run_columns.bound_text(row.in_pass(direction)))
         items.append(Bar(row.case, detail, format_share(segment.value), [segment], Link(row)))
     note = "The share of this machine's peak that a call reaches, for calls that memory or arithmetic limits."
     return Chart("Furthest from the machine's peak", note + left_out, Bars(items, full=1))

@@ -81,11 +81,11 @@ def _pass_columns(direction: str, result: RunResult) -> list[Column[RunRow]]:
     def of_pass(
         heading: str, value: Callable[[Pass], float | None], show: Callable[[float], str], spare: int, meaning: str
     ) -> Column[RunRow]:
-        return number_column(f"{short} {heading}", lambda row: value(row.of(direction)), show, spare, meaning)
+        return number_column(f"{short} {heading}", lambda row: value(row.in_pass(direction)), show, spare, meaning)
 
     def profiled(heading: str, of_kernels: bool, spare: int, meaning: str) -> Column[RunRow]:
         def op_us(row: RunRow) -> float | None:
-            return row.of(direction).op_us if _has_kernels(row, row.of(direction)) == of_kernels else None
+            return row.in_pass(direction).op_us if _has_kernels(row, row.in_pass(direction)) == of_kernels else None
 
         return number_column(f"{short} {heading}", op_us, format_time, spare, meaning)
 
@@ -105,8 +105,8 @@ def _pass_columns(direction: str, result: RunResult) -> list[Column[RunRow]]:
         of_pass("CPU", _unlike_cpu_us, format_time, 1, "the CPU time of all threads, if unlike the elapsed time"),
         faults,
         profiled("op", False, 3, "the part of the time that is spent inside the operator, according to the profiler"),
-        Column(f"{short} bound", lambda row: bound_text(row.of(direction)), "text", meaning=BOUND_MEANING),
-        Column(f"{short} rate", lambda row: _rate_text(row.of(direction)), spare=2),
+        Column(f"{short} bound", lambda row: bound_text(row.in_pass(direction)), "text", meaning=BOUND_MEANING),
+        Column(f"{short} rate", lambda row: _rate_text(row.in_pass(direction)), spare=2),
         speedup,
     ]
 
@@ -119,9 +119,9 @@ def time_column(direction: str, result: RunResult) -> Column[RunRow]:
     is_elapsed = any(_has_kernels(row, timing) for row in result.rows for timing in row.passes)
     return Column(
         f"{_SHORT[direction]} elapsed" if is_elapsed else direction,
-        lambda row: time_text(row.of(direction)) or _why_blank(row, direction),
+        lambda row: time_text(row.in_pass(direction)) or _why_blank(row, direction),
         meaning=time_meaning(result, is_elapsed),
-        value=lambda row: row.of(direction).time_us,
+        value=lambda row: row.in_pass(direction).time_us,
     )
 
 
@@ -171,7 +171,7 @@ def _spread_text(value: float, interval: tuple[float, float] | None) -> str:
 
 def _why_blank(row: RunRow, direction: str) -> str:
     """Say why a pass has no time, if it was meant to have one."""
-    if row.is_withheld and row.of(direction).visits == 0:
+    if row.is_withheld and row.in_pass(direction).visits == 0:
         return "withheld"
     if direction == "backward" and row.no_gradient:
         return "no gradient"
@@ -203,10 +203,10 @@ def _speedup_column(direction: str, rows: Sequence[RunRow]) -> Column[RunRow]:
     """Return the column of a backend's speed-up. Pairing makes that surer than the times, so it has its own ±."""
 
     def speedup(row: RunRow) -> float | None:
-        return None if row.baseline == row.value("backend") else row.of(direction).speedup
+        return None if row.baseline == row.value("backend") else row.in_pass(direction).speedup
 
     def text(row: RunRow) -> str:
-        timing = row.of(direction)
+        timing = row.in_pass(direction)
         if not (factor := speedup(row)):
             return ""
         if timing.kernels_speedup:
@@ -306,7 +306,7 @@ def roofline_columns(direction: str) -> tuple[Column[RunRow], Column[RunRow]]:
     """Return a pass's arithmetic for each byte that it moves, and its rate of arithmetic."""
 
     def intensity(row: RunRow) -> float | None:
-        timing = row.of(direction)
+        timing = row.in_pass(direction)
         return timing.flops / timing.bytes_moved if timing.flops and timing.bytes_moved else None
 
     return (
@@ -342,7 +342,7 @@ def details() -> list[Column[RunRow]]:
 def _pass_details(direction: str) -> list[Column[RunRow]]:
     """Return the details of one pass."""
     return [
-        Column(f"{direction} bound by", lambda row: bound_name(row.of(direction)), "choice"),
+        Column(f"{direction} bound by", lambda row: bound_name(row.in_pass(direction)), "choice"),
         *(_pass_detail(direction, field, name, show) for field, (name, show) in _DETAILS.items()),
         *roofline_columns(direction),
     ]

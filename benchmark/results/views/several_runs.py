@@ -77,7 +77,7 @@ class Change:
 
 def _timing(row: RunRow, direction: str) -> Pass:
     """Return a row's pass. The time of a wrong answer does not count."""
-    return Pass() if row.status == Status.MISMATCH else row.of(direction)
+    return Pass() if row.status == Status.MISMATCH else row.in_pass(direction)
 
 
 def _interval(row: RunRow, direction: str) -> tuple[float, float] | None:
@@ -97,7 +97,7 @@ def _changed_time(rows: Sequence[RunRow], direction: str) -> Change | None:
     for place in reversed(range(len(timed) - 1)):
         if sides[place] and sides[max(place - 1, 0)] == sides[place]:
             before, (before_low, before_high) = timed[place]
-            before_us, latest_us = before.of(direction).time_us or 1, latest.of(direction).time_us or 1
+            before_us, latest_us = before.in_pass(direction).time_us or 1, latest.in_pass(direction).time_us or 1
             verdict = Verdict.SLOWER if sides[place] > 0 else Verdict.FASTER
             ratio, interval = latest_us / before_us, (low / before_high, high / before_low)
             return Change(

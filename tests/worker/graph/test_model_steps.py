@@ -37,7 +37,7 @@ def profile(name, **options):
 
 
 def calls(rows, direction):
-    return {row.shape or row.op: row.of(direction).calls for row in rows if row.value(direction)}
+    return {row.shape or row.op: row.in_pass(direction).calls for row in rows if row.value(direction)}
 
 
 def test_a_training_step_is_counted_by_operator_and_by_shape():
