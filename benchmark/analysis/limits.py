@@ -126,19 +126,19 @@ def find_bound(
         shares["transfer"] = work.crossing_bytes / 1000 / peaks.transfer_gb_per_s / busy_us
     is_tiny = work.traffic_bytes <= TINY_BYTES * max(work.operators, 1) and work.bytes_moved <= TINY_BYTES
     if (is_tiny and "opaque" not in work.traits) or busy_us < wall_us * _NEAR_SHARE:
-        return "overhead", _share_if_plausible(shares["overhead"])
+        return "overhead", share_if_plausible(shares["overhead"])
     bound = max(shares, key=lambda name: shares[name])
     share = shares[bound]
     if share > _IMPOSSIBLE_SHARE and bound == "memory":
         return None, None
     if share >= _NEAR_SHARE or bound in ("compute", "transfer"):
-        return bound, _share_if_plausible(share)
+        return bound, share_if_plausible(share)
     if shares["memory"] * work.traffic_bytes >= _NEAR_SHARE * work.bytes_moved > 0:  # busy with intermediate results
         return "memory", shares["memory"]
     return _bound_by_traits(work, bound, share)
 
 
-def _share_if_plausible(share: float) -> float | None:
+def share_if_plausible(share: float) -> float | None:
     """Return the share, or None if the call has clearly beaten the peak."""
     return share if share <= _MOST_SHARE else None
 

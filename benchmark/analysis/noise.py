@@ -92,6 +92,9 @@ BETWEEN_MATCHED_RUNS = 0.03
 BETWEEN_UNSURE_RUNS = 0.09
 # The same without any reference times.
 BETWEEN_UNMATCHED_RUNS = 0.05
+# The same for one profiler's trace, by its clock. These are estimates: a GPU's clock varies by a few percent, and a
+# trace has no reference times to tell how fast the host was.
+BETWEEN_TRACES = {"cpu": 0.10, "device": 0.02}
 
 # Sides in two interpreters
 

@@ -61,6 +61,9 @@ _MISSING_FROM_MACHINE = {
     r"CUDA_HOME environment variable is not set|nvcc: (not found|No such file)|No such file.*nvcc'": (
         "it compiles CUDA code, and this machine has no CUDA toolkit; install one, or set CUDA_HOME to it"
     ),
+    r"Cannot access accelerator device when none is available|no pinned memory allocator|Need to provide pin_memory": (
+        "it needs an accelerator, as pinned memory does, and this machine has none"
+    ),
     r"Ninja is required": "it builds an extension, which needs ninja; pip install ninja",
     r"cuDNN version incompatibility|CUDNN_STATUS_\w*(VERSION_MISMATCH|SUBLIBRARY_LOADING_FAILED)": (
         "the cuDNN that was loaded is not the one that torch was built for; take the other copy off LD_LIBRARY_PATH"

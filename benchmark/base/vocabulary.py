@@ -265,6 +265,18 @@ class Flag(Term):
     )
 
 
+class IdleCause(Term):
+    """Why a device was idle during a trace."""
+
+    LAUNCH = "launch", "the host was running operators, but launched their kernels more slowly than the device ran them"
+    SYNC = "sync", "the host waited for a result, as in item() or a blocking copy, and then had to catch up"
+    DATA_LOADING = "data_loading", "the host was fetching a batch"
+    PYTHON = "python", "the host ran other Python, or operators on CPU tensors"
+    QUEUED = "queued", "the next kernel had been launched, and was starting or waiting for another stream"
+    PROFILER = "profiler", "the profiler itself held up the host"
+    UNKNOWN = "unknown", "the trace lacks the launch of the next kernel"
+
+
 class Agreement(StrEnum):
     """How far the outputs of two right implementations of a call must agree."""
 

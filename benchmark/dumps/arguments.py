@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import functools
-import importlib.util
-import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from benchmark.base.errors import UsageError
 from benchmark.calls.tensor_spec import T, strides_of
 from benchmark.calls.tree import Call, Symbol
 from benchmark.dumps.events import Inputs
 from benchmark.dumps.records import CPP_DTYPES
+from benchmark.dumps.signatures import Parameter, Schema, declarations, literal, schemas_of
 
 # Enumerations reach the profiler as numbers.
 _ENUMS = {
@@ -31,17 +29,13 @@ _ARITHMETIC = re.compile(r"(?:add|sub|mul|div|floor_divide|true_divide)_?")
 _STAND_INS = {"f64": 1.5, "i64": 2}
 _FLOATING = ("f", "bf", "c")
 
-_DECLARATION = re.compile(r"^- func: (\w+)(?:\.(\w+))?\((.*?)\) ->", re.MULTILINE)
-_ALIASING = re.compile(r"\([^()]*\)")
-_PARAMETER = re.compile(r"\*|([\w\[\]?]+) (\w+)(?:=(\[[^]]*\]|[^,]+))?")
-
 
 class Undescribed(Exception):
     """The record lacks something that the call cannot do without."""
 
 
 class _OtherOverload(Exception):
-    pass
+    """The recorded arguments do not fit the overload that is being tried."""
 
 
 @dataclass
@@ -54,8 +48,10 @@ class _Argument:
 
 @dataclass
 class _Builder:
+    """Reads recorded arguments as those of one overload, and notes what had to be assumed or is missing."""
+
     name: str
-    grad: bool
+    needs_gradient: Callable[[str], bool]  # by the name of a parameter
     list_dtype: str | None
     assumed: list[str] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
@@ -88,7 +84,7 @@ class _Builder:
         element = kind.removesuffix("[]")
         if element not in _NUMBERS and element not in _ENUMS:
             raise _OtherOverload
-        value = _literal(argument.value)
+        value = literal(argument.value)
         if value is None or isinstance(value, list) != is_list:
             return self._lacks(parameter)
         if any(type(item) not in _NUMBERS.get(element, (int,)) for item in (value if is_list else [value])):
@@ -134,23 +130,13 @@ class _Builder:
 
     def _tensor(self, parameter: Parameter, dims: Any, dtype: str | None, strides: Any) -> T | None:
         try:
-            plain = T(dims, dtype, grad=None if self.grad or not (dtype or "f").startswith(_FLOATING) else False)
+            is_frozen = (dtype or "f").startswith(_FLOATING) and not self.needs_gradient(parameter.name)
+            plain = T(dims, dtype, grad=False if is_frozen else None)
             strided = plain._with(stride=strides or None)
         except UsageError:
             return self._lacks(parameter)
         steps = zip(plain.shape, strides_of(plain), strides_of(strided), strict=True)
         return plain if all(size == 1 or dense == step for size, dense, step in steps) else strided
-
-
-def _literal(text: str | None) -> Any:
-    """A number or a list of numbers, as C++ or Python prints it; None for anything else."""
-    if not isinstance(text, str):
-        return None
-    text = re.sub(r"(?<=\d)\.(?!\d)", ".0", text.lower()).replace("inf", "Infinity").replace("nan", "NaN")
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return None
 
 
 def _is_default(parameter: Parameter, value: Any) -> bool:
@@ -160,12 +146,14 @@ def _is_default(parameter: Parameter, value: Any) -> bool:
         return str(value) == parameter.default.strip("'\"") or (value == Symbol("strided") and parameter.optional)
     if parameter.name == "pin_memory":
         return not value
-    default = _literal(parameter.default)
+    default = literal(parameter.default)
     return value == default or (isinstance(value, list) and bool(value) and all(item == default for item in value))
 
 
-def call_of(event_name: str, inputs: Inputs, grad: bool) -> tuple[Call, list[str]]:
-    """The call, and what had to be assumed about it. Without `grad`, its inputs say that they need no gradient."""
+def call_of(event_name: str, inputs: Inputs, needs_gradient: Callable[[str], bool]) -> tuple[Call, list[str]]:
+    """Return the call, and what had to be assumed about it. `needs_gradient` is asked with each parameter's name."""
+    if not declarations():
+        raise UsageError("--save-cases needs the operators' signatures, and this torch has no torchgen package")
     if not event_name.startswith("aten::"):
         raise Undescribed("not an aten operator; write its call yourself and run it with --load")
     name, _, overload = event_name.removeprefix("aten::").partition(".")
@@ -180,7 +168,7 @@ def call_of(event_name: str, inputs: Inputs, grad: bool) -> tuple[Call, list[str
     if not schemas:
         raise Undescribed("the installed torch has no such operator")
     for schema in sorted(schemas, key=lambda schema: len(schema.parameters) != len(arguments)):
-        builder = _Builder(name, grad, list_dtype)
+        builder = _Builder(name, needs_gradient, list_dtype)
         try:
             call = builder.call(schema, arguments)
         except _OtherOverload:
@@ -189,46 +177,3 @@ def call_of(event_name: str, inputs: Inputs, grad: bool) -> tuple[Call, list[str
             raise Undescribed(f"not recorded: {', '.join(dict.fromkeys(builder.missing))}")
         return call, builder.assumed
     raise Undescribed("the arguments fit none of the installed torch's signatures")
-
-
-class Parameter(NamedTuple):
-    type: str  # without a list's length or the mark of an optional: Tensor, int[], Tensor?[]
-    name: str
-    default: str | None
-    optional: bool
-    keyword: bool
-
-
-class Schema(NamedTuple):
-    overload: str
-    parameters: list[Parameter]
-
-
-@functools.cache
-def declarations() -> dict[str, list[tuple[str, str]]]:
-    """aten's signatures, from the declarations that ship with torch, read without importing it."""
-    spec = importlib.util.find_spec("torchgen")
-    path = Path(spec.origin).parent / "packaged/ATen/native/native_functions.yaml" if spec and spec.origin else None
-    if path is None or not path.is_file():
-        raise UsageError("--save-cases needs the operators' signatures, and this torch has no torchgen package")
-    found: dict[str, list[tuple[str, str]]] = {}
-    for name, overload, parameters in _DECLARATION.findall(path.read_text(encoding="utf-8")):
-        found.setdefault(name, []).append((overload or "default", parameters))
-    return found
-
-
-@functools.cache
-def schemas_of(name: str) -> list[Schema]:
-    """The overloads of `aten::name`, in the order of their declaration."""
-    return [Schema(overload, _parameters(text)) for overload, text in declarations().get(name, [])]
-
-
-def _parameters(text: str) -> list[Parameter]:
-    parameters, keyword = [], False
-    for match in _PARAMETER.finditer(_ALIASING.sub("", text)):
-        if match[0] == "*":
-            keyword = True
-            continue
-        kind = re.sub(r"\[\d+\]", "[]", match[1]).replace("SymInt", "int").replace("SymBool", "bool")
-        parameters.append(Parameter(kind.removesuffix("?"), match[2], match[3], kind.endswith("?"), keyword))
-    return parameters

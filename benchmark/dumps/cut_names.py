@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import re
 from collections import Counter
 from dataclasses import replace
 
-from benchmark.base.errors import UsageError
-from benchmark.dumps.arguments import declarations
 from benchmark.dumps.roles import ACCUMULATE_GRAD
+from benchmark.dumps.signatures import declarations
 from benchmark.dumps.text_table import Line
 from benchmark.rules import aliases
 
@@ -98,6 +96,5 @@ def _aten_names() -> list[str]:
     """Those of the installed torch, and the gradients that libraries' operators had in older ones."""
     inner = [name for names in aliases.entries("aten").values() for name in names]
     names = {*inner, *(f"{name.removesuffix('_forward')}_backward" for name in inner)}
-    with contextlib.suppress(UsageError):
-        names.update(declarations())
+    names.update(declarations())
     return [f"aten::{name}" for name in sorted(names)]

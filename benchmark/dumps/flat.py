@@ -78,7 +78,7 @@ def summarise(table: ProfilerTable, by: str | None, alias: Mapping[str, str]) ->
     launches = sum(line.calls or 1 for line in on_host if records.launches_kernel(line.name))
     # The older profiler had neither kernels nor launches, and timed every label on the device too.
     links_kernels = launches > 0 or len(on_host) < len(table.lines)
-    lines = _merged(completed(on_host), by)
+    lines = _merged(completed([_without_sizes(line) for line in on_host]), by)
     role = _roles(lines, alias, links_kernels)
     has_device = bool(_most(table.lines, "device") or _most(table.lines, "self_device"))
     clocks = ("cpu", "device")[: 1 + has_device]
@@ -93,7 +93,7 @@ def summarise(table: ProfilerTable, by: str | None, alias: Mapping[str, str]) ->
         for clock in clocks:
             amounts[f"{clock}_us"] = group.inclusive(clock) if clock in summary.overlapping else group.own(clock)
             amounts[f"inclusive_{clock}_us"] = group.inclusive(clock)
-        summary.add(op, shapes, backward, **amounts)
+        summary.add(op, shapes, backward, None, **amounts)
 
     _add_rest(summary, table, [clock for clock in clocks if clock not in summary.overlapping])
     if not groups:
@@ -104,6 +104,11 @@ def summarise(table: ProfilerTable, by: str | None, alias: Mapping[str, str]) ->
         summary.notes.append(no_kernels_note(launches))
     table_remarks.add(summary, [line for line in lines if role[line.name] == roles.UNCLEAR])
     return summary
+
+
+def _without_sizes(line: Line) -> Line:
+    """Return the line without the sizes that some backends put in a name, as in `onednn_addmm(64, 32, 16)`."""
+    return replace(line, name=re.sub(r"(?<=\w)\([\d, x]+\)$", "", line.name))
 
 
 def _is_on_device(line: Line) -> bool:
@@ -130,7 +135,7 @@ def _add_rest(summary: Summary, table: ProfilerTable, clocks: list[str]) -> None
         elif waited[clock]:
             summary.notes.append(waiting_note(waited[clock]))
     if any(rest.values()):
-        summary.add(UNATTRIBUTED, None, False, **rest)
+        summary.add(UNATTRIBUTED, None, False, None, **rest)
 
 
 def _merged(lines: list[Line], by: str | None) -> list[Line]:

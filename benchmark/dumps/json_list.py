@@ -29,7 +29,6 @@ _NOT_A_NUMBER = re.compile(rb'(?<=":)\s*+-?(?:inf|nan|NaN|Infinity)\b')
 _NAME = re.compile(r'("name"\s*:\s*")(.*?)(?="\s*(?:,\s*"\w+"\s*:|\}\s*$))', re.DOTALL)
 _STRAY_BACKSLASH = re.compile(r'(\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})|\\')
 _LENIENT = json.JSONDecoder(strict=False, parse_float=Decimal, parse_constant=lambda _: None)
-_ENCODER = msgspec.json.Encoder(decimal_format="number")
 _BAD = (msgspec.MsgspecError, ValueError, ArithmeticError)
 
 
@@ -42,6 +41,7 @@ class ListReader:
         self.exhausted = False
         self.lost = self.lost_bytes = self.lost_in_a_row = self.repaired = 0
         self.first_loss = ""
+        self.trailer = b""  # the first piece of what follows the list
 
     def read(self) -> list[str]:
         """Reads the stream, which starts just inside the list, to its end. Returns the warnings."""
@@ -152,11 +152,8 @@ class ListReader:
                 return
 
     def _offer_decoded(self, event: object) -> bool:
-        try:
-            batch = _ENCODER.encode([event])
-        except UnicodeError:  # bytes that are not UTF-8, as in a path from Windows
-            batch = json.dumps([event], ensure_ascii=False, default=str).encode(errors="replace")
-        return self._offer(batch)
+        # It may hold bytes that are not UTF-8, as a Windows path does. Exact times become strings, which decode too.
+        return self._offer(json.dumps([event], ensure_ascii=False, default=str).encode(errors="replace"))
 
     def _step_over(self, damaged: bytes, last: bool) -> None:
         text = damaged.decode(errors="replace")
@@ -182,7 +179,9 @@ class ListReader:
         self.lost_bytes += len(damaged)
 
     def _more_events(self) -> bool:
-        found, tail = b'"ph"' in self.buffer[self.at :], self.buffer[-3:]
+        self._fill(PIECE_BYTES)
+        self.trailer = self.buffer[self.at :]
+        found, tail = b'"ph"' in self.trailer, self.buffer[-3:]
         for piece in self.stream:
             found, tail = found or b'"ph"' in tail + piece, piece[-3:]
         return found

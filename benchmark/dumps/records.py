@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 # What a profiler says that an event is. UNSORTED comes from dumps that file operators and annotations together.
-OPERATOR, ANNOTATION, LAUNCH, KERNEL, UNSORTED = range(5)
+# LAUNCH is any call of the device's runtime, FRAME a Python function, and OVERHEAD the work of the profiler or driver.
+OPERATOR, ANNOTATION, LAUNCH, KERNEL, UNSORTED, FRAME, OVERHEAD = range(7)
 DROPPED = -1
 
 # source, name, thread, start (ns), duration (ns), sequence number, forward thread, correlation, external id
@@ -36,32 +37,33 @@ CPP_DTYPES = {
 }
 RUNTIME_CALL = re.compile(r"(?:cuda|cu|hip|hipExt|ur|ze|mtia)[A-Z]\w*$|__cuda\w+$")
 _KERNEL_LAUNCH = re.compile(r"(?!.*HostFunc)(?:cu|hip|ur|ze|mtia)\w*Launch")
-# The profiler's own work and waits. Before `activity_type`, only their names tell these from operators and kernels.
-NOT_WORK = frozenset(
-    {
-        "[memory]",
-        "[OutOfMemory]",
-        "Activity Buffer Request",
-        "Buffer Flush",
-        "Command Buffer Full",
-        "Context Sync",
-        "Driver Compiler",
-        "Event Sync",
-        "Instrumentation",
-        "Lazy Function Loading",
-        "Resource",
-        "Runtime Triggered Module Loading",
-        "Stream Sync",
-        "Stream Wait Event",
-        "Unknown Sync",
-        "Unrecognized",
-    }
-)
+# What the profiler itself does on the host, in the middle of a call of the runtime.
+PROFILER_WORK = frozenset({"Activity Buffer Request", "Buffer Flush", "Instrumentation", "Resource"})
+# Events that are neither operators nor kernels. Before `activity_type`, only their names tell them from those.
+NOT_WORK = PROFILER_WORK | {
+    "[memory]",
+    "[OutOfMemory]",
+    "Command Buffer Full",
+    "Context Sync",
+    "Driver Compiler",
+    "Event Sync",
+    "Lazy Function Loading",
+    "Runtime Triggered Module Loading",
+    "Stream Sync",
+    "Stream Wait Event",
+    "Unknown Sync",
+    "Unrecognized",
+}
 
 
 def launches_kernel(name: str) -> bool:
     """Return whether a runtime call is one that must leave a kernel on the device."""
     return _KERNEL_LAUNCH.match(name) is not None
+
+
+def launches_graph(name: str) -> bool:
+    """Return whether a runtime call replays a CUDA or HIP graph."""
+    return "GraphLaunch" in name
 
 
 def lost_launches(records: Sequence[Record]) -> list[int]:
@@ -76,20 +78,22 @@ def lost_launches(records: Sequence[Record]) -> list[int]:
 
 
 def raw_events(events: Iterable[Any], kept: list[Any] | None = None) -> list[Record]:
-    """Records of the `_KinetoEvent`s that say something about operators. `kept` receives the event behind each."""
+    """Return a record for each `_KinetoEvent` that says something about operators. `kept` receives those events."""
     records: list[Record] = []
     host = None
     runtime: dict[str, bool] = {}
     for event in events:
         name = event.name()
-        if name in NOT_WORK:
+        if name in NOT_WORK and name not in PROFILER_WORK:
             continue
         device = event.device_type()
         if host is None:
             host = type(device).CPU
         thread, start, duration = event.device_resource_id(), event.start_ns(), event.duration_ns()
         own = event.correlation_id()
-        if device != host:
+        if name in PROFILER_WORK:
+            records.append((OVERHEAD, name, thread, start, duration, -1, 0, 0, 0))
+        elif device != host:
             if event.is_user_annotation():
                 continue
             records.append((KERNEL, name, thread, start, duration, -1, 0, own, event.linked_correlation_id()))
@@ -115,5 +119,5 @@ def raw_events(events: Iterable[Any], kept: list[Any] | None = None) -> list[Rec
 
 
 def input_shapes(event: Any) -> list[Any]:
-    """Newer versions of torch also give the shapes in a list of tensors."""
+    """Return the shapes of an event's arguments. Newer versions of torch also give those in a list of tensors."""
     return getattr(event, "structured_input_shapes", event.shapes)()

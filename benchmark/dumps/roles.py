@@ -13,8 +13,8 @@ from benchmark.dumps.events import Column, Events
 from benchmark.rules import aliases
 
 # UNCLEAR is a bare word, which may be a label, an autograd Function or an extension's operator.
-# WAIT is an event on a device that does no work.
-IGNORED, ENGINE, NODE, OPERATOR, UNCLEAR, LAUNCH, KERNEL, WAIT = range(8)
+# WAIT is an event on a device that does no work, and EARLIER a kernel that was launched before the profile began.
+IGNORED, ENGINE, NODE, OPERATOR, UNCLEAR, LAUNCH, KERNEL, WAIT, EARLIER = range(9)
 
 ACCUMULATE_GRAD = "torch::autograd::AccumulateGrad"
 
@@ -33,7 +33,7 @@ _NAMESPACED = re.compile(r"\w+(?:::\w+)+(?:\.\w+)?$")
 
 
 def is_region(name: str) -> bool:
-    """Whether it is the forward call of code that torch.compile made."""
+    """Return whether an event is the forward call of code that torch.compile made."""
     return _REGION.match(name) is not None
 
 
@@ -46,7 +46,7 @@ def is_collective_kernel(name: str) -> bool:
 
 
 def is_wait(name: str) -> bool:
-    """Whether an event on a device only waits, or marks a point to wait for."""
+    """Return whether an event on a device only waits, or marks a point to wait for."""
     if name in records.NOT_WORK:
         return True
     words = set(aliases.words_of(re.sub(r"[\W\d]+", "_", name[:_LONGEST_WAIT])))
@@ -60,13 +60,13 @@ def _never_operators() -> frozenset[str]:
 
 
 def has_bare_names(names: Iterable[str]) -> bool:
-    """Whether `linear` is torch's operator, as before 1.6. Beside `aten::linear` it is a label or a Function."""
+    """Return whether a dump calls torch's operators `linear`, as before torch 1.6, and not `aten::linear`."""
     return not any(name.startswith("aten::") for name in names)
 
 
 @functools.lru_cache(maxsize=8192)
 def role_of(name: str, is_bare: bool) -> int:
-    """What the name alone says about an event on the host. `is_bare` is what `has_bare_names` says of its dump."""
+    """Return the role that its name alone gives an event on the host. `is_bare` comes from `has_bare_names`."""
     if name.removeprefix(aliases.ENGINE_PREFIX) in _never_operators() or name.startswith("profiler::"):
         return IGNORED
     if name.startswith(aliases.ENGINE_PREFIX):
@@ -83,7 +83,7 @@ def role_of(name: str, is_bare: bool) -> int:
 
 
 def roles_of(events: Events, alias: Mapping[str, str]) -> Column:
-    """The role of each event. A name that the user has given an alias is an operator, whatever it was before."""
+    """Return the role of each event. A name that the user has given an alias is an operator, whatever it was."""
     names, source = events.names, events.source
     is_bare = has_bare_names(names)
     role = np.array([role_of(name, is_bare) for name in names], np.int8)[events.name]
@@ -107,5 +107,27 @@ def roles_of(events: Events, alias: Mapping[str, str]) -> Column:
     role[source == records.LAUNCH] = LAUNCH
     on_device = np.flatnonzero(source == records.KERNEL)
     role[on_device] = np.where(events.named(is_wait, on_device), WAIT, KERNEL)
-    role[source == records.DROPPED] = IGNORED
+    role[_launched_earlier(events, role)] = EARLIER
+    role[(source == records.DROPPED) | (source == records.FRAME) | (source == records.OVERHEAD)] = IGNORED
     return role
+
+
+def _launched_earlier(events: Events, role: Column) -> Column:
+    """Return the kernels that were still in the device's queue when the profile began.
+
+    The runtime numbers its calls in order, so their ids are below that of the first call in the profile.
+    """
+    has_id = events.correlation != 0
+    calls = np.flatnonzero((role == LAUNCH) & has_id)
+    calls = calls[~events.is_copied(calls)]
+    if not len(calls):
+        return calls
+    kernels = np.flatnonzero((role == KERNEL) & has_id)
+    # Ids may wrap around, so they are counted from the first call's.
+    first_id = events.correlation[calls[events.start[calls].argmin()]]
+    kernels = kernels[events.correlation[kernels] - first_id < (events.correlation[calls] - first_id).min()]
+    # A profiler may lose a launch and keep the operator around it.
+    operator_ids = events.external[(role >= NODE) & (role <= UNCLEAR)]
+    external = events.external[kernels]
+    has_operator = np.isin(external, operator_ids) & (external != 0) & (external != events.correlation[kernels])
+    return kernels[~has_operator]

@@ -12,16 +12,18 @@ import numpy as np
 from benchmark.base.errors import UsageError, one_line
 from benchmark.calls.case_files import ORDER
 from benchmark.dumps.arguments import Undescribed, call_of
-from benchmark.dumps.attribution import Attribution, attribute
+from benchmark.dumps.attribution import Attribution, attribute, name_of
 from benchmark.dumps.events import Column, Events
-from benchmark.dumps.roles import is_region
+from benchmark.dumps.gradients import Gradients, wanted_gradients
+from benchmark.dumps.nesting import outermost_of
+from benchmark.dumps.roles import OPERATOR, is_region
 from benchmark.dumps.summary import shape_label
-from benchmark.dumps.timeline import NO_SHAPES
+from benchmark.dumps.totals import NO_SHAPES
 
 
 @dataclass
 class SavedCases:
-    """Counts of calls."""
+    """The calls that can be saved and those that cannot, each with its count."""
 
     cases: Counter[tuple[str, str]] = field(default_factory=Counter)  # by text, and what was assumed
     left_out: Counter[tuple[str, str, str]] = field(default_factory=Counter)  # by operator, shapes and reason
@@ -29,6 +31,7 @@ class SavedCases:
     page_faults: Counter[tuple[str, str]] = field(default_factory=Counter)  # of all calls of each case in a step
 
     def text(self) -> str:
+        """Return the contents of the file."""
         lines = ["# The calls of a profile, each after its count. Time them with: opperf run --cases FILE"]
         for (call, assumed), count in _most_first(self.cases):
             faults = round(self.page_faults.get((call, assumed), 0) / count)
@@ -54,39 +57,47 @@ def _most_first(counts: Counter) -> list:
 
 
 def cases_of(events: Events, shown: Attribution, ops: Collection[str], alias: Mapping[str, str]) -> SavedCases:
-    """The calls in the rows that `ops` names, with those that a compiled region makes."""
-    found = attribute(events, alias, open_regions=True) if any(map(is_region, events.names)) else shown
-    row = shown.op[np.searchsorted(shown.spans, shown.outermost[found.spans])]
-    chosen = ~found.backward & np.array([op in ops for op in shown.ops], bool)[row]
-    calls = found.spans[chosen]
-    if not (events.inputs[found.spans] >= 0).any():
+    """Return the calls in the rows that `ops` names, with those that compiled code makes in either pass."""
+    opened = attribute(events, alias, open_regions=True) if any(map(is_region, events.names)) else shown
+    if not (events.inputs[opened.spans] >= 0).any():
         raise UsageError(NO_SHAPES)
-    has_backward = np.isin(calls, found.forward[found.backward])
-    columns = found.op[chosen], events.name[calls], events.inputs[calls], _recast(events, found, calls), has_backward
-    distinct, counts = np.unique(np.column_stack(columns), axis=0, return_counts=True)
+    calls = np.concatenate((opened.spans[~opened.backward], _calls_in_compiled_backward(events, opened)))
+    calls = calls[np.array([op in ops for op in shown.ops], bool)[shown.op_of(calls)]]
+    gradients = wanted_gradients(events, opened, calls)
+    columns = events.name[calls], events.inputs[calls], _recast(events, opened, calls), gradients
+    distinct, group = np.unique(np.column_stack(columns), axis=0, return_inverse=True)
+    counts = np.bincount(group.ravel(), events.repeats(calls)).astype(int)
 
     saved = SavedCases()
-    for (op, name, outer, inner, grad), count in zip(distinct.tolist(), counts.tolist(), strict=True):
+    for (name, outer, inner, wanted), count in zip(distinct.tolist(), counts.tolist(), strict=True):
+        op = name_of(events.names[name], alias)
         if outer < 0:
-            saved.left_out[found.ops[op], "unknown shapes", "no arguments are recorded"] += count
+            saved.left_out[op, "unknown shapes", "no arguments are recorded"] += count
             continue
         inputs = events.describe(outer)
         if inner >= 0 and (again := events.describe(inner)).dims == inputs.dims:
             inputs = again
         try:
-            call, assumed = call_of(events.names[name], inputs, bool(grad))
+            call, assumed = call_of(events.names[name], inputs, Gradients(wanted).includes)
             saved.cases[str(call), ", ".join(assumed)] += count
         except Undescribed as reason:
-            saved.left_out[found.ops[op], shape_label(inputs.dims), str(reason)] += count
+            saved.left_out[op, shape_label(inputs.dims), str(reason)] += count
     return saved
 
 
-def _recast(events: Events, found: Attribution, calls: Column) -> Column:
-    """The inputs of the last call of the same name inside each, or -1. Under autocast they have the real dtypes."""
-    inner = np.flatnonzero(found.outermost >= 0)
-    outer = found.outermost[inner]
+def _calls_in_compiled_backward(events: Events, attribution: Attribution) -> Column:
+    """Return the operators that compiled code calls in its backward pass. No saved forward call would run them."""
+    inner = np.flatnonzero((attribution.role == OPERATOR) & (attribution.outermost >= 0))
+    inner = inner[events.named(lambda name: name == "CompiledFunctionBackward", attribution.outermost[inner])]
+    return outermost_of(events, inner[~events.named(is_region, inner)])
+
+
+def _recast(events: Events, attribution: Attribution, calls: Column) -> Column:
+    """Return the inputs of the last call of the same name inside each, or -1. Autocast's dtypes are there."""
+    inner = np.flatnonzero(attribution.outermost >= 0)
+    outer = attribution.outermost[inner]
     inner = inner[(inner != outer) & (events.name[inner] == events.name[outer])]
     inner = inner[np.argsort(events.start[inner], kind="stable")]
     inputs = np.full(len(events), -1, np.int32)
-    inputs[found.outermost[inner]] = events.inputs[inner]
+    inputs[attribution.outermost[inner]] = events.inputs[inner]
     return inputs[calls]

@@ -24,7 +24,7 @@ _REST = f"{UNATTRIBUTED} is annotations, runtime calls, the autograd engine and 
 def add(summary: Summary, unclear: list[Line]) -> None:
     """`unclear` are the lines that may be labels or a user's operators."""
     if "cpu" not in summary.overlapping:
-        summary.notes[:0] = [_NO_NESTING, *([_REST] if any(op == UNATTRIBUTED for op, _ in summary.cells) else [])]
+        summary.notes[:0] = [_NO_NESTING, *([_REST] if any(op == UNATTRIBUTED for op, *_ in summary.cells) else [])]
         least = _WORTH_NAMING * (summary.total("cpu") or 0)
         costly = sorted(
             (line for line in unclear if (line.self_cpu or 0) > least), key=lambda one: -(one.self_cpu or 0)
@@ -41,7 +41,7 @@ def add(summary: Summary, unclear: list[Line]) -> None:
             + ("" if total is None else f" Its footer gives a total of {format_time(total)}.")
         )
 
-    ops = list(dict.fromkeys(op for op, _ in summary.cells))
+    ops = list(dict.fromkeys(key.op for key in summary.cells))
     if cut := [op for op in ops if op.endswith(CUT)]:
         summary.warnings.append(
             f"a name that is cut short is ambiguous, so its row may hold several operators or a backward pass "

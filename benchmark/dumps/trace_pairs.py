@@ -82,22 +82,30 @@ def _by_time(halves: list[_Half]) -> Iterable[_Half]:
             yield half
 
 
-def link_legacy_kernels(events: Events, on_device: list[bool]) -> None:
-    """The autograd profiler timed every operator on the device too, nested ones included, and drew an arrow to each.
+def keep_outermost_as_kernels(events: Events, on_device: list[bool]) -> None:
+    """Make kernels of the outermost events on the marked threads, and drop the others.
 
-    The outermost of those spans become kernels, with the id of the arrow that arrives at their start.
+    The older autograd profiler timed every operator on the device too, nested ones included.
     """
-    arrivals = np.flatnonzero(events.end == ARRIVAL)
-    events.source[arrivals], events.end[arrivals] = DROPPED, events.start[arrivals]
-    if not any(on_device):
-        return
-    spans = np.flatnonzero(np.array(on_device)[events.thread] & (events.source != DROPPED))
+    is_span = (events.source != DROPPED) & (events.end != ARRIVAL)
+    spans = np.flatnonzero(np.array(on_device)[events.thread] & is_span)
     events.source[spans] = DROPPED
-    kernels = outermost_of(events, spans)
-    events.source[kernels] = KERNEL
+    events.source[outermost_of(events, spans)] = KERNEL
+
+
+def follow_arrows(events: Events) -> None:
+    """Give each kernel that has no ids those of the arrow which arrives at its start, and drop the arrivals."""
+    arrivals = np.flatnonzero(events.end == ARRIVAL)
+    if not len(arrivals):
+        return
+    events.source[arrivals] = DROPPED
+    events.end[arrivals] = events.start[arrivals]
+    kernels = np.flatnonzero((events.source == KERNEL) & (events.correlation == 0) & (events.external == 0))
 
     def places(which: np.ndarray) -> Iterable[tuple[int, int]]:
         return zip(events.thread[which].tolist(), events.start[which].tolist(), strict=True)
 
-    arrows = dict(zip(places(arrivals), events.correlation[arrivals].tolist(), strict=True))
-    events.correlation[kernels] = [arrows.get(place, 0) for place in places(kernels)]
+    for ids in (events.correlation, events.external):
+        carrying = arrivals[ids[arrivals] != 0]
+        arrived = dict(zip(places(carrying), ids[carrying].tolist(), strict=True))
+        ids[kernels] = [arrived.get(place, 0) for place in places(kernels)]

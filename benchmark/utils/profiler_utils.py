@@ -27,7 +27,7 @@ def parse_profiler_dump(operator_name: str, profiler_dump: Any) -> dict[str, flo
     for warning in summary.warnings:
         warnings.warn(warning, stacklevel=2)
     figures = {f"max_storage_mem_alloc_{device}": size for device, size in summary.memory_kb.items()}
-    rows = {row["op"]: row for row in summary.rows()}
+    rows = {row["op"]: row for row in reversed(summary.rows())}  # of several phases, the costliest
     row = rows.get(operator_name) or rows.get(operator_of(operator_name))
     if row is None:
         warnings.warn(f"the profiler dump has no outermost operator {operator_name!r}", stacklevel=2)

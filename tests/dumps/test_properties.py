@@ -7,7 +7,6 @@ import pytest
 
 from benchmark import parse
 from benchmark.base.errors import UsageError
-from benchmark.dumps import timeline
 
 from .traces import ENGINE, cells, cells_of, event, launched, node, op, text_of
 
@@ -63,13 +62,6 @@ def test_rows_are_the_true_totals_in_any_order_of_events(seed):
     assert cells_of(shuffled) == {key: (calls, cpu) for key, (calls, cpu, _) in truth.items()}
     device = {key: time or 0 for key, (_, time) in cells_of(shuffled, "device_us").items()}
     assert device == {key: amounts[2] for key, amounts in truth.items()}
-
-
-def test_adding_up_in_blocks_changes_nothing(monkeypatch):
-    text = text_of(generate(0)[0])
-    whole = parse(text).rows
-    monkeypatch.setattr(timeline, "_BLOCK", 3)
-    assert parse(text).rows == whole
 
 
 @pytest.mark.parametrize("seed", SEEDS)

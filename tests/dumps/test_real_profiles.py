@@ -105,7 +105,8 @@ def test_saved_cases_read_back_with_their_counts(training, tmp_path):
     parse(path, save_cases=tmp_path / "cases")
     parse(session, save_cases=tmp_path / "live")
     cases = {str(call): count for call, count in read_cases(tmp_path / "cases")}
-    assert cases["aten.conv2d.default(T([2, 3, 8, 8], f32), T([4, 3, 3, 3], f32), T([4], f32), [1, 1], [1, 1])"] == 3
+    image = "T([2, 3, 8, 8], f32, grad=False)"
+    assert cases[f"aten.conv2d.default({image}, T([4, 3, 3, 3], f32), T([4], f32), [1, 1], [1, 1])"] == 3
     assert cases["aten.linear.default(T([2, 256], f32), T([5, 256], f32), T([5], f32))"] == 3
     assert read_cases(tmp_path / "live") == read_cases(tmp_path / "cases")
     with pytest.raises(UsageError, match="--force"):

@@ -242,7 +242,7 @@ def _read_dump(dump: Path) -> tuple[list[Case], bool]:
 
     if dump.suffix in (".py", ".txt"):
         raise UsageError(f"{dump} is no trace; code goes with --load, and a file of calls with --cases")
-    timeline = reading.read(dump, reading.DumpOptions(inputs=True)).timeline
+    timeline = reading.read(dump, reading.DumpOptions(inputs=True)).trace
     if timeline is None:
         raise UsageError(f"{dump} is no trace of torch's with record_shapes=True; a file of calls goes with --cases")
     saved = saved_cases.cases_of(*timeline, timeline[1].ops, {})

@@ -10,10 +10,11 @@ from benchmark.base.garbage import without_collection
 from benchmark.base.publishing import public_path
 from benchmark.base.settings import PASSES, setting_name
 from benchmark.base.units import plural
+from benchmark.commands.compare import traces
 from benchmark.commands.compare.rows import NAMES, Comparer
 from benchmark.commands.shared import differences, judging, release_0_1
 from benchmark.commands.shared.gate import Gate
-from benchmark.commands.shared.saved_runs import matched_rows, read_runs
+from benchmark.commands.shared.saved_runs import as_runs, matched_rows, read_results
 from benchmark.results.public import Results
 from benchmark.results.rows.common import KEY_SETTINGS
 from benchmark.results.rows.comparison import ComparisonResult, ComparisonRow
@@ -32,17 +33,21 @@ def compare(
     directions: Sequence[str] = PASSES,
     gate: Gate | None = None,
 ) -> ComparisonResult:
+    """Return a verdict for each pass of each case. Two traces also get one for their step, and an account of it."""
     ignored = [name if name in KEY_SETTINGS else setting_name(name) for name in ignore]
     labels = [
         name if isinstance(one, Results) else public_path(str(one))
         for name, one in zip(NAMES, (base, new), strict=True)
     ]
-    a, b = read_runs((base, new), labels)
+    results = read_results((base, new), labels)
+    steps = traces.StepComparison.of(*results)
+    a, b = as_runs(results)
+    del results
     is_one_run = gate is not None and a.created == b.created and a.rows == b.rows
     varying = varying_settings(a.rows) + varying_settings(b.rows)
     keys = [name for name in KEY_SETTINGS if name in varying and name not in ignored]
     pairs = list(matched_rows(a, b, keys))
-    if not any(x and y for x, y in pairs):
+    if not steps and not any(x and y for x, y in pairs):
         shared = {row.case for row in a.rows} & {row.case for row in b.rows}
         hint = f" under equal settings; try --ignore {','.join(keys)}" if shared else ""
         raise UsageError(f"{labels[0]} and {labels[1]} have no case in common{hint}")
@@ -57,6 +62,10 @@ def compare(
     result = ComparisonResult(kind="compare", a=labels[:1], b=labels[1:], environments=environments, rows=rows)
     machines = differences.between_machines(*(as_json([*run.environments.values()]) for run in (a, b)))
     judging.summarise(result, threshold, settings + machines)
+    if steps:
+        result.account = steps.account()
+        if metric is None:
+            rows.insert(0, steps.row(threshold))
     result.notes = list(dict.fromkeys([*_notes(a, b, labels, rows), *of_methods, *comparer.notes]))
     if gate:
         problems = [
@@ -71,6 +80,7 @@ def compare(
 
 
 def _notes(a: RunResult, b: RunResult, labels: Sequence[str], rows: Sequence[ComparisonRow]) -> Iterator[str]:
+    """Yield what a reader must know about the two results in order to trust the verdicts."""
     if a.timer != b.timer:
         yield f"Warning: the results come from different timers ({a.timer}; {b.timer}), which alone can differ."
     for one, label in zip((a, b), labels, strict=True):

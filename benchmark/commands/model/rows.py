@@ -14,8 +14,8 @@ from benchmark.base.errors import UsageError
 from benchmark.dumps.attribution import Attribution, attribute
 from benchmark.dumps.events import Events, from_records
 from benchmark.dumps.records import KERNEL, OPERATOR, lost_launches
-from benchmark.dumps.summary import Summary, shape_label
-from benchmark.dumps.timeline import summarise
+from benchmark.dumps.summary import RowKey, Summary, shape_label
+from benchmark.dumps.totals import summarise
 from benchmark.measure.jobs import Side
 from benchmark.process.messages import ModelProfile, Place, StepTrace
 from benchmark.results.rows.profile import ModelResult, ModelSummary, ProfileRow
@@ -41,7 +41,7 @@ class _Detail(NamedTuple):
 
 
 class _Reading(NamedTuple):
-    cells: dict[tuple[str, Any], dict[str, dict[str, Any]]]  # as in a `Summary`, by operator and `_Detail`
+    cells: dict[RowKey, dict[str, dict[str, Any]]]  # as in a `Summary`, by operator and `_Detail`
     total_us: float
     moving_us: float
     inner_copies_us: float
@@ -109,9 +109,9 @@ def _read(trace: StepTrace, on_device: bool) -> _Reading:
     events.inputs[events.source == OPERATOR] = np.arange(len(trace.calls))
     details = [_Detail(shape_label(call.shapes), call.dtype, call.place) for call in trace.calls]
     found = attribute(events)
-    summary = summarise(events, found, "live profile", "shape", details.__getitem__)
+    summary = summarise(events, found, "live profile", "shape", detail=details.__getitem__)
     clock = "device" if on_device else "cpu"
-    cells = [cell for (op, _), passes in summary.cells.items() if op in _MOVING for cell in passes.values()]
+    cells = [cell for key, passes in summary.cells.items() if key.op in _MOVING for cell in passes.values()]
     moving_us = sum(cell[f"{clock}_us"] or 0 for cell in cells)
     return _Reading(summary.cells, summary.total(clock) or 0.0, moving_us, _inner_copies_us(events, found, on_device))
 
@@ -135,7 +135,7 @@ def _mean(readings: Sequence[_Reading], steps: int, by: str | None) -> list[Prof
     mean = Summary("live profile", by)
     calls, costs = Counter[tuple[str, str | None, str]](), defaultdict[Any, Counter[_Detail]](Counter)
     for reading in readings:
-        for (op, detail), passes in reading.cells.items():
+        for (op, detail, _), passes in reading.cells.items():
             label = (detail := detail or _Detail()).label(by)
             for name, cell in passes.items():
                 times = {key: cell[key] and cell[key] / steps for key in ("cpu_us", "device_us")}

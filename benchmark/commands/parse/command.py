@@ -1,3 +1,5 @@
+"""The `parse` command: a profiler's dump as a table of operators, and a GPU trace as a diagnosis."""
+
 from __future__ import annotations
 
 import contextlib
@@ -10,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from benchmark.base.errors import UsageError, hint_for
+from benchmark.base.files import StrPath, is_file
 from benchmark.base.options import option, whole_number
 from benchmark.base.progress import progress
 from benchmark.base.units import plural
@@ -34,10 +37,12 @@ class DumpWarning(UserWarning):
 class Parse(SaveCasesOptions):
     """Turns a profiler dump into a table of operators, forward and backward.
 
-    It reads traces (plain, gzip, bzip2 or xz), the text of key_averages().table(), and MXNet's statistics and traces.
+    For a GPU trace it also says why the GPU was idle, and which calls are far from the hardware's limit. It reads
+    traces (plain, gzip, bzip2 or xz), the text of key_averages().table(), and MXNet's statistics and traces.
 
       opperf parse trace.json.gz
       opperf parse trace.json --by shape --op conv2d,linear -o layers.csv
+      opperf parse decode.json --capture capture_traces/
       opperf parse trace.json --save-cases cases.txt && opperf run --cases cases.txt
     """
 
@@ -45,33 +50,59 @@ class Parse(SaveCasesOptions):
 
     dump: Any = option(
         None,
-        "a file, or - for standard input",
+        "The profiler's file, or - for standard input.",
         "DUMP",
         lambda _, name: name if name == "-" else Path(name),
         positional="1",
     )
-    by: str = option("op", "split rows by input shapes, or by what ran under them", choices=("op", "shape", "kernel"))
-    op: str | Iterable[str] | None = option(None, "only these, such as linear,conv*", "GLOB", repeatable=True)
-    alias: Mapping[str, str] | Iterable[str] | None = option(
-        None, "count the events called NAME as the operator OP", "NAME=OP", repeatable=True
+    by: str = option(
+        "op",
+        "Split each operator's row by its input shapes, or by the kernels under it.",
+        choices=("op", "shape", "kernel"),
     )
-    table: int | None = option(None, "which table of a text that has several; default: 1", "N", whole_number)
+    op: str | Iterable[str] | None = option(
+        None, "Show only these operators, such as linear,conv*.", "GLOB", repeatable=True
+    )
+    alias: Mapping[str, str] | Iterable[str] | None = option(
+        None, "Count the events called NAME as the operator OP.", "NAME=OP", repeatable=True
+    )
+    capture: Any = option(
+        None,
+        "Give the kernels of CUDA graphs to their operators, from the trace of their capture or a folder of such.",
+        "FILE|FOLDER",
+        repeatable=True,
+    )
+    peaks: StrPath | None = option(None, "Read the peaks of further GPUs from this TOML file.", "FILE")
+    table: int | None = option(None, "Read this table of a text that has several (default: 1).", "N", whole_number)
+
+    @property
+    def _captures(self) -> list[Any]:
+        """The sources that --capture names. From Python each may be anything that `parse` takes."""
+        if self.capture is None:
+            return []
+        return list(self.capture) if isinstance(self.capture, list | tuple) else [self.capture]
 
     def __post_init__(self) -> None:
         written = [Path(path).resolve() for path in (*self.output, self.save_cases) if path]
-        if isinstance(self.dump, Path) and self.dump.resolve() in written:
+        read = [Path(path) for path in (self.dump, self.peaks, *self._captures) if isinstance(path, str | Path)]
+        if any(path.resolve() in written for path in read if is_file(str(path))):
             raise UsageError("the dump, --save-cases and -o need different files")
         super().__post_init__()
 
     def execute(self) -> ParseResult:
-        from benchmark.dumps import reading
+        from benchmark.dumps import gpu_peaks, reading  # these import NumPy, which --help need not
 
-        by, has_inputs = None if self.by == "op" else self.by, self.by == "shape" or self.save_cases is not None
-        with _showing_progress() if self.in_shell else contextlib.nullcontext(self.progress) as heard:
-            request = reading.DumpOptions(
-                by=by, alias=aliases.user_aliases(self.alias), table=self.table, inputs=has_inputs, progress=heard
+        with _showing_progress() if self.in_shell else contextlib.nullcontext(self.progress) as on_progress:
+            options = reading.DumpOptions(
+                by=None if self.by == "op" else self.by,
+                alias=aliases.user_aliases(self.alias),
+                table=self.table,
+                inputs=self.by == "shape" or self.save_cases is not None,
+                peaks=gpu_peaks.read_peaks(self.peaks) if self.peaks else {},
+                captures=reading.read_captures(self._captures),
+                progress=on_progress,
             )
-            dump = reading.read(self.dump, request)
+            dump = reading.read(self.dump, options)
         summary, self.source = dump.summary, reading.label_of(self.dump)
         try:
             rows = _selected(summary.rows(), self.op, summary.warnings)
@@ -82,15 +113,19 @@ class Parse(SaveCasesOptions):
             summary.notes.append("Shares are of the whole profile, not of the operators shown.")
         with blaming(self.source):
             result = result_of_dump(summary, self.source, rows)
+        if result.limits:
+            shown = {row.op for row in result.rows}
+            result.limits.calls = [call for call in result.limits.calls if call.op in shown]
         result.saved_cases = counts
         return result
 
     def _save(self, dump: Dump, rows: list[dict[str, Any]]) -> SavedCaseCounts:
+        """Write the calls of these rows to the file of cases, and warn of those that could not be written whole."""
         from benchmark.dumps.saved_cases import cases_of
 
-        if dump.timeline is None:
+        if dump.trace is None:
             raise UsageError("--save-cases needs a trace of torch's, recorded with record_shapes=True")
-        saved = cases_of(*dump.timeline, {row["op"] for row in rows}, aliases.user_aliases(self.alias))
+        saved = cases_of(*dump.trace, {row["op"] for row in rows}, aliases.user_aliases(self.alias))
         warnings = dump.summary.warnings
         if not saved.cases:
             reasons = "; ".join(f"{op}: {reason}" for (op, _, reason), _ in saved.left_out.most_common(2))
@@ -106,7 +141,7 @@ class Parse(SaveCasesOptions):
         return counts
 
     def on_screen(self, result: ParseResult, output_format: str) -> str:
-        """Warnings go to standard error, and the screen shows them once."""
+        """Return the result's text without its warnings, which go to standard error."""
         shown = replace(result, warnings=[]) if output_format == "text" else result
         return super().on_screen(shown, output_format)
 
@@ -118,7 +153,7 @@ class Parse(SaveCasesOptions):
 def _selected(
     rows: list[dict[str, Any]], wanted: str | Iterable[str] | None, warnings: list[str]
 ) -> list[dict[str, Any]]:
-    """A name matches exactly, under any of its aliases: `relu` is not `leaky_relu`, and `clip` is `clamp`."""
+    """Return the rows that --op names. A name matches whole, under any alias: `clip` is `clamp`, `relu` not `relu6`."""
     if not wanted:
         return rows
     present = list(dict.fromkeys(row["op"] for row in rows))
@@ -142,12 +177,12 @@ def _selected(
 
 @contextlib.contextmanager
 def _showing_progress() -> Iterator[Callable[[int, int | None], None]]:
-    """Through a large file, from when its size is known."""
+    """Yield a function that shows the progress through a large file, once its size is known."""
     with contextlib.ExitStack() as stack:
         advance: Callable[[float], None] | None = None
         shown = 0
 
-        def heard(done: int, size: int | None) -> None:
+        def on_progress(done: int, size: int | None) -> None:
             nonlocal advance, shown
             if size is None or size < _PROGRESS_FROM:
                 return
@@ -156,4 +191,4 @@ def _showing_progress() -> Iterator[Callable[[int, int | None], None]]:
                 advance(step)
                 shown += step
 
-        yield heard
+        yield on_progress

@@ -65,6 +65,7 @@ def result_of_dump(summary: Summary, source: str, rows: list[dict[str, Any]]) ->
         warnings=summary.warnings,
         rows=from_json(rows, list[ProfileRow]),
     )
+    result.update(from_json(summary.diagnosis, ParseResult))
     environment = result.add_environment({"source": result.source, "dump_format": summary.format})
     for row in result.rows:
         row.environment = environment

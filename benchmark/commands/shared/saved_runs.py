@@ -17,18 +17,26 @@ from benchmark.results.public import Results
 from benchmark.results.result import Result
 from benchmark.results.rows.common import KEY_SETTINGS
 from benchmark.results.rows.overhead import OverheadResult, RungRow
-from benchmark.results.rows.profile import ProfileResult, ProfileRow
+from benchmark.results.rows.profile import ProfileResult, ProfileRow, Totals, model_key
 from benchmark.results.rows.records import MOST
 from benchmark.results.rows.run import Pass, RunResult, RunRow
 
 
 def read_runs(sources: Sequence[StrPath | Results], labels: Sequence[str], only_latest: bool = True) -> list[RunResult]:
-    """Open results of `run`, `overhead`, `parse` or `model`, or profiler dumps, and return each as a run.
+    """Open results of `run`, `overhead`, `parse` or `model`, or profiler dumps, and return each as a run."""
+    return as_runs(read_results(sources, labels), only_latest)
+
+
+def read_results(sources: Sequence[StrPath | Results], labels: Sequence[str]) -> list[Result]:
+    """Open results or dumps, and refuse those that hold no times to compare. `labels` name them in messages."""
+    return [_open_source(source, label) for source, label in zip(sources, labels, strict=True)]
+
+
+def as_runs(results: Sequence[Result], only_latest: bool = True) -> list[RunResult]:
+    """Return each result as a run. With `only_latest`, a merged file gives only each case's latest rows.
 
     A profile becomes each operator's mean time a call: on the device if all the profiles have that, else on the CPU.
-    `labels` name the sources in messages. With `only_latest`, a merged file gives only each case's latest rows.
     """
-    results = [_open_source(source, label) for source, label in zip(sources, labels, strict=True)]
     if only_latest:
         results = [latest(result) for result in results]
     profiles = [result.rows for result in results if isinstance(result, ProfileResult)]
@@ -41,9 +49,9 @@ def _as_run(result: Any, on_device: bool, names_models: bool) -> RunResult:
     """Return a result with the rows of a run. It keeps its `kind`."""
     shared = result.values("kind", "tool_version", "reference_version", "confidence", "environments", "created")
     if isinstance(result, ProfileResult):
-        clock = "device_us" if on_device else "cpu_us"
+        clock = "device" if on_device else "cpu"
         timer = "a trace's device times" if on_device else "a trace's CPU times"
-        rows = [_operator_as_run_row(row, clock, names_models) for row in result.rows]
+        rows = _operators_as_run_rows(result.rows, clock, names_models)
         return RunResult(**shared, rows=rows, timer=timer, warnings=result.warnings)
     if isinstance(result, OverheadResult):
         rows = [_rung_as_run_row(row) for row in result.rows]
@@ -65,15 +73,33 @@ def _open_source(source: StrPath | Results, label: str) -> Result:
     return result
 
 
-def _operator_as_run_row(row: ProfileRow, clock: str, names_models: bool) -> RunRow:
-    """Return a profile's row as a run's, whose `op_us` is the mean time of a call by `clock`."""
-    parts = [row.model if names_models else None, row.op, row.shape, row.kernel, row.place]
-    case = " ".join(part for part in parts if part)
-    run = RunRow(case=case, op=row.op, environment=row.environment, **row.settings)
-    for name in PASSES:
-        if (time := row.in_pass(name).value(clock)) and (calls := row.in_pass(name).calls):
-            setattr(run, name, Pass(op_us=min(time / calls, MOST)))
-    return run
+def _operators_as_run_rows(rows: Sequence[ProfileRow], clock: str, names_models: bool) -> list[RunRow]:
+    """Return a row for each operator. Its phases are taken together, since not every profile tells them apart."""
+    phases: dict[tuple[Any, ...], list[ProfileRow]] = defaultdict(list)
+    for row in rows:
+        case = " ".join(filter(None, [row.model if names_models else None, row.op, row.shape, row.kernel, row.place]))
+        phases[case, *model_key(row)].append(row)
+    runs = []
+    for (case, *_), same in phases.items():
+        runs.append(run := RunRow(case=case, op=same[0].op, environment=same[0].environment, **same[0].settings))
+        for name in PASSES:
+            if mean := _mean_of([row.in_pass(name) for row in same], clock):
+                setattr(run, name, mean)
+    return runs
+
+
+def _mean_of(totals: Sequence[Totals], clock: str) -> Pass | None:
+    """Return the mean time of a call over these totals, with an interval if each that has a time has one."""
+    calls = sum(total.calls or 0 for total in totals)
+    timed = [total for total in totals if total.value(f"{clock}_us")]
+    if not calls or not timed:
+        return None
+    mean = Pass(op_us=min(sum(total.value(f"{clock}_us") for total in timed) / calls, MOST))
+    intervals = [(total.value(f"mean_{clock}_interval_us"), total.calls or 0) for total in timed]
+    if all(interval for interval, _ in intervals):
+        low, high = (sum(interval[end] * count for interval, count in intervals) / calls for end in (0, 1))
+        mean.op_interval_us = low, high
+    return mean
 
 
 def _rung_as_run_row(row: RungRow) -> RunRow:

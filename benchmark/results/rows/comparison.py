@@ -8,6 +8,7 @@ from benchmark.analysis.metrics import AMOUNTS, METRICS, WALL
 from benchmark.base.vocabulary import Flag, Verdict
 from benchmark.results.result import Result
 from benchmark.results.rows.common import Row
+from benchmark.results.rows.diagnosis import StepAccount
 from benchmark.results.rows.records import Amount, IfSet, Interval, Ratio, Record, Sparse, with_fields
 
 
@@ -121,6 +122,7 @@ class ComparisonResult(Result[ComparisonRow], kw_only=True):
     common_shift: Ratio | None = None  # the median ratio, if nearly all cases have moved its way
     differences: list[str] = []  # between the sides' settings and environments
     winners: IfSet[list[Winners]] = []
+    account: Sparse[StepAccount] = None  # of two traces
     rewrites: Sparse[list[Any]] = None  # of `model --rewrite`: for each model, what each pass has changed
 
     @property

@@ -6,10 +6,11 @@ from msgspec import UNSET, UnsetType
 
 from benchmark.results.result import Result
 from benchmark.results.rows.common import Row
-from benchmark.results.rows.records import Amount, Count, Record, Signed, Sparse
+from benchmark.results.rows.diagnosis import DeviceTimeline, KernelTotal, Limits, Rates, StepTimes
+from benchmark.results.rows.records import Amount, Count, IfSet, Interval, Record, Signed, Sparse
 
 
-class Totals(Record, kw_only=True):
+class Totals(Rates, kw_only=True):
     """The calls and times of one operator in one pass, summed over a profile."""
 
     calls: Amount | None = None
@@ -17,6 +18,9 @@ class Totals(Record, kw_only=True):
     mean_cpu_us: Signed | None = None
     device_us: Amount | None = None
     mean_device_us: Signed | None = None
+    # Where a trace repeats calls: the ranges that should hold another trace's means.
+    mean_cpu_interval_us: Sparse[Interval] = None
+    mean_device_interval_us: Sparse[Interval] = None
     # Only from a text table.
     inclusive_cpu_us: Signed | UnsetType | None = UNSET
     inclusive_device_us: Signed | UnsetType | None = UNSET
@@ -28,6 +32,7 @@ class ProfileRow(Row, kw_only=True):
     op: str
     shape: str | None = None
     kernel: str | None = None
+    phase: str | None = None  # "optimizer", "prefill" or "decode"
     place: Sparse[str] = None  # with `model --by place`
     input_dtype: Sparse[str] = None
     module: Sparse[str] = None  # with `line`, the costliest of `places`
@@ -100,6 +105,12 @@ class ParseResult(ProfileResult, kw_only=True):
     warnings: list[str] = []
     source: str | None = None  # the dump's file name
     totals: ClockTotals | None = None
+    # The rest come from a trace, and all but `steps` only from one in which a device ran kernels.
+    findings: IfSet[list[str]] = []  # sentences on what limits the step
+    steps: Sparse[StepTimes] = None
+    timeline: IfSet[list[DeviceTimeline]] = []
+    limits: Sparse[Limits] = None
+    kernels: IfSet[list[KernelTotal]] = []
 
 
 class ModelResult(ProfileResult, kw_only=True):

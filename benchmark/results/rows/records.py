@@ -62,7 +62,7 @@ class Record(msgspec.Struct, kw_only=True):
     @classmethod
     def field_names(cls) -> list[str]:
         """Return the names of the fields that hold data, in the order of their declaration."""
-        return [field.name for field in _schema(cls).fields.values()]
+        return [field.name for field in _layout(cls).fields.values()]
 
     def value(self, name: str) -> Any:
         """Return a field, or None if it is unset. It is for names that come from a table, such as a metric's."""
@@ -81,7 +81,7 @@ class Record(msgspec.Struct, kw_only=True):
         """Put these keys into the record's JSON even while their fields have the default. Return the record."""
         written = dict.fromkeys([*self.saved_keys(), *keys])
         if self.json_keys is UNSET:
-            return self.write_only(*(key for key in _schema(type(self)).fields if key in written))
+            return self.write_only(*(key for key in _layout(type(self)).fields if key in written))
         return self.write_only(*written)
 
     def write_only(self, *keys: str) -> Self:
@@ -91,7 +91,7 @@ class Record(msgspec.Struct, kw_only=True):
 
     def remove(self, key: str) -> None:
         """Take a key out of the record's JSON, and reset its field to the default."""
-        field = _schema(type(self)).fields[key]
+        field = _layout(type(self)).fields[key]
         setattr(self, field.name, copy.copy(field.default))
         kept = tuple(other for other in self.saved_keys() if other != key)
         self.json_keys = JsonKeys(kept, {other: value for other, value in self._unread.items() if other != key})
@@ -99,7 +99,7 @@ class Record(msgspec.Struct, kw_only=True):
     def update(self, other: Self) -> None:
         """Take over every key that another record's JSON has, known or not, as `dict.update` would."""
         keys = other.saved_keys()
-        for key, field in _schema(type(self)).fields.items():
+        for key, field in _layout(type(self)).fields.items():
             if key in keys:
                 setattr(self, field.name, getattr(other, field.name))
         written = dict.fromkeys([*self.saved_keys(), *keys])
@@ -129,7 +129,7 @@ class _Field(NamedTuple):
     is_omitted_at_default: bool
 
 
-class _Schema(NamedTuple):
+class _Layout(NamedTuple):
     """What the conversions need to know of a record class. Fields are listed by their keys in the JSON."""
 
     fields: dict[str, _Field]
@@ -139,7 +139,7 @@ class _Schema(NamedTuple):
 
 
 @cache
-def _schema(kind: type[Record]) -> _Schema:
+def _layout(kind: type[Record]) -> _Layout:
     fields, nested, free_form, required_count = {}, [], [], 0
     for info in msgspec.structs.fields(kind):
         if info.name == "json_keys":
@@ -153,7 +153,7 @@ def _schema(kind: type[Record]) -> _Schema:
             nested.append(info.encode_name)
         elif Any in parts:
             free_form.append(info.encode_name)
-    return _Schema(fields, nested, free_form, required_count)
+    return _Layout(fields, nested, free_form, required_count)
 
 
 def _parts_of_type(annotation: Any) -> Iterator[Any]:
@@ -197,7 +197,7 @@ def _remember_keys(converted: Any, source: Any, has_lost_nulls: bool) -> None:
             _remember_keys(item, source[key], has_lost_nulls)
     elif _are_compact(converted):
         first: Record = converted[0]
-        required_count = _schema(type(first)).required_count
+        required_count = _layout(type(first)).required_count
         if sum(map(len, source)) == required_count * len(source):  # none has any other key
             return
         for record, item in zip(converted, source, strict=True):
@@ -209,7 +209,7 @@ def _remember_keys(converted: Any, source: Any, has_lost_nulls: bool) -> None:
 
 
 def _remember_keys_of_record(record: Record, source: Mapping[str, Any], has_lost_nulls: bool) -> None:
-    schema = _schema(type(record))
+    schema = _layout(type(record))
     unread = {key: source[key] for key in source.keys() - schema.fields.keys()}
     if has_lost_nulls:
         unread |= {key: item for key, item in source.items() if _is_null(item)}
@@ -251,7 +251,7 @@ def as_json(value: Any) -> Any:
 
 def _saved_items(record: Record) -> dict[str, Any]:
     """Return the keys of a record's JSON in their order, each with its value, which is not converted yet."""
-    fields = _schema(type(record)).fields.items()
+    fields = _layout(type(record)).fields.items()
     if record.json_keys is UNSET:
         return {
             key: value

@@ -31,7 +31,7 @@ from benchmark.results.document import (
 from benchmark.results.result import Result
 from benchmark.results.rows.common import KEY_SETTINGS
 from benchmark.results.rows.comparison import ComparisonResult, ComparisonRow, OperatorChange
-from benchmark.results.views import common, several_runs
+from benchmark.results.views import common, diagnosis, several_runs
 
 Columns = list[Column[ComparisonRow]]
 _CALM = (Verdict.UNSURE, Verdict.SAME)
@@ -66,6 +66,8 @@ def document(result: ComparisonResult) -> Document:
 
     shown = Document(f"opperf {result.kind}", [_summary(result), *_conditions(result)])
     shown.parts.append(Figures(common.verdict_figures(rows)))
+    if result.account:
+        shown.parts += diagnosis.account_parts(result.account, result.side_names)
     shown.parts += _winners(result)
     shown.parts += _charts(result)
     shown.parts.append(Table(_columns(result), sections, details=_details(), copied=lambda row: row.command))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
+from operator import methodcaller
 from typing import Any
 
 from msgspec import UNSET
@@ -13,8 +14,10 @@ from benchmark.base.units import format_time
 from benchmark.results import charts
 from benchmark.results.charts import Axis, Bars, Guide, Plot, PlotSeries
 from benchmark.results.document import Chart, Column, Document, Notice, field_column, number_column, table
-from benchmark.results.rows.profile import ProfileResult, ProfileRow, Totals
+from benchmark.results.rows.diagnosis import Rates
+from benchmark.results.rows.profile import ParseResult, ProfileResult, ProfileRow, Totals
 from benchmark.results.rows.records import Record
+from benchmark.results.views import diagnosis
 from benchmark.results.views.common import joined, pass_keys
 
 _CLOCKS = {"cpu": "CPU", "device": "device"}
@@ -33,8 +36,14 @@ _NAMESPACES = re.compile(r"^void |at::native::|\(anonymous namespace\)::")
 
 
 def document(result: ProfileResult) -> Document:
-    """Return charts and a table for each profile in the result."""
+    """Return a GPU trace's diagnosis, and then charts and a table for each profile in the result."""
     shown = Document("Operator times in a profile")
+    if isinstance(result, ParseResult):
+        if result.findings:
+            shown.parts.append(" ".join(result.findings))
+        shown.parts += diagnosis.device_parts(result.timeline)
+        if result.limits and result.limits.calls:
+            shown.parts += diagnosis.limit_parts(result.limits)
     for rows in charts.grouped(result.rows, lambda row: row.environment).values():
         environment = result.environment_of(rows[0])
         title = environment.source and f"{environment.source} ({environment.dump_format})"
@@ -49,6 +58,7 @@ def columns_of(rows: Sequence[ProfileRow]) -> list[Column[ProfileRow]]:
     """Return the columns of a table of operators."""
     columns: list[Column[ProfileRow]] = [
         field_column("op", style="code"),
+        field_column("phase", style="choice"),
         field_column("shape", style="code"),
         Column("kernel", lambda row: _shortened(row.kernel), "code"),
         field_column("input_dtype", "dtype", "choice"),
@@ -62,6 +72,7 @@ def columns_of(rows: Sequence[ProfileRow]) -> list[Column[ProfileRow]]:
             kind = "inclusive" if is_flat else "mean"
             key = f"{kind}_{clock}_us"
             columns.append(_pass_column(direction, f"{word} {kind}", key, format_time, 1, _MEANINGS[kind]))
+        columns += diagnosis.rate_columns(methodcaller("in_pass", direction), f"{_SHORT[direction]} ", spare=2)
     return [
         *columns,
         *map(_share_column, _CLOCKS),
@@ -122,7 +133,9 @@ def _slowest(
     bars = charts.bars(
         ranked[:_MOST_BARS],
         times,
-        label=lambda row: joined([row.op, row.shape, _shortened(row.kernel), row.place], " "),
+        label=lambda row: joined(
+            [row.op, row.phase and f"({row.phase})", row.shape, _shortened(row.kernel), row.place], " "
+        ),
         detail=lambda row: share.text(row) and f"{share.text(row)}%",
     )
     return bars, charts.shown_of(len(bars.items), len(rows), "the slowest")
@@ -149,9 +162,11 @@ def total_of(rows: Sequence[ProfileRow]) -> ProfileRow:
 def records(result: ProfileResult) -> list[dict[str, Any]]:
     """Return a flat row for each operator, with each pass's totals under that pass's name."""
     used = pass_keys(result)
-    fields = [key for key in Totals.field_names() if key in used or getattr(Totals(), key) is not UNSET]
+    fields = ["calls", "cpu_us", "mean_cpu_us", "device_us", "mean_device_us"]
+    fields += [key for key in ("inclusive_cpu_us", "inclusive_device_us") if key in used]
+    rates = [key for key in Rates.field_names() if key in used]
     details = result.keys_among("shape", "kernel")
-    origins = result.keys_among("input_dtype", "module", "line", "places")
+    origins = result.keys_among("input_dtype", "module", "line", "places", "phase")
     return [
         {
             **row.values("op", *details),
@@ -159,6 +174,7 @@ def records(result: ProfileResult) -> list[dict[str, Any]]:
             **row.values("cpu_share", "device_share"),
             "source": result.environment_of(row).source,
             **row.values(*origins),
+            **{f"{name}_{key}": row.in_pass(name).value(key) for name in PASSES for key in rates},
         }
         for row in result.rows
     ]

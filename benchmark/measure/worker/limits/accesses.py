@@ -7,18 +7,15 @@ the rows that it picks, and `zeros_like` reads nothing.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from benchmark.analysis.flops import Arguments
 from benchmark.base.worker.torch_private import storage_id
 
-Arguments = Mapping[str, Any]  # by their names in the schema
-
-# Operators that allocate memory and write nothing to it.
-ALLOCATES = re.compile(r"(new_)?empty(_\w+)?|_empty_\w+|_efficientzerotensor")
 # Operators that touch no data.
 READS_METADATA = re.compile(r"sym_\w+|is_(?!nonzero)\w+|size|stride|dim|numel|_nnz|(sparse|dense)_dim|q_\w+|qscheme")
 

@@ -19,6 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from benchmark.analysis.flops import ALLOCATES, MOVES
 from benchmark.analysis.limits import Work
 from benchmark.base.worker import torch_private
 from benchmark.calls.worker.outputs import leaves, tensors_in
@@ -152,7 +153,7 @@ class _Watcher(torch_private.EagerDispatchMode):
             self._written.pop(storage, None)  # of an earlier storage at this address
         changed = [*torch_private.written_parameters(func), *accesses.also_written(name, arguments)]
         is_alias = not made and not changed and bool(_parts(output))
-        if is_alias or accesses.ALLOCATES.fullmatch(name) or name.startswith("profiler::"):
+        if is_alias or ALLOCATES.fullmatch(name) or name.startswith("profiler::"):
             return
 
         most = accesses.elements_read(name, arguments, output)
@@ -170,7 +171,7 @@ class _Watcher(torch_private.EagerDispatchMode):
         products = None if is_sparse else flops.product_flops(stem, arguments, (func, args, kwargs), output)
         if products is not None:
             self._add_products(stem, products, read[0][0].dtype)
-        elif self._flops is not None and not flops.MOVES.fullmatch(stem):
+        elif self._flops is not None and not MOVES.fullmatch(stem):
             elementwise = None if is_sparse else flops.elementwise_flops(stem, arguments, outputs)
             self._flops = None if elementwise is None else self._flops + elementwise
 
@@ -199,9 +200,9 @@ class _Watcher(torch_private.EagerDispatchMode):
         """Add what one operator does beyond simple element-wise arithmetic (see `Work.traits`)."""
         if "::" in name:
             self._traits.add("opaque")
-        elif not (flops.MOVES.fullmatch(name) or flops.SIMPLE.fullmatch(name)):
+        elif not (MOVES.fullmatch(name) or flops.SIMPLE.fullmatch(name)):
             self._traits.add("math" if pointwise else "algorithm")
-        elif not pointwise or flops.MOVES.fullmatch(name):
+        elif not pointwise or MOVES.fullmatch(name):
             self._traits.add("moves")
         output_strides = written[0].stride() if written else None
         is_sequential = all(_is_read_in_order(tensor, output_strides, pointwise) for tensor in read)

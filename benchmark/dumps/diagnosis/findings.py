@@ -1,0 +1,156 @@
+"""Writes the sentences that open a trace's result: what limits the step, what mending it could gain, and the fix."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from benchmark.analysis import flops
+from benchmark.base.errors import one_line
+from benchmark.base.units import format_time, plural
+from benchmark.base.vocabulary import IdleCause
+
+# Idle time or exposed communication is worth mending from this share of the time on.
+_WORTH_MENDING = 0.1
+# The steps are described in place of the span if they are this many times as long.
+_STEPS_TELL_MORE = 1.25
+# A wait ends soon after the device's last kernel. If it goes on for this long, there was more to wait for.
+_LONG_WAIT_US = 10_000
+
+# For each cause: what happened, and the usual fix.
+_CAUSES = {
+    IdleCause.LAUNCH: (
+        "the host cannot launch kernels fast enough",
+        'The usual fix is fewer launches: a CUDA graph, torch.compile(mode="reduce-overhead"), or a larger batch.',
+    ),
+    IdleCause.SYNC: (
+        "the host waits for a result, and so falls behind",
+        "The usual fix is to keep values on the device, read them every few steps, and copy from pinned memory with "
+        "non_blocking=True.",
+    ),
+    IdleCause.DATA_LOADING: (
+        "the host is loading data",
+        "The usual fix is a DataLoader with more num_workers, pin_memory=True and persistent_workers=True.",
+    ),
+    IdleCause.PYTHON: (
+        "the host runs other Python, or works on CPU tensors",
+        "The usual fix is to move that work out of the step, or into another process.",
+    ),
+    IdleCause.QUEUED: (
+        "it pauses between kernels that were already queued",
+        "Many short pauses are the cost of starting a kernel, and the usual fix is to fuse kernels, as torch.compile "
+        "does. A long one is a wait for another stream or device.",
+    ),
+}
+
+
+def describe(timeline: list[dict[str, Any]], limits: dict[str, Any] | None) -> list[str]:
+    """Return the sentences for the header's `timeline` and `limits`. Of several devices, the busiest is described."""
+    device = max(timeline, key=lambda entry: entry["busy_us"])
+    times, period = _period_of(device)
+    # The profiler's own work would not be there in an ordinary run.
+    causes = Counter(times["idle_us_by_cause"])
+    profiler_us, unknown_us = causes.pop(IdleCause.PROFILER), causes.pop(IdleCause.UNKNOWN)
+    elapsed_us = times["span_us"] - profiler_us
+    if elapsed_us <= 0:
+        return []
+
+    name = f"Device {device['device']}" + (f" ({one_line(device['name'], 60)})" if device["name"] else "")
+    if len(timeline) > 1:
+        name += f", the busiest of {len(timeline)},"
+    sentences = [f"{name} is idle for {times['idle_us'] / times['span_us']:.1%} of {period}."]
+    if profiler_us >= _WORTH_MENDING * times["span_us"]:
+        sentences.append(
+            f"The profiler's own work causes {format_time(profiler_us)} of that; a warm-up step avoids it."
+        )
+    exposed_us = times["exposed_communication_us"]
+    if unknown_us > max(causes.total(), _WORTH_MENDING * elapsed_us):
+        sentences.append(
+            "The trace lacks the launches that would say why; record it with ProfilerActivity.CPU as well."
+        )
+    elif exposed_us >= max(causes.total(), _WORTH_MENDING * elapsed_us):
+        sentences += _on_communication(exposed_us, elapsed_us)
+    elif causes.total() >= _WORTH_MENDING * elapsed_us:
+        sentences += _on_idle_time(device, causes, elapsed_us)
+    else:
+        sentences += _on_kernels(limits, sum(entry["span_us"] for entry in timeline))
+    return sentences
+
+
+def _period_of(device: dict[str, Any]) -> tuple[dict[str, Any], str]:
+    """Return the times to describe, and their name: the span, or the steps if much of them lies outside it."""
+    steps = device["steps"]
+    steps_us = sum(step["span_us"] for step in steps)
+    if steps_us <= _STEPS_TELL_MORE * device["span_us"]:
+        return device, f"the {format_time(device['span_us'])} from its first kernel to its last"
+    times = {key: sum(step[key] for step in steps) for key in ("span_us", "idle_us", "exposed_communication_us")}
+    times["idle_us_by_cause"] = {cause: sum(step["idle_us_by_cause"][cause] for step in steps) for cause in IdleCause}
+    return times, f"the {format_time(steps_us)} of {plural(len(steps), 'step')}"
+
+
+def _gain(saved_us: float, elapsed_us: float) -> str:
+    if saved_us >= elapsed_us:
+        return f"save at most {format_time(saved_us)}"
+    factor = elapsed_us / (elapsed_us - saved_us)
+    return f"save at most {format_time(saved_us)}, and make it {factor:.{2 if factor < 2 else 1}f} times as fast"
+
+
+def _on_idle_time(device: dict[str, Any], causes: Counter[str], elapsed_us: float) -> list[str]:
+    cause, idle_us = causes.most_common(1)[0]
+    what_happens, fix = _CAUSES[IdleCause(cause)]
+    where = ""
+    if culprit := next((entry for entry in device["culprits"] if entry["cause"] == cause), None):
+        place = " in ".join(one_line(part, 120) for part in (culprit["op"], culprit["line"]) if part)
+        where = f", above all at {place}"
+    sentences = [
+        f"The main cause is that {what_happens}{where}.",
+        f"Mending that could {_gain(idle_us, elapsed_us)}.",
+        fix,
+    ]
+    if cause == IdleCause.LAUNCH:
+        sentences.append("The profiler slows launching down, so an ordinary run idles less.")
+    longest = device["gaps"][0]
+    if cause == longest["cause"] == IdleCause.SYNC and longest["idle_us"] >= _LONG_WAIT_US:
+        sentences.append(
+            f"One wait of {format_time(longest['idle_us'])} has no kernel to wait for, so the device may have been "
+            "busy with work that the trace lacks."
+        )
+    return sentences
+
+
+def _on_communication(exposed_us: float, elapsed_us: float) -> list[str]:
+    return [
+        f"Communication limits the step: for {exposed_us / elapsed_us:.1%} of the time it runs with nothing beside it.",
+        f"Hiding it could {_gain(exposed_us, elapsed_us)}.",
+        "The usual fix is to overlap it with computation, as DDP's buckets and FSDP's prefetching do. A collective "
+        "also waits for the slowest rank, so compare the ranks' traces.",
+    ]
+
+
+def _on_kernels(limits: dict[str, Any] | None, elapsed_us: float) -> list[str]:
+    sentences = ["Its kernels limit the step, so only faster or fewer kernels can shorten it."]
+    if not limits or not limits["calls"] or not (worst := limits["calls"][0])["savable_us"]:
+        return sentences
+    call = f"{one_line(worst['op'], 60)} ({worst['call']} on {worst['shape']}, {worst['direction']})"
+    return [
+        *sentences,
+        f"Of the {limits['counted_share']:.0%} of their time whose work is known, bringing every call to the "
+        f"hardware's limit could {_gain(limits['savable_us'], elapsed_us)}.",
+        f"The most, {format_time(worst['savable_us'])}, is in {call}, which is bound by {worst['bound']}.",
+        f"The usual fix is {_fix_for(worst['call'], worst['bound'])}.",
+    ]
+
+
+def _fix_for(call: str, bound: str) -> str:
+    """Return the usual way to speed up an aten operator that has this bound."""
+    if bound == "overhead":
+        return "to fuse such small kernels, as torch.compile does"
+    if flops.ATTENTION.fullmatch(call):
+        return "another backend, which torch.nn.attention.sdpa_kernel chooses"
+    if call.startswith("convolution"):
+        return "torch.channels_last, a lower precision, or torch.backends.cudnn.benchmark = True"
+    if call not in flops.MATRIX_OPERANDS:
+        return "to fuse it with its neighbours, as torch.compile does"
+    if bound == "memory":
+        return "a larger batch, or weights in a smaller dtype"
+    return 'a lower precision, sizes that are multiples of 64, or tuning with torch.compile(mode="max-autotune")'
