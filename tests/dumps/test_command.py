@@ -29,7 +29,7 @@ def test_the_table_has_calls_times_means_and_shares(capsys, terminal):
     assert re.search("see -f md for: .*fwd CPU mean, fwd device mean", " ".join(out.split()))
     assert main(["parse", "trace.json", "-f", "md"]) == 0
     cells = " ".join(capsys.readouterr().out.replace("|", " ").replace("`", "").split())
-    assert "relu 1 1.50 ms 1.50 ms 4.00 µs 4.00 µs 1 500 µs 500 µs 0 0 100.0 100.0" in cells
+    assert re.search(r"relu 1 1.50 ms 1.50 ms 4.00 µs 4.00 µs [\d.]+ 1 500 µs 500 µs 0 0 100.0 100.0", cells)
     assert err == ""
 
 

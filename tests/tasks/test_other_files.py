@@ -79,7 +79,7 @@ def test_backward_is_compared_where_one_side_lacks_forward(opperf):
 def test_dumps_are_parsed_and_compared(opperf, dump):
     Path("base").write_text(trace(10))
     Path("new").write_bytes(dump)
-    (row,) = benchmark.compare("base", "new").rows
+    (row,) = [row for row in benchmark.compare("base", "new").rows if row["case"] != "(step)"]
     assert (row["case"], row["a_us"], row["b_us"]) == ("mm", 10, 30)
 
 
