@@ -152,14 +152,12 @@ def handlers(slots: Slots) -> Handlers:
         **requests.ListNodes.handled_by(lambda request: capture.describe_nodes(request.origin)),
         **requests.SaveRange.handled_by(lambda request: save_range(request.origin, request.span, request.path)),
         **Verifier().answers(),
-        **AuditRewriteRules.handled_by(
-            lambda request: audit([*request.spellings, *USER_REWRITE_RULES], request.settings)
-        ),
+        **AuditRewriteRules.handled_by(lambda request: audit([*request.rules, *USER_REWRITE_RULES], request.settings)),
         **Propose.handled_by(
-            lambda request: propose(request.case, request.settings, request.seed, _all_rewrite_rules(request.spellings))
+            lambda request: propose(request.case, request.settings, request.seed, _all_rewrite_rules(request.rules))
         ),
         **SurveyStep.handled_by(
-            lambda request: survey(request.case, request.settings, request.seed, _all_rewrite_rules(request.spellings))
+            lambda request: survey(request.case, request.settings, request.seed, _all_rewrite_rules(request.rules))
         ),
         **ListUserRungs.handled_by(lambda request: list(USER_RUNGS)),
         **FindTinyCase.handled_by(lambda request: planning.tiny_case(request.wanted, request.settings)),

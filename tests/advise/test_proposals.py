@@ -23,8 +23,8 @@ def _untimed(monkeypatch):
     monkeypatch.setattr(trying.Original, "rough_ratio", lambda self, function: 1.0)
 
 
-def proposed(call, spellings=REWRITE_RULES):
-    return propose(Case((parse_call(str(call)),)), SETTINGS, 0, spellings)
+def proposed(call, rules=REWRITE_RULES):
+    return propose(Case((parse_call(str(call)),)), SETTINGS, 0, rules)
 
 
 def value_of(python, names):
@@ -34,13 +34,13 @@ def value_of(python, names):
     return eval(last, scope)
 
 
-@pytest.mark.parametrize("spelling", REWRITE_RULES, ids=lambda one: one.example)
-def test_a_spelling_is_found_in_its_example_and_its_python_agrees_on_other_values(spelling, monkeypatch):
-    monkeypatch.setattr("benchmark.commands.advise.worker.transforms.laws", lambda part: ())
-    found = proposed(spelling.example_call, [spelling])
+@pytest.mark.parametrize("rule", REWRITE_RULES, ids=lambda one: one.example)
+def test_a_rewrite_rule_is_found_in_its_example_and_its_python_agrees_on_other_values(rule, monkeypatch):
+    monkeypatch.setattr("benchmark.commands.advise.worker.transforms.transformed", lambda part: ())
+    found = proposed(rule.example_call, [rule])
     assert found.proposals
     call = found.proposals[0].case.calls[0]
-    other = trying.Original(parse_call(str(spelling.example_call)), SETTINGS, seed=7)
+    other = trying.Original(parse_call(str(rule.example_call)), SETTINGS, seed=7)
     names = dict(zip((let.name for let in call.lets), other.prepared(other.call).inputs[0], strict=True))
     python = found.proposals[0].python
     torch.testing.assert_close(value_of(python, names), value_of(found.python, names), atol=1e-4, rtol=1e-3)
@@ -72,7 +72,7 @@ def test_a_spelling_is_found_in_its_example_and_its_python_agrees_on_other_value
         ("nn.Conv2d(3, 8, 3)(T([2, 3, 8, 8]))", "module(x.contiguous(memory_format=torch.channels_last))"),
     ],
 )
-def test_a_law_or_pattern_is_applied_in_the_users_own_spelling(call, python):
+def test_a_transform_or_pattern_is_applied_in_the_users_own_words(call, python):
     assert python in [one.python for one in proposed(call).proposals]
 
 
@@ -91,7 +91,7 @@ def test_what_gives_other_values_is_not_proposed():
         ("x.logsumexp(5)", "x.exp().sum(dim).log()", "the example does not run"),
     ],
 )
-def test_a_users_spelling_is_held_against_its_example(example, instead, fault):
+def test_a_users_rule_is_held_against_its_example(example, instead, fault):
     assert [fault in line for line in audit([RewriteRule(example, instead)], SETTINGS)] == ([True] if fault else [])
 
 

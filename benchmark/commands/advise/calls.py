@@ -24,13 +24,13 @@ _WORTH_SCREENING, _WORTH_COMBINING = 1.15, 1.5  # rough ratios
 _MOST_SCREENED, _MOST_COMBINED, _MOST_VETTED = 10, 2, 6
 _WORTH_COMBINED = 0.9  # of the simpler suggestion's time
 _PRICE_OF_A_STEP = 1.07  # of two suggestions that chance could swap, the simpler goes first
-_LAWS = (
+_TRANSFORM_KINDS = (
     SuggestionKind.STRIDES,
     SuggestionKind.MEMORY_FORMAT,
     SuggestionKind.DTYPE,
     SuggestionKind.AXIS,
     SuggestionKind.PADDING,
-)  # they go after a spelling
+)  # they go after a rewrite
 _OTHER_STRIDES = "the result has other strides"
 
 
@@ -118,7 +118,7 @@ def _cost(proposal: Proposal) -> float:
 
 
 def _combined(bench: ProposalBench, proposals: Sequence[Proposal], target: Target) -> list[Proposal]:
-    """Laws combine: the best few are searched in their turn."""
+    """Suggestions combine: the best few are searched in their turn."""
     found, known = [], {target.case.text, *(one.case.text for one in proposals)}
     plain = [one for one in proposals if one.rough_ratio < _WORTH_COMBINING and not one.idea.changes]
     best = {one.idea.kinds: one for one in sorted(plain, key=_cost, reverse=True)}
@@ -129,7 +129,10 @@ def _combined(bench: ProposalBench, proposals: Sequence[Proposal], target: Targe
             continue
         for one in seconds:
             keeps, ratio = first.keeps_strides and one.keeps_strides, first.rough_ratio * one.rough_ratio
-            undoes = first.idea.kinds[0] in _LAWS and one.idea.kinds[0] in (*first.idea.kinds, SuggestionKind.SPELLING)
+            undoes = first.idea.kinds[0] in _TRANSFORM_KINDS and one.idea.kinds[0] in (
+                *first.idea.kinds,
+                SuggestionKind.SPELLING,
+            )
             if one.rough_ratio < _WORTH_COMBINED and one.case.text not in known and not undoes:
                 known.add(one.case.text)
                 both = replace(one, idea=first.idea + one.idea, keeps_strides=keeps, rough_ratio=ratio)

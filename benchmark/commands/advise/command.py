@@ -131,7 +131,7 @@ class Advise(CompileOptions, CaseOptions):
             try:
                 faults = bench.pool.request(worker, request, self.timeout)
             except RequestFailed as refusal:
-                faults = [f"your spellings could not be tried on their examples: {refusal.failure.reason}"]
+                faults = [f"your rewrite rules could not be tried on their examples: {refusal.failure.reason}"]
             self._result.notes += [f"Warning: {public_text(fault)}" for fault in faults]
 
     def _survey(self, bench: ProposalBench, case: Case, is_needed: bool) -> Survey | None:
@@ -149,7 +149,7 @@ class Advise(CompileOptions, CaseOptions):
         return survey
 
     def _work_down(self, bench: ProposalBench, targets: Sequence[Target]) -> list[CallAdvice]:
-        """A part of a model is passed over once a larger one has an exact cure."""
+        """A part of a model is passed over once a larger one has an exact fix."""
         done, fixed_call = [], set[int]()
         with progress(self.progress_label("searching"), len(targets), bench.plan.limits.deadline) as advance:
             for target in targets:

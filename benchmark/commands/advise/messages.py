@@ -77,7 +77,7 @@ class Target:
     cost_us: float = 0.0  # roughly, of all its occurrences
     places: list[Place] = field(default_factory=list)
     sites: list[CallSite] = field(default_factory=list)
-    obstacles: dict[CallSite, str] = field(default_factory=dict)  # why `faster()` cannot replace a spot safely
+    obstacles: dict[CallSite, str] = field(default_factory=dict)  # why `faster()` cannot replace a call site safely
     is_inner: bool = False  # it is a part of a model or of a function
     is_pattern: bool = False  # of several operators
 
@@ -96,7 +96,7 @@ class Survey:
 
 class Replacement(NamedTuple):
     sites: tuple[CallSite, ...]
-    call: Call  # its lets stand for a spot's inputs
+    call: Call  # its lets stand for a call site's inputs
     is_native: bool = False
 
 

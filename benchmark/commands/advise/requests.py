@@ -15,18 +15,18 @@ class AuditRewriteRules(Request[list[str]]):
     """What is wrong with the user's."""
 
     settings: Settings
-    spellings: Sequence[Any]  # a Python program's own
+    rules: Sequence[Any]  # a Python program's own
 
 
 class Propose(Request[messages.Proposed]):
     case: Case
     settings: Settings
     seed: int
-    spellings: Sequence[Any]  # a Python program's own
+    rules: Sequence[Any]  # a Python program's own
 
 
 class SurveyStep(Request[messages.Survey | None]):
     case: Case
     settings: Settings
     seed: int
-    spellings: Sequence[Any]
+    rules: Sequence[Any]

@@ -120,5 +120,5 @@ def _qualified(name: str) -> str:
         return name.replace("nn.functional.", "F.")
     if torch_private.packet_of(function):
         return f"torch.ops.{function}"
-    spellings = (f"torch.{name}", f"F.{name}", f"torch.Tensor.{name.removeprefix('Tensor.')}")
-    return next((one for one in spellings if operators.find(one) is function), name)
+    candidates = (f"torch.{name}", f"F.{name}", f"torch.Tensor.{name.removeprefix('Tensor.')}")
+    return next((one for one in candidates if operators.find(one) is function), name)

@@ -26,7 +26,7 @@ from benchmark.models.worker.models import with_tensors_made
 
 
 def edited(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], edits: Edits) -> nn.Module:
-    """Return a copy in eval mode. The spots of `edits` are those of a trace of this call."""
+    """Return a copy in eval mode. The call sites of `edits` are those of a trace of this call."""
     module = copy.deepcopy(module).eval()
     if edits.is_channels_last:
         assert not edits.replacements, "a replacement has been measured in the usual layout"
@@ -71,7 +71,7 @@ def _add_shortcuts(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, 
 
 
 def obstacle_to(site: CallSite, trace: ModuleTrace) -> str | None:
-    """Return why a spot cannot be replaced safely."""
+    """Return why a call site cannot be replaced safely."""
     owners = {trace.owners.get(trace.nodes[number]) for number in site.nodes}
     if len(owners) > 1 or (call := owners.pop()) is None:
         return "it spans several modules"

@@ -25,11 +25,11 @@ _CASTS = ("to", "_to_copy", "type_as")
 _AXES = ("dim", "dim0", "dim1", "start_dim", "end_dim")
 
 
-def rewrites(root: fx.Node, spellings: Sequence[RewriteRule]) -> Iterator[Rewrite]:
-    """Of the cones that end in `root`. Each is a guess, until its values have been compared."""
+def rewrites(root: fx.Node, rules: Sequence[RewriteRule]) -> Iterator[Rewrite]:
+    """Of the subgraphs that end in `root`. Each is a guess, until its values have been compared."""
     yield from _loop(root)
     yield from _in_float32(root)
-    yield from rewriting.rewrites(root, spellings)
+    yield from rewriting.rewrites(root, rules)
 
 
 def _ancestors(node: fx.Node, beyond: set[fx.Node]) -> set[fx.Node]:
@@ -82,7 +82,7 @@ def _loop(root: fx.Node) -> Iterator[Rewrite]:
         text = "x.movedim(dim, 0)" if loses_axis and dim else "x"
         given[node] = parse_value(text, {"x": subgraph.lets[taking.all_input_nodes[0]], "dim": dim})
         gains_axis |= loses_axis
-    body = subgraph.spelt(turns[0], given, _batched if gains_axis else None)
+    body = subgraph.expression_of(turns[0], given, _batched if gains_axis else None)
     dim = arguments_of(root).get("dim", 0)
     if _is_sum(root):
         text = "x.sum(0)"
@@ -135,7 +135,7 @@ def _in_float32(root: fx.Node) -> Iterator[Rewrite]:
     if len(subgraph.operators) < 2 or not all(isinstance(one.meta["val"], Tensor) for one in subgraph.inputs):
         return
 
-    def spell(node: fx.Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def write(node: fx.Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
         ends = (node, *node.all_input_nodes[:1]) if name_of(node) in _CASTS else ()
         is_needless = {end.meta["val"].dtype for end in ends} == {torch.float32, torch.float64}
         return args[0] if is_needless else call_of(node, args, kwargs)
@@ -143,7 +143,9 @@ def _in_float32(root: fx.Node) -> Iterator[Rewrite]:
     given = {
         node: parse_value("x.float()", {"x": let}) if _is_double(node) else let for node, let in subgraph.lets.items()
     }
-    made = rebuild(subgraph.spelt(root, given, spell), lambda one: Symbol("f32") if one == Symbol("f64") else one)
+    made = rebuild(
+        subgraph.expression_of(root, given, write), lambda one: Symbol("f32") if one == Symbol("f64") else one
+    )
     if isinstance(made, Call):
         yield Rewrite(
             subgraph, made, Idea((SuggestionKind.DTYPE,), ("float32 in the place of float64",), lowers_precision=True)

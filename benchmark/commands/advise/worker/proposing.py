@@ -34,8 +34,8 @@ from benchmark.rules.user_rules import USER_RULES, register
 
 _NOTING = "opperf_noting"
 _LARGE_BYTES = 2**17
-_MOST_PARTS = 3  # that the laws are tried on, beside the whole
-_SECONDS = 5.0  # for the rewrites, and again for the laws
+_MOST_PARTS = 3  # that the transforms are tried on, beside the whole
+_SECONDS = 5.0  # for the rewrites, and again for the transforms
 _UNNOTED = (CallForm.STATEMENTS, CallForm.ASSIGNMENT, CallForm.UPDATE)
 
 
@@ -49,7 +49,7 @@ class _Noted:
     own_us: float = 0.0
 
 
-def propose(case: Case, settings: Settings, seed: int, spellings: Sequence[RewriteRule]) -> Proposed:
+def propose(case: Case, settings: Settings, seed: int, rules: Sequence[RewriteRule]) -> Proposed:
     if len(case.calls) > 1:
         return Proposed(obstacle="it is a rotation")
     original = Original(call := expressions.with_named_inputs(case.calls[0]), settings, seed)
@@ -64,7 +64,7 @@ def propose(case: Case, settings: Settings, seed: int, spellings: Sequence[Rewri
     if not original.is_steady:
         return replace(found, obstacle="it draws random numbers; a let would draw an input only once")
     known = {call}
-    for guesses in (proposer.rewritten(spellings), proposer.by_transforms()):
+    for guesses in (proposer.rewritten(rules), proposer.by_transforms()):
         end = time.monotonic() + _SECONDS
         for guess, idea in guesses:
             found.proposals += [] if guess in known else _proposals(original, case, guess, idea)
@@ -76,10 +76,10 @@ def propose(case: Case, settings: Settings, seed: int, spellings: Sequence[Rewri
     return found
 
 
-def audit(spellings: Sequence[RewriteRule], settings: Settings) -> list[str]:
+def audit(rules: Sequence[RewriteRule], settings: Settings) -> list[str]:
     """A line for each one that does not replace its own example."""
     found = []
-    for one in spellings:
+    for one in rules:
         try:
             original = Original(expressions.with_named_inputs(one.example_call), replace(settings, dtype="float32"), 0)
             if any(_Proposer(original).rewritten([one])):
@@ -87,7 +87,7 @@ def audit(spellings: Sequence[RewriteRule], settings: Settings) -> list[str]:
             fault = original.objection or "it uses a name that the example does not give, or leaves out a tensor"
         except Exception as error:
             fault = f"the example does not run: {describe(error)}"
-        found.append(f"the spelling {one.instead!r} does not replace {one.example!r}: {one_line(fault, 200)}")
+        found.append(f"the rewrite {one.instead!r} does not replace {one.example!r}: {one_line(fault, 200)}")
     return found
 
 
@@ -173,10 +173,10 @@ class _Proposer:
             one.node: one.written for one in found if isinstance(one.written, kind) and isinstance(one.value, Tensor)
         }
 
-    def rewritten(self, spellings: Sequence[RewriteRule]) -> Iterator[tuple[Call, Idea]]:
+    def rewritten(self, rules: Sequence[RewriteRule]) -> Iterator[tuple[Call, Idea]]:
         roots, written, done = self._written_as(Call), self._written_as(object), set[object]()
         for root in (node for node in self.trace.nodes[::-1] if node in roots):
-            for subgraph, template, idea, rule in patterns.rewrites(root, spellings):
+            for subgraph, template, idea, rule in patterns.rewrites(root, rules):
                 if rule in done or not (written.keys() >= set(subgraph.inputs) and subgraph.is_sound(self._editor)):
                     continue
                 values = {let.name: written[node] for node, let in subgraph.lets.items()}
@@ -212,7 +212,7 @@ class _Proposer:
             ]
             parts.append(self._part(one.written, items, one.value, one.node))
         for part in parts:
-            for made, idea in transforms.laws(part) if isinstance(part.result, Tensor | tuple | list) else ():
+            for made, idea in transforms.transformed(part) if isinstance(part.result, Tensor | tuple | list) else ():
                 yield expressions.replaced(self._call, part.call, made), idea
 
     def _part(self, call: Call, operands: Sequence[Any], result: Any, node: fx.Node | None) -> transforms.Subcall:

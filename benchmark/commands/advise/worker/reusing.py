@@ -43,7 +43,7 @@ _MAY_NOT_COPY = (
     "half",
     "bfloat16",
 )
-_OUT_SPELLINGS = {"relu": ("clamp_min", (0,))}  # relu's own `out` form allocates its result, and then copies it
+_OUT_OPERATORS = {"relu": ("clamp_min", (0,))}  # relu's own `out` form allocates its result, and then copies it
 _FOR_INFERENCE = "for inference: autograd may need the tensor that is overwritten"
 
 
@@ -106,7 +106,7 @@ class Reuser:
         name, result = _bare_name(self._timed), self._values.get(id(self._timed))
         if not (name and isinstance(result, Tensor) and result.layout == torch.strided and result.is_contiguous()):
             return
-        name, more = _OUT_SPELLINGS.get(name, (name, ()))
+        name, more = _OUT_OPERATORS.get(name, (name, ()))
         if not hasattr(torch, name) or self._is_view(self._timed):
             return
         out = Let(next(free_names(self._call, ("out",))), T(list(result.shape), result.dtype, grad=False))

@@ -1,4 +1,4 @@
-"""The table of spellings, applied to a part of a trace."""
+"""The table of rewrite rules, applied to a part of a trace."""
 
 from __future__ import annotations
 
@@ -37,9 +37,9 @@ def _plain(name: str) -> str:
 
 
 @cache
-def _signs(spelling: RewriteRule) -> tuple[frozenset[str], bool]:
-    """The operators of which a cone must have one, and whether it is to have no others. A user's may be anything."""
-    calls = [one for one in walk(spelling.example_call) if isinstance(one, Call) and one.form is not CallForm.ATTRIBUTE]
+def _signs(rule: RewriteRule) -> tuple[frozenset[str], bool]:
+    """The operators of which a subgraph must have one, and whether it is to have no others."""
+    calls = [one for one in walk(rule.example_call) if isinstance(one, Call) and one.form is not CallForm.ATTRIBUTE]
     if any(operators.is_users(one.op) for one in calls):
         return frozenset(), False
     names = {_plain(one.op) for one in calls}
@@ -68,45 +68,43 @@ def _variables(subgraph: Subgraph) -> tuple[dict[str, Any], list[float]]:
     return named, list(dict.fromkeys([*numbers, 1.0]))[-_MOST_NUMBERS - 1 :]
 
 
-def _text(spelling: RewriteRule, named: dict[str, Any]) -> str | None:
-    if isinstance(spelling.instead, str):
-        return spelling.instead
-    wanted = inspect.signature(spelling.instead).parameters
+def _text(rule: RewriteRule, named: dict[str, Any]) -> str | None:
+    if isinstance(rule.instead, str):
+        return rule.instead
+    wanted = inspect.signature(rule.instead).parameters
     if any(name not in named and one.default is one.empty for name, one in wanted.items()):
         return None
-    return spelling.instead(**{name: named[name] for name in wanted if name in named})
+    return rule.instead(**{name: named[name] for name in wanted if name in named})
 
 
-def rewrites(root: fx.Node, spellings: Sequence[RewriteRule]) -> Iterator[Rewrite]:
+def rewrites(root: fx.Node, rules: Sequence[RewriteRule]) -> Iterator[Rewrite]:
     for subgraph in growing(root):
         if not 0 < len(subgraph.inputs) <= len(TENSOR_NAMES) or not all(map(_is_tensor, subgraph.inputs)):
             continue
         present, (named, numbers) = {_plain(name_of(node)) for node in subgraph.operators}, _variables(subgraph)
-        for spelling in spellings:
-            signs, is_single = _signs(spelling)
+        for rule in rules:
+            signs, is_single = _signs(rule)
             if signs and (signs.isdisjoint(present) or is_single != (len(subgraph.operators) == 1)):
                 continue
             with contextlib.suppress(UsageError):  # it names an argument that these operators lack
-                yield from _filled(spelling, subgraph, named, numbers)
+                yield from _filled(rule, subgraph, named, numbers)
 
 
 def _is_tensor(node: fx.Node) -> bool:
     return hasattr(node.meta.get("val"), "shape")
 
 
-def _filled(
-    spelling: RewriteRule, subgraph: Subgraph, named: dict[str, Any], numbers: list[float]
-) -> Iterator[Rewrite]:
-    if not (text := _text(spelling, named)):
+def _filled(rule: RewriteRule, subgraph: Subgraph, named: dict[str, Any], numbers: list[float]) -> Iterator[Rewrite]:
+    if not (text := _text(rule, named)):
         return
     text = text if named.get("keepdim", True) else text.replace(", keepdim)", ")")
     used = _names_in(text)
     if len(tensors := [name for name in TENSOR_NAMES if name in used]) != len(subgraph.inputs):
         return
     kinds, changes = (
-        ((SuggestionKind.NATIVE,), (("backend", "native"),)) if spelling.is_native else ((SuggestionKind.SPELLING,), ())
+        ((SuggestionKind.NATIVE,), (("backend", "native"),)) if rule.is_native else ((SuggestionKind.SPELLING,), ())
     )
-    idea, own = Idea(kinds, (spelling.caveat,) if spelling.caveat else (), changes=changes), object()
+    idea, own = Idea(kinds, (rule.caveat,) if rule.caveat else (), changes=changes), object()
     for lets, number in itertools.product(
         itertools.permutations(subgraph.lets.values()), numbers if "c" in used else [0]
     ):

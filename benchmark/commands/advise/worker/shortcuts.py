@@ -19,7 +19,7 @@ from benchmark.base.worker import torch_private
 from benchmark.base.worker.torch_private import pytree, tree_tensors
 from benchmark.commands.advise.worker.module_calls import ModuleCall, State
 
-# By the last node of a spot: its other nodes, its inputs, and the function that stands for them.
+# By the last node of a call site: its other nodes, its inputs, and the function that stands for them.
 Replacements = Mapping[fx.Node, tuple[Collection[fx.Node], Collection[fx.Node], Callable[..., Any]]]
 
 _PLAIN = (Tensor, bool, int, float, str, type(None), torch.dtype, torch.device)

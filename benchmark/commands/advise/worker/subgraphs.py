@@ -30,7 +30,7 @@ _ENDLESS = 2**62
 
 class Rewrite(NamedTuple):
     subgraph: Subgraph
-    call: Call  # of the cone's lets
+    call: Call  # of the subgraph's lets
     idea: Idea
     rule: object = None  # once one of a rule's rewrites has the right values, its others need not be tried
 
@@ -88,9 +88,9 @@ class Subgraph:
 
     @cached_property
     def call(self) -> Call:
-        return self.with_lets(self.spelt(self.root, self.lets))
+        return self.with_lets(self.expression_of(self.root, self.lets))
 
-    def spelt(self, root: fx.Node, given: Mapping[fx.Node, Any], spell: Spell | None = None) -> Any:
+    def expression_of(self, root: fx.Node, given: Mapping[fx.Node, Any], write: NodeWriter | None = None) -> Any:
         """The expression of `root`, down to the nodes that are `given`."""
         known = dict(given)
 
@@ -100,7 +100,7 @@ class Subgraph:
             if not isinstance(value, fx.Node):
                 return ArgumentWriter([], []).value(value, "")
             if value not in known:
-                made = (spell or call_of)(value, visit(value.args), {k: visit(v) for k, v in value.kwargs.items()})
+                made = (write or call_of)(value, visit(value.args), {k: visit(v) for k, v in value.kwargs.items()})
                 uses = sum(torch_private.pytree.tree_leaves((u.args, u.kwargs)).count(value) for u in value.users)
                 is_shared = uses > 1 and value is not root and isinstance(made, Call)
                 known[value] = Named(f"t{self.nodes.index(value)}", made) if is_shared else made
@@ -109,7 +109,7 @@ class Subgraph:
         return visit(root)
 
 
-Spell = Callable[[fx.Node, list[Any], dict[str, Any]], Any]
+NodeWriter = Callable[[fx.Node, list[Any], dict[str, Any]], Any]
 
 
 def call_of(node: fx.Node, args: list[Any], kwargs: dict[str, Any], name: str | None = None) -> Call:

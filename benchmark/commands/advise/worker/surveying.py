@@ -60,7 +60,7 @@ def _has_denormals(tensor: Tensor) -> bool:
     return bool(((sizes > 0) & (sizes < torch.finfo(tensor.dtype).tiny)).any())
 
 
-def survey(case: Case, settings: Settings, seed: int, spellings: Sequence[RewriteRule]) -> Survey | None:
+def survey(case: Case, settings: Settings, seed: int, rules: Sequence[RewriteRule]) -> Survey | None:
     """None for a call that shows all its operators itself."""
     if not (step := _step(case, settings, seed)):
         return None
@@ -70,7 +70,7 @@ def survey(case: Case, settings: Settings, seed: int, spellings: Sequence[Rewrit
         trace.run(function, inputs)
     editor, targets = Editor(trace.graph), dict[Call, Target]()
     count = sum(map(is_operator, trace.nodes))
-    for subgraph in _subgraphs(trace, editor, _Comparer(settings, seed), spellings):
+    for subgraph in _subgraphs(trace, editor, _Comparer(settings, seed), rules):
         with contextlib.suppress(UsageError):
             if isinstance(case, ModelCase) or len(subgraph.operators) < count:
                 if subgraph.call not in targets:
@@ -141,9 +141,9 @@ class _Comparer:
 
 
 def _subgraphs(
-    trace: FunctionTrace, editor: Editor, comparer: _Comparer, spellings: Sequence[RewriteRule]
+    trace: FunctionTrace, editor: Editor, comparer: _Comparer, rules: Sequence[RewriteRule]
 ) -> Iterator[Subgraph]:
-    """Each operator, and the larger cones that something else could stand for."""
+    """Each operator, and the larger subgraphs that something else could stand for."""
     for root in trace.nodes:
         if root.op != "call_function" or not root.users or "val" not in root.meta:
             continue
@@ -154,7 +154,7 @@ def _subgraphs(
         found = [subgraph for subgraph in found if subgraph.inputs and subgraph.is_sound(editor)]
         with contextlib.suppress(UsageError):
             for subgraph, call, idea, _ in (
-                patterns.rewrites(root, spellings) if isinstance(root.meta["val"], Tensor) else ()
+                patterns.rewrites(root, rules) if isinstance(root.meta["val"], Tensor) else ()
             ):
                 if len(subgraph.operators) > 1 and subgraph not in found and subgraph.is_sound(editor):
                     found += (

@@ -1,4 +1,4 @@
-"""Laws for any operator: its operands are stored otherwise, and its result is brought back."""
+"""Transforms for any operator: its operands are stored otherwise, and its result is brought back."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ class Subcall:
         return tuple(parse_value(text or "x", {"x": parse_value(f"x[{n}]", whole)}) for n, text in enumerate(backs))
 
 
-def laws(part: Subcall) -> Iterator[tuple[Any, Idea]]:
+def transformed(part: Subcall) -> Iterator[tuple[Any, Idea]]:
     for transform in (_strides, _memory_format, _dtypes, _axis, _padding):
         yield from ((made, idea) for made, idea in transform(part) if made is not None)
 
