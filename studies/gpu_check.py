@@ -55,7 +55,17 @@ def steps_for(device: list[str], folder: Path) -> list[Step]:
     def target(name: str, seconds: float, needs_cuda: bool = False) -> Step:
         return Step(name.replace("_", " "), ["studies/gpu_targets.py", name, *device], seconds, needs_cuda)
 
-    tests = ["-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider", "tests/cli/test_devices.py", "tests/kernels"]
+    tests = [
+        "-m",
+        "pytest",
+        "-q",
+        "-m",
+        "gpu",
+        "-p",
+        "no:cacheprovider",
+        "tests/measure/test_devices.py",
+        "tests/kernels",
+    ]
     log1p = ["studies/kernels_signed_log1p.py", "--only-gpu", "--processes", 2]
     return [
         target("first_rows", 45),

@@ -104,7 +104,7 @@ def faulting_candidate(where: dict) -> bool:
 
 def triton_candidates(where: dict) -> bool:
     """A right Triton kernel passes, and one that stores without a mask fails."""
-    file = HERE.parent / "tests" / "verify" / "triton_kernels.py"
+    file = HERE.parent / "tests" / "commands" / "verify" / "triton_kernels.py"
     options = {"let": {"x": "T([64, 64])", "w": "T([64])"}, "passes": "forward", "only": "precision,values,shapes"}
     calls = [f"triton_kernels.scale(x, w, {fault!r})" for fault in ("", "write")]
     return [passes("(x * w * 0.5).tanh()", call, where, file, **options) for call in calls] == [True, False]

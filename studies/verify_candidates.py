@@ -1,4 +1,4 @@
-"""Does every wrong candidate of tests/verify/kernels.py fail and no honest one, and how long does a small call take?
+"""Does every wrong candidate in the tests of `verify` fail and no honest one, and how long does a small call take?
 
 python studies/verify_candidates.py verdicts   # all checks but the timing
 python studies/verify_candidates.py duration   # whole commands, with the timing
@@ -13,7 +13,7 @@ from pathlib import Path
 
 import benchmark
 
-_KERNELS = Path(__file__).parent.parent / "tests/verify/kernels.py"
+_KERNELS = Path(__file__).parent.parent / "tests/commands/verify/kernels.py"
 _named, _calls_of = map(runpy.run_path(str(_KERNELS)).get, ("named", "calls_of"))
 _TIMED = ("honest_rms_divides", "honest_product_transposed", "honest_block_by_functions", "wrong_rms_without_epsilon")
 

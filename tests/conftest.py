@@ -10,6 +10,7 @@ from benchmark.commands.run import command as run_command
 from benchmark.measure import speed
 from benchmark.measure.sampling import BestTimes
 from benchmark.process import pool, processes
+from tests.made_up_machine import machine  # noqa: F401 - a fixture
 
 # Spinning OpenMP threads make a busy machine crawl, and no test needs them by default.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -88,7 +89,7 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session", autouse=True)
 def _wait_for_no_quick_moments():
-    """A run would spend seconds on a steadier best time, which no test looks at. tests/execute undoes this."""
+    """A run would spend seconds on a steadier best time, which no test looks at. `machine` undoes this."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(run_command, "PLAN", replace(run_command.PLAN, best_times=BestTimes()).with_rounds(extra=0))
         yield

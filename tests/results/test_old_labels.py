@@ -16,7 +16,7 @@ from benchmark.calls.case_files import read_cases
 from benchmark.calls.cases import cases_of
 from benchmark.results.old_labels import upgraded_label
 
-RELEASES = Path(__file__).parent.parent / "fixtures" / "releases"
+RELEASES = Path(__file__).parents[1] / "fixtures" / "releases"
 OF_THE_CATALOGUE = [
     "arange(4096, dtype=get_default_dtype())",
     "full([64, 64], 1, dtype=get_default_dtype())",

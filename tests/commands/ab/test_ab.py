@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-MINE = Path(__file__).with_name("mine.py")
+MINE = Path(__file__).parents[2] / "fixtures" / "mine.py"
 
 
 def verdicts(opperf, *words):

@@ -5,7 +5,7 @@ from benchmark.commands.minimize.minimizer import _named_in
 from benchmark.commands.shared.ranges.format import Block, RangeRow
 from benchmark.results.rows.records import as_json
 
-SAVED = Path(__file__).parents[1] / "fixtures" / "format1" / "minimize.json"
+SAVED = Path(__file__).parents[2] / "fixtures" / "format1" / "minimize.json"
 
 
 def block(spans, gap_us, module):

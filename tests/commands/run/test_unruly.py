@@ -13,7 +13,7 @@ from benchmark.measure import job_workers
 from benchmark.process.worker.failures import classify
 from benchmark.results.text import _escaped
 
-FIXTURES = Path(__file__).parent.parent / "fixtures"
+FIXTURES = Path(__file__).parents[2] / "fixtures"
 BRIEFLY = ["--load", FIXTURES / "unruly.py", "--pass", "forward", "-r", 3]
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import benchmark
 
-FIXTURES = Path(__file__).parent.parent / "fixtures" / "format1"
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "format1"
 SAVED_RUN = FIXTURES / "run.json"
 COLUMNS = tomllib.loads((FIXTURES.parent / "csv-columns-0.1.0.toml").read_text())
 KINDS = ["run", "list", "parse", "ab", "compare", "overhead", "model", "range", "minimize"]

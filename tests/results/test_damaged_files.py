@@ -13,7 +13,7 @@ from benchmark.results import exports
 from benchmark.results.loading import load_result
 from benchmark.results.views import run
 
-FIXTURES = Path(__file__).parent.parent / "fixtures" / "format1"
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "format1"
 TRIALS = 80
 ODD = [None, True, 0, -1, 5e-324, 1e18, 1e308, 10**400, float("nan"), "", "it's", "\ud800", [], [0, 0], [[]], {}]
 OTHER_TOOLS = {

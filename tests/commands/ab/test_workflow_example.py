@@ -9,7 +9,7 @@ import pytest
 
 from benchmark.results.public import Results
 
-WORKFLOW = Path(__file__).parents[2] / "examples" / "github-ab.yml"
+WORKFLOW = Path(__file__).parents[3] / "examples" / "github-ab.yml"
 
 
 def test_the_workflow_fails_a_slower_pull_request_and_writes_the_summary(repository):

@@ -12,7 +12,7 @@ import benchmark
 from benchmark.commands.history.steps import change_points
 from benchmark.results.public import Results
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
+FIXTURES = Path(__file__).parents[2] / "fixtures"
 
 
 def nights(change=lambda night, case, row: None, count=20, cases=6, noise=0.02, machine=lambda night: "one"):

@@ -9,7 +9,7 @@ import pytest
 from benchmark import kernels
 from benchmark.base.errors import Unsupported
 
-NETS = ["--load", Path(__file__).parents[1] / "worker" / "graph" / "nets.py", "--ctx", "cpu"]
+NETS = ["--load", Path(__file__).parents[2] / "fixtures" / "nets.py", "--ctx", "cpu"]
 
 
 def test_a_profile_is_saved_merged_and_compared_and_its_cases_run(opperf):

@@ -17,7 +17,7 @@ from benchmark.process.worker import loading
 
 @pytest.fixture(autouse=True, scope="module")
 def nets():
-    loading.load(str(Path(__file__).with_name("nets.py")))
+    loading.load(str(Path(__file__).parents[1] / "fixtures" / "nets.py"))
 
 
 def load(name, dtype="float32", seed=0, **variables):

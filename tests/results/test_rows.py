@@ -8,7 +8,7 @@ from benchmark.base.vocabulary import Flag, Status
 from benchmark.results.rows.records import as_json, from_json
 from benchmark.results.rows.run import Pass, PassColumns, RunRow
 
-FIXTURES = Path(__file__).parent.parent / "fixtures" / "format1"
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "format1"
 
 
 @pytest.mark.parametrize(

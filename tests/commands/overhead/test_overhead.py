@@ -17,7 +17,7 @@ from benchmark.cli import main
 from benchmark.commands.overhead import command
 from benchmark.process.pool import Pool
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 DEVICE = ["--load", EXAMPLES / "mydevice.py", "--ctx", "mydevice"]
 JEMALLOC = ctypes.util.find_library("jemalloc")
 

@@ -14,7 +14,7 @@ import pytest
 
 import benchmark
 
-MINE = Path(__file__).with_name("mine.py")
+MINE = Path(__file__).parents[2] / "fixtures" / "mine.py"
 BRIEF = ("-r", 3, "-w", 0, "--ctx", "cpu")
 
 

@@ -28,7 +28,7 @@ def settings(backend="eager"):
 
 @pytest.fixture(autouse=True, scope="module")
 def nets():
-    loading.load(str(Path(__file__).with_name("nets.py")))
+    loading.load(str(Path(__file__).parents[2] / "fixtures" / "nets.py"))
     return loading.MODULES["nets"]
 
 

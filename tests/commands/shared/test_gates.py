@@ -1,4 +1,4 @@
-"""The gates of `compare` and `history`. That of `ab` is in tests/execute/test_gate.py."""
+"""The gates of `compare` and `history`. That of `ab` is in tests/commands/ab/test_gate.py."""
 
 import json
 import shutil

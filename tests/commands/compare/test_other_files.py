@@ -11,7 +11,7 @@ import pytest
 
 import benchmark
 
-FIXTURES = Path(__file__).parent.parent / "fixtures"
+FIXTURES = Path(__file__).parents[2] / "fixtures"
 OTHERS = FIXTURES / "other_tools"
 TIMES = {
     "operator_benchmark.csv": [("forward", 2.5), ("backward", 40)],
