@@ -72,7 +72,7 @@ def _command(
     **known: Any,
 ) -> Command:
     """Create a command from the arguments of its function. Functions, modules and tensors get names in its calls."""
-    objects = _new_objects() if isolate else Objects(are_lent=True)
+    objects = _new_objects() if isolate else Objects(stay_in_process=True)
     has_arguments = args is not None or bool(kwargs)
     subjects: list[Any] = []
     for call in calls:
@@ -96,7 +96,7 @@ def _command(
     if not isolate:
         from benchmark.worker.in_process import CallersProcess
 
-        known["host"] = CallersProcess(objects.rules, objects.tensors, objects.lent)
+        known["host"] = CallersProcess(objects.rules, objects.tensors, objects.in_process)
     return kind.read(objects.on_their_device(settings), calls=tuple(texts), objects=objects, **known)
 
 

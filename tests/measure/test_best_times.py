@@ -260,7 +260,7 @@ def test_compare_doubts_a_change_in_threads_that_had_to_wait(machine, threads, v
 
 def test_samples_that_waited_for_a_core_are_left_out(machine):
     machine.scripts["a"] = script(lambda visit: visit.process < 3, call_us=9000, waiting=1)
-    with pytest.warns(BusyMachineWarning, match="samples that it spared"):
+    with pytest.warns(BusyMachineWarning, match="disturbed samples were dropped"):
         (row,) = run("a").rows
     one = row["forward"]
     assert (row["status"], row["flags"], one["best_us"], one["wall_us"], one["p90_us"]) == (
@@ -331,7 +331,7 @@ def test_a_budget_buys_processes_for_every_case(machine, budget, least, most):
     processes = [len({piece["process"] for piece in row["forward"]["slices"]}) for row in result.rows]
     assert len(processes) == 300 and least <= min(processes) <= max(processes) <= most
     assert budget / 2 < machine.now < budget and result.header["complete"]
-    assert f"The budget of {budget} s bought" in result.header["notes"][0]
+    assert f"The budget of {budget} s gave a typical pass" in result.header["notes"][0]
 
 
 def test_a_budget_that_runs_out_leaves_a_run_to_resume(machine, tmp_path):

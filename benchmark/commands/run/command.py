@@ -240,13 +240,13 @@ class Run(CompileOptions, CountOptions, PassOptions, PreloadOptions, CaseOptions
 
     def _finish(self, result: RunResult, checklist: Checklist) -> None:
         """Put the rows in order, say whether the run is complete, and add its notes and warnings."""
-        from benchmark.commands.shared.notes import bought, busy_warning, gpu_warnings, unreplayed_note
+        from benchmark.commands.shared.notes import budget_note, busy_warning, gpu_warnings, unreplayed_note
 
         result.rows = checklist.ranked_rows()
         missing = checklist.count_missing()
         result.complete = not missing
         if self.budget:
-            result.notes.append(bought(result.rows, self.budget, missing))
+            result.notes.append(budget_note(result.rows, self.budget, missing))
         if note := unreplayed_note(checklist.rows_of_model_calls()):
             result.notes.append(note)
         if warning := busy_warning(result.rows):

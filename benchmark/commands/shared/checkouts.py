@@ -38,13 +38,19 @@ class Unbuilt(Exception):
 
 
 class Checkouts:
+    """Makes checkouts of the repository that holds the user's loaded files or tests."""
+
     def __init__(self, common: Launch, build: str | None, flags: str) -> None:
-        """`flags` are those that need a repository, for a message."""
+        """Find the repository.
+
+        `build` is the user's shell command, and `flags` names what needs a repository, for a message.
+        """
         self._common, self._build = common, build
-        self.root = _repository([*filter(is_code_file, common.load), *map(_file_of, common.tests)], flags)
+        self.root = _repository([*filter(is_code_file, common.load), *map(_file_among_tests, common.tests)], flags)
         self._versioned: dict[str, bool] = {}
 
     def commit_of(self, flag: str, name: str) -> str:
+        """Return the hash of the commit that `name` stands for. `flag` is the option that gave it, for a message."""
         try:
             return git.output(self.root, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
         except UsageError:
@@ -63,8 +69,8 @@ class Checkouts:
         mark = tree.with_suffix(".built")
         if not (mark.exists() and mark.read_text() == revision):
             mark.unlink(missing_ok=True)
-            self._fill(tree, revision)
-            self._make(tree)
+            self._check_out(tree, revision)
+            self._run_build(tree)
             mark.write_text(revision)
         files = [
             tree / inner for source in self._common.load if is_code_file(source) and (inner := self.inside(source))
@@ -78,35 +84,45 @@ class Checkouts:
         ]
         return replace(
             self._common,
-            load=tuple(self._source(source, tree) for source in self._common.load),
-            tests=tuple(self._tests(tests, tree) for tests in self._common.tests),
+            load=tuple(self._locate_source(source, tree) for source in self._common.load),
+            tests=tuple(self._locate_tests(tests, tree) for tests in self._common.tests),
             folder=str(self._folder(tree)),
             tree=SourceTree(str(tree), tuple(dict.fromkeys(map(str, folders))), str(self.root), is_checkout=True),
         )
 
     def inside(self, path: str) -> Path | None:
-        """Return its place in the repository, if it has one. Only its folder's links are followed."""
+        """Return a path relative to the repository, or None if it lies outside.
+
+        Only its folder's symlinks are followed.
+        """
         whole = Path(os.path.abspath(os.path.expanduser(path)))
         whole = whole.parent.resolve() / whole.name
         return whole.relative_to(self.root) if whole.is_relative_to(self.root) else None
 
     def _folder(self, tree: Path) -> Path:
-        """Return what stands for the working folder."""
+        """Return the folder of a checkout that corresponds to the current working folder."""
         folder = tree / (self.inside(os.getcwd()) or "")
         return folder if folder.is_dir() else tree
 
     def _is_versioned(self, path: str, tree: Path) -> bool:
+        """Return whether each revision has its own copy of a file. The first checkout decides that for all."""
         inner = self.inside(path)
         return self._versioned.setdefault(path, inner is not None and (tree / inner).exists())
 
-    def _source(self, source: str, tree: Path) -> str:
-        """A file that the first revision lacks, such as a later benchmark, is the user's own in all of them."""
+    def _locate_source(self, source: str, tree: Path) -> str:
+        """Return what a checkout's workers load in place of one source of --load.
+
+        A file that the first revision lacks, such as a later benchmark, is the user's own in all of them.
+        """
         if not is_code_file(source):
             return source
         return str(tree / str(self.inside(source))) if self._is_versioned(source, tree) else os.path.abspath(source)
 
-    def _tests(self, tests: str, tree: Path) -> str:
-        """Tests that the first revision lacks are copied into each, where they find its conftest.py and packages."""
+    def _locate_tests(self, tests: str, tree: Path) -> str:
+        """Return what a checkout's workers run in place of one path of --pytest.
+
+        Tests that the first revision lacks are copied into each, where they find its conftest.py and packages.
+        """
         path, mark, name = tests.partition("::")
         if (inner := self.inside(path)) is None:
             return os.path.abspath(path) + mark + name
@@ -116,8 +132,8 @@ class Checkouts:
             self._copy(inner, tree)
         return f"{tree / inner}{mark}{name}"
 
-    def _fill(self, tree: Path, revision: str) -> None:
-        """What the last build made stays, so that the next is incremental."""
+    def _check_out(self, tree: Path, revision: str) -> None:
+        """Check a revision out into `tree`. The last build's products stay, so that the next is incremental."""
         if not (tree / ".git" / "objects" / "info" / "alternates").exists():
             git.output(tree.parent, "clone", "--quiet", "--shared", "--no-checkout", "--", self.root, tree)
         (tree / ".git" / "index.lock").unlink(missing_ok=True)  # of a checkout that was killed
@@ -127,14 +143,18 @@ class Checkouts:
         if prefix := os.environ.get("PYTHONPYCACHEPREFIX"):
             shutil.rmtree(Path(prefix, tree.relative_to(tree.anchor)), ignore_errors=True)
         if revision == WORKING_TREE:
-            changed = self._listed("diff", "--name-only", "--no-renames", "--ignore-submodules", "-z", "HEAD", "--")
-            for name in [*changed, *self._listed("ls-files", "-z", "--others", "--exclude-standard")]:
+            changed = self._files_listed_by_git(
+                "diff", "--name-only", "--no-renames", "--ignore-submodules", "-z", "HEAD", "--"
+            )
+            for name in [*changed, *self._files_listed_by_git("ls-files", "-z", "--others", "--exclude-standard")]:
                 self._copy(name, tree)
-        for name in self._listed("ls-files", "-z", "--others", "--ignored", "--exclude-standard", *_VERSION_FILES):
+        for name in self._files_listed_by_git(
+            "ls-files", "-z", "--others", "--ignored", "--exclude-standard", *_VERSION_FILES
+        ):
             if (tree / name).with_name("__init__.py").exists() and not (tree / name).exists():
                 self._copy(name, tree)
 
-    def _listed(self, *words: str) -> Iterator[Path]:
+    def _files_listed_by_git(self, *words: str) -> Iterator[Path]:
         """Yield the files that git lists, without those of a virtual environment."""
         names = [Path(name) for name in git.output(self.root, *words).split("\0") if name]
         environments = {name.parent for name in names if name.name == "pyvenv.cfg"}
@@ -154,7 +174,8 @@ class Checkouts:
         else:
             shutil.copy(source, target, follow_symlinks=False)
 
-    def _make(self, tree: Path) -> None:
+    def _run_build(self, tree: Path) -> None:
+        """Run the user's build command in `tree`. If it fails, raise Unbuilt with the most telling line of its log."""
         if self._build is None:
             return
         log = tree.with_suffix(".log")
@@ -184,13 +205,14 @@ def package_parent(file: Path) -> Path:
     return next((folder for folder in file.parents if not (folder / "__init__.py").exists()), file.parent)
 
 
-def _file_of(tests: str) -> str:
+def _file_among_tests(tests: str) -> str:
+    """Return a file that lies where a path of --pytest points, by which to find its repository."""
     path = tests.partition("::")[0]
     return os.path.join(path, "conftest.py") if os.path.isdir(path) else path
 
 
 def _repository(files: Sequence[str], flags: str) -> Path:
-    """Return that of the first file which lies in one, else that of the working folder."""
+    """Return the root of the repository around the first file which lies in one, else around the working folder."""
     for folder in [*(Path(file).expanduser().absolute().parent for file in files), Path.cwd()]:
         try:
             return Path(git.output(folder, "rev-parse", "--show-toplevel")).resolve()

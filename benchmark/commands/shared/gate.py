@@ -26,16 +26,18 @@ _TOO_NOISY = "too noisy to rule out a regression"
 
 @dataclass(frozen=True)
 class Gate:
+    """The rule that decides whether a comparison passes, and so gives the exit status."""
+
     verdicts: Collection[Verdict]  # that the user has named
     threshold: float
     allows_removed: bool = True  # a case that B no longer has fails only if `missing` is among them
     allows_broken_base: bool = True  # A is an earlier version, so a case that only B can run is good news
 
     def judge(self, rows: Sequence[ComparisonRow], problems: Sequence[str], needs_comparison: bool) -> GateOutcome:
-        """Return the header's `gate`.
+        """Return whether the rows pass, with one sentence that says why.
 
-        `problems` keep the input as a whole from being judged. With `needs_comparison`, so does having no row that
-        sets two times against each other.
+        `problems` keep the input as a whole from being judged. With `needs_comparison`, so does having no row that sets
+        two times against each other.
         """
         failing = defaultdict(list)
         for row in rows:
@@ -71,11 +73,13 @@ class Gate:
         return self._doubt_about(row) if Verdict.SLOWER in self.verdicts else None
 
     def _may_be_slower(self, time: OtherTime) -> bool:
+        """Return whether a row's second metric is slower, or too uncertain to rule that out."""
         if time.verdict != Verdict.UNSURE:
             return time.verdict == Verdict.SLOWER
         return not (time.ratio and time.interval and is_plain_noise(time.ratio, time.interval, self.threshold))
 
     def _doubt_about(self, row: ComparisonRow) -> str | None:
+        """Return why an `unsure` row with an interval fails the gate, or None if it is plain noise."""
         assert row.ratio and row.interval
         highest = max(row.interval[1], row.returned_interval[1] if row.returned_interval else 0)
         if row.confirmed is False and highest > 1 + self.threshold:
@@ -91,6 +95,7 @@ def _is_skipped(row: ComparisonRow) -> bool:
 
 
 def _summed_up(objection: str, rows: Sequence[ComparisonRow]) -> str:
+    """Return a phrase that counts the rows which fail for one reason, and names the worst."""
     worst = max(rows, key=lambda row: row.ratio or 0)
     example = one_line(worst.b.case if worst.b and worst.b.case else worst.case, 140)
     if worst.ratio and objection != _UNJUDGED:
@@ -101,6 +106,7 @@ def _summed_up(objection: str, rows: Sequence[ComparisonRow]) -> str:
 
 
 def _what_passed(rows: Sequence[ComparisonRow]) -> str:
+    """Return a phrase that says how much a passing gate has covered."""
     counts = {
         "new": sum(row.verdict == Verdict.NEW for row in rows),
         "removed": sum(row.verdict == Verdict.MISSING for row in rows),

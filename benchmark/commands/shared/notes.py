@@ -1,4 +1,4 @@
-"""What a run has to say beside its rows."""
+"""The notes under a result's table: what a budget was enough for, and what disturbed the measurements."""
 
 from __future__ import annotations
 
@@ -11,22 +11,28 @@ from benchmark.results.rows.run import RunRow
 from benchmark.results.views.common import spread_of
 
 
-def bought(rows: Sequence[RunRow], budget: float, unreached: int) -> str:
-    passes = [one for row in rows for one in row.passes if one.best_us is not None]
+def budget_note(rows: Sequence[RunRow], budget: float, unreached: int) -> str:
+    """Say how many samples and what precision a run's budget was enough for, and how many rows it did not reach."""
+    passes = [measured for row in rows for measured in row.passes if measured.best_us is not None]
     rest = ran_out(unreached, "row")
     if not passes:
         return f"Nothing was timed within the budget of {budget:g} s.{rest}"
-    visits = statistics.median_low(one.visits or 0 for one in passes)
-    processes = statistics.median_low(len({piece.process for piece in one.slices}) for one in passes)
+    visits = statistics.median_low(measured.visits or 0 for measured in passes)
+    processes = statistics.median_low(len({piece.process for piece in measured.slices}) for measured in passes)
     spreads = [
-        spread_of(one.best_us, one.reused_interval_us or one.best_interval_us) for one in passes if one.best_interval_us
+        spread_of(measured.best_us, measured.reused_interval_us or measured.best_interval_us)
+        for measured in passes
+        if measured.best_interval_us
     ]
-    precision = f"±{statistics.median(spreads):.0%}" if 2 * len(spreads) > len(passes) else "no interval"
-    usual = f"{plural(visits, 'visit')} in {plural(processes, 'process')}"
-    return f"The budget of {budget:g} s bought the usual pass {usual}, which gives {precision}.{rest}"
+    effort = f"{plural(visits, 'visit')} (extra samples at the CPU's full speed) in {plural(processes, 'process')}"
+    start = f"The budget of {budget:g} s gave a typical pass {effort}"
+    if 2 * len(spreads) > len(passes):
+        return f"{start}, for a precision of ±{statistics.median(spreads):.0%}.{rest}"
+    return f"{start}, too few for a confidence interval. Try --budget {2 * budget:g}.{rest}"
 
 
 def ran_out(left: int, noun: str) -> str:
+    """Return a sentence to append if the budget left some rows or cases unmeasured, else an empty string."""
     return f" It ran out with {plural(left, noun)} to go; raise --budget." if left else ""
 
 
@@ -41,20 +47,21 @@ def unreplayed_note(of_steps: Sequence[RunRow]) -> str | None:
 
 
 def gpu_warnings(flags: Sequence[Sequence[str]]) -> Iterator[str]:
-    """From each row's flags."""
+    """Yield a warning if the GPU was shared, and one if it was throttled, given each row's flags."""
     troubles = {Flag.SHARED_GPU: "Another process was using the GPU", Flag.THROTTLED: "The GPU was throttled"}
     for flag, trouble in troubles.items():
-        if count := sum(flag in one for one in flags):
+        if count := sum(flag in row_flags for row_flags in flags):
             yield f"{trouble} during {count:,} of {plural(len(flags), 'row')}, whose times may be too long."
 
 
 def busy_warning(rows: Sequence[RunRow]) -> str | None:
+    """Say how many rows other processes have disturbed, and what became of their times."""
     busy = [row for row in rows if Flag.BUSY in row.flags]
     if not busy:
         return None
-    met = f"Other work kept the threads of {len(busy):,} of {plural(len(rows), 'row')} waiting for a core"
+    warning = f"Other processes were using the CPU during {len(busy):,} of {plural(len(rows), 'row')}"
     if not (withheld := [row for row in busy if row.is_withheld]):
-        return f"{met}; their times rest on the samples that it spared."
+        return f"{warning}. The disturbed samples were dropped."
     fewer = ", or with fewer --threads" if any(row.value("threads") != 1 for row in withheld) else ""
-    met += f", and the times of {plural(len(withheld), 'row')} are withheld"
-    return f"{met}. Measure again once that work has ended{fewer}."
+    warning += f", and the times of {plural(len(withheld), 'row')} are withheld"
+    return f"{warning}. Measure again once those processes have ended{fewer}."

@@ -40,16 +40,19 @@ from benchmark.rules.user_rules import USER_RULES
 if TYPE_CHECKING:
     from benchmark.dumps.saved_cases import SavedCases
 
-_SAVING_SECONDS, _SAVING_SHARE = 0.3, 0.02  # of a budget
+_SAVING_SECONDS = 0.3  # of a budget are kept for writing the result
+_SAVING_SHARE = 0.02  # of a budget is kept as well, since a longer run has more to write
 _from_zero = partial(whole_number, least=0)
 
 
 class LoadOptions(Command):
+    """The option --load, and the objects that a Python program hands to the workers."""
+
     heading = "what to measure"
 
     load: tuple[str, ...] = option(
         (),
-        "a .py, .so or module; mine.py gives mine.NAME",
+        "Load your own code from this .py file, .so library or module. The functions of mine.py become mine.NAME.",
         "FILE",
         texts,
         show=lambda sources: [*map(runnable_path, sources)],
@@ -60,10 +63,11 @@ class LoadOptions(Command):
 
     @property
     def launch(self) -> Launch:
+        """How this command's workers are started."""
         return Launch(load=self.load)
 
     def user_objects(self) -> UserObjects:
-        """What this program has registered, and the objects that it gave."""
+        """Pack, for the workers, the rules that this program has registered and the objects that it gave."""
         rules = {name: self.objects.pickled(rule, name) for name, rule in (USER_RULES | self.objects.rules).items()}
         code = [*self.objects.pickled_code] if self.runs_own_modules else []
         state = module_state.capture(code, lambda value: self.objects.pickled(value, "a module's value"))
@@ -72,17 +76,23 @@ class LoadOptions(Command):
 
     @property
     def runs_own_modules(self) -> bool:
-        """Whether workers stand for this program. Another version of its code must keep its own state."""
+        """True if the workers run this program's version of its modules, and so take over their state.
+
+        Another version of the code must keep its own state.
+        """
         return True
 
     def command_for(self, cases: Iterable[Case], line: str) -> str | None:
+        """Return `line`, or None if a case holds Python objects, which no shell command can reproduce."""
         return None if any(case.is_from_python for case in cases) else line
 
 
 class PreloadOptions(LoadOptions):
+    """The option --preload."""
+
     preload: str | None = option(
         None,
-        "start the workers with another allocator, such as libjemalloc.so.2",
+        "Preload this library in the workers, to measure with another allocator such as libjemalloc.so.2.",
         "LIB",
         lambda _, path: str(path),
         show=runnable_path,
@@ -95,34 +105,54 @@ class PreloadOptions(LoadOptions):
 
 
 def variables_option(help: str) -> Any:
+    """Declare an option that gives a variable its values, as --sweep and --rotate do."""
     return option(None, help, "n=VALUES", lambda _, given: read_variables(given), repeatable=True)
 
 
-def _size(what: str, given: object) -> int:
+def _read_size(what: str, given: object) -> int:
     return whole_number(f"--{what}", given)
 
 
 class SweepOptions(LoadOptions):
-    sweep: Variables | None = variables_option("one case a value: n=64,256 or n=START:STOP:STEP")
-    batch: int | None = option(None, "a model's variable batch; default for hf: models: 1", "N", _size)
-    seq_len: int | None = option(None, "a model's variable seq_len; default for hf: text: 128", "N", _size)
+    """The options that give values to the variables of a call or a model."""
+
+    sweep: Variables | None = variables_option(
+        "Make one case for each value of a variable, as in n=64,256 or n=START:STOP:STEP."
+    )
+    batch: int | None = option(
+        None, "Set a model's variable batch, the number of samples (default for hf: models: 1).", "N", _read_size
+    )
+    seq_len: int | None = option(
+        None,
+        "Set a model's variable seq_len, the number of tokens (default for hf: text models: 128).",
+        "N",
+        _read_size,
+    )
 
     @cached_property
     def swept(self) -> Variables:
-        """With `batch` and `seq_len` as sweeps of one value."""
+        """The values of each swept variable. --batch and --seq-len count as sweeps of one value."""
         sizes = {name: [size] for name, size in (("batch", self.batch), ("seq_len", self.seq_len)) if size}
-        for name in sizes.keys() & (self.sweep or {}).keys():
+        if given_twice := sizes.keys() & (self.sweep or {}).keys():
+            name = min(given_twice)
             raise UsageError(f"give {self.options[name].flag} or --sweep {name}=..., not both")
         return {**(self.sweep or {}), **sizes}
 
 
 class ModelOptions(SweepOptions):
-    setting_help: ClassVar[Mapping[str, str]] = {"dtype": "for the model's float32 weights and inputs"}
+    """The options of a command that takes one model."""
 
-    model: str = option("", "mine.NAME (with --load mine.py), FILE.pt2 or hf:ORG/NAME", "MODEL", positional="1")
+    setting_help: ClassVar[Mapping[str, str]] = {
+        "dtype": "Convert the model's float32 weights and inputs to this dtype."
+    }
+
+    model: str = option(
+        "", "Name the model as mine.NAME (with --load mine.py), FILE.pt2 or hf:ORG/NAME.", "MODEL", positional="1"
+    )
 
     @cached_property
     def model_cases(self) -> list[ModelCase]:
+        """The model's cases, one for each combination of the swept values."""
         return [self.objects.marked(case, USER_RULES) for case in model_cases([self.model], self.swept, {})]
 
 
@@ -137,13 +167,20 @@ class VerboseOptions(Command):
 
 
 class PlanOptions(VerboseOptions):
+    """The options that change the plan by which cases are sampled."""
+
     heading = "sampling"
 
-    timeout: float = option(TimeLimits.timeout, "for each case", "SECONDS", seconds)
-    seed: int = option(0, "of random values and the order of turns", "N", _from_zero, reproduces=True)
+    timeout: float = option(TimeLimits.timeout, "Give up on a case after this many seconds.", "SECONDS", seconds)
+    seed: int = option(
+        0, "Seed the random inputs and the order of sampling with this number.", "N", _from_zero, reproduces=True
+    )
 
     def plan(self, base: Plan) -> Plan:
-        """Each option that is named like a field of a plan's slices or time limits sets it, as does `passes`."""
+        """Return `base` with the user's options applied.
+
+        Each option that is named like a field of a plan's slices or time limits sets it, as does `passes`.
+        """
         return replace(
             base,
             passes=getattr(self, "passes", base.passes),
@@ -153,32 +190,48 @@ class PlanOptions(VerboseOptions):
         )
 
     def _applied_to(self, part: Any) -> Any:
-        given = {one.name: getattr(self, one.name) for one in fields(part) if one.name in self.options}
+        """Return a part of a plan, with each field replaced by the option of its name, if that is set."""
+        given = {member.name: getattr(self, member.name) for member in fields(part) if member.name in self.options}
         return replace(part, **{name: value for name, value in given.items() if value is not None})
 
 
 def deadline_for(budget: float | None) -> float:
-    """By a pool's clock, from now, with time left for writing the result."""
+    """Return the time on the pool's clock when measuring must end, so that saving still fits in the budget."""
     return Pool.clock() + budget * (1 - _SAVING_SHARE) - _SAVING_SECONDS if budget else math.inf
 
 
 class CompileOptions(PlanOptions):
-    compile_timeout: float = option(TimeLimits.compile_timeout, "for each compilation", "SECONDS", seconds)
+    """The option of a command that may compile."""
+
+    compile_timeout: float = option(
+        TimeLimits.compile_timeout, "Give up on a compilation after this many seconds.", "SECONDS", seconds
+    )
 
 
 class CountOptions(PlanOptions):
+    """The options that fix the number of calls, which is otherwise chosen for each case."""
+
     warmup: int | None = option(
-        None, "untimed calls in each process; default: adaptive", "N", _from_zero, short="-w", reproduces=True
+        None,
+        "Make this many untimed calls in each process before timing (default: chosen for each case).",
+        "N",
+        _from_zero,
+        short="-w",
+        reproduces=True,
     )
-    runs: int | None = option(None, "timed calls; default: adaptive", "N", whole_number, short="-r", reproduces=True)
+    runs: int | None = option(
+        None, "Time this many calls (default: chosen for each case).", "N", whole_number, short="-r", reproduces=True
+    )
 
 
 class PassOptions(Command):
+    """The option --pass."""
+
     heading = "sampling"
 
     passes: tuple[str, ...] = option(
         PASSES,
-        "which to take",
+        "Take only the forward pass, only the backward pass, or both.",
         "forward|backward|both",
         lambda what, name: PASSES if choice(what, name, (*PASSES, "both")) == "both" else (name,),
         show=lambda passes: "both" if passes == PASSES else passes[0],
@@ -188,8 +241,11 @@ class PassOptions(Command):
 
 
 def threshold_option(
-    default: float | None, help: str = "the least change that counts", reproduces: bool = False
+    default: float | None,
+    help: str = "Count a change only if it is at least this many percent.",
+    reproduces: bool = False,
 ) -> Any:
+    """Declare --threshold, which is typed as a percentage and kept as a fraction."""
     return option(
         default,
         help,
@@ -201,31 +257,40 @@ def threshold_option(
 
 
 class MetricOptions(PassOptions):
-    heading = "verdicts"
-    usual_threshold: ClassVar[float]
+    """The options that say which quantity is judged, and how much it must change to count."""
 
-    metric: str | None = option(None, "default: wall, and on an accelerator op too", choices=METRICS, reproduces=True)
+    heading = "verdicts"
+    usual_threshold: ClassVar[float]  # applies unless the user or the metric gives another
+
+    metric: str | None = option(
+        None,
+        "Judge by this quantity (default: wall, the elapsed time, and on an accelerator also op, the kernels' time).",
+        choices=METRICS,
+        reproduces=True,
+    )
     threshold: float | None = threshold_option(None)
 
     @property
     def least_change(self) -> float:
+        """The threshold in force, as a fraction: the user's, else the metric's own, else the command's."""
         if self.threshold is not None:
             return self.threshold
         return (METRICS[self.metric].threshold if self.metric else None) or self.usual_threshold
 
 
 def metric_threshold_option(usual: float, reproduces: bool = False) -> Any:
-    defaults = f"default: {usual:.0%}, or {INSTRUCTIONS.threshold:.1%} of instructions"
-    return threshold_option(None, f"the least change that counts; {defaults}", reproduces)
+    """Declare --threshold for a command whose default depends on --metric."""
+    defaults = f"default: {usual:.0%}, or {INSTRUCTIONS.threshold:.1%} with --metric instructions"
+    return threshold_option(None, f"Count a change only if it is at least this many percent ({defaults}).", reproduces)
 
 
 def settings_for_counting(given: Mapping[str, Any], is_remote: bool = False) -> dict[str, Any]:
-    """Instructions are those of one thread on a CPU."""
+    """Return the settings under which instructions are counted: a CPU and one thread. Refuse any others."""
     if not is_remote:
         require_counter()
     settings = {setting_name(key): value for key, value in given.items() if value is not None}
     settings = {"device": "cpu", "threads": 1} | settings
-    if any((one.device, one.threads) != ("cpu", 1) for one in expand_settings(settings)):
+    if any((combination.device, combination.threads) != ("cpu", 1) for combination in expand_settings(settings)):
         raise UsageError(
             "instructions are counted on a CPU and one thread, since others spin; leave out --ctx and --threads"
         )
@@ -233,17 +298,23 @@ def settings_for_counting(given: Mapping[str, Any], is_remote: bool = False) -> 
 
 
 class VerdictOptions(MetricOptions):
+    """The options that turn verdicts into an exit status, through the gate."""
+
     heading = "verdicts"
 
     fail_on: tuple[Verdict, ...] = option(
         (),
-        "exit with status 1 on these verdicts, and on any case that breaks or is not compared",
+        "Exit with status 1 on any of these verdicts, and on any case that breaks or is not compared.",
         "VERDICT,...",
         lambda what, given: tuple(Verdict(choice("verdict", name, [*Verdict])) for name in names(what, given)),
         repeatable=True,
         is_keyword=False,
     )
-    fail_on_slower: bool = option(False, f"the same as --fail-on {','.join(REGRESSIONS)}", is_keyword=False)
+    fail_on_slower: bool = option(
+        False,
+        f"Exit with status 1 on a regression. This is short for --fail-on {','.join(REGRESSIONS)}.",
+        is_keyword=False,
+    )
 
     @property
     def gated(self) -> set[Verdict]:
@@ -251,7 +322,10 @@ class VerdictOptions(MetricOptions):
         return {*self.fail_on, *(REGRESSIONS if self.fail_on_slower else ())}
 
     def on_screen(self, result: Result, output_format: str) -> str:
-        """The gate's line is left to `remarks`, which makes it the last one whatever the format."""
+        """Return the text for standard output, without the gate's line.
+
+        That is left to `remarks`, which makes it the last line whatever the format.
+        """
         if output_format == "text":
             result = msgspec.structs.replace(result, gate=None)
         return super().on_screen(result, output_format)
@@ -264,8 +338,13 @@ class VerdictOptions(MetricOptions):
 
 
 class SaveCasesOptions(Command):
+    """The option --save-cases."""
+
     save_cases: Path | None = option(
-        None, "write the calls, for run --cases and ab --cases", "FILE", lambda _, path: Path(path)
+        None,
+        "Write the calls to this file, which run --cases and ab --cases can measure.",
+        "FILE",
+        lambda _, path: Path(path),
     )
 
     def __post_init__(self) -> None:
@@ -276,7 +355,7 @@ class SaveCasesOptions(Command):
             check_writable(self.save_cases, overwrite=self.force)
 
     def write_cases(self, saved: SavedCases) -> SavedCaseCounts:
-        """Returns the header's `saved_cases`."""
+        """Write the file of --save-cases, and return the counts for the result's `saved_cases`."""
         assert self.save_cases is not None
         write_text(self.save_cases, saved.text())
         assumed = sum(count for (_, assumption), count in saved.cases.items() if assumption)
@@ -289,8 +368,15 @@ class SaveCasesOptions(Command):
 
 
 def budget_option() -> Any:
-    return option(None, "for the whole command: less gives wider intervals, more narrower ones", "SECONDS", seconds)
+    """Declare --budget."""
+    return option(
+        None,
+        "Spend at most this many seconds on the whole command. More time gives narrower intervals (default: no limit).",
+        "SECONDS",
+        seconds,
+    )
 
 
 def check_option(help: str) -> Any:
+    """Declare --no-check, with the command's own help."""
     return option(True, help, reproduces=True)

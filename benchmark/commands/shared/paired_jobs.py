@@ -24,24 +24,34 @@ from benchmark.process.requests import FindDomains, FindUnknown, IdentifyCases
 def jobs_of(
     pool: Pool, wanted: CaseOptions, settings: Sequence[tuple[Settings, Settings]], a: Variant, b: Variant, check: bool
 ) -> list[Job]:
+    """Return a two-sided job for each pair of cases, under each pair of settings.
+
+    With `check`, a job also compares the outputs, provided that both sides get the same input values.
+    """
     jobs = []
-    for ours, theirs in settings:
-        absent: list[set[str]] = [set(), set()]
+    for settings_a, settings_b in settings:
+        absent: list[set[str]] = [set(), set()]  # the cases that A's code lacks, and those that B's lacks
         if len(wanted.calls) > 1:
             pairs = _pairs_of_calls(pool, wanted, a.launch, b.launch)
         elif a.launch.load != b.launch.load or a.launch.tree or (a.launch.tests and a.launch != b.launch):
-            cases = _cases_of_either(pool, wanted, a.launch, b.launch, ours)
+            cases = _cases_of_either(pool, wanted, a.launch, b.launch, settings_a)
             pairs, absent = [(case, case) for case in cases], [_unknown(pool, side.launch, cases) for side in (a, b)]
         else:
-            pairs = [(case, case) for case in wanted.find(pool, a.launch, ours)]
-        if ours != theirs == replace(ours, dtype=theirs.dtype) and a.launch == b.launch and wanted.cases:
+            pairs = [(case, case) for case in wanted.find(pool, a.launch, settings_a)]
+        if (
+            settings_a != settings_b == replace(settings_a, dtype=settings_b.dtype)
+            and a.launch == b.launch
+            and wanted.cases
+        ):
             _require_converted([case for case, _ in pairs])
-        is_comparable = len({dtype_of(one.dtype).kind for one in (ours, theirs)}) == 1
+        is_comparable = len({dtype_of(side_settings.dtype).kind for side_settings in (settings_a, settings_b)}) == 1
         for first, second in pairs:
-            is_checked = check and is_comparable and _inputs(first, ours.dtype) == _inputs(second, ours.dtype)
+            is_checked = (
+                check and is_comparable and _inputs(first, settings_a.dtype) == _inputs(second, settings_a.dtype)
+            )
             sides = (
-                Side(_repeated(first, a), ours, a.launch, is_absent=first.text in absent[0]),
-                Side(_repeated(second, b), theirs, b.launch, is_absent=second.text in absent[1]),
+                Side(_repeated(first, a), settings_a, a.launch, is_absent=first.text in absent[0]),
+                Side(_repeated(second, b), settings_b, b.launch, is_absent=second.text in absent[1]),
             )
             is_mixed = len({side.subject.repeat for side in sides}) > 1  # one would show the other its shapes
             jobs.append(Job(sides, Check.FIRST_SIDE if is_checked else None, apart=is_mixed or bool(a.launch.tests)))
@@ -67,6 +77,7 @@ def _cases_of_either(pool: Pool, wanted: CaseOptions, a: Launch, b: Launch, sett
 
 
 def _unknown(pool: Pool, launch: Launch, cases: Sequence[Case]) -> set[str]:
+    """Return the texts of the cases that the code of `launch` does not have."""
     return {case.text for case, why in zip(cases, pool.query(launch, FindUnknown(cases)), strict=True) if why}
 
 
@@ -81,13 +92,14 @@ def _require_converted(cases: Sequence[Case]) -> None:
 
 
 def _repeated(case: Case, variant: Variant) -> Case:
+    """Return the case with a side's choice of `no-repeat` applied."""
     if variant.repeat is False and len(case.turns if isinstance(case, ModelCase) else case.calls) < 2:
         raise UsageError("no-repeat needs a call and --rotate with at least two values")
     return case if variant.repeat is None else replace(case, repeat=variant.repeat)
 
 
 def _inputs(case: Case, dtype: str) -> list[list[T]]:
-    """As far as their values go: where and how they are stored makes no difference."""
+    """Return each call's tensors, reduced to what decides their values. Where and how they are stored does not."""
     return [
         [
             spec._with(dtype=spec.dtype or dtype, stride=None, offset=None, device=None, layout=_kept_layout(spec))
@@ -98,37 +110,45 @@ def _inputs(case: Case, dtype: str) -> list[list[T]]:
 
 
 def _kept_layout(spec: T) -> str | None:
+    """Return the tensor's layout if it affects the values, as an expanded or a sparse one does."""
     if spec.stride is not None and 0 in spec.stride:
         return "expanded"
     return spec.layout if spec.layout == "expanded" or str(spec.layout).startswith("sparse") else None
 
 
 def _pairs_of_calls(pool: Pool, wanted: CaseOptions, a: Launch, b: Launch) -> list[tuple[Case, Case]]:
-    """Each call with the first, at every swept value."""
+    """Pair each later call with the first, at every swept value."""
     cases = wanted.named_cases(together=True)
-    each = len(cases) // len(wanted.calls)
-    own, others = pool.query(a, IdentifyCases(cases[:each])), pool.query(b, IdentifyCases(cases[each:]))
+    cases_per_call = len(cases) // len(wanted.calls)
+    own, others = (
+        pool.query(a, IdentifyCases(cases[:cases_per_call])),
+        pool.query(b, IdentifyCases(cases[cases_per_call:])),
+    )
     first = [case for case in own for _ in wanted.calls[1:]]
-    second = [case for place in range(each) for case in others[place::each]]
+    second = [case for place in range(cases_per_call) for case in others[place::cases_per_call]]
     return on_equal_values(pool, first, second, a, b)
 
 
 def on_equal_values(pool: Pool, first: list[Case], second: list[Case], a: Launch, b: Launch) -> list[tuple[Case, Case]]:
+    """Pair two lists of cases, and give the two cases of each pair input values that suit both."""
     domains = zip(pool.query(a, FindDomains(first)), pool.query(b, FindDomains(second)), strict=True)
     return [_aligned(x, y, *both) for x, y, both in zip(first, second, domains, strict=True)]
 
 
 def _aligned(a: Case, b: Case, domains_a: list[Any], domains_b: list[Any]) -> tuple[Case, Case]:
-    """Two operators may have different domains. Inputs that are written alike get the values that suit both."""
+    """Return both cases, with values that suit both operators for the inputs that are written alike.
+
+    Two operators may have different domains, as log and abs do.
+    """
     if _inputs(a, "float32") != _inputs(b, "float32"):
         return a, b
 
     def aligned(case: Case) -> Case:
         calls = []
-        for call, ours, theirs in zip(case.calls, domains_a, domains_b, strict=True):
+        for call, call_domains_a, call_domains_b in zip(case.calls, domains_a, domains_b, strict=True):
             specs = [
                 spec if spec.values or x == y else spec._with(values=common_values(x, y))
-                for spec, x, y in zip(tensors_of(call), ours, theirs, strict=True)
+                for spec, x, y in zip(tensors_of(call), call_domains_a, call_domains_b, strict=True)
             ]
             calls.append(with_tensors(call, specs))
         return replace(case, calls=tuple(calls))

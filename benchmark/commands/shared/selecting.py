@@ -1,4 +1,4 @@
-"""From what a user asks for to cases: calls, files of them, or a part of the catalogue."""
+"""Turns what a user selects into cases: calls, files of calls, or a part of the catalogue."""
 
 from __future__ import annotations
 
@@ -29,17 +29,31 @@ from benchmark.rules.weights import as_one_step
 
 
 class CatalogueOptions(LoadOptions):
-    category: tuple[str, ...] = option((), "see: opperf list categories", "NAME,...", names, repeatable=True)
-    op: tuple[str, ...] = option((), "operators of the catalogue, such as add,conv*", "GLOB", names, repeatable=True)
-    preset: str = option("default", "which of each operator's cases", choices=PRESETS)
-    int64_tensor: bool = option(False, "use tensors of more than 2^31 elements", "on|off", switch)
+    """The options that select a part of the catalogue."""
+
+    category: tuple[str, ...] = option(
+        (),
+        "Take only the operators of these categories, which `opperf list categories` shows.",
+        "NAME,...",
+        names,
+        repeatable=True,
+    )
+    op: tuple[str, ...] = option(
+        (), "Take only the catalogue's operators that match, as in add,conv*.", "GLOB", names, repeatable=True
+    )
+    preset: str = option("default", "Take this set of each operator's cases from the catalogue.", choices=PRESETS)
+    int64_tensor: bool = option(
+        False, "With on, take the catalogue's cases of more than 2^31 elements (default: off).", "on|off", switch
+    )
 
     @property
     def selection(self) -> Selection:
+        """The selected part of the catalogue, in the form that a worker takes."""
         return Selection(self.category, self.op, "int64" if self.int64_tensor else self.preset)
 
 
 def _read_shard(what: str, shard: str) -> tuple[int, int]:
+    """Read "I/N" as the shard's number and the number of shards."""
     match = re.fullmatch(r"(\d+)/(\d+)", shard.strip())
     if not match or not 1 <= int(match[1]) <= int(match[2]):
         raise UsageError(f"cannot read the shard {shard!r}; write I/N with I from 1 to N, such as 2/4")
@@ -47,27 +61,49 @@ def _read_shard(what: str, shard: str) -> tuple[int, int]:
 
 
 class CaseOptions(SweepOptions, CatalogueOptions):
-    """Calls, else the catalogue or a part of it."""
+    """The options that say which cases to measure: calls and files of them, or else the catalogue or a part of it."""
 
     without: ClassVar[tuple[str, ...]] = ()
 
-    calls: tuple[str, ...] = option((), "such as 'T([1024, 1024]).relu()', or a MODEL", "CALL", texts, positional="*")
+    calls: tuple[str, ...] = option(
+        (),
+        "Measure this call, such as 'T([1024, 1024]).relu()', or this model: mine.NAME, FILE.pt2 or hf:ORG/NAME.",
+        "CALL",
+        texts,
+        positional="*",
+    )
     let: Lets = option(
         (),
-        "name an input or untimed set-up, such as 'x=T([1024, 1024])'",
+        "Name an input or some untimed set-up for the calls to use, as in 'x=T([1024, 1024])'.",
         "NAME=VALUE",
         lambda _, given: read_lets(given),
         repeatable=True,
     )
-    cases: tuple[str, ...] = option((), "a file of calls, or a PyTorch input log", "FILE", texts, repeatable=True)
-    rotate: Variables | None = variables_option("cycle through the values inside one timing")
-    repeat: bool = option(True, "use each rotated value once in a process", reproduces=True)
-    shard: tuple[int, int] | None = option(None, "only part I of N, counted from 1", "I/N", _read_shard)
-    scheduler: Any = option(None, "measure on a Dask cluster: tcp://HOST:PORT or a scheduler file", "ADDRESS")
+    cases: tuple[str, ...] = option(
+        (),
+        "Read the calls from this file, which is a list of calls or a PyTorch input log.",
+        "FILE",
+        texts,
+        repeatable=True,
+    )
+    rotate: Variables | None = variables_option(
+        "Cycle through a variable's values from call to call within one case, as in n=64,256."
+    )
+    repeat: bool = option(
+        True, "Use each value of --rotate only once in a process, so that every shape is new to it.", reproduces=True
+    )
+    shard: tuple[int, int] | None = option(
+        None, "Split the cases into N parts, and measure only part I, counted from 1.", "I/N", _read_shard
+    )
+    scheduler: Any = option(
+        None,
+        "Measure on the Dask cluster at tcp://HOST:PORT, or that of a scheduler file (default: this machine).",
+        "ADDRESS",
+    )
     host: Host | None = None  # with isolate=False, the caller's own process
 
     def __post_init__(self) -> None:
-        """Reads all that can be read without torch."""
+        """Read and check all that can be read without torch."""
         super().__post_init__()
         for text in self.calls:
             if not text.endswith(".pt2") and is_file(text):
@@ -90,25 +126,34 @@ class CaseOptions(SweepOptions, CatalogueOptions):
 
     def require_isolation(self, **wanted: Any) -> None:
         """Refuse, in the caller's own process, any of these options that is set."""
-        for name in (name for name, value in wanted.items() if value and self.host is not None):
-            raise UsageError(f"{name.replace('_', ' ')} needs processes of its own; leave out isolate=False")
+        for name, value in wanted.items():
+            if value and self.host is not None:
+                raise UsageError(f"{name.replace('_', ' ')} needs processes of its own; leave out isolate=False")
 
     def check_budget(self, budget: float | None) -> None:
+        """Refuse a budget on a cluster."""
         if budget and self.scheduler is not None:
             raise UsageError("--budget is for one machine; on a cluster, take a smaller --preset or more machines")
 
     def named_cases(self, together: bool = False) -> list[Case]:
-        """Those given as calls or models. `together`: each call gets a case for every swept value."""
+        """Return the cases that were given as calls or models.
+
+        With `together`, each call gets a case for every swept value, even of a variable that it does not use.
+        """
         if any(map(self._is_model, self.calls)):
             return [*model_cases(self.calls, self.swept, self.rotate or {}, self.repeat)]
         cases = cases_of(self.calls, self.swept, self.rotate or {}, self.repeat, together, self.let)
         return [self.objects.marked(case, USER_RULES) for case in cases]
 
     def _is_model(self, text: str) -> bool:
+        """Return whether the text names a model, and not an attribute of something that --let names."""
         return is_model(text) and text.partition(".")[0] not in dict(self.let)
 
     def _from_files(self, device: str) -> list[Case]:
-        """An input log's calls are fitted to the device. Standard input can be read only once."""
+        """Return the cases in the files of --cases, with an input log's calls fitted to the device.
+
+        They are cached, and standard input is read for one device only, since it can be read only once.
+        """
         device = "cpu" if "-" in self.cases else device
         if device not in self._read:
             self._read[device] = []
@@ -120,23 +165,29 @@ class CaseOptions(SweepOptions, CatalogueOptions):
 
     @property
     def is_catalogue(self) -> bool:
+        """True if the cases come from the catalogue, because the user gave none."""
         return not self.calls and not self.cases
 
     def destination_for(self, kind: str, **more: Any) -> Destination:
-        """A run of the catalogue is too long to lose for want of `-o`."""
+        """Return where the result goes, with a fallback file for the catalogue.
+
+        A run of the catalogue is too long to lose for want of `-o`.
+        """
         return super().destination_for(
             kind, fallback="results" if self.in_shell and self.is_catalogue else None, **more
         )
 
     def open_pool(self, *launches: Launch) -> Pool:
+        """Return the pool that measures: the caller's own process, this machine's workers, or a cluster."""
         if self.host is not None:
             return LocalPool(self.host, self.warn)
         return open_pool(self.scheduler, self.user_objects(), launches, self._named, self.warn)
 
     def find(self, pool: Pool, launch: Launch, settings: Settings) -> list[Case]:
+        """Return the selected cases, as a worker of `launch` selects or identifies them."""
         if self.is_catalogue:
-            found = pool.query(launch, SelectCases(self.selection, settings.dtype))
-            return [self.objects.marked(case, USER_RULES) for case in found] if USER_RULES else found
+            selected = pool.query(launch, SelectCases(self.selection, settings.dtype))
+            return [self.objects.marked(case, USER_RULES) for case in selected] if USER_RULES else selected
         return self.identify(pool, launch, self.given_cases(settings))
 
     def given_cases(self, settings: Settings) -> list[Case]:
@@ -154,7 +205,10 @@ class CaseOptions(SweepOptions, CatalogueOptions):
         return list(merged.values())
 
     def share_of(self, jobs: Sequence[Job]) -> Sequence[Job]:
-        """Dealt out like cards, so that each shard gets its part of every category and size."""
+        """Return the jobs of this shard.
+
+        They are dealt out like cards, so each shard gets some of every category and size.
+        """
         if self.shard is None:
             return jobs
         if self.progress and self.shard[0] > len(jobs):

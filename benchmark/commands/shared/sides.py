@@ -1,4 +1,4 @@
-"""How each side of `ab` departs from what both have in common."""
+"""Reads --a and --b, which say how each side of a comparison departs from what both have in common."""
 
 from __future__ import annotations
 
@@ -21,8 +21,12 @@ _KEYS = (*SETTING_KEYS, *SWITCHES, "no_repeat", "python", "load", "preload", "en
 
 
 def side_option(side: str) -> Any:
-    keys = "a setting, a switch of torch, no-repeat, python, load, preload or env.NAME"
-    return option(None, f"for {side}: {keys}", "KEY=VALUE", repeatable=True, reproduces=True)
+    """Declare --a or --b. `side` is what the help calls that side."""
+    help = (
+        f"Change something for {side} only, as in dtype=bfloat16."
+        " KEY is a setting, a switch of torch, no-repeat, python, load, preload or env.NAME."
+    )
+    return option(None, help, "KEY=VALUE", repeatable=True, reproduces=True)
 
 
 @dataclass
@@ -37,6 +41,7 @@ class Variant:
 
     @classmethod
     def read(cls, changes: Changes, common: Launch, is_remote: bool = False) -> Self:
+        """Create a side from the user's KEY=VALUE words or mapping, on top of the launch that both sides share."""
         variant = cls(launch=common, is_remote=is_remote)
         for key, value in _items(changes):
             variant._change(key, value)
@@ -48,10 +53,12 @@ class Variant:
         return [word[:] for word in self.words]
 
     def applied_to(self, common: Settings) -> Settings:
+        """Return the common settings with this side's changes. The switches of both are merged."""
         own = replace(common, **self.settings)
         return replace(own, switches=joined(common.switches, own.switches))
 
     def _change(self, key: str, value: Any) -> None:
+        """Apply one KEY=VALUE to this side, and record it in `words`."""
         if switch_name(key.removeprefix("torch.")) in SWITCHES:
             key, value = "torch", f"{key.removeprefix('torch.')}={value}"
         text, word = str(value), f"{key}={value}"
@@ -69,13 +76,13 @@ class Variant:
             self.repeat = switch(key, value) == (key == "repeat")
         elif key.replace("-", "_") not in _KEYS:
             raise unknown("key", key, _KEYS)
-        elif len(found := expand_settings({key: value})) != 1:
+        elif len(expanded := expand_settings({key: value})) != 1:
             raise UsageError(f"a side takes one value for {key}, not {value!r}")
         elif setting_name(key) == "switches":
-            word = f"{key}={found[0].switches}"
-            self.settings["switches"] = joined(self.settings.get("switches"), found[0].switches)
+            word = f"{key}={expanded[0].switches}"
+            self.settings["switches"] = joined(self.settings.get("switches"), expanded[0].switches)
         else:
-            self.settings[setting_name(key)] = getattr(found[0], setting_name(key))
+            self.settings[setting_name(key)] = getattr(expanded[0], setting_name(key))
         self.words.append(word)
 
     def tell_secrets_from(self, other: Variant) -> None:
@@ -87,6 +94,7 @@ class Variant:
 
 
 def _word_for_libraries(preload: str) -> str:
+    """Return `preload=...` for one library or several, in a form that is fit to publish."""
     return public_word(f"preload={preload}") if os.pathsep in preload else runnable_path(preload, "preload=")
 
 
@@ -98,6 +106,7 @@ def _word_for_variable(name: str, value: str, suffix: str = "") -> str:
 
 
 def _items(changes: Changes) -> list[tuple[str, Any]]:
+    """Return a side's changes as (key, value) pairs, whether they came as a mapping or as KEY=VALUE words."""
     if isinstance(changes, Mapping):
         items = [(f"env.{name}", value) for name, value in changes.get("env", {}).items()]
         items += [("load", source) for source in listed(changes.get("load"))]

@@ -22,11 +22,13 @@ _SCANNING_SECONDS = 0.25  # for each test and side; pytest-benchmark itself take
 
 
 class TestOptions(MetricOptions, CaseOptions):
+    """The option --pytest, which makes a project's benchmark tests the cases."""
+
     heading = "what to measure"
 
     pytest: tuple[str, ...] = option(
         (),
-        "take the cases from pytest-benchmark tests: a folder, a file or a test's id",
+        "Take the cases from the pytest-benchmark tests in this folder or file, or from the test with this id.",
         "PATH",
         texts,
         repeatable=True,
@@ -57,7 +59,7 @@ class TestOptions(MetricOptions, CaseOptions):
 
     @property
     def judged_metric(self) -> str | None:
-        """A test is judged by the clock, as pytest-benchmark does, even where there is a GPU."""
+        """The metric to judge by. For tests it is the wall time, as in pytest-benchmark, even where there is a GPU."""
         return self.metric or (WALL.name if self.pytest else None)
 
     @property
@@ -65,12 +67,10 @@ class TestOptions(MetricOptions, CaseOptions):
         return replace(super().launch, tests=self.pytest)
 
     def plan_for_cases(self, plan: Plan) -> Plan:
-        """A test checks its own results, and its inputs are not ours to change."""
-        return (
-            replace(plan, guards=False, conditions=Conditions(scanning_seconds=_SCANNING_SECONDS))
-            if self.pytest
-            else plan
-        )
+        """Return the plan, adapted if the cases are tests: these check their own results and make their own inputs."""
+        if not self.pytest:
+            return plan
+        return replace(plan, guards=False, conditions=Conditions(scanning_seconds=_SCANNING_SECONDS))
 
     def find(self, pool: Pool, launch: Launch, settings: Settings) -> list[Case]:
         if not self.pytest:

@@ -32,7 +32,7 @@ _IMPORTS = ("benchmark.models.worker.export_start",)
 
 
 def read_backends(what: str, text: str | None) -> tuple[str, ...]:
-    """A lone name is compared with eager."""
+    """Read --backend as two names. A lone name is compared with eager."""
     given = names(what, text or "")
     if len(given) > 2 or not all(given):
         raise UsageError("name the two backends to compare, such as --backend eager,inductor")
@@ -40,19 +40,25 @@ def read_backends(what: str, text: str | None) -> tuple[str, ...]:
 
 
 class RangeOptions(CompileOptions, ModelOptions):
+    """The options that `range` and `minimize` share."""
+
     heading = "what to measure"
     without = ("backend", "cache", "inputs", "grad_mode", "autocast")
 
     backend: tuple[str, ...] = option(
         (),
-        "the two backends, such as eager,inductor; one alone is compared with eager",
+        "Compare these two backends, as in eager,inductor. One alone is compared with eager.",
         "A,B",
         read_backends,
         show=",".join,
         reproduces=True,
     )
-    save: str | None = option(None, "write each range there, with inputs and weights, as nodes-FIRST-LAST.pt2", "DIR")
-    timeout: float = changed(CompileOptions, "timeout", help="for each slice of calls")
+    save: str | None = option(
+        None, "Write each range to this folder as nodes-FIRST-LAST.pt2, with its inputs and weights.", "DIR"
+    )
+    timeout: float = changed(
+        CompileOptions, "timeout", help="Give up on a range if one slice of consecutive calls takes this many seconds."
+    )
 
     def __post_init__(self) -> None:
         if len(self.model_cases) > 1:
@@ -65,9 +71,10 @@ class RangeOptions(CompileOptions, ModelOptions):
 
     @contextlib.contextmanager
     def capture(self, threshold: float) -> Iterator[CapturedModel]:
+        """Start the workers and capture the model's graph. Both last until the context ends."""
         with tempfile.TemporaryDirectory(prefix="opperf-") as folder, Pool(self.user_objects(), self.warn) as pool:
-            asked = [replace(self.requested_settings[0], backend=name) for name in self.backend or ["eager"]]
-            sides = [pool.resolve_settings(self.launch, one).settings for one in asked]
+            requested = [replace(self.requested_settings[0], backend=name) for name in self.backend or ["eager"]]
+            sides = [pool.resolve_settings(self.launch, settings).settings for settings in requested]
             pool.retire_workers()
             pool.note_imports(self.launch, _IMPORTS)
             file = os.path.join(folder, "graph.pt2") if self.backend else None  # for the workers that follow
@@ -77,10 +84,12 @@ class RangeOptions(CompileOptions, ModelOptions):
 
 
 class CapturedModel:
+    """A model's graph in a running worker, with the trials of its ranges and the result that is being built."""
+
     def __init__(self, command: RangeOptions, trials: RangeTrials) -> None:
         self.command, self.trials, self.case = command, trials, command.model_cases[0]
         try:
-            self.graph = GraphSummary(trials.ask(ListNodes(trials.origin)))
+            self.graph = GraphSummary(trials.request(ListNodes(trials.origin)))
         except RequestFailed as refusal:
             reason = refusal.failure.reason
             raise UsageError(reason if refusal.failure.is_usage else f"cannot run {command.model}: {reason}") from None
@@ -94,11 +103,15 @@ class CapturedModel:
         self.environment = self.result.add_environment(trials.pool.environment(trials.launch, trials.sides[0]))
 
     def nodes(self, span: Span) -> list[NodeRow]:
+        """Return a row for each node of a range."""
         within = enumerate(self.graph.within(span), span.first)
         return [NodeRow(number, node.op, node.inputs, node.outputs, node.module) for number, node in within]
 
     def row(self, trial: RangeTrial, span: Span | None = None) -> RangeRow:
-        """Of its latest timing, if it has had one. `span` is an identical range for which it stands."""
+        """Return a range's row, with its latest timing if it has had one.
+
+        `span` is an identical range for which the trial stands.
+        """
         span = span or trial.span
         words = [self.case.word, *self.case.flags, "--range", str(span)]
         row = RangeRow(
@@ -134,12 +147,12 @@ class CapturedModel:
         return row
 
     def save(self, span: Span) -> str | None:
-        """Writes the range to the folder of `--save`, if there is one. Returns the file."""
+        """Write the range to the folder of --save, if there is one, and return the file's path."""
         if self.command.save is None:
             return None
         path = os.path.abspath(os.path.join(self.command.save, f"nodes-{span.first}-{span.last}.pt2"))
         try:
-            self.trials.ask(SaveRange(self.trials.origin, span, path))
+            self.trials.request(SaveRange(self.trials.origin, span, path))
         except RequestFailed as refusal:
             reason = public_text(refusal.failure.reason)
             self.result.notes.append(f"Nodes {span} could not be saved: {reason}")

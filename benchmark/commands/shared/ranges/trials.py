@@ -1,7 +1,8 @@
-"""Ranges of one graph on two backends, as jobs for the scheduler.
+"""Times ranges of one graph on two backends, as jobs for the scheduler.
 
-Lowering takes far longer than timing, so a worker keeps what it has lowered for as long as it lives. Ranges that are
-timed together take turns in each round, which makes their times comparable.
+Lowering a range, which is compiling it for a backend, takes far longer than timing it. So a worker keeps what it has
+lowered for as long as it lives. Ranges that are timed together alternate in each round, which makes their times
+comparable.
 """
 
 from __future__ import annotations
@@ -55,7 +56,10 @@ class RangeTrial:
 
 
 class RangeTrials(dict[Span, RangeTrial]):
-    """Those that have been tried. Its methods raise OutOfTime."""
+    """The ranges that have been tried, with the means to try more.
+
+    `lower` and `time` raise OutOfTime at the deadline.
+    """
 
     def __init__(
         self, pool: Pool, launch: Launch, sides: Sequence[Settings], origin: Origin, plan: Plan, threshold: float
@@ -65,15 +69,18 @@ class RangeTrials(dict[Span, RangeTrial]):
         self.lowerings = 0  # on a backend other than eager
         self.deadline = math.inf  # by the pool's clock
 
-    def ask(self, request: Request[Reply]) -> Reply:
-        """Of side A's worker, whatever the deadline. Raises Refused."""
+    def request(self, request: Request[Reply]) -> Reply:
+        """Send a request to side A's worker, whatever the deadline, and return the reply. Raises RequestFailed."""
         return self.pool.request(self.pool.worker(self.launch, self.sides[0]), request)
 
     def _sides_of(self, span: Span) -> tuple[Side, ...]:
-        return tuple(Side(RangeCase((), origin=self.origin, span=span), one, self.launch) for one in self.sides)
+        """Return a job's two sides: the range on each backend."""
+        return tuple(
+            Side(RangeCase((), origin=self.origin, span=span), settings, self.launch) for settings in self.sides
+        )
 
     def lower(self, span: Span) -> RangeTrial:
-        """Makes both sides ready and compares their outputs, once."""
+        """Compile a range for both backends and compare their outputs, unless that has been done."""
         trial = self.setdefault(span, RangeTrial(span))
         if trial.failure is None and trial.difference is None:
             plan = replace(self.plan, conditions=None).with_rounds(count=1).with_slices(runs=1, warmup=0)
@@ -93,26 +100,32 @@ class RangeTrials(dict[Span, RangeTrial]):
         inside: Sequence[Span] = (),
         with_kernels: bool = False,
     ) -> list[RangeTrial]:
-        """Gives each trial a new comparison, or a failure. Those `inside` are timed within the running model.
+        """Time the ranges together, and give each one's trial a new comparison or a failure.
 
-        `rounds` are for each process. Each process after the first lowers the ranges anew. `with_kernels` also
-        judges an accelerator's own time, which ends the workers and so loses what they have lowered.
+        The ranges of `inside` are timed within the running model. `rounds` are for each process, and each process after
+        the first lowers the ranges anew. `with_kernels` also judges an accelerator's own time, which ends the workers
+        and so loses what they have lowered.
         """
-        going = {span: INSIDE if span in inside else ALONE for span in spans if self.lower(span).failure is None}
+        passes = {span: INSIDE if span in inside else ALONE for span in spans if self.lower(span).failure is None}
         plan = self.plan.with_rounds(count=rounds * processes, per_process=rounds)
         criteria = Criteria(self.threshold, with_kernels=with_kernels and self.sides[0].device != "cpu")
         plan = plan_for_criteria(plan, criteria)
-        done = self._measure(going, None, plan)
-        timed = {span: one for span, one in zip(going, done, strict=True) if self[span].failure is None}
-        if (finished := min((one.rounds for one in timed.values()), default=rounds)) < _LEAST_ROUNDS:
+        measurements = self._measure(passes, None, plan)
+        timed = {
+            span: measurement
+            for span, measurement in zip(passes, measurements, strict=True)
+            if self[span].failure is None
+        }
+        if (finished := min((measurement.rounds for measurement in timed.values()), default=rounds)) < _LEAST_ROUNDS:
             raise OutOfTime
         for span, measurement in timed.items():
-            for record in (side.passes[going[span]] for side in measurement.sides):
+            for record in (side.passes[passes[span]] for side in measurement.sides):
                 record.slices = [piece for piece in record.slices if piece.round < finished]
             (self[span].comparison,) = compare_passes(measurement, plan, criteria)
         return [self[span] for span in spans]
 
     def _measure(self, passes: dict[Span, str], check: Check | None, plan: Plan) -> list[Measurement]:
+        """Measure each range in its pass, alone or inside the model, and note flags and failures in its trial."""
         jobs = [Job(self._sides_of(span), check, (name,)) for span, name in passes.items()]
         done = measure_all(self.pool, jobs, replace(plan, stage=len(self)).until(self.deadline))
         for (span, name), measurement in zip(passes.items(), done, strict=True):
