@@ -193,11 +193,11 @@ def advise(
     advice = Advice._from_result(command.perform())
 
     def faster(lower_precision: bool) -> Any:
-        from benchmark.commands.advise.worker.faster import of_given
+        from benchmark.commands.advise.worker.faster import edited_given
 
         if lower_precision not in command.edits:
             warnings.warn("no change of the module was confirmed, so this is a plain copy", stacklevel=3)
-        return of_given(given, command.edits.get(lower_precision, Edits()), command.requested_settings[0].dtype)
+        return edited_given(given, command.edits.get(lower_precision, Edits()), command.requested_settings[0].dtype)
 
     advice._faster = faster
     return advice

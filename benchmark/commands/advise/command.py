@@ -1,3 +1,5 @@
+"""`opperf advise`: decides what to search, divides the budget, and gathers the gains into a result."""
+
 from __future__ import annotations
 
 import math
@@ -7,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from benchmark.base.errors import UsageError, one_line
+from benchmark.base.errors import UsageError
 from benchmark.base.files import is_file
 from benchmark.base.options import option, seconds
 from benchmark.base.progress import progress
@@ -21,7 +23,7 @@ from benchmark.commands.advise.bench import Gain, ProposalBench
 from benchmark.commands.advise.calls import CallAdvice, search
 from benchmark.commands.advise.format import AdviceResult
 from benchmark.commands.advise.messages import EditedCase, Edits, Survey, Target
-from benchmark.commands.advise.models import ModelSearch
+from benchmark.commands.advise.models import ModelSearch, notes_on_parts
 from benchmark.commands.advise.requests import AuditRewriteRules, SurveyStep
 from benchmark.commands.shared.command import now
 from benchmark.commands.shared.options import CompileOptions
@@ -35,13 +37,16 @@ from benchmark.process.processes import RequestFailed
 from benchmark.rules.rewrites import USER_REWRITE_RULES
 from benchmark.rules.weights import as_one_step
 
-_BUDGET = 600.0
+_BUDGET = 600.0  # seconds
 _ONE_AT_A_TIME = (
     "A dump's calls are searched one at a time. Give the model to find patterns, such as a hand-written GELU."
 )
-_PATTERN_WORTH = 4  # times its cost, since a replacement for it is already known
-# Of the time that is left: for ranking cases, for allocators, for changes of a whole model, and for a model's calls.
-_RANKING, _ALLOCATORS, _WHOLE, _PARTS = 0.2, 0.3, 0.4, 0.65
+_PATTERN_WORTH = 4  # a pattern ranks as if it cost so many times more, since a replacement for it is already known
+# The share of the time that is left which each part of the search may take.
+_RANKING_SHARE = 0.2
+_ALLOCATORS_SHARE = 0.3
+_WHOLE_MODEL_SHARE = 0.4
+_INNER_CALLS_SHARE = 0.65
 
 
 class Advise(CompileOptions, CaseOptions):
@@ -56,9 +61,12 @@ class Advise(CompileOptions, CaseOptions):
     without = ("backend", "cache", "allocator", "inputs")
 
     budget: float | None = option(
-        None, f"for the whole command; default: none for calls, else {_BUDGET:g}", "SECONDS", seconds
+        None,
+        f"Stop searching after this many seconds (default: no limit for calls, else {_BUDGET:g}).",
+        "SECONDS",
+        seconds,
     )
-    compile: bool = option(False, "also try torch.compile", reproduces=True)
+    compile: bool = option(False, "Also try torch.compile, which takes minutes for a model.", reproduces=True)
     edits: dict[bool, Edits] = field(default_factory=dict)  # a model's best, by whether they lower precision
 
     def __post_init__(self) -> None:
@@ -81,9 +89,11 @@ class Advise(CompileOptions, CaseOptions):
 
     @cached_property
     def _dumped(self) -> dict[str, tuple[list[Case], bool]]:
+        """For the path of each dump, its calls and whether it is from a GPU."""
         return {path: _read_dump(Path(path)) for path in self._dumps}
 
     def _require_like_device(self, settings: Settings) -> None:
+        """Refuse a GPU's dump on a CPU unless the user has named the device, since the advice would not carry over."""
         for path, (_, has_kernels) in self._dumped.items():
             if has_kernels and settings.device == "cpu" and self.requested_settings[0].device is None:
                 raise UsageError(f"{path} is from a GPU, and this machine has none; pass --ctx cpu for advice on a CPU")
@@ -102,39 +112,46 @@ class Advise(CompileOptions, CaseOptions):
             cases = self.find(pool, self.launch, settings)
             self._audit(bench)
             try:
-                if cases and isinstance(cases[0], ModelCase):
-                    for place, case in enumerate(cases):
-                        self._of_model(bench.until(1 / (len(cases) - place)), case)
-                elif self.calls:
-                    self._work_down(bench, [*map(Target, cases)])
-                    for survey in (self._survey(bench, case, is_needed=False) for case in cases if not bench.is_over):
-                        self._work_down(bench, survey.targets if survey else [])
-                else:
-                    label = self.progress_label(f"ranking cases, to search for {end - pool.clock():.0f} s:")
-                    self._work_down(bench, _ranked(bench.until(_RANKING), cases, label))
+                self._search_cases(bench, cases)
                 result.complete = True
             except KeyboardInterrupt:
                 if not result.searched:
                     raise
                 self.was_interrupted = True
-        if not self.compile and any(one.is_measured for one in result.searched):
+        if not self.compile and any(searched.is_measured for searched in result.searched):
             result.notes.append("--compile also tries torch.compile.")
         result.rows.sort(key=lambda row: (row.lowers_precision, -(row.saved_us or 0)))
         return result
 
+    def _search_cases(self, bench: ProposalBench, cases: Sequence[Case]) -> None:
+        """Search models in equal shares of the time, calls in their order, and anything else by its cost."""
+        if models := [case for case in cases if isinstance(case, ModelCase)]:
+            for number, model in enumerate(models):
+                self._search_model(bench.until(1 / (len(models) - number)), model)
+        elif self.calls:
+            self._search_targets(bench, [*map(Target, cases)])
+            for case in cases:  # a call of the user's own function or module has further calls inside
+                if not bench.is_over:
+                    survey = self._survey(bench, case, is_needed=False)
+                    self._search_targets(bench, survey.targets if survey else [])
+        else:
+            seconds_left = bench.plan.limits.deadline - bench.pool.clock()
+            label = self.progress_label(f"ranking cases, to search for {seconds_left:.0f} s:")
+            self._search_targets(bench, _ranked(bench.until(_RANKING_SHARE), cases, label))
+
     def _audit(self, bench: ProposalBench) -> None:
-        if self.load or USER_REWRITE_RULES:
-            worker, request = (
-                bench.pool.worker(self.launch, bench.settings),
-                AuditRewriteRules(bench.settings, USER_REWRITE_RULES),
-            )
-            try:
-                faults = bench.pool.request(worker, request, self.timeout)
-            except RequestFailed as refusal:
-                faults = [f"your rewrite rules could not be tried on their examples: {refusal.failure.reason}"]
-            self._result.notes += [f"Warning: {public_text(fault)}" for fault in faults]
+        """Try the user's rewrite rules on their own examples, and add a warning for each that fails."""
+        if not (self.load or USER_REWRITE_RULES):
+            return
+        worker = bench.pool.worker(self.launch, bench.settings)
+        try:
+            faults = bench.pool.request(worker, AuditRewriteRules(bench.settings, USER_REWRITE_RULES), self.timeout)
+        except RequestFailed as refusal:
+            faults = [f"your rewrite rules could not be tried on their examples: {refusal.failure.reason}"]
+        self._result.notes += [f"Warning: {public_text(fault)}" for fault in faults]
 
     def _survey(self, bench: ProposalBench, case: Case, is_needed: bool) -> Survey | None:
+        """Trace the case, and return the calls inside it in the order to search. If `is_needed`, a failure raises."""
         request = SurveyStep(case, bench.settings, self.seed, USER_REWRITE_RULES)
         try:
             survey = bench.pool.request(bench.pool.worker(self.launch, bench.settings), request, self.compile_timeout)
@@ -145,99 +162,108 @@ class Advise(CompileOptions, CaseOptions):
         finally:
             bench.pool.retire_workers()
         if survey:
-            survey.targets.sort(key=lambda one: -one.cost_us * (_PATTERN_WORTH if one.is_pattern else 1))
+            survey.targets.sort(key=lambda target: -target.cost_us * (_PATTERN_WORTH if target.is_pattern else 1))
         return survey
 
-    def _work_down(self, bench: ProposalBench, targets: Sequence[Target]) -> list[CallAdvice]:
-        """A part of a model is passed over once a larger one has an exact fix."""
-        done, fixed_call = [], set[int]()
+    def _search_targets(self, bench: ProposalBench, targets: Sequence[Target]) -> list[CallAdvice]:
+        """Search the targets in order until the time is up, and add their gains to the result.
+
+        A part of a model is passed over once a larger part that holds it has a fix at full precision.
+        """
+        searched = []
+        fixed_nodes: set[int] = set()
         with progress(self.progress_label("searching"), len(targets), bench.plan.limits.deadline) as advance:
             for target in targets:
                 nodes = {node for site in target.sites for node in site.nodes}
-                if nodes and nodes <= fixed_call:
+                if nodes and nodes <= fixed_nodes:
                     pass
                 elif bench.is_over:
                     self._result.unreached += 1
                 else:
-                    done.append(found := search(bench, target, self.compile))
-                    self._add(bench, found)
-                    fixed_call |= (
-                        nodes if any(not gain.proposal.idea.lowers_precision for gain in found.gains) else set()
-                    )
+                    advice = search(bench, target, self.compile)
+                    searched.append(advice)
+                    self._add(bench, advice)
+                    if any(not gain.proposal.idea.lowers_precision for gain in advice.gains):
+                        fixed_nodes |= nodes
                 advance(1)
-        return done
+        return searched
 
-    def _of_model(self, bench: ProposalBench, case: Any) -> None:
+    def _search_model(self, bench: ProposalBench, case: ModelCase) -> None:
+        """Search changes of the whole model, then the calls inside it, and then the best of those together."""
         survey = self._survey(bench, case, is_needed=True)
         assert survey
-        model, own = ModelSearch(case, survey), bench.until(0.5) if self.compile else bench
+        model = ModelSearch(case, survey)
+        eager = bench.until(0.5) if self.compile else bench
         try:
             with progress(self.progress_label("trying the whole model"), 1) as advance:
-                model.try_allocators(own.until(_ALLOCATORS))
-                model.try_whole(own.until(_WHOLE))
+                model.try_allocators(eager.until(_ALLOCATORS_SHARE))
+                model.try_whole(eager.until(_WHOLE_MODEL_SHARE))
                 advance(1)
-            parts = self._work_down(own.until(_PARTS), survey.targets)
+            parts = self._search_targets(eager.until(_INNER_CALLS_SHARE), survey.targets)
             with progress(self.progress_label("confirming in the whole model"), 1 + self.compile) as advance:
-                model.try_together(own, parts)
+                model.try_together(eager, parts)
                 advance(1)
                 if self.compile:
                     model.try_compilers(bench)
                     advance(1)
         finally:
-            self._add(bench, model.found, survey)
-        for gain in sorted(model.found.gains, key=lambda gain: -(gain.forward.ratio or 0)):
-            if isinstance(edited := gain.proposal.case, EditedCase) and not edited.edits.folds_once:
-                self.edits |= dict.fromkeys({True, gain.proposal.idea.lowers_precision}, edited.edits)
-        self._result.notes += [
-            f"faster() and the combined change leave out {one_line(part.python, 80)}, as unsafe to replace: {why}."
-            for part in parts
-            for why in dict.fromkeys(part.target.obstacles.values() if part.gains else ())
-        ]
-        mended = {place for one in parts if one.gains for place in one.target.places}
-        self._result.notes += [
-            f"{where} calls one operator {calls:,} times a step. Nothing was found to replace that loop."
-            for place, calls in survey.loops
-            if (where := rows.where([place])) and place not in mended
-        ]
+            self._add(bench, model.advice, survey)
+        self._keep_best_edits(model.advice.gains)
+        self._result.notes += notes_on_parts(parts, survey)
 
-    def _add(self, bench: ProposalBench, found: CallAdvice, survey: Survey | None = None) -> None:
-        self._result.searched.append(rows.searched(found))
-        self._result.notes += found.notes
-        for gain in found.gains:
-            is_folding = survey and SuggestionKind.FOLDING in gain.proposal.idea.kinds
-            row = rows.row_of(
-                found, gain, bench.settings, survey.foldable if survey and is_folding else found.target.places
-            )
-            row.environment, row.command = self._environment, self._command(found.target.case, gain, row.settings)
+    def _keep_best_edits(self, gains: Sequence[Gain]) -> None:
+        """Keep, for `faster()`, the quickest edits at full precision and the quickest at any."""
+        for gain in sorted(gains, key=lambda gain: -(gain.forward.ratio or 0)):
+            edited = gain.proposal.case
+            if isinstance(edited, EditedCase) and not edited.edits.folds_once:
+                self.edits[True] = edited.edits
+                if not gain.proposal.idea.lowers_precision:
+                    self.edits[False] = edited.edits
+
+    def _add(self, bench: ProposalBench, advice: CallAdvice, survey: Survey | None = None) -> None:
+        """Add one target's gains, notes and record of what was tried to the result."""
+        self._result.searched.append(rows.searched(advice))
+        self._result.notes += advice.notes
+        for gain in advice.gains:
+            places = advice.target.places
+            if survey and SuggestionKind.FOLDING in gain.proposal.idea.kinds:
+                places = survey.foldable
+            row = rows.row_of(advice, gain, bench.settings, places)
+            row.environment = self._environment
+            row.command = self._command(advice.target.case, gain, row.settings)
             row.flags = [] if row.command else [Flag.FROM_PYTHON]
             self._result.rows.append(row)
 
     def _command(self, case: Case, gain: Gain, settings: dict[str, Any]) -> str | None:
-        """`ab`, unless only `advise` can make the other side."""
+        """Return the command that measures a gain again: `ab`, unless only `advise` can build the other side."""
         other, idea = gain.proposal.case, gain.proposal.idea
         shown = {name: value for name, value in settings.items() if name not in self.without}
         if isinstance(other, EditedCase):
             return self.command_for([case], self.command_line([case.word, *case.flags], shown))
-        words = [case.word, *([] if other == case else [other.word]), *case.flags]
+        words = [case.word] if other == case else [case.word, other.word]
+        words += case.flags
         for name, value in idea.changes:
             words += ["--b", f"{SETTINGS[name].word}={'on' if value is True else value}"]
         words += [word for name, value in idea.variables for word in ("--b", f"env.{name}={value}")]
-        words += ["--b", f"preload={idea.preload}"] if idea.preload else []
-        words += ["--no-check"] if idea.lowers_precision or idea.overwrites else []
-        words += ["--pass", "forward"] if gain.backward is None else []
+        if idea.preload:
+            words += ["--b", f"preload={idea.preload}"]
+        if idea.lowers_precision or idea.overwrites:
+            words.append("--no-check")
+        if gain.backward is None:
+            words += ["--pass", "forward"]
         return self.command_for([case], self.command_line(words, shown, "ab", compile=False))
 
     def has_failed(self, result: AdviceResult) -> bool:
-        return not any(one.is_measured for one in result.searched)
+        return not any(searched.is_measured for searched in result.searched)
 
 
 def _is_dump(text: str) -> bool:
-    """One that is missing gets the reader's message."""
+    """Return whether an argument names a dump. A missing one counts too, so that the reader can say it is missing."""
     return not text.endswith(".pt2") and (is_file(text) or ("(" not in text and text.endswith((".json", ".gz"))))
 
 
 def _read_dump(dump: Path) -> tuple[list[Case], bool]:
-    """Return its calls, and whether it has kernels of a GPU."""
+    """Return a dump's calls, and whether it has kernels of a GPU."""
     from benchmark.dumps import reading, records, saved_cases  # these import NumPy, which --help need not
 
     if dump.suffix in (".py", ".txt"):
@@ -253,13 +279,14 @@ def _read_dump(dump: Path) -> tuple[list[Case], bool]:
 
 
 def _ranked(bench: ProposalBench, cases: Sequence[Case], label: str | None) -> list[Target]:
-    """The most costly first. Those that there was no time for keep their order, at the end."""
+    """Time the cases briefly, and return them with the most costly first. Any that were not reached come last."""
     plan = (
         replace(bench.plan, passes=("forward",), guards=False, conditions=None)
         .with_rounds(count=1)
         .with_slices(round_us=500, least=1)
     )
     jobs = [Job((Side(case, bench.settings, bench.launch),)) for case in cases]
-    costs = [one.sides[0].passes["forward"].cost.call_us or 0 for one in measure_all(bench.pool, jobs, plan, label)]
+    measurements = measure_all(bench.pool, jobs, plan, label)
+    costs = [measurement.sides[0].passes["forward"].cost.call_us or 0 for measurement in measurements]
     targets = [Target(case, cost * (case.count or 1)) for case, cost in zip(cases, costs, strict=True)]
-    return sorted(targets, key=lambda one: -one.cost_us)
+    return sorted(targets, key=lambda target: -target.cost_us)

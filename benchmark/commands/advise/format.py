@@ -12,29 +12,29 @@ from benchmark.results.rows.records import Amount, Count, Interval, Ratio, Recor
 class AdviceRow(Row, kw_only=True):
     """One suggestion that was measured to be faster. The row's settings are those of the original call."""
 
-    kind: str
-    suggestion: str
+    kind: str  # one or several values of `SuggestionKind`
+    suggestion: str  # in the call language
     changes: dict[str, Any] = field(name="settings", default_factory=dict)  # the settings that it changes
     original: str  # as Python, in the names that `python` uses
-    python: str
+    python: str  # the code to paste
     setup: Sparse[str] = None  # the first lines of `python`, which run once
     variables: Sparse[dict[str, str]] = None  # that Python must start with; `python` is then a line for the shell
-    ratio: Ratio
+    ratio: Ratio  # the suggestion's time divided by the original's
     interval: Interval
-    a_us: Amount | None = None
+    a_us: Amount | None = None  # `a` is the original, and `b` the suggestion
     b_us: Amount | None = None
-    count: Amount | None = None
+    count: Amount | None = None  # how often a step makes the call
     saved_us: Amount | None = None  # in all `count` calls
     backward_ratio: Ratio | None = None
     backward_interval: Interval | None = None
     both_ratio: Ratio | None = None  # of forward and backward together
     a_bytes: Amount | None = None  # at forward's peak
     b_bytes: Amount | None = None
-    max_error: float | None = None
+    max_error: float | None = None  # the largest absolute difference in the outputs
     caveat: str | None = None
     lowers_precision: bool = False
-    where: str | None = None
-    command: str | None = None
+    where: str | None = None  # the modules and source lines to change
+    command: str | None = None  # that measures it again
     flags: list[str] = []
 
 

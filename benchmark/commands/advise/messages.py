@@ -11,37 +11,44 @@ from benchmark.calls.tree import Call
 from benchmark.models.cases import ModelCase
 from benchmark.process.messages import Place
 
-Changes = tuple[tuple[str, Any], ...]  # of settings
+Changes = tuple[tuple[str, Any], ...]  # the names of settings, each with its new value
 
 
 @dataclass(frozen=True)
 class Idea:
-    """What a suggestion is, apart from its call."""
+    """What a proposal changes and what that costs, apart from its code."""
 
     kinds: tuple[SuggestionKind, ...] = ()
     caveats: tuple[str, ...] = ()
     lowers_precision: bool = False
     changes: Changes = ()
-    is_like_autocast: bool = False  # which does it for all calls of a model
+    is_like_autocast: bool = False  # autocast does the same for all calls of a model, so it is not tried on each
     variables: tuple[tuple[str, str], ...] = ()  # of the environment that Python must start in
     preload: str | None = None  # a library that it must start with
     overwrites: bool = False  # it writes to an input or to a tensor of the caller's, as the original does not
 
     def __add__(self, other: Idea) -> Idea:
-        kinds, caveats = dict.fromkeys(self.kinds + other.kinds), dict.fromkeys(self.caveats + other.caveats)
-        lowers = self.lowers_precision or other.lowers_precision
-        is_like_autocast = self.is_like_autocast or other.is_like_autocast
-        start = self.variables + other.variables, self.preload or other.preload
-        overwrites = self.overwrites or other.overwrites
-        return Idea((*kinds,), (*caveats,), lowers, self.changes + other.changes, is_like_autocast, *start, overwrites)
+        """Return the idea of making both changes."""
+        return Idea(
+            kinds=tuple(dict.fromkeys(self.kinds + other.kinds)),
+            caveats=tuple(dict.fromkeys(self.caveats + other.caveats)),
+            lowers_precision=self.lowers_precision or other.lowers_precision,
+            changes=self.changes + other.changes,
+            is_like_autocast=self.is_like_autocast or other.is_like_autocast,
+            variables=self.variables + other.variables,
+            preload=self.preload or other.preload,
+            overwrites=self.overwrites or other.overwrites,
+        )
 
 
 @dataclass(frozen=True)
 class Proposal:
+    """A change that may be faster: the case that runs it, its idea and its code, with its figures so far."""
+
     case: Case
     idea: Idea
     python: str
-    keeps_strides: bool = True
+    keeps_strides: bool = True  # its result has the strides of the original's
     rough_ratio: float = 0.0  # from a few calls, as it is proposed
     ratio: float = 0.0  # once it has been screened in pairs; the worse one, if the state of the heap matters
     reused_ratio: float = 0.0  # the same while glibc reuses the memory of each call
@@ -51,7 +58,7 @@ class Proposal:
 
 @dataclass
 class Proposed:
-    """For one call."""
+    """All that a worker proposes for one call."""
 
     python: str = ""  # the call itself, in the names that the proposals use
     names: tuple[str, ...] = ()  # of its inputs
@@ -63,7 +70,7 @@ class Proposed:
 
 
 class CallSite(NamedTuple):
-    """Some nodes of a trace, by their places in it. The last gives the result."""
+    """One occurrence of a call in a trace, as the numbers of its nodes and inputs. The last node gives the result."""
 
     nodes: tuple[int, ...]
     inputs: tuple[int, ...]
@@ -84,31 +91,35 @@ class Target:
 
 @dataclass
 class Survey:
-    """Of one traced step."""
+    """What one traced step of a model or a function offers to change."""
 
     targets: list[Target]
-    settings: tuple[SuggestionKind, ...]
-    has_images: bool
-    foldable: list[Place]
-    folded_nodes: frozenset[int]
+    settings: tuple[SuggestionKind, ...]  # those that could matter to it, beyond the threads
+    has_images: bool  # it has convolutions that channels_last could speed up
+    foldable: list[Place]  # of each BatchNorm that can be folded into the convolution before it
+    folded_nodes: frozenset[int]  # the numbers of the nodes that folding would replace
     loops: list[tuple[Place, int]]  # lines that call one operator again and again, with the number of calls
 
 
 class Replacement(NamedTuple):
+    """A call to make in the place of some call sites of a model."""
+
     sites: tuple[CallSite, ...]
     call: Call  # its lets stand for a call site's inputs
-    is_native: bool = False
+    is_native: bool = False  # it is one of opperf's kernels
 
 
 class Edits(NamedTuple):
-    """What makes a model faster."""
+    """The changes to make to a copy of a model."""
 
     replacements: tuple[Replacement, ...] = ()
-    folds: bool = False
+    folds: bool = False  # each BatchNorm goes into the convolution before it
     is_channels_last: bool = False
     folds_once: bool = False  # as the advice to paste does; `faster()` has to follow its weights
 
 
 @dataclass(frozen=True)
 class EditedCase(ModelCase):
+    """A model with some edits, as one side of a comparison."""
+
     edits: Edits = field(default_factory=Edits)

@@ -1,4 +1,8 @@
-"""What page faults cost a call or a model, and the ways to start Python that avoid them."""
+"""What page faults cost a call or a model, and the ways to start Python that avoid them.
+
+glibc gives large blocks back to the system when they are freed, so each call that allocates one touches new pages, and
+the kernel must map and zero them. An allocator that keeps its pages pays that only once.
+"""
 
 from __future__ import annotations
 
@@ -19,8 +23,8 @@ from benchmark.measure.jobs import Job, Side
 from benchmark.measure.measuring import measure_all
 from benchmark.measure.sampling import BestTimes, Conditions
 
-_LARGE_SHARE = 0.1  # of a call's time
-_MUCH_FASTER = 0.5  # a ratio
+_LARGE_SHARE = 0.1  # page faults are worth advice if they take this share of a call's time
+_MUCH_FASTER = 0.5  # a rewrite below this ratio gets a note even if it holds in only one state of the heap
 _KEEP_PAGES = (("MALLOC_MMAP_MAX_", "0"), ("MALLOC_TRIM_THRESHOLD_", str(2**40)))
 _KEEPS_MEMORY = "the process keeps the most memory that it has ever needed"
 # Each library's names, and the variables that make it keep its pages.
@@ -31,21 +35,25 @@ _ALLOCATORS = {
 
 
 class FaultCost(NamedTuple):
+    """The time of a call, and how much of it is or can be page faults."""
+
     best_us: float = 0.0
     page_fault_us: float = 0.0  # the part of it that every program pays
     returned_us: float | None = None  # the time in a program whose heap returns the call's memory
 
     @property
     def is_always_large(self) -> bool:
+        """Whether page faults take a large share in any program."""
         return self.page_fault_us > _LARGE_SHARE * self.best_us
 
     @property
     def can_be_large(self) -> bool:
+        """Whether they take a large share in at least one state of the heap."""
         return self.is_always_large or (self.returned_us or 0) * (1 - _LARGE_SHARE) > self.best_us
 
 
 def fault_cost(bench: ProposalBench, case: Case) -> FaultCost:
-    """Time the forward pass briefly, for what page faults take of it."""
+    """Time the forward pass briefly, and return what page faults take of it."""
     if bench.settings.device != "cpu" or bench.is_over:
         return FaultCost()
     plan = replace(
@@ -56,11 +64,9 @@ def fault_cost(bench: ProposalBench, case: Case) -> FaultCost:
         bench.pool, [job], plan.with_rounds(count=2, extra=0).with_slices(least=2).until(float("inf"))
     )
     timed = pass_of(measurement.sides[0], "forward")
-    return (
-        FaultCost(timed.best_us, timed.page_fault_us or 0, timed.returned_us)
-        if timed and timed.best_us
-        else FaultCost()
-    )
+    if not (timed and timed.best_us):
+        return FaultCost()
+    return FaultCost(timed.best_us, timed.page_fault_us or 0, timed.returned_us)
 
 
 def allocator_fixes(bench: ProposalBench, case: Case) -> Iterator[Proposal]:
@@ -77,6 +83,7 @@ def allocator_fixes(bench: ProposalBench, case: Case) -> Iterator[Proposal]:
 
 
 def note_on_heap_states(python: str, cost: FaultCost) -> str:
+    """Return the note for a call that has page faults in only one state of the heap."""
     return (
         f"{one_line(python, 80)} takes {format_time(cost.best_us)} in a program where glibc reuses its memory, and"
         f" {format_time(cost.returned_us)} in one where glibc returns that memory after each call. To be sure of the"
@@ -97,17 +104,22 @@ def notes_on_hidden_gains(python: str, screened: Sequence[Proposal]) -> list[str
 
 @cache
 def _installed(name: str) -> str | None:
+    """Return the file name of a shared library, or None if it is not installed."""
     return ctypes.util.find_library(name)
 
 
 def variables_of(idea: Idea) -> dict[str, str]:
-    return ({"LD_PRELOAD": idea.preload} if idea.preload else {}) | dict(idea.variables)
+    """Return the environment variables that an idea needs, with the one that preloads its library."""
+    preload = {"LD_PRELOAD": idea.preload} if idea.preload else {}
+    return preload | dict(idea.variables)
 
 
 def _shell_line(variables: tuple[tuple[str, str], ...]) -> str:
+    """Return the shell's line that starts a script with these variables."""
     return " ".join([*(f"{name}={value}" for name, value in variables), "python your_script.py"])
 
 
 def _proposal(case: Case, variables: tuple[tuple[str, str], ...], preload: str | None, caveat: str) -> Proposal:
+    """Return the proposal to run the unchanged case in an interpreter that starts this way."""
     idea = Idea((SuggestionKind.ALLOCATOR,), (caveat,), variables=variables, preload=preload)
     return Proposal(case, idea, _shell_line(tuple(variables_of(idea).items())))

@@ -1,4 +1,4 @@
-"""What `advise` asks of a worker."""
+"""The requests that only `advise` sends to a worker."""
 
 from __future__ import annotations
 
@@ -12,13 +12,15 @@ from benchmark.process.requests import Request
 
 
 class AuditRewriteRules(Request[list[str]]):
-    """What is wrong with the user's."""
+    """Try each of the user's rewrite rules on its own example. The reply says what is wrong with those that fail."""
 
     settings: Settings
     rules: Sequence[Any]  # a Python program's own
 
 
 class Propose(Request[messages.Proposed]):
+    """Find other ways to make a call, which give its result on its own inputs."""
+
     case: Case
     settings: Settings
     seed: int
@@ -26,6 +28,8 @@ class Propose(Request[messages.Proposed]):
 
 
 class SurveyStep(Request[messages.Survey | None]):
+    """Trace a model or a function, and list the calls inside it. The reply is None for a plain operator."""
+
     case: Case
     settings: Settings
     seed: int

@@ -15,12 +15,15 @@ from benchmark.commands.shared import comparison_rows
 from benchmark.process.messages import Place
 from benchmark.results.rows.comparison import ComparisonRow
 
-_MOST_PLACES = 2
+_MOST_LINES = 2  # of source code are named in a row
 
 
-def row_of(found: CallAdvice, gain: Gain, settings: Settings, places: Sequence[Place]) -> AdviceRow:
-    case, idea = found.target.case, gain.proposal.idea
-    forward, backward = comparison_rows.row_of(gain.forward), gain.backward and comparison_rows.row_of(gain.backward)
+def row_of(advice: CallAdvice, gain: Gain, settings: Settings, places: Sequence[Place]) -> AdviceRow:
+    """Return the row of one gain. `settings` are the original's, and `places` those where the change applies."""
+    case = advice.target.case
+    idea = gain.proposal.idea
+    forward = comparison_rows.row_of(gain.forward)
+    backward = gain.backward and comparison_rows.row_of(gain.backward)
     a_bytes, b_bytes = (record.details.peak_bytes for record in gain.forward.passes)
     assert forward.ratio and forward.interval
     saved = forward.a_us and forward.a_us * (1 - forward.ratio) * (case.count or 1)
@@ -30,7 +33,7 @@ def row_of(found: CallAdvice, gain: Gain, settings: Settings, places: Sequence[P
         kind=", ".join(idea.kinds),
         suggestion=gain.proposal.case.text,
         changes=dict(idea.changes),
-        original=found.python,
+        original=advice.python,
         python=gain.proposal.python,
         setup=gain.proposal.setup,
         variables=variables_of(idea) or None,
@@ -42,7 +45,7 @@ def row_of(found: CallAdvice, gain: Gain, settings: Settings, places: Sequence[P
         saved_us=saved and tidy(saved),
         backward_ratio=backward.ratio if backward else None,
         backward_interval=backward.interval if backward else None,
-        both_ratio=_of_both(forward, backward) if backward else None,
+        both_ratio=_joint_ratio(forward, backward) if backward else None,
         a_bytes=a_bytes,
         b_bytes=b_bytes,
         max_error=forward.max_error if gain.proposal.max_error is None else gain.proposal.max_error,
@@ -52,27 +55,31 @@ def row_of(found: CallAdvice, gain: Gain, settings: Settings, places: Sequence[P
     )
 
 
-def _of_both(*passes: ComparisonRow) -> float | None:
-    timed = [(one.a_us, one.ratio) for one in passes if one.a_us and one.ratio]
+def _joint_ratio(*passes: ComparisonRow) -> float | None:
+    """Return the ratio of the passes' total times, or None if one of them has no time."""
+    timed = [(row.a_us, row.ratio) for row in passes if row.a_us and row.ratio]
     if len(timed) < len(passes):
         return None
     return tidy(sum(time * ratio for time, ratio in timed) / sum(time for time, _ in timed))
 
 
 def where(places: Sequence[Place]) -> str | None:
-    """By line, each with its first module."""
-    lines: dict[str | None, dict[str | None, None]] = {}
+    """Name the first source lines among the places, each with its first module: "fc and 2 more (net.py:7)"."""
+    modules_by_line: dict[str | None, dict[str | None, None]] = {}
     for place in places:
-        lines.setdefault(place.line, {})[place.module] = None
+        modules_by_line.setdefault(place.line, {})[place.module] = None
     parts = []
-    for line, modules in list(lines.items())[:_MOST_PLACES]:
+    for line, modules in list(modules_by_line.items())[:_MOST_LINES]:
         module = next(iter(modules))
-        module = f"{module} and {len(modules) - 1} more" if module and len(modules) > 1 else module
-        parts += [f"{module} ({line})" if module and line else module or line]
-    more = [plural(len(lines) - _MOST_PLACES, "more line")] if len(lines) > _MOST_PLACES else []
-    return "; ".join(filter(None, [*parts, *more])) or None
+        if module and len(modules) > 1:
+            module = f"{module} and {len(modules) - 1} more"
+        parts.append(f"{module} ({line})" if module and line else module or line)
+    if len(modules_by_line) > _MOST_LINES:
+        parts.append(plural(len(modules_by_line) - _MOST_LINES, "more line"))
+    return "; ".join(part for part in parts if part) or None
 
 
-def searched(found: CallAdvice) -> Searched:
-    tried = {kind.value: count for kind, count in found.tried.items()}
-    return Searched(case=found.target.case.text, tried=tried, reason=found.reason, is_measured=found.is_measured)
+def searched(advice: CallAdvice) -> Searched:
+    """Return the record of what was tried for one target."""
+    tried = {kind.value: count for kind, count in advice.tried.items()}
+    return Searched(case=advice.target.case.text, tried=tried, reason=advice.reason, is_measured=advice.is_measured)

@@ -15,7 +15,10 @@ _EVERYWHERE = "it holds for the whole process"
 
 
 def switched(case: Case, python: str, settings: Settings, kinds: Collection[SuggestionKind]) -> Iterator[Proposal]:
-    """`python` is the case's. `kinds` are those that could matter, beyond the threads."""
+    """Yield a proposal for each setting that could speed the case up.
+
+    `python` is the case's own code. `kinds` are the settings that could matter to it, beyond the threads.
+    """
 
     def proposal(
         kind: SuggestionKind, text: str, caveat: str | None = None, lowers: bool = False, **changes: Any
@@ -45,6 +48,7 @@ def switched(case: Case, python: str, settings: Settings, kinds: Collection[Sugg
 
 
 def compiled(case: Case, python: str, names: Collection[str]) -> Iterator[Proposal]:
+    """Yield the proposals to compile the case. For a call, `names` are those of its inputs in `python`."""
     caveats = ("the first call of each shape compiles",)
     idea = Idea((SuggestionKind.COMPILER,), caveats, changes=(("backend", "inductor"),))
     if not isinstance(case, ModelCase):

@@ -38,40 +38,59 @@ def edited(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], ed
     return module
 
 
-def of_given(given: GivenModel, edits: Edits, dtype: str) -> nn.Module:
-    """In the user's own process, and in the dtype that was measured."""
+def edited_given(given: GivenModel, edits: Edits, dtype: str) -> nn.Module:
+    """Return an edited copy of a module that was given to the API, in the dtype that was measured.
+
+    This runs in the user's own process.
+    """
     module = copy.deepcopy(given.function)
-    device = str(next(iter(tree_tensors((given.args, given.kwargs, [*module.parameters()]))), torch.empty(0)).device)
+    tensors = tree_tensors((given.args, given.kwargs, [*module.parameters()]))
+    device = str(tensors[0].device if tensors else torch.get_default_device())
     place(module, device, dtype)
-    args, kwargs = pytree.tree_map_only(Tensor, lambda one: placed(one, device, dtype), with_tensors_made(given, 0))
+    args, kwargs = pytree.tree_map_only(
+        Tensor, lambda tensor: placed(tensor, device, dtype), with_tensors_made(given, 0)
+    )
     return edited(module, args, kwargs, edits)
 
 
-def _add_shortcuts(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], edits: Edits) -> None:
-    copies = {id(one): duplicate(one) for one in tree_tensors((args, kwargs))}
-    args, kwargs = pytree.tree_map_only(Tensor, lambda one: copies[id(one)], (tuple(args), dict(kwargs)))
-    buffers, trace = {name: one.clone() for name, one in module.named_buffers()}, ModuleTrace(module)
+def _trace_without_effects(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> ModuleTrace:
+    """Trace one call of the module, and leave its inputs and buffers as they were."""
+    copies = {id(tensor): duplicate(tensor) for tensor in tree_tensors((args, kwargs))}
+    args, kwargs = pytree.tree_map_only(Tensor, lambda tensor: copies[id(tensor)], (tuple(args), dict(kwargs)))
+    buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
+    trace = ModuleTrace(module)
     trace.run(lambda: module(*args, **kwargs), [*copies.values()])
     for name, buffer in module.named_buffers():
         if name in buffers and buffers[name].shape == buffer.shape:
             buffer.copy_(buffers[name])
+    return trace
+
+
+def _add_shortcuts(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], edits: Edits) -> None:
+    """Give a shortcut to each submodule that has a replaced call or a BatchNorm to fold."""
+    trace = _trace_without_effects(module, args, kwargs)
     by_call: dict[ModuleCall, dict[Any, Any]] = {}
     for replacement in edits.replacements:
-        for site in (one for one in replacement.sites if not obstacle_to(one, trace)):
+        for site in replacement.sites:
+            if obstacle_to(site, trace):
+                continue
             *others, last = (trace.nodes[number] for number in site.nodes)
             function = _function_of(replacement)
             if replacement.is_native:
                 function = kernels.load(replacement.call.op, last.meta["val"].device.type)
-            by_call.setdefault(trace.owners[last], {})[last] = others, [trace.nodes[n] for n in site.inputs], function
-    folds = (shortcuts.folding_once if edits.folds_once else shortcuts.folding_each_call) if edits.folds else None
+            inputs = [trace.nodes[number] for number in site.inputs]
+            by_call.setdefault(trace.owners[last], {})[last] = others, inputs, function
+    folds = None
+    if edits.folds:
+        folds = shortcuts.folding_once if edits.folds_once else shortcuts.folding_each_call
     for call in trace.calls:
         if call in by_call or (folds and shortcuts.foldable_pairs(call)):
-            with contextlib.suppress(Unsupported):  # the survey has said so
+            with contextlib.suppress(Unsupported):  # the survey has already reported why
                 shortcuts.add_replay(call, by_call.get(call, {}), folds)
 
 
 def obstacle_to(site: CallSite, trace: ModuleTrace) -> str | None:
-    """Return why a call site cannot be replaced safely."""
+    """Return why a call site cannot be replaced safely, or None if it can."""
     owners = {trace.owners.get(trace.nodes[number]) for number in site.nodes}
     if len(owners) > 1 or (call := owners.pop()) is None:
         return "it spans several modules"
@@ -83,17 +102,19 @@ def obstacle_to(site: CallSite, trace: ModuleTrace) -> str | None:
 
 
 def _is_image(tensor: Tensor) -> bool:
+    """Return whether the tensor has the four dimensions that channels_last needs."""
     return tensor.layout == torch.strided and tensor.dim() == 4
 
 
 class _ChannelsLast:
-    """Stands in the `forward` of a model whose weights are in that format, which its convolutions then follow.
+    """Stands in the `forward` of a model whose weights are channels_last, which its convolutions then follow.
 
     Images go back to the layout that they came in. A model that cannot view its tensors so returns to the usual one.
     """
 
     def __init__(self, module: nn.Module) -> None:
-        self._module, self._forward = module, vars(module).get("forward")
+        self._module = module
+        self._forward = vars(module).get("forward")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         forward = self._forward or partial(type(self._module).forward, self._module)
@@ -104,12 +125,13 @@ class _ChannelsLast:
                 raise
             self._module.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
             return forward(*args, **kwargs)
-        if all(one.is_contiguous() for one in tree_tensors((args, kwargs)) if _is_image(one)):
-            return pytree.tree_map_only(Tensor, lambda one: one.contiguous() if _is_image(one) else one, result)
+        if all(tensor.is_contiguous() for tensor in tree_tensors((args, kwargs)) if _is_image(tensor)):
+            return pytree.tree_map_only(Tensor, lambda leaf: leaf.contiguous() if _is_image(leaf) else leaf, result)
         return result
 
 
 def _function_of(replacement: Replacement) -> Callable[..., Any]:
+    """Return the replacement's call as a function of a call site's input tensors."""
     numbers = {let.name: number for number, let in enumerate(replacement.call.lets)}
     timed = replace(replacement.call, lets=())
     program = Program([rebuild(timed, lambda node: Input(numbers[node.name]) if isinstance(node, Let) else node)])

@@ -17,6 +17,7 @@ from benchmark.commands.advise.messages import Idea
 from benchmark.commands.advise.worker.expressions import free_names, uses_in
 
 _COMMUTATIVE = ("add", "mul")
+# Functions of `torch.nn.functional` that take `inplace=True`.
 _WITH_INPLACE_FLAG = (
     "silu",
     "hardswish",
@@ -48,29 +49,33 @@ _FOR_INFERENCE = "for inference: autograd may need the tensor that is overwritte
 
 
 def _bare_name(call: Call) -> str | None:
+    """Return an operator's name without namespace and overload, such as "add". None for other forms of call."""
     if call.form not in (CallForm.FUNCTION, CallForm.METHOD, CallForm.OPERATOR):
         return None
-    return (
-        call.op.removeprefix("aten.").partition(".")[0] if call.op.startswith("aten.") else call.op.rpartition(".")[2]
-    )
+    if call.op.startswith("aten."):
+        return call.op.split(".")[1]
+    return call.op.rpartition(".")[2]
 
 
 class Reuser:
-    """`values` has the result of each part of the call, by the id of its node."""
+    """Rewrites one call so that it reuses memory, as `x.sigmoid().mul_(x)` does for `x * x.sigmoid()`.
+
+    `timed` is the call without its set-up. `values` has the result of each part of it, by the id of its node.
+    """
 
     def __init__(self, call: Call, timed: Call, values: Mapping[int, Any], is_view: Callable[[Any], bool]) -> None:
-        self._call, self._timed, self._values, self._is_view = call, timed, values, is_view
+        self._call = call
+        self._timed = timed
+        self._values = values
+        self._is_view = is_view
 
     def forms(self) -> Iterator[tuple[Call, Idea, str | None]]:
         """Yield each form with its idea, and the Python that must run once before it."""
         uses = uses_in(self._timed)
         on_temporaries = self._in_place(self._timed, self._is_temporary)
         if on_temporaries != self._timed:
-            yield (
-                replace(on_temporaries, lets=self._call.lets),
-                Idea((SuggestionKind.IN_PLACE,), (_FOR_INFERENCE,)),
-                None,
-            )
+            idea = Idea((SuggestionKind.IN_PLACE,), (_FOR_INFERENCE,))
+            yield replace(on_temporaries, lets=self._call.lets), idea, None
 
         def is_expendable(node: Any) -> bool:
             is_lone_input = isinstance(node, Let) and isinstance(node.value, T) and uses[node.name] == 1
@@ -82,13 +87,16 @@ class Reuser:
         yield from self._with_out()
 
     def _is_temporary(self, node: Any) -> bool:
+        """Return whether a node always makes a new tensor, which nothing outside the call can see."""
         return isinstance(node, Call) and _bare_name(node) not in (None, *_MAY_NOT_COPY) and not self._is_view(node)
 
     def _in_place(self, node: Any, is_expendable: Callable[[Any], bool]) -> Any:
+        """Return the expression with each operator in place that has an expendable operand like its result."""
         if not isinstance(node, Call):
             return node
         made = with_children(node, [self._in_place(child, is_expendable) for child in children(node)])
-        name, result = _bare_name(node), self._values.get(id(node))
+        name = _bare_name(node)
+        result = self._values.get(id(node))
         is_symmetric = name in _COMMUTATIVE and len(node.args) == 2 and not node.kwargs
         for place, operand in enumerate(node.args[: 2 if is_symmetric else 1]):
             value = self._values.get(id(operand))
@@ -103,15 +111,19 @@ class Reuser:
         return made
 
     def _with_out(self) -> Iterator[tuple[Call, Idea, str]]:
-        name, result = _bare_name(self._timed), self._values.get(id(self._timed))
+        """Yield the form that writes into a tensor which is allocated once, if the last operator takes `out=`."""
+        name = _bare_name(self._timed)
+        result = self._values.get(id(self._timed))
         if not (name and isinstance(result, Tensor) and result.layout == torch.strided and result.is_contiguous()):
             return
-        name, more = _OUT_OPERATORS.get(name, (name, ()))
+        name, more_args = _OUT_OPERATORS.get(name, (name, ()))
         if not hasattr(torch, name) or self._is_view(self._timed):
             return
         out = Let(next(free_names(self._call, ("out",))), T(list(result.shape), result.dtype, grad=False))
         args = tuple(self._in_place(arg, self._is_temporary) for arg in self._timed.args)
-        made = Call(f"torch.{name}", (*args, *more), {**self._timed.kwargs, "out": out}, lets=(*self._call.lets, out))
+        made = Call(
+            f"torch.{name}", (*args, *more_args), {**self._timed.kwargs, "out": out}, lets=(*self._call.lets, out)
+        )
         idea = Idea(
             (SuggestionKind.OUT,),
             ("each call overwrites the last result", "autograd does not take out="),

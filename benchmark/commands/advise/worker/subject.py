@@ -9,6 +9,8 @@ from benchmark.models.worker.models import LoadedModel
 
 
 class EditedSubject(ModelSubject):
+    """An edited copy of a model, on the original's inputs."""
+
     case: EditedCase
 
     def _load(self) -> LoadedModel:

@@ -1,4 +1,4 @@
-"""The calls in one step of a model or a function that are worth advice."""
+"""Traces one step of a model or a function, and lists the calls in it that are worth advice."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
@@ -32,110 +32,130 @@ from benchmark.commands.advise.worker.trying import Original
 from benchmark.models.cases import ModelCase
 from benchmark.models.worker.models import module_names, shared_model
 from benchmark.models.worker.rewrite.editor import Editor
-from benchmark.process.messages import CaseFacts
+from benchmark.process.messages import CaseFacts, Place
 from benchmark.process.worker.devices import device_for
 from benchmark.rules.rewrites import RewriteRule
 
-_OF_ONEDNN = re.compile(r"conv|linear|matmul|^(add|b|badd)?b?mm$|gelu|lstm")
-_LEAST_SHARE = 0.005  # of a step's time
-_LEAST_TURNS = 16  # of one operator, on one line of one module
-_SAMPLED = 2**12
+_ONEDNN_OPERATORS = re.compile(r"conv|linear|matmul|^(add|b|badd)?b?mm$|gelu|lstm")
+_LEAST_SHARE = 0.005  # a call that takes less of a step's time is not searched
+_LEAST_LOOP_CALLS = 16  # so many calls of one operator, on one line of one module, count as a loop
+_SAMPLED_ELEMENTS = 2**12  # of a tensor are looked at for denormal numbers
+
+
+class _Step(NamedTuple):
+    """What to trace."""
+
+    run: Callable[[], Any]
+    inputs: list[Tensor]
+    module_names: dict[int, str]  # by the id of each module
+    root: nn.Module  # the calls of the modules inside it are followed
 
 
 def settings_for(trace: FunctionTrace, settings: Settings) -> tuple[SuggestionKind, ...]:
+    """Return the kinds of setting that could matter to the traced code, beyond the number of threads."""
     if settings.device != "cpu":
         return ()
-    values = (tensor for node in trace.nodes for tensor in tree_tensors(node.meta.get("val")))
-    found = {
-        SuggestionKind.DENORMALS: any(map(_has_denormals, values)),
-        SuggestionKind.LIBRARY: any(_OF_ONEDNN.search(name_of(node)) for node in trace.nodes),
-    }
-    return tuple(filter(found.get, found))
+    kinds = []
+    if any(_has_denormals(tensor) for node in trace.nodes for tensor in tree_tensors(node.meta.get("val"))):
+        kinds.append(SuggestionKind.DENORMALS)
+    if any(_ONEDNN_OPERATORS.search(name_of(node)) for node in trace.nodes):
+        kinds.append(SuggestionKind.LIBRARY)
+    return tuple(kinds)
 
 
 def _has_denormals(tensor: Tensor) -> bool:
+    """Return whether a sample of the tensor holds a denormal number."""
     if tensor.dtype not in (torch.float32, torch.float64, torch.bfloat16) or tensor.layout != torch.strided:
         return False
-    sizes = tensor.detach().reshape(-1)[:: tensor.numel() // _SAMPLED | 1].abs()
+    sizes = tensor.detach().reshape(-1)[:: tensor.numel() // _SAMPLED_ELEMENTS | 1].abs()
     return bool(((sizes > 0) & (sizes < torch.finfo(tensor.dtype).tiny)).any())
 
 
 def survey(case: Case, settings: Settings, seed: int, rules: Sequence[RewriteRule]) -> Survey | None:
-    """None for a call that shows all its operators itself."""
-    if not (step := _step(case, settings, seed)):
+    """Trace a case, and return what could be changed inside it. None for a call that shows all its operators itself."""
+    if not (step := _step_of(case, settings, seed)):
         return None
-    function, inputs, names, root = step
-    for _ in range(2):  # the first is cold
-        trace = ModuleTrace(root, device_for(str(settings.device)), names)
-        trace.run(function, inputs)
-    editor, targets = Editor(trace.graph), dict[Call, Target]()
-    count = sum(map(is_operator, trace.nodes))
-    for subgraph in _subgraphs(trace, editor, _Comparer(settings, seed), rules):
-        with contextlib.suppress(UsageError):
-            if isinstance(case, ModelCase) or len(subgraph.operators) < count:
-                if subgraph.call not in targets:
-                    targets[subgraph.call] = Target(
-                        selection.identify(Case((parse_call(str(subgraph.call)),))), is_inner=True
-                    )
-                target = targets[subgraph.call]
-                target.is_pattern = len(subgraph.operators) > 1
-                target.cost_us += subgraph.cost_us
-                target.places += dict.fromkeys(map(place_of, subgraph.operators))
-                target.sites.append(subgraph.site)
-    worthy = [one for one in targets.values() if one.cost_us >= _LEAST_SHARE * trace.spent_us]
-    for target in worthy:
-        target.case = replace(target.case, count=len(target.sites))
-        if isinstance(case, ModelCase):
-            target.obstacles = {site: why for site in target.sites if (why := obstacle_to(site, trace))}
+    for _ in range(2):  # the first run is cold
+        trace = ModuleTrace(step.root, device_for(str(settings.device)), step.module_names)
+        trace.run(step.run, step.inputs)
+    subgraphs = _subgraphs(trace, Editor(trace.graph), _Comparer(settings, seed), rules)
     pairs = [pair for call in trace.calls if not call.obstacle for pair in foldable_pairs(call).items()]
-    turns = Counter((place_of(node), node.target) for node in trace.nodes if is_operator(node) and not is_view(node))
     return Survey(
-        worthy,
+        _targets(trace, subgraphs, isinstance(case, ModelCase)),
         settings_for(trace, settings),
         has_images=any(name_of(node) in ("conv2d", "conv_transpose2d") for node in trace.nodes),
         foldable=[place_of(_operators_of(norm)[-1]) for _, norm in pairs],
-        folded_nodes=frozenset(node.meta["number"] for pair in pairs for one in pair for node in _operators_of(one)),
-        loops=list({place: calls for (place, _), calls in turns.items() if calls >= _LEAST_TURNS}.items()),
+        folded_nodes=frozenset(node.meta["number"] for pair in pairs for call in pair for node in _operators_of(call)),
+        loops=_loops(trace),
     )
 
 
+def _targets(trace: ModuleTrace, subgraphs: Iterator[Subgraph], is_model: bool) -> list[Target]:
+    """Group the subgraphs by the call that they make, and return those calls that take a notable share of the step."""
+    operator_count = sum(map(is_operator, trace.nodes))
+    targets: dict[Call, Target] = {}
+    for subgraph in subgraphs:
+        if not is_model and len(subgraph.operators) >= operator_count:
+            continue  # it is the whole call, which has been searched already
+        with contextlib.suppress(UsageError):  # the call language cannot express it
+            if subgraph.call not in targets:
+                case = selection.identify(Case((parse_call(str(subgraph.call)),)))
+                targets[subgraph.call] = Target(case, is_inner=True)
+            target = targets[subgraph.call]
+            target.is_pattern = len(subgraph.operators) > 1
+            target.cost_us += subgraph.cost_us
+            target.places += dict.fromkeys(map(place_of, subgraph.operators))
+            target.sites.append(subgraph.site)
+    costly = [target for target in targets.values() if target.cost_us >= _LEAST_SHARE * trace.spent_us]
+    for target in costly:
+        target.case = replace(target.case, count=len(target.sites))
+        if is_model:
+            target.obstacles = {site: why for site in target.sites if (why := obstacle_to(site, trace))}
+    return costly
+
+
+def _loops(trace: FunctionTrace) -> list[tuple[Place, int]]:
+    """Return the places that call one operator many times, each with the number of calls."""
+    counts = Counter((place_of(node), node.target) for node in trace.nodes if is_operator(node) and not is_view(node))
+    return list({place: calls for (place, _), calls in counts.items() if calls >= _LEAST_LOOP_CALLS}.items())
+
+
 def _operators_of(call: ModuleCall) -> list[fx.Node]:
+    """Return the nodes of a module's own code, without those of the modules that it calls."""
     return [step for step in call.steps if isinstance(step, fx.Node)]
 
 
-def _step(
-    case: Case, settings: Settings, seed: int
-) -> tuple[Callable[[], Any], list[Tensor], dict[int, str], nn.Module] | None:
-    """Return what runs it, its inputs, the names of its modules, and the one whose calls are followed."""
+def _step_of(case: Case, settings: Settings, seed: int) -> _Step | None:
+    """Return how to run a case, or None if it calls neither a module nor a function of the user's."""
     if isinstance(case, ModelCase):
         model = shared_model(case, settings, seed)
-        return (
-            lambda: model.module(*model.bind(0, model.inputs[0])),
-            model.inputs[0],
-            module_names(model.module),
-            model.module,
-        )
+        inputs = model.inputs[0]
+        return _Step(lambda: model.module(*model.bind(0, inputs)), inputs, module_names(model.module), model.module)
     prepared = PreparedCall(case.calls, settings, seed, CaseFacts())
-    if not (prepared.modules or any(isinstance(one, Call) and operators.is_users(one.op) for one in walk(case.calls))):
+    calls_users_code = any(isinstance(node, Call) and operators.is_users(node.op) for node in walk(case.calls))
+    if not (prepared.modules or calls_users_code):
         return None
     frame = prepared.bind(0, prepared.inputs[0])
     names = {key: name for module in prepared.modules for key, name in module_names(module).items()}
-    return lambda: prepared.function(*frame), prepared.inputs[0], names, nn.Module()
+    return _Step(lambda: prepared.function(*frame), prepared.inputs[0], names, nn.Module())
 
 
 class _Comparer:
-    """A model repeats its layers, so each pair of calls is compared once."""
+    """Finds whether two calls agree. A model repeats its layers, so it compares each pair only once."""
 
     def __init__(self, settings: Settings, seed: int) -> None:
-        self._made_by, self._known = (settings, seed), dict[tuple[Call, Call], bool]()
+        self._settings = settings
+        self._seed = seed
+        self._known: dict[tuple[Call, Call], bool] = {}
         self._original: Original | None = None
 
     def agree(self, call: Call, other: Call, is_coarse: bool) -> bool:
+        """Return whether `other` gives the result of `call`, to bfloat16's precision if `is_coarse`."""
         if (call, other) not in self._known:
             self._known[call, other] = False
             with contextlib.suppress(Exception):  # such as indices that only the model's own values make valid
                 if self._original is None or self._original.call != call:
-                    self._original = Original(call, *self._made_by)
+                    self._original = Original(call, self._settings, self._seed)
                 self._known[call, other] = self._original.tried(other, is_coarse) is not None
         return self._known[call, other]
 
@@ -143,23 +163,21 @@ class _Comparer:
 def _subgraphs(
     trace: FunctionTrace, editor: Editor, comparer: _Comparer, rules: Sequence[RewriteRule]
 ) -> Iterator[Subgraph]:
-    """Each operator, and the larger subgraphs that something else could stand for."""
+    """Yield each operator by itself, and each larger subgraph for which a rule has a replacement that agrees."""
     for root in trace.nodes:
         if root.op != "call_function" or not root.users or "val" not in root.meta:
             continue
-        used = [*root.users] if isinstance(root.meta["val"], list | tuple) else []
-        found = (
-            [Subgraph([root, *used] if len(used) == 1 else [root])] if is_operator(root) and not is_view(root) else []
-        )
-        found = [subgraph for subgraph in found if subgraph.inputs and subgraph.is_sound(editor)]
-        with contextlib.suppress(UsageError):
-            for subgraph, call, idea, _ in (
-                patterns.rewrites(root, rules) if isinstance(root.meta["val"], Tensor) else ()
-            ):
-                if len(subgraph.operators) > 1 and subgraph not in found and subgraph.is_sound(editor):
-                    found += (
-                        [subgraph]
-                        if comparer.agree(subgraph.call, subgraph.with_lets(call), idea.lowers_precision)
-                        else []
-                    )
-        yield from found
+        subgraphs = []
+        if is_operator(root) and not is_view(root):
+            # An operator of whose several results only one is used goes together with the choice of that one.
+            uses_one_result = isinstance(root.meta["val"], list | tuple) and len(root.users) == 1
+            single = Subgraph([root, *root.users] if uses_one_result else [root])
+            if single.inputs and single.is_sound(editor):
+                subgraphs.append(single)
+        if isinstance(root.meta["val"], Tensor):
+            with contextlib.suppress(UsageError):
+                for subgraph, call, idea, _ in patterns.rewrites(root, rules):
+                    is_new = len(subgraph.operators) > 1 and subgraph not in subgraphs and subgraph.is_sound(editor)
+                    if is_new and comparer.agree(subgraph.call, subgraph.with_lets(call), idea.lowers_precision):
+                        subgraphs.append(subgraph)
+        yield from subgraphs
