@@ -19,6 +19,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 # VmHWM starts anew with each program, where ru_maxrss would carry over this process's own peak.
 REPORT = """
@@ -72,13 +73,20 @@ def write_trace(seed, path, size):
         file.write(text[closing - 1 :].encode())
 
 
-def measure(imports, work, path=None):
+class Cost(NamedTuple):
+    seconds: float  # without the imports
+    peak_mb: float
+    process_seconds: float
+
+
+def measure(imports, work, path=None, python=sys.executable):
     environment = os.environ | ({"PYTHONPATH": path} if path else {})
-    command = [sys.executable, "-c", REPORT.format(imports=imports, work=work)]
+    command = [python, "-c", REPORT.format(imports=imports, work=work)]
+    start = time.perf_counter()
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
-    return json.loads(done.stdout.splitlines()[-1])
+    return Cost(*json.loads(done.stdout.splitlines()[-1]), time.perf_counter() - start)
 
 
 def show(label, path, seconds, peak):
@@ -98,17 +106,17 @@ def files(arguments, folder):
         path = folder / "trace.json"
         write_trace(seed, path, size * 1e6)
         runs = [measure(OURS, f"parse({str(path)!r})") for _ in range(arguments.repeats)]
-        seconds = statistics.median(seconds for seconds, _ in runs)
-        show("parse", path, seconds, max(peak for _, peak in runs))
+        seconds = statistics.median(run.seconds for run in runs)
+        show("parse", path, seconds, max(run.peak_mb for run in runs))
         cost.append(seconds / path.stat().st_size)
         if size == arguments.sizes[0] and arguments.hta:
             load = f"TraceAnalysis(trace_files={{0: {str(path)!r}}}, trace_dir={str(folder)!r})"
             theirs = measure("from hta.trace_analysis import TraceAnalysis", load, arguments.hta)
-            show("HolisticTraceAnalysis", path, *theirs)
+            show("HolisticTraceAnalysis", path, *theirs[:2])
             print(f"parse is {theirs[0] / seconds:.1f} times as fast (target: 8)")
         if size == arguments.sizes[-1]:
-            show("parse --by shape", path, *measure(OURS, f"parse({str(path)!r}, by='shape')"))
-    print(f"time a byte, largest over smallest: {cost[-1] / cost[0]:.2f} (linear: 1); memory target: 600 MB at 1 GB")
+            show("parse --by shape", path, *measure(OURS, f"parse({str(path)!r}, by='shape')")[:2])
+    print(f"time a byte, largest over smallest: {cost[-1] / cost[0]:.2f} (linear: 1); memory target: 500 MB at 1 GB")
 
 
 def live(repeats):

@@ -126,6 +126,8 @@ def _launched_earlier(events: Events, role: Column) -> Column:
     # Ids may wrap around, so they are counted from the first call's.
     first_id = events.correlation[calls[events.start[calls].argmin()]]
     kernels = kernels[events.correlation[kernels] - first_id < (events.correlation[calls] - first_id).min()]
+    if not len(kernels):
+        return kernels
     # A profiler may lose a launch and keep the operator around it.
     operator_ids = events.external[(role >= NODE) & (role <= UNCLEAR)]
     external = events.external[kernels]

@@ -200,3 +200,13 @@ def test_sets_of_time_agree_with_sets_of_moments(first, second):
     assert moments(a.intersection(b)) == sorted(a_moments & b_moments)
     assert moments(a.without(b)) == sorted(a_moments - b_moments)
     assert a.total_before(np.arange(50)).tolist() == [sum(t < end for t in a_moments) for end in range(50)]
+
+
+def test_a_long_wait_for_nothing_that_the_trace_shows_promises_no_gain():
+    program = Program()
+    program.call("mm", 100)
+    program.free_at[7] = 400_000
+    program.call("mm", 100)
+    findings = " ".join(parse(program.text).header["findings"])
+    assert "one gap of 400 ms in which a kernel waits for its turn" in findings
+    assert "could save" not in findings

@@ -102,6 +102,16 @@ def _on_idle_time(device: dict[str, Any], causes: Counter[str], elapsed_us: floa
     if culprit := next((entry for entry in device["culprits"] if entry["cause"] == cause), None):
         place = " in ".join(one_line(part, 120) for part in (culprit["op"], culprit["line"]) if part)
         where = f", above all at {place}"
+    longest = device["gaps"][0]
+    is_one_long_wait = longest["cause"] == cause and longest["idle_us"] >= max(_LONG_WAIT_US, idle_us / 2)
+    if is_one_long_wait and cause in (IdleCause.SYNC, IdleCause.QUEUED):
+        waiting = "the host waits for the device" if cause == IdleCause.SYNC else "a kernel waits for its turn"
+        return [
+            f"Most of that is one gap of {format_time(longest['idle_us'])} in which {waiting}{where}.",
+            "No kernel of the trace runs then, so the device was probably busy with work that the trace lacks, such as "
+            "another step's or another process's.",
+            "Profile several steps in a row, with nothing else on the device.",
+        ]
     sentences = [
         f"The main cause is that {what_happens}{where}.",
         f"Mending that could {_gain(idle_us, elapsed_us)}.",
@@ -109,12 +119,6 @@ def _on_idle_time(device: dict[str, Any], causes: Counter[str], elapsed_us: floa
     ]
     if cause == IdleCause.LAUNCH:
         sentences.append("The profiler slows launching down, so an ordinary run idles less.")
-    longest = device["gaps"][0]
-    if cause == longest["cause"] == IdleCause.SYNC and longest["idle_us"] >= _LONG_WAIT_US:
-        sentences.append(
-            f"One wait of {format_time(longest['idle_us'])} has no kernel to wait for, so the device may have been "
-            "busy with work that the trace lacks."
-        )
     return sentences
 
 
