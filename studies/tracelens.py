@@ -79,7 +79,9 @@ def counted_plainly(path):
     events = json.loads(gzip.decompress(path.read_bytes()))["traceEvents"]
     launched = {event["args"].get("correlation") for event in events if event.get("cat") in LAUNCHES}
     kernels = [event for event in events if event.get("cat") in KERNELS]
-    spans = sorted((k["ts"], k["ts"] + k["dur"]) for k in kernels if k["args"]["correlation"] in launched or not launched)
+    spans = sorted(
+        (k["ts"], k["ts"] + k["dur"]) for k in kernels if k["args"]["correlation"] in launched or not launched
+    )
     busy = reach = 0
     for start, end in spans:
         busy += max(end - max(start, reach), 0)
@@ -93,7 +95,9 @@ def compare(path, warm_up, python, folder):
     for imports, call, interpreter in ((OURS, OUR_CALL, sys.executable), (THEIRS, THEIR_CALL, python)):
         first = call.format(trace=str(warm_up), folder=str(folder / "first"))
         (folder / "first").mkdir(exist_ok=True)
-        costs.append(measure(f"{imports}; {first}", call.format(trace=str(path), folder=str(folder)), python=interpreter))
+        costs.append(
+            measure(f"{imports}; {first}", call.format(trace=str(path), folder=str(folder)), python=interpreter)
+        )
     ours, theirs = costs
     (device,) = benchmark.parse(path).header["timeline"]
     times = {row["type"]: float(row["time ms"]) * 1000 for row in sheet(folder, "gpu_timeline")}
@@ -131,7 +135,9 @@ def main():
         if "capture_traces" not in path.parts:
             with tempfile.TemporaryDirectory() as folder:
                 ratios.append(compare(path, arguments.warm_up, arguments.python, Path(folder)))
-    for name, some in zip(("once loaded", "as whole processes, with the warm-up"), zip(*ratios, strict=True), strict=True):
+    for name, some in zip(
+        ("once loaded", "as whole processes, with the warm-up"), zip(*ratios, strict=True), strict=True
+    ):
         print(f"Times as fast, {name}: {min(some):.1f} to {max(some):.1f}, median {statistics.median(some):.1f}")
 
 

@@ -114,6 +114,7 @@ def _timeline(device: DeviceTimeline) -> Timeline:
         if share > 1 - _MOSTLY:
             kind = "busy" if share >= _MOSTLY else "partly busy"
             spans.append(TimeSpan("kernels", number * part_us, (number + 1) * part_us, kind, f"{share:.0%} busy"))
+    spans.sort(key=lambda span: span.kind)  # so that "busy" has the colour that it has in the breakdown
     gaps = device.gaps if _idles(device) else []
     for gap in gaps:
         start_us = gap.start_us or 0

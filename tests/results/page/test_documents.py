@@ -7,11 +7,13 @@ from pathlib import Path
 import pytest
 from markdown_it import MarkdownIt
 
+import benchmark
 from benchmark.commands import COMMANDS
 from benchmark.commands.report.merging import merge
 from benchmark.results.exports import render
 from benchmark.results.loading import load_result
 from benchmark.results.public import Results
+from tests.dumps.gpu import Program, shapes
 
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "format1"
 SCALES = {"ns": 1e-3, "µs": 1, "ms": 1e3, "s": 1e6, "%": 0.01}
@@ -78,6 +80,17 @@ def some_operators():
         return {"op": name, "environment": "e", "cpu_share": share, "device_share": share / 2, **times}
 
     return made("parse", [operator("mm", 830, 0.083), operator("relu", 255, 0.0255)], warnings=["it is cut short"])
+
+
+def gpu_trace(product_us=200):
+    program = Program()
+    for number in range(2):
+        with program.label(f"ProfilerStep#{number}"):
+            program.pause(900 + number, "load_batch")
+            program.call("mm", product_us, **shapes([4096, 4096], [4096, 4096]))
+            program.call("add", 40, **shapes([4096, 4096], [4096], values=["1"]))
+            program.item()
+    return benchmark.parse(program.text)
 
 
 def steps():
@@ -148,6 +161,8 @@ EXAMPLES = {
     **{path.stem: lambda kind=path.stem: saved(kind) for path in FIXTURES.glob("*.json")},
     **{make.__name__: make for make in (catalogue, candidates, two_models, many_verdicts, some_operators, steps)},
     **{make.__name__: make for make in (bisection, survey, advice, fruitless_search)},
+    "gpu_trace": lambda: gpu_trace()._to_result(),
+    "two_traces": lambda: benchmark.compare(gpu_trace(), gpu_trace(600))._to_result(),
     "nights": lambda: merge([catalogue(day, factor) for day, factor in enumerate((1, 2, 2), 1)]),
     "one_candidate": lambda: made("verify", checks()),
     "two_candidates": lambda: made("verify", checks("slow(x)", False) + checks()),
@@ -193,6 +208,7 @@ READ_CHARTS = """async () => {
       const places = all(card, "path.points, path.blocks").flatMap(corners);
       drawings.push({
         items: all(card, ".item[data-link]").map(readItem),
+        stretches: all(card, ".breakdown .segment, path.spans").length,
         ticks: all(card, ".tick").map((tick) => [tick.textContent, middle(tick)]),
         points: places.map(([, x, y, end]) => readPoint(picture, [(+x + +(end ?? x)) / 2, +y])),
       });
@@ -296,13 +312,24 @@ def test_the_charts_agree_with_the_tables(show, name):
     drawings = show(result).evaluate(READ_CHARTS)
     assert bool(drawings) == (result.kind not in WITHOUT_CHARTS)
     for drawing in drawings:
-        assert drawing["items"] or drawing["points"]
+        assert drawing["items"] or drawing["points"] or drawing["stretches"]
         if drawing["ticks"]:
             check_dots(drawing["items"], drawing["ticks"])
         elif drawing["items"]:
             check_bars(drawing["items"])
-        else:
+        elif drawing["points"]:
             check_points(drawing["points"])
+
+
+def test_a_traces_breakdown_and_timeline_have_the_times_of_its_tables(show):
+    result = gpu_trace()
+    (device,) = result.header["timeline"]
+    page = show(result._to_result())
+    times = [device["busy_us"], *sorted(filter(None, device["idle_us_by_cause"].values()), reverse=True)]
+    widths = [segment.bounding_box()["width"] for segment in page.locator(".breakdown .segment").all()]
+    assert [width / sum(widths) for width in widths] == pytest.approx([t / device["span_us"] for t in times], abs=0.01)
+    timeline = page.locator(".charts > section", has=page.get_by_role("heading", name="The timeline of device 0"))
+    assert {"busy", "data_loading"} <= set(timeline.locator(".legend span").all_text_contents())
 
 
 def test_a_chart_of_some_operators_names_its_clock_and_gives_shares_of_the_whole(show):
