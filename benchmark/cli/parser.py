@@ -15,6 +15,7 @@ from benchmark.base.settings import SETTINGS
 from benchmark.base.version import VERSION
 from benchmark.commands import COMMANDS
 from benchmark.commands.shared.command import Command
+from benchmark.models.cases import is_script
 
 _SETTINGS = "settings (a comma list, such as --threads 1,4, runs every combination)"
 _HEADINGS = ("what to measure", _SETTINGS, "sampling", "verdicts", "output")
@@ -82,6 +83,11 @@ class Parser(argparse.ArgumentParser):
 
     def read(self, words: list[str]) -> dict[str, Any]:
         """Return the value of each option, as the words give it, or None if they do not."""
+        passed_on = None
+        if "--" in words and "script_args" in self.kind.options:
+            split = words.index("--")
+            if any(map(is_script, words[:split])):
+                words, passed_on = words[:split], words[split + 1 :]
         words = [  # a space in front keeps a negation from being a flag
             f" {word}" if _NEGATION.match(word) and word[:2] not in self._option_string_actions else word
             for word in words
@@ -92,7 +98,7 @@ class Parser(argparse.ArgumentParser):
                 raise unknown("flag", word.partition("=")[0], self._option_string_actions)
         if rest:
             raise UsageError(f"unexpected argument {rest[0]!r}; a call with spaces in it needs quotes around it")
-        return vars(arguments)
+        return vars(arguments) | ({"script_args": passed_on} if passed_on else {})
 
 
 class DefaultParser(Parser):

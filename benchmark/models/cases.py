@@ -15,6 +15,10 @@ from benchmark.calls.tree import Call, Symbol
 # `mine.NAME`, but not an operator of torch's whose arguments were forgotten.
 _FUNCTION = re.compile(r"(?!(?:aten|torch|Tensor|nn|F|linalg|fft|special|sparse|masked|signal|nested)\.)\w+(?:\.\w+)+")
 
+# The labels that a worker leaves in the profile of a training step, around an optimizer's step and around its closure.
+OPTIMIZER_LABEL = "Optimizer.step#opperf"
+CLOSURE_LABEL = "opperf closure"
+
 
 @dataclass(frozen=True)
 class ModelCase(Case):
@@ -79,12 +83,28 @@ class RewriteCase(ModelCase):
         return f"{self.part}: its operators in {super().text}" if self.part else super().text
 
 
+@dataclass(frozen=True)
+class ScriptCase(ModelCase):
+    """A training script with its command line. `name` is its path."""
+
+    arguments: tuple[str, ...] = ()
+
+    @property
+    def text(self) -> str:
+        return publishing.shell_line([self.short_name, *self.arguments])
+
+
 class GivenModel(NamedTuple):
     """A module or function and its arguments, as a Python program hands them to the API."""
 
     function: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+
+
+def is_script(text: str) -> bool:
+    """Return whether an argument of the command line names a Python script."""
+    return text.endswith(".py")
 
 
 def is_model(text: str) -> bool:

@@ -222,6 +222,11 @@ class Pool:
         """Return the worker for these settings, and start it if need be. Each `group` gets a process of its own."""
         return self._worker((launch, settings.of_process, group), launch, settings)
 
+    def plain_worker(self, launch: Launch) -> Worker:
+        """End all workers, and return a fresh one that no settings were applied to, as a script expects to find it."""
+        self.retire_workers()
+        return self._worker((launch, None), launch, None)
+
     def _worker(self, key: Hashable, launch: Launch, settings: Settings | None) -> Worker:
         """Return the live worker under `key`, or start one. Without `settings` it only serves queries."""
         if key in self._workers and self._workers[key].alive:

@@ -39,6 +39,7 @@ _LAZY = {
     "inductor_metrics": "torch._inductor.metrics",
     "VecISA": "torch._inductor.cpu_vec_isa:VecISA",
     "opinfo": "torch.testing._internal.common_methods_invocations",
+    "LoaderIterator": "torch.utils.data.dataloader:_BaseDataLoaderIter",
     "autograd_engine": "torch.autograd:Variable._execution_engine",
     "below_autograd": "torch._C:_AutoDispatchBelowAutograd",
     "without_subclass_hooks": "torch._C:DisableTorchFunctionSubclass",

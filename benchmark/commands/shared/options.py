@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import shlex
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import field, fields, replace
@@ -29,7 +30,7 @@ from benchmark.measure.counting import require_counter
 from benchmark.measure.plan import Plan
 from benchmark.measure.sampling import TimeLimits
 from benchmark.measure.verbose import shown_on_standard_error
-from benchmark.models.cases import ModelCase, model_cases
+from benchmark.models.cases import ModelCase, ScriptCase, model_cases
 from benchmark.process import module_state
 from benchmark.process.messages import UserObjects
 from benchmark.process.pool import Pool
@@ -137,6 +138,28 @@ class SweepOptions(LoadOptions):
             name = min(given_twice)
             raise UsageError(f"give {self.options[name].flag} or --sweep {name}=..., not both")
         return {**(self.sweep or {}), **sizes}
+
+
+def _words(what: str, given: Any) -> tuple[str, ...]:
+    """Return a command line, given as one text or as its words."""
+    try:
+        return tuple(shlex.split(given) if isinstance(given, str) else map(str, given))
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"cannot read {what}: {error}") from None
+
+
+class ScriptOptions(LoadOptions):
+    """The option of the commands that take a training script."""
+
+    script_args: tuple[str, ...] = option(
+        (), "Pass these arguments to the script. They may also follow --.", "ARGS", _words
+    )
+
+    def script_case(self, path: str) -> ScriptCase:
+        """Return the case for a script with these arguments."""
+        if not Path(path).is_file():
+            raise UsageError(f"cannot run {path}: no such file")
+        return ScriptCase(op=ScriptCase(name=path).short_name, name=path, arguments=self.script_args)
 
 
 class ModelOptions(SweepOptions):

@@ -7,8 +7,9 @@ is under way.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from benchmark.process import affinity
 from benchmark.process.channel import Channel
@@ -47,6 +48,13 @@ class Conversation:
         """Answer the request under way with None, and serve the next ones without leaving its handler."""
         self._reply(None)
         self.serve(until)
+
+    def reply_and_exit(self, reply: Any) -> NoReturn:
+        """Answer the request under way, and end the process without unwinding the code that is running."""
+        try:
+            self._channel.send((reply, None))
+        finally:
+            os._exit(0)
 
     def _reply(self, reply: Any) -> None:
         """Send a reply, and wait for the next request. If the parent wants that, both wait on this core."""

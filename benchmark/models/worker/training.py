@@ -1,0 +1,159 @@
+"""Watches running code for the parts of a training step: backward passes, optimizers' steps and loading data.
+
+`StepWatch` reports them while its `watching` block lasts. `stopping_at_a_step` tells a function that does a whole step
+from one that only computes:
+
+    try:
+        with torch.no_grad(), stopping_at_a_step():
+            function(*arguments)
+    except IsTrainingStep:
+        ...  # it needs gradients on, and no weight has moved yet
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import profiler
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.data import DataLoader
+
+from benchmark.base.worker import torch_private
+from benchmark.models.cases import CLOSURE_LABEL, OPTIMIZER_LABEL
+
+
+@contextlib.contextmanager
+def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Replace a function of a module or class within the block. `wrapper` gets the original, and then its arguments."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+class IsTrainingStep(BaseException):
+    """A function has turned out to do a training step. It is no `Exception`, so that the function cannot catch it."""
+
+
+@contextlib.contextmanager
+def stopping_at_a_step() -> Iterator[None]:
+    """Raise `IsTrainingStep` once the code in the block shows that it trains, before it has changed a weight.
+
+    That is when it calls `backward`, passes a closure to an optimizer, or asks for the gradient of what has none. Code
+    that turns gradients on for a call of `autograd.grad` only computes a derivative.
+    """
+
+    def backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        raise IsTrainingStep
+
+    def grad(original: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if not all(output.requires_grad for output in torch_private.tree_tensors(outputs)):
+            raise IsTrainingStep
+        return original(outputs, *args, **kwargs)
+
+    with wrapped(torch.autograd, "backward", backward), wrapped(torch.autograd, "grad", grad):
+        yield
+
+
+def weights_of(optimizer: Optimizer) -> list[Tensor]:
+    """Return the tensors that an optimizer updates."""
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+class StepWatch:
+    """Follows the backward passes, optimizers and data loaders of the code that runs in its `watching` block.
+
+    A subclass overrides `after_backward` and `after_optimizer`. They are told only of outermost calls: not of the
+    backward pass in a closure, of an optimizer inside another, or of one that runs in a hook of backward.
+    """
+
+    def __init__(self) -> None:
+        self.loading_ns = 0  # spent in `DataLoader`s so far
+        self.loaders_started = 0  # how often a loop over a `DataLoader` has begun
+        self.leaves_labels = False  # mark optimizers' steps and their closures for the profiler
+        self._depth = 0
+        self._loading_depth = 0
+        self._label = contextlib.ExitStack()
+
+    def after_backward(self, roots: list[Tensor]) -> None:
+        """Handle the end of a backward pass from these tensors."""
+
+    def after_optimizer(self, optimizer: Optimizer) -> None:
+        """Handle the end of an optimizer's step."""
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Install the hooks for the length of the block. `torch.compile` is kept from tracing into them."""
+        eager = torch.compiler.disable
+        with (
+            register_optimizer_step_pre_hook(eager(self._enter_optimizer)),
+            register_optimizer_step_post_hook(eager(self._leave_optimizer)),
+            wrapped(torch.autograd, "backward", eager(self._run_backward)),
+            wrapped(torch.autograd, "grad", self._run_grad),
+            wrapped(DataLoader, "__iter__", self._start_loader),
+            wrapped(torch_private.LoaderIterator, "__next__", self._load),
+        ):
+            yield
+
+    def _enter_optimizer(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        """Open the label of an optimizer's step, and give its closure one, since that runs forward and backward."""
+        self._depth += 1
+        if self._depth > 1 or not self.leaves_labels:
+            return None
+        self._label.enter_context(profiler.record_function(OPTIMIZER_LABEL))
+
+        def labelled(argument: Any) -> Any:
+            return profiler.record_function(CLOSURE_LABEL)(argument) if callable(argument) else argument
+
+        return tuple(map(labelled, args)), {name: labelled(value) for name, value in kwargs.items()}
+
+    def _leave_optimizer(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        self._depth -= 1
+        if not self._depth:
+            self._label.close()
+            self.after_optimizer(optimizer)
+
+    def _run_backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._depth += 1
+        try:
+            result = original(*args, **kwargs)
+        finally:
+            self._depth -= 1
+        if not self._depth:
+            self.after_backward(torch_private.tree_tensors(args[:1] or kwargs))
+        return result
+
+    def _run_grad(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Count `autograd.grad` as a backward pass, unless it is a part of the loss, as a gradient penalty is."""
+        if kwargs.get("create_graph") or torch.compiler.is_compiling():
+            return original(*args, **kwargs)
+        return self._run_backward(original, *args, **kwargs)
+
+    def _start_loader(self, original: Callable[..., Any], loader: Any) -> Any:
+        self.loaders_started += 1
+        return self._load(original, loader)
+
+    def _load(self, original: Callable[..., Any], source: Any) -> Any:
+        """Make a call of a `DataLoader`, and add its time unless it lies within another."""
+        start = time.perf_counter_ns()
+        self._loading_depth += 1
+        try:
+            return original(source)
+        finally:
+            self._loading_depth -= 1
+            if not self._loading_depth:
+                self.loading_ns += time.perf_counter_ns() - start
