@@ -106,6 +106,19 @@ def size_class(size: int, device: str | None, cache_bytes: int | None) -> int:
     return 1 << (max(min(size, most), least).bit_length() - 1)
 
 
+def needed_peaks(work: Work, direction: str, device: str | None, cache_bytes: int | None) -> dict[str, Peak]:
+    """Return the peaks that could limit a pass which does this work, by their fields in `Peaks`."""
+    needed = {"overhead_us": Peak(Limit.OVERHEAD, direction), "call_us": Peak(Limit.OVERHEAD, "forward")}
+    if work.traffic_bytes > TINY_BYTES:
+        size = size_class(work.bytes_moved, device, cache_bytes)
+        needed["gb_per_s"] = Peak(Limit.MEMORY_IN_PLACE if work.in_place else Limit.MEMORY, size)
+        if work.product_kind and work.product_dtype and work.bytes_moved > TINY_BYTES:
+            needed["gflop_per_s"] = Peak(Limit(work.product_kind), work.product_dtype)
+        if work.crossing_bytes > TINY_BYTES and device != "cpu":
+            needed["transfer_gb_per_s"] = Peak(Limit.TRANSFER, size_class(0, device, None))
+    return needed
+
+
 def find_bound(
     work: Work, peaks: Peaks, wall_us: float, device_us: float | None = None
 ) -> tuple[str | None, float | None]:

@@ -34,8 +34,12 @@ def summarise(
     by: str | None,
     work: CountedCalls | None = None,
     detail: Detail | None = None,
+    phase: Column | None = None,
 ) -> Summary:
-    """Return a trace's totals. With `work` the passes get rates; `detail` tells calls apart by more than shapes."""
+    """Return a trace's totals. With `work` the passes get rates; `detail` tells calls apart by more than shapes.
+
+    `phase` is each span's index into PHASES, for a caller that knows more than the trace's labels say.
+    """
     summary = Summary(format, by, [*events.notes, *trace_notes.notes_on(events, attribution)], events.warnings)
     if not len(attribution.spans):
         if not len(attribution.kernels):
@@ -44,7 +48,7 @@ def summarise(
             f"the profile holds {plural(len(attribution.kernels), 'kernel')} and no operators; record it with "
             "ProfilerActivity.CPU as well" + ("" if by == "kernel" else ", or list the kernels with --by kernel")
         )
-    adder = _Adder(summary, events, attribution, work)
+    adder = _Adder(summary, events, attribution, work, phases_of(events, attribution) if phase is None else phase)
     if by != "kernel":
         adder.add_calls(detail or (lambda number: shape_label(events.describe(number).dims)))
         adder.add_kernels(np.flatnonzero(~adder.is_owned), by_name=False)
@@ -59,9 +63,11 @@ def summarise(
 class _Adder:
     """Adds the spans and kernels of one trace to its summary."""
 
-    def __init__(self, summary: Summary, events: Events, attribution: Attribution, work: CountedCalls | None) -> None:
+    def __init__(
+        self, summary: Summary, events: Events, attribution: Attribution, work: CountedCalls | None, phase: Column
+    ) -> None:
         self._summary, self._events, self._attribution, self._work = summary, events, attribution, work
-        self._phase = phases_of(events, attribution)
+        self._phase = phase
         # The other kernels get rows that are no operator's.
         self.is_owned = (attribution.kernel_span >= 0) & ~attribution.collective & ~attribution.uncaptured
 

@@ -18,6 +18,7 @@ _FUNCTION = re.compile(r"(?!(?:aten|torch|Tensor|nn|F|linalg|fft|special|sparse|
 # The labels that a worker leaves in the profile of a training step, around an optimizer's step and around its closure.
 OPTIMIZER_LABEL = "Optimizer.step#opperf"
 CLOSURE_LABEL = "opperf closure"
+WORK_LABEL = "opperf work "  # and a number, inside an operator: an index into `StepTrace.works`
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from benchmark.analysis.limits import Work
 from benchmark.analysis.slices import Slice
 from benchmark.base.settings import Settings
 from benchmark.base.vocabulary import Agreement, Flag, Status
+from benchmark.models.step_times import StepTime
 from benchmark.process.module_state import Assignment
 
 MARKER = "opperf call"  # the profiler annotation around each measured call
@@ -228,7 +229,7 @@ class ProfileOptions:
     """How `ProfileModel` runs a model."""
 
     train: bool = False  # profile a training step, and not inference
-    warmup: int = 2  # steps before the profiled ones
+    warmup: int | None = None  # steps before the profiled ones; None: as many as the kind of step needs
     runs: int | None = None  # profiled steps; None: as many as fit
     seed: int = 0
     save_cases: bool = False  # also record each operator's call as a case
@@ -253,7 +254,24 @@ class StepTrace(NamedTuple):
     """One run of the profiler over some steps of a model."""
 
     records: list[Any]  # as `dumps.records.raw_events` gives them
-    calls: list[OperatorCall]  # for each record that is an operator
+    calls: list[OperatorCall]  # for each record that is an operator; none if shapes were not recorded
+    wall_us: float | None = None  # the length of its steps under the profiler, without loading data
+    works: tuple[Work | None, ...] = ()  # what its labels of work stand for
+
+
+@dataclass
+class TrainingFacts:
+    """What is known of a training loop beyond its traces."""
+
+    times: list[StepTime] = field(default_factory=list)  # of consecutive steps, without the profiler
+    device: str = "cpu"
+    threads: int = 1
+    begins_with_update: bool = False  # it has no optimizer, so its steps end with backward
+    is_too_long: bool = False  # a step has too many events to record its shapes and work
+    spared_files: list[str] = field(default_factory=list)  # that the script was kept from changing
+    script_steps: int | None = None  # after which the script ends, if it has been seen to
+    stages_done: int = 0
+    is_complete: bool = False  # if not, the script has to run again
 
 
 @dataclass
@@ -265,6 +283,8 @@ class ModelProfile:
     wall_us: list[float] = field(default_factory=list)  # of an unprofiled step, before each trace
     launching_us: float | None = None  # on an accelerator: until a step has returned, without a wait for its kernels
     varies: bool = False  # the operators differ from step to step
+    work: StepTrace | None = None  # of one step, with the work of each operator
+    training: TrainingFacts | None = None  # for a script, or a function that does a whole step
     calls: list[tuple[str, str]] = field(default_factory=list)  # in their order: each one's text, and what was assumed
     page_faults: Counter[tuple[str, str]] = field(default_factory=Counter)  # that each of `calls` takes in a step
     left_out: Counter[tuple[str, str, str]] = field(default_factory=Counter)  # calls that make no case, and why

@@ -27,7 +27,7 @@ from benchmark.base.settings import Settings, SourceTree
 from benchmark.base.vocabulary import Flag
 from benchmark.calls.cases import Case
 from benchmark.calls.tensor_spec import Values
-from benchmark.models.cases import ModelCase, RewriteCase
+from benchmark.models.cases import ModelCase, RewriteCase, ScriptCase
 from benchmark.models.graph_summary import NodeSummary, Span
 from benchmark.models.range_cases import Origin
 from benchmark.process import messages
@@ -342,6 +342,15 @@ class ProfileModel(Request[messages.ModelProfile]):
     case: ModelCase
     settings: Settings
     sampling: messages.ProfileOptions
+
+
+class ProfileScript(Request[messages.ModelProfile]):
+    """Run a training script, profile some of its steps, and stop it. The worker ends with it."""
+
+    case: ScriptCase
+    settings: Settings  # as the user gave them: only the threads and the device apply, and the script may change those
+    sampling: messages.ProfileOptions
+    begun: messages.ModelProfile | None = None  # what earlier runs have measured, of a script that ends too soon
 
 
 class CountRewrites(Request[dict[str, dict[str, int]]]):

@@ -28,6 +28,7 @@ from benchmark.commands.advise.worker.proposing import audit, propose
 from benchmark.commands.advise.worker.surveying import survey
 from benchmark.commands.model.worker import steps
 from benchmark.commands.model.worker.rewrite_subject import count_rewrites
+from benchmark.commands.model.worker.training_steps import profile_script
 from benchmark.commands.overhead.requests import FindTinyCase, GrowCase, ListUserRungs, ProfileRung
 from benchmark.commands.overhead.rungs import USER_RUNGS
 from benchmark.commands.overhead.worker import planning
@@ -146,6 +147,7 @@ def handlers(slots: Slots) -> Handlers:
         **requests.ProfileModel.handled_by(
             lambda request: steps.profile_model(request.case, request.settings, request.sampling)
         ),
+        **requests.ProfileScript.handled_by(lambda request: profile_script(request, slots.conversation.reply_and_exit)),
         **requests.CountRewrites.handled_by(
             lambda request: count_rewrites(request.case, request.settings, request.seed)
         ),

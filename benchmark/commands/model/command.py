@@ -1,29 +1,40 @@
+"""The command `model`: its options, and the work of profiling a model or a training script."""
+
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 
 from benchmark.base.errors import UsageError
 from benchmark.base.options import changed, choice, names, option, whole_number
 from benchmark.base.progress import progress
+from benchmark.base.publishing import public_path, shell_line
+from benchmark.base.settings import SETTINGS, Settings
 from benchmark.base.units import plural
 from benchmark.base.vocabulary import Status
+from benchmark.commands.model.bounds import MachinePeaks
 from benchmark.commands.model.rewrite import PLAN, REWRITES, compare_rewrites
 from benchmark.commands.shared.destination import Destination
-from benchmark.commands.shared.options import CountOptions, ModelOptions, SaveCasesOptions
+from benchmark.commands.shared.options import CountOptions, ModelOptions, SaveCasesOptions, ScriptOptions
 from benchmark.measure.jobs import Side
-from benchmark.models.cases import ModelCase
-from benchmark.process.messages import ModelProfile, ProfileOptions
+from benchmark.models.cases import ModelCase, ScriptCase, is_script
+from benchmark.process.messages import ModelProfile, ProfileOptions, TrainingFacts
 from benchmark.process.pool import Pool
-from benchmark.process.processes import RequestFailed
-from benchmark.process.requests import ProfileModel
+from benchmark.process.processes import RequestFailed, Worker
+from benchmark.process.requests import ProfileModel, ProfileScript
 from benchmark.results.result import Result
 from benchmark.results.rows.profile import ModelResult
 
+_MOST_RUNS = 6  # of a short script: one to learn its length, one for each stage, and one to spare
+_MOST_NAMED_FILES = 3
 
-class Model(CountOptions, SaveCasesOptions, ModelOptions):
-    """Shows where a model's time goes, by operator and by shape, or what a rewrite of its graph is worth.
 
+class Model(CountOptions, SaveCasesOptions, ScriptOptions, ModelOptions):
+    """Show where the time of a model or a training step goes, or what a rewrite of a model's graph is worth.
+
+    opperf model train.py -- --batch-size 8
+    opperf model 'train.step(train.x, train.y)' --load train.py
     opperf model hf:microsoft/resnet-50 --batch 8 --train
     opperf model mine.net --load mine.py --save-cases cases.txt && opperf run --cases cases.txt
     opperf model recommender.model --load examples/recommender.py --rewrite fuse
@@ -32,16 +43,25 @@ class Model(CountOptions, SaveCasesOptions, ModelOptions):
     heading = "what to measure"
     without = ("backend", "cache", "inputs")
 
-    train: bool = option(False, "a training step, forward and backward, in place of inference", reproduces=True)
+    model: str = changed(
+        ModelOptions,
+        "model",
+        help="A training script, a call of a function that does a step, mine.NAME (with --load mine.py), FILE.pt2 or"
+        " hf:ORG/NAME.",
+    )
+    train: bool = option(
+        False, "Profile a model's forward and backward passes, in place of inference.", reproduces=True
+    )
     by: str | None = option(
         None,
-        "a row for each operator and its input shapes, or its module and line",
+        "Give a row to each operator, to each of its input shapes, or to each module and line that calls it"
+        " (default: op).",
         choices=("op", "shape", "place"),
         reproduces=True,
     )
     rewrite: tuple[str, ...] = option(
         (),
-        "compare the graph before and after these passes",
+        "Compare the model's graph before and after these rewrites.",
         ",".join(REWRITES),
         lambda what, given: tuple(dict.fromkeys(choice(what, name, REWRITES) for name in names(what, given))),
         show=",".join,
@@ -50,63 +70,91 @@ class Model(CountOptions, SaveCasesOptions, ModelOptions):
     )
     rounds: int | None = option(
         None,
-        f"fresh processes in which --rewrite measures; default: {PLAN.rounds.count}",
+        f"Measure --rewrite in this many fresh processes (default: {PLAN.rounds.count}).",
         "N",
         partial(whole_number, least=2),
         reproduces=True,
     )
-    timeout: float = changed(CountOptions, "timeout", default=900.0, help="for each model")
+    timeout: float = changed(
+        CountOptions, "timeout", default=900.0, help="Give up on a model or a script after this many seconds."
+    )
 
     def __post_init__(self) -> None:
-        if any((one.backend, one.cache) != ("eager", "warm") for one in self.requested_settings):
+        if any((settings.backend, settings.cache) != ("eager", "warm") for settings in self.requested_settings):
             raise UsageError("model runs eagerly, with warm caches; run and ab take a model with any backend")
         if self.rewrite and (self.train or self.by or self.save_cases):
             raise UsageError("--rewrite compares inference, so it does not go with --train, --by or --save-cases")
-        if self.rewrite and any(one.grad_mode == "record" for one in self.requested_settings):
+        if self.rewrite and any(settings.grad_mode == "record" for settings in self.requested_settings):
             raise UsageError("--rewrite compares inference; use --grad-mode off or inference")
-        if self.rewrite and any(one.autocast for one in self.requested_settings):
+        if self.rewrite and any(settings.autocast for settings in self.requested_settings):
             raise UsageError("--rewrite takes the exported graph, without autocast; use --dtype")
         if self.rounds is not None and not self.rewrite:
             raise UsageError("--rounds goes with --rewrite; a profile takes --runs")
-        if self.train and any(one.grad_mode != "off" for one in self.requested_settings):
+        if self.train and any(settings.grad_mode != "off" for settings in self.requested_settings):
             raise UsageError("--grad-mode says how inference runs, so it does not go with --train")
+        if is_script(self.model):
+            self._check_script()
+        elif self.script_args:
+            raise UsageError(f"{self.model} is no script, so it takes no arguments")
         super().__post_init__()
+
+    def _check_script(self) -> None:
+        """Refuse the options that a script decides for itself, or that need a model."""
+        if self.rewrite or self.save_cases:
+            flag = "--rewrite" if self.rewrite else "--save-cases"
+            raise UsageError(f"{flag} takes a model, not a script; write mine.NAME and pass --load mine.py")
+        if self.swept:
+            raise UsageError("a script has no variables; put its own arguments after --, as in -- --batch-size 8")
+        for settings in self.requested_settings:
+            for name, value in settings.as_dict().items():
+                if name not in ("device", "threads") and value != getattr(Settings(), name):
+                    raise UsageError(
+                        f"a script runs unchanged, so {SETTINGS[name].flag} does not apply; put its own arguments"
+                        " after --"
+                    )
 
     @cached_property
     def destination(self) -> Destination:
         return self.destination_for("ab" if self.rewrite else "model")
 
     def execute(self) -> Result:
+        if is_script(self.model):
+            return self._profile_script(self.script_case(self.model))
         cases = self.model_cases
         with Pool(self.user_objects(), self.warn) as pool:
-            settled = dict.fromkeys(pool.resolve_settings(self.launch, one).settings for one in self.requested_settings)
-            subjects = [Side(case, settings, self.launch) for settings in settled for case in cases]
+            resolved = [pool.resolve_settings(self.launch, settings).settings for settings in self.requested_settings]
+            subjects = [Side(case, settings, self.launch) for settings in dict.fromkeys(resolved) for case in cases]
             if not self.rewrite:
                 return self._profile(pool, subjects)
             plan = self.plan(PLAN).with_rounds(count=self.rounds or PLAN.rounds.count)
-            return compare_rewrites(pool, subjects, self.rewrite, plan, self._line, bool(self.progress))
+            return compare_rewrites(pool, subjects, self.rewrite, plan, self._command_of, bool(self.progress))
 
-    def _line(self, side: Side) -> str | None:
+    def _command_of(self, side: Side) -> str | None:
+        """Return the shell command that reproduces one model's rows, if there is one."""
         case = side.subject
         return self.command_for([case], self.command_line([case.word, *case.flags], side.settings.as_dict()))
 
-    def _profile(self, pool: Pool, subjects: list[Side]) -> Result:
-        from benchmark.commands.model.rows import add_profile
-        from benchmark.dumps.saved_cases import SavedCases  # these import NumPy, which --help need not
+    @property
+    def _sampling(self) -> ProfileOptions:
+        return ProfileOptions(self.train, self.warmup, self.runs, self.seed, save_cases=self.save_cases is not None)
 
-        warmup = ProfileOptions.warmup if self.warmup is None else self.warmup
-        sampling = ProfileOptions(self.train, warmup, self.runs, self.seed, save_cases=self.save_cases is not None)
-        result = ModelResult(by=None if self.by == "op" else self.by, models=[])
+    def _new_result(self) -> ModelResult:
+        return ModelResult(by=None if self.by == "op" else self.by, models=[])
+
+    def _profile(self, pool: Pool, subjects: list[Side]) -> Result:
+        """Profile each model, and save the calls of all if that is wanted."""
+        from benchmark.dumps.saved_cases import SavedCases  # it imports NumPy, which --help need not
+
+        result = self._new_result()
         saved = SavedCases()
         with progress(self.progress_label("profiling"), len(subjects)) as advance:
             for side in subjects:
-                found = self._take(pool, side, sampling)
-                environment = result.add_environment(pool.environment(side.launch, side.settings))
-                add_profile(result, found, side, self.train, environment, self._line(side))
-                saved.cases.update(found.calls)
-                saved.page_faults += found.page_faults
-                saved.order += found.calls
-                saved.left_out += found.left_out
+                profile = self._profile_model(pool, side)
+                self._add(result, pool, profile, side, self._command_of(side))
+                saved.cases.update(profile.calls)
+                saved.page_faults += profile.page_faults
+                saved.order += profile.calls
+                saved.left_out += profile.left_out
                 advance(1)
         if self.save_cases is not None:
             result.saved_cases = self.write_cases(saved)
@@ -114,19 +162,79 @@ class Model(CountOptions, SaveCasesOptions, ModelOptions):
                 result.notes = [f"{plural(lost, 'call')} could not be saved; the file of cases says why."]
         return result
 
-    def _take(self, pool: Pool, side: Side, sampling: ProfileOptions) -> ModelProfile:
+    def _profile_model(self, pool: Pool, side: Side) -> ModelProfile:
         """Profile the model in a process of its own, whose heap is as in any program."""
         case = side.subject
         assert isinstance(case, ModelCase)
         pool.retire_workers()
         worker = pool.worker(replace(side.launch, leaves_heap_alone=True), side.settings)
+        return self._request(pool, worker, ProfileModel(case, side.settings, self._sampling))
+
+    def _profile_script(self, case: ScriptCase) -> Result:
+        """Profile a script. Its rows have the device and the threads that it turns out to use."""
+        result = self._new_result()
+        with (
+            Pool(self.user_objects(), self.warn) as pool,
+            progress(self.progress_label("running the script"), len(self.requested_settings)) as advance,
+        ):
+            for given in self.requested_settings:
+                profile, facts = self._run_script(pool, case, given)
+                used = pool.resolve_settings(self.launch, Settings(facts.device, threads=facts.threads)).settings
+                command = self.command_line([case.word], given.as_dict())
+                if case.arguments:
+                    command += f" -- {shell_line(case.arguments)}"
+                self._add(result, pool, profile, Side(case, used, self.launch), command)
+                advance(1)
+        return result
+
+    def _run_script(self, pool: Pool, case: ScriptCase, settings: Settings) -> tuple[ModelProfile, TrainingFacts]:
+        """Run a script until its profile is complete, which takes several runs if it has only a few steps."""
+        profile = None
+        for _ in range(_MOST_RUNS):
+            request = ProfileScript(case, settings, self._sampling, profile)
+            profile = self._request(pool, pool.plain_worker(self.launch), request)
+            if profile.training and profile.training.is_complete:
+                return profile, profile.training
+        raise UsageError(f"{case.short_name} ends too soon to measure; pass it arguments, after --, that make it go on")
+
+    def _request(self, pool: Pool, worker: Worker, request: ProfileModel | ProfileScript) -> ModelProfile:
+        """Return a worker's profile, and end the worker. Any failure is raised as one line."""
+        name = request.case.text
         try:
-            return pool.request(worker, ProfileModel(case, side.settings, sampling), self.timeout)
+            return pool.request(worker, request, self.timeout)
         except RequestFailed as refusal:
             failure = refusal.failure
+        finally:
+            pool.retire_workers()
         if failure.status == Status.TIMEOUT:
-            raise UsageError(f"{case.text} was not done within {self.timeout:g} s; raise --timeout")
-        raise UsageError(failure.reason if failure.is_usage else f"{case.text} {failure.status}: {failure.reason}")
+            hint = ", if it does train" if isinstance(request, ProfileScript) else ""
+            raise UsageError(f"{name} was not done within {self.timeout:g} s; raise --timeout{hint}")
+        raise UsageError(failure.reason if failure.is_usage else f"{name} {failure.status}: {failure.reason}")
+
+    def _add(self, result: ModelResult, pool: Pool, profile: ModelProfile, side: Side, command: str | None) -> None:
+        """Add a profile's rows, summary and notes to the result."""
+        from benchmark.commands.model.rows import add_profile  # it imports NumPy, which --help need not
+
+        environment = result.add_environment(pool.environment(side.launch, side.settings))
+        add_profile(result, profile, side, self.train, environment, command, MachinePeaks(pool, side))
+        if profile.training and (notes := list(_notes_on(profile.training))):
+            result.notes = list(dict.fromkeys([*result.notes, *notes]))
 
     def has_failed(self, result: Result) -> bool:
         return bool(self.rewrite) and (not result.rows or any(row.ratio is None for row in result.rows))
+
+
+def _notes_on(facts: TrainingFacts) -> Iterator[str]:
+    """Yield what the user should know of how a training loop was measured."""
+    if facts.script_steps is not None:
+        yield (
+            f"The script ends after {facts.script_steps} steps, so it was run more than once, and its warm-up may have"
+            " been too short."
+        )
+    if facts.is_too_long:
+        yield "A step calls too many operators to record their shapes, places and work, so the rows have only times."
+    if facts.spared_files:
+        named = [public_path(path) for path in facts.spared_files[:_MOST_NAMED_FILES]]
+        if more := len(facts.spared_files) - len(named):
+            named.append(f"{more} more")
+        yield f"The script was kept from changing what existed before it ran: {', '.join(named)}."

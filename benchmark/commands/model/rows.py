@@ -1,25 +1,34 @@
-"""A model's traces as rows, through the attribution that `parse` uses, and the figures that sum them up."""
+"""Turns a model's traces into rows, through the attribution that `parse` uses, and into the figures for a step."""
 
 from __future__ import annotations
 
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from benchmark.analysis.stats import tidy
 from benchmark.base.errors import UsageError
+from benchmark.base.settings import PASSES
+from benchmark.commands.model import bounds, phases
 from benchmark.dumps.attribution import Attribution, attribute
-from benchmark.dumps.events import Events, from_records
+from benchmark.dumps.events import Column, Events, from_records
+from benchmark.dumps.intervals import surrounding
 from benchmark.dumps.records import KERNEL, OPERATOR, lost_launches
+from benchmark.dumps.steps import PHASES, phases_of
 from benchmark.dumps.summary import RowKey, Summary, shape_label
 from benchmark.dumps.totals import summarise
 from benchmark.measure.jobs import Side
-from benchmark.process.messages import ModelProfile, Place, StepTrace
-from benchmark.results.rows.profile import ModelResult, ModelSummary, ProfileRow
+from benchmark.models.cases import WORK_LABEL
+from benchmark.models.step_times import ordinary
+from benchmark.process.messages import ModelProfile, Place, StepTrace, TrainingFacts
+from benchmark.results.rows.profile import ModelResult, ModelSummary, PhaseTotal, ProfileRow
 from benchmark.results.rows.records import from_json
+
+Item = TypeVar("Item")
 
 # The operators that only move data, convert it, or view it in another way.
 _COPYING = "_to_copy cat clone contiguous copy_ repeat stack stick to type_as unstick"
@@ -28,33 +37,56 @@ _VIEWING = (
     " split split_with_sizes squeeze swapaxes t transpose unbind unflatten unsqueeze view view_as _unsafe_view mT"
 )
 _MOVING = frozenset(f"{_COPYING} {_VIEWING}".split())
-_COSTLIEST_SHAPES = 15
+_COSTLIEST_SHAPES = 15  # that a summary lists
 
 
 class _Detail(NamedTuple):
+    """What tells the calls of one operator apart."""
+
     shape: str | None = None
     dtype: str | None = None
     place: Place = Place()
 
     def label(self, by: str | None) -> str | None:
-        return self.shape if by == "shape" else " ".join(filter(None, self.place)) if by == "place" else None
+        """Return the text by which `--by` splits an operator into rows."""
+        if by == "place":
+            return " ".join(filter(None, self.place))
+        return self.shape if by == "shape" else None
 
 
 class _Reading(NamedTuple):
-    cells: dict[RowKey, dict[str, dict[str, Any]]]  # as in a `Summary`, by operator and `_Detail`
+    """The totals of one trace."""
+
+    cells: dict[RowKey, dict[str, dict[str, Any]]]  # as in a `Summary`, by operator, `_Detail` and phase
     total_us: float
     moving_us: float
     inner_copies_us: float
+    events: Counter[str]  # by the part of the step
+    wall_us: float | None  # of the profiled steps
+
+
+@dataclass
+class _CountedPass:
+    """The calls and the work of one pass of a row, in the step in which work was counted."""
+
+    calls: int = 0
+    works: bounds.Works = field(default_factory=Counter)
 
 
 def add_profile(
-    result: ModelResult, profile: ModelProfile, side: Side, train: bool, environment: str, command: str | None
+    result: ModelResult,
+    profile: ModelProfile,
+    side: Side,
+    train: bool,
+    environment: str,
+    command: str | None,
+    peaks_of: bounds.PeaksOf = lambda work: None,
 ) -> None:
-    by = result.by
-    rows, shapes, totals = tabulate(profile, side.settings.device != "cpu", by)
+    """Add one model's rows and its summary to a result."""
+    rows, shapes, totals = tabulate(profile, side.settings.device != "cpu", result.by, peaks_of)
     key: dict[str, Any] = {
         "model": side.subject.text,
-        "train": train,
+        "train": train or profile.training is not None,
         **side.settings.as_dict(),
         "environment": environment,
     }
@@ -63,26 +95,27 @@ def add_profile(
             setattr(row, name, value)
     result.rows += rows
     shapes.sort(key=lambda row: -(row.value(f"{totals['clock']}_share") or 0))
-    costliest = [] if by == "shape" else shapes[:_COSTLIEST_SHAPES]
+    costliest = [] if result.by == "shape" else shapes[:_COSTLIEST_SHAPES]
     result.models.append(ModelSummary(**key, **totals, command=command, shapes=costliest))
 
 
 def tabulate(
-    profile: ModelProfile, on_device: bool, by: str | None = None
+    profile: ModelProfile, on_device: bool, by: str | None = None, peaks_of: bounds.PeaksOf = lambda work: None
 ) -> tuple[list[ProfileRow], list[ProfileRow], dict[str, Any]]:
-    """For one step: the rows by operator and `by`, those by shape, and the totals.
+    """Return, for one step, the rows by operator and `by`, the rows by shape, and the fields of its summary.
 
     Each is the mean over the middle half of the traces, which leaves out disturbed ones and still adds up.
     """
-    traces = [trace for trace in profile.traces if not lost_launches(trace.records)]
-    on_device = on_device and any(record[0] == KERNEL for trace in traces for record in trace.records)
-    readings = [_read(trace, on_device) for trace in (traces if on_device else profile.traces)]
-    kept = _middle(sorted(readings, key=lambda reading: reading.total_us))
+    complete = [trace for trace in profile.traces if not lost_launches(trace.records)]
+    has_kernels = on_device and any(record[0] == KERNEL for trace in complete for record in trace.records)
+    readings = [_read(trace, has_kernels, profile.training) for trace in (complete if has_kernels else profile.traces)]
+    kept = _middle_half(sorted(readings, key=lambda reading: reading.total_us))
     steps = len(kept) * profile.steps
     total_us = sum(reading.total_us for reading in kept)
-    wall_us = statistics.fmean(_middle(sorted(profile.wall_us)))
-    totals = {
-        "clock": "device" if on_device else "cpu",
+    # A training loop's steps have been sorted out already, and its long waits for data count.
+    wall_us = statistics.fmean(profile.wall_us if profile.training else _middle_half(sorted(profile.wall_us)))
+    totals: dict[str, Any] = {
+        "clock": "device" if has_kernels else "cpu",
         "steps": len(readings) * profile.steps,
         "wall_us": tidy(wall_us),
         "wall_range_us": (tidy(min(profile.wall_us)), tidy(max(profile.wall_us))),
@@ -92,63 +125,155 @@ def tabulate(
         "inner_copy_share": tidy(sum(reading.inner_copies_us for reading in kept) / total_us) if total_us else None,
         "varies": profile.varies,
     }
-    if profile.launching_us is not None and not on_device:
+    if profile.training:
+        totals["timed_steps"] = len(profile.wall_us)
+        totals["unusual_steps"] = len(profile.training.times) - len(profile.wall_us)
+    if profile.launching_us is not None and not has_kernels:
         totals["launching_us"] = tidy(profile.launching_us)
-    return _mean(kept, steps, by), _mean(kept, steps, "shape"), totals
+    work = None
+    if has_kernels or not on_device:  # the time of launching says nothing about phases or rates
+        totals["phases"] = _phase_totals(kept, steps, wall_us, has_kernels, profile.training)
+        work = _counted_work(profile.work, profile.training) if profile.work and profile.work.calls else None
+    return _mean_rows(kept, steps, by, work, peaks_of), _mean_rows(kept, steps, "shape", work, peaks_of), totals
 
 
-def _middle(ordered: Sequence[Any]) -> Sequence[Any]:
+def _middle_half(ordered: Sequence[Item]) -> Sequence[Item]:
     cut = (len(ordered) + 1) // 4
     return ordered[cut : len(ordered) - cut]
 
 
-def _read(trace: StepTrace, on_device: bool) -> _Reading:
-    if not trace.calls:
-        raise UsageError("the model calls no operator of torch's")
+def _attributed(trace: StepTrace, training: TrainingFacts | None) -> tuple[Events, Attribution, Column, list[_Detail]]:
+    """Return a trace's events, their attribution, each span's phase, and the detail that `Events.inputs` points to."""
     events = from_records(trace.records)
-    events.inputs[events.source == OPERATOR] = np.arange(len(trace.calls))
+    is_operator = events.source == OPERATOR
+    if not is_operator.any():
+        raise UsageError("the model calls no operator of torch's")
     details = [_Detail(shape_label(call.shapes), call.dtype, call.place) for call in trace.calls]
-    found = attribute(events)
-    summary = summarise(events, found, "live profile", "shape", detail=details.__getitem__)
+    events.inputs[is_operator] = np.arange(len(details)) if details else 0
+    attribution = attribute(events)
+    if training:
+        phase = phases.training_phases(events, attribution, training.begins_with_update)
+    else:
+        phase = phases_of(events, attribution)
+    return events, attribution, phase, details or [_Detail()]
+
+
+def _read(trace: StepTrace, on_device: bool, training: TrainingFacts | None) -> _Reading:
+    """Add up one trace."""
+    events, attribution, phase, details = _attributed(trace, training)
+    summary = summarise(events, attribution, "live profile", "shape", detail=details.__getitem__, phase=phase)
     clock = "device" if on_device else "cpu"
-    cells = [cell for key, passes in summary.cells.items() if key.op in _MOVING for cell in passes.values()]
-    moving_us = sum(cell[f"{clock}_us"] or 0 for cell in cells)
-    return _Reading(summary.cells, summary.total(clock) or 0.0, moving_us, _inner_copies_us(events, found, on_device))
+    moving = [cell for key, passes in summary.cells.items() if key.op in _MOVING for cell in passes.values()]
+    return _Reading(
+        cells=summary.cells,
+        total_us=summary.total(clock) or 0.0,
+        moving_us=sum(cell[f"{clock}_us"] or 0 for cell in moving),
+        inner_copies_us=_inner_copies_us(events, attribution, on_device),
+        events=phases.events_by_part(attribution, phase),
+        wall_us=trace.wall_us,
+    )
 
 
-def _inner_copies_us(events: Events, found: Attribution, on_device: bool) -> float:
-    """The copies that other operators make for themselves, as `matmul` does of a strided input."""
-    computing = found.spans[~np.array([op in _MOVING for op in found.ops], bool)[found.op]]
-    is_copy = np.array([name == "aten::copy_" for name in events.names], bool)[events.name]
-    copies = np.flatnonzero(is_copy & np.isin(found.outermost, computing))
+def _inner_copies_us(events: Events, attribution: Attribution, on_device: bool) -> float:
+    """Return the time of the copies that other operators make for themselves, as `matmul` does of a strided input."""
+    computing = attribution.spans[~np.array([op in _MOVING for op in attribution.ops], bool)[attribution.op]]
+    copies = np.flatnonzero(events.named("aten::copy_".__eq__) & np.isin(attribution.outermost, computing))
     copies = copies[np.argsort(events.start[copies], kind="stable")]
     copies = copies[np.diff(np.maximum.accumulate(events.end[copies]), prepend=0) > 0]  # not those inside another
     if not on_device or not len(copies):
-        return float((events.end[copies] - events.start[copies]).sum()) / 1000
-    kernels, launched = found.kernels[found.launcher >= 0], events.start[found.launcher[found.launcher >= 0]]
+        return float(events.length(copies).sum()) / 1000
+    has_launcher = attribution.launcher >= 0
+    kernels = attribution.kernels[has_launcher]
+    launched = events.start[attribution.launcher[has_launcher]]
     place = np.searchsorted(events.start[copies], launched, side="right") - 1
-    kernels = kernels[(place >= 0) & (launched <= events.end[copies[place]])]
-    return float((events.end[kernels] - events.start[kernels]).sum()) / 1000
+    return float(events.length(kernels[(place >= 0) & (launched <= events.end[copies[place]])]).sum()) / 1000
 
 
-def _mean(readings: Sequence[_Reading], steps: int, by: str | None) -> list[ProfileRow]:
-    mean = Summary("live profile", by)
-    calls, costs = Counter[tuple[str, str | None, str]](), defaultdict[Any, Counter[_Detail]](Counter)
+def _phase_totals(
+    readings: Sequence[_Reading], steps: int, wall_us: float, on_device: bool, training: TrainingFacts | None
+) -> list[PhaseTotal]:
+    """Return the parts of the mean step. The readings hold so many steps in all."""
+    times: defaultdict[str, float] = defaultdict(float)
+    events: defaultdict[str, float] = defaultdict(float)
     for reading in readings:
-        for (op, detail, _), passes in reading.cells.items():
-            label = (detail := detail or _Detail()).label(by)
-            for name, cell in passes.items():
-                times = {key: cell[key] and cell[key] / steps for key in ("cpu_us", "device_us")}
-                mean.add(op, label, name == "backward", **times)
-                calls[op, label, name] += cell["calls"] or 0
-                costs[op, label][detail] += cell["device_us"] or cell["cpu_us"] or 0
-    for (op, label, name), count in calls.items():
-        mean.add(op, label, name == "backward", calls=round(count / steps, 3) if count % steps else count // steps)
-    return from_json([row | _origin(costs[row["op"], row.get(by or "")]) for row in mean.rows()], list[ProfileRow])
+        for key, passes in reading.cells.items():
+            for direction, cell in passes.items():
+                time = cell["device_us" if on_device else "cpu_us"] or 0
+                times[phases.part_name(key.phase, direction)] += time / steps
+        for name, count in reading.events.items():
+            events[name] += count / steps
+    loading_us = statistics.fmean(step.loading_us for step in ordinary(training.times)) if training else 0.0
+    profiled_us = None if on_device else sum(reading.wall_us or 0 for reading in readings) / steps
+    return phases.phase_totals(times, events, wall_us, loading_us, profiled_us)
+
+
+def _counted_work(trace: StepTrace, training: TrainingFacts | None) -> dict[tuple[RowKey, str], _CountedPass]:
+    """Return the calls and the work of each row and pass, from the labels that stand for work inside the spans."""
+    events, attribution, phase, details = _attributed(trace, training)
+    counted: dict[tuple[RowKey, str], _CountedPass] = {}
+    of_span = []
+    columns = attribution.op, attribution.forward, phase, attribution.backward, attribution.calls
+    for op, forward, number, is_backward, calls in zip(*(column.tolist() for column in columns), strict=True):
+        detail = details[events.inputs[forward]] if forward >= 0 else None
+        key = RowKey(attribution.ops[op], detail, PHASES[number] if number >= 0 else None)
+        of_span.append(counted.setdefault((key, PASSES[is_backward]), _CountedPass()))
+        of_span[-1].calls += calls
+    labels = np.flatnonzero(events.named(lambda name: name.startswith(WORK_LABEL)))
+    if len(labels):
+        for label, span in zip(labels.tolist(), surrounding(events, attribution.spans, labels).tolist(), strict=True):
+            if span >= 0:
+                work = trace.works[int(events.name_of(label).removeprefix(WORK_LABEL))]
+                of_span[np.searchsorted(attribution.spans, span)].works[work] += 1
+    return counted
+
+
+def _labelled(key: RowKey, by: str | None) -> RowKey:
+    """Return the key of the table's row that a reading's row belongs to."""
+    return key._replace(detail=(key.detail or _Detail()).label(by))
+
+
+def _mean_rows(
+    readings: Sequence[_Reading],
+    steps: int,
+    by: str | None,
+    work: dict[tuple[RowKey, str], _CountedPass] | None,
+    peaks_of: bounds.PeaksOf,
+) -> list[ProfileRow]:
+    """Return the rows of the mean step. The readings hold so many steps in all."""
+    mean = Summary("live profile", by)
+    calls = Counter[tuple[RowKey, str]]()
+    costs = defaultdict[RowKey, Counter[_Detail]](Counter)
+    for reading in readings:
+        for detailed, passes in reading.cells.items():
+            key = _labelled(detailed, by)
+            for direction, cell in passes.items():
+                times = {clock: cell[clock] and cell[clock] / steps for clock in ("cpu_us", "device_us")}
+                mean.add(key.op, key.detail, direction == "backward", key.phase, **times)
+                calls[key, direction] += cell["calls"] or 0
+                costs[key][detailed.detail or _Detail()] += cell["device_us"] or cell["cpu_us"] or 0
+    for (key, direction), count in calls.items():
+        mean.cells[key][direction]["calls"] = round(count / steps, 3) if count % steps else count // steps
+    if work:
+        _add_rates(mean, work, peaks_of)
+    rows = [row | _origin(costs[RowKey(row["op"], row.get(by or ""), row["phase"])]) for row in mean.rows()]
+    return from_json(rows, list[ProfileRow])
+
+
+def _add_rates(mean: Summary, work: dict[tuple[RowKey, str], _CountedPass], peaks_of: bounds.PeaksOf) -> None:
+    """Give each pass its rates and bound, unless the step in which work was counted made other calls for it."""
+    merged: dict[tuple[RowKey, str], _CountedPass] = {}
+    for (key, direction), counted in work.items():
+        total = merged.setdefault((_labelled(key, mean.by), direction), _CountedPass())
+        total.calls += counted.calls
+        total.works.update(counted.works)
+    for key, passes in mean.cells.items():
+        for direction, cell in passes.items():
+            if (same := merged.get((key, direction))) and same.calls == cell["calls"]:
+                cell |= bounds.rates(same.works, cell["calls"], cell["cpu_us"] or 0, cell["device_us"], peaks_of)
 
 
 def _origin(costs: Counter[_Detail]) -> dict[str, Any]:
-    """A row's dtypes, and the place whose calls cost most."""
+    """Return a row's dtypes, and the place whose calls cost most."""
     places = Counter[Place]()
     for detail, cost in costs.items():
         places[detail.place] += cost

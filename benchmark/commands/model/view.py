@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from benchmark.base.settings import SETTINGS
 from benchmark.base.units import format_time, plural
-from benchmark.results.document import Document, Figure, Figures, Listing, Part, table
+from benchmark.results.document import (
+    Column,
+    Document,
+    Figure,
+    Figures,
+    Listing,
+    Part,
+    field_column,
+    number_column,
+    table,
+)
 from benchmark.results.rows.common import KEY_SETTINGS
-from benchmark.results.rows.profile import ModelResult, ModelSummary, model_key
+from benchmark.results.rows.profile import ModelResult, ModelSummary, PhaseTotal, model_key
 from benchmark.results.views import common, profile
 
 # Outside these shares of the time without the profiler, the sum of the operators needs explaining.
@@ -30,6 +40,9 @@ def _parts(result: ModelResult, summary: ModelSummary) -> Iterator[Part]:
     step = "a training step (forward and backward)" if summary.train else "inference"
     # A training step records gradients, whatever the setting says.
     named = [name for name in KEY_SETTINGS if not (summary.train and name == "grad_mode")]
+    if summary.timed_steps:
+        step = "a whole training step"
+        named = [name for name in named if name != "dtype" or summary.value(name) != "float32"]  # it has its own
     machine = common.machine(result.environment_of(summary))
     yield common.joined([f"{summary.model}, {step}", machine, common.settings_text(summary, named)], "; ")
     yield Figures(
@@ -38,6 +51,7 @@ def _parts(result: ModelResult, summary: ModelSummary) -> Iterator[Part]:
             Figure(format_time(summary.sum_us), f"the sum of its {_summed(summary)}"),
         ]
     )
+    yield table(_phase_columns(), summary.phases, "The parts of a step", totals=_sum_of(summary.phases))
     yield from profile.charts_of(rows)
     yield table(profile.columns_of(rows), rows, "One step", totals=[profile.total_of(rows)])
     yield table(profile.columns_of(summary.shapes), summary.shapes, "The costliest shapes (--by shape shows all)")
@@ -46,6 +60,27 @@ def _parts(result: ModelResult, summary: ModelSummary) -> Iterator[Part]:
         yield Listing([summary.command])
     else:
         yield "The model was given as a Python object, so no command reproduces it."
+
+
+def _phase_columns() -> list[Column[PhaseTotal]]:
+    """Return the columns of the table of a step's parts."""
+    meaning = (
+        "the time of a part of the step as the profiler saw it, which is what the operators' rows add up to. For the"
+        " time beside it, the profiler's overhead is taken off, so that the parts add up to an unprofiled step"
+    )
+    return [
+        field_column("name", "part"),
+        number_column("time", lambda part: part.wall_us, format_time),
+        number_column("%", lambda part: part.share, lambda share: f"{100 * share:.1f}"),
+        number_column("profiled", lambda part: part.profiled_us, format_time, meaning=meaning),
+    ]
+
+
+def _sum_of(parts: Sequence[PhaseTotal]) -> list[PhaseTotal]:
+    """Return the last row of the table of a step's parts, if it has any."""
+    if not parts:
+        return []
+    return [PhaseTotal(name="step", wall_us=sum(part.wall_us for part in parts), share=1.0)]
 
 
 def _summed(summary: ModelSummary) -> str:
@@ -59,9 +94,14 @@ def _sentences(summary: ModelSummary) -> Iterator[str]:
     share = summary.sum_over_wall
     yield (
         f"Without the profiler, a step takes {format_time(summary.wall_us)}"
-        f" ({low} to {high} over {plural(summary.steps, 'step')})."
+        f" ({low} to {high} over {plural(summary.timed_steps or summary.steps, 'step')})."
         f" The {_summed(summary)} sum to {format_time(summary.sum_us)}, which is {share:.0%} of that."
     )
+    if summary.unusual_steps:
+        yield (
+            f"That leaves out {plural(summary.unusual_steps, 'step')} that began an epoch or took far longer, as one"
+            " with an evaluation does."
+        )
     if summary.launching_us is not None:
         yield (
             "The profiler misses this device's kernels, so the rows show only the host's time for launching them."
@@ -72,7 +112,7 @@ def _sentences(summary: ModelSummary) -> Iterator[str]:
     elif share < _LOW_SHARE and summary.clock == "device":
         yield "For the rest of the step, the device is idle."
     elif share < _LOW_SHARE:
-        yield "The rest is spent between operators, as in Python code."
+        yield "The rest is spent between operators, as in Python code or loading data."
     elif share > _HIGH_SHARE:
         yield "The profiler adds time to every call, so small operators look costlier than they are."
     if summary.copy_share is not None and summary.inner_copy_share is not None:

@@ -10,7 +10,7 @@ import contextlib
 from dataclasses import dataclass, replace
 from typing import Any
 
-from benchmark.analysis.limits import TINY_BYTES, Limit, Peak, Peaks, Work, size_class
+from benchmark.analysis.limits import Limit, Peak, Peaks, needed_peaks
 from benchmark.base.errors import UsageError
 from benchmark.base.publishing import environment_id
 from benchmark.base.settings import Launch
@@ -60,7 +60,12 @@ class Limits:
     def __call__(self, pool: Pool, measurements: list[Measurement]) -> None:
         start = pool.clock()
         passes = [
-            (measurement, side, timed, _needed_peaks(side, direction, work))
+            (
+                measurement,
+                side,
+                timed,
+                needed_peaks(work, direction, side.side.settings.device, side.environment.get("cache_bytes")),
+            )
             for measurement in measurements
             for side in measurement.sides
             for direction, timed in side.passes.items()
@@ -129,17 +134,3 @@ def merged_peaks(earlier: list[SavedPeak], measurement: Measurement) -> list[Sav
 
     peaks = earlier + from_json(measurement.peaks, list[SavedPeak])
     return list({identity(peak): peak for peak in peaks}.values())
-
-
-def _needed_peaks(record: SideRecord, direction: str, work: Work) -> dict[str, Peak]:
-    """Return the peaks that could limit a pass which does this work, by their fields in `Peaks`."""
-    device = record.side.settings.device
-    needed = {"overhead_us": Peak(Limit.OVERHEAD, direction), "call_us": Peak(Limit.OVERHEAD, "forward")}
-    if work.traffic_bytes > TINY_BYTES:
-        size = size_class(work.bytes_moved, device, record.environment.get("cache_bytes"))
-        needed["gb_per_s"] = Peak(Limit.MEMORY_IN_PLACE if work.in_place else Limit.MEMORY, size)
-        if work.product_kind and work.product_dtype and work.bytes_moved > TINY_BYTES:
-            needed["gflop_per_s"] = Peak(Limit(work.product_kind), work.product_dtype)
-        if work.crossing_bytes > TINY_BYTES and device != "cpu":
-            needed["transfer_gb_per_s"] = Peak(Limit.TRANSFER, size_class(0, device, None))
-    return needed

@@ -131,7 +131,7 @@ def _add_best(saved: Pass, record: PassRecord, best: BestTime, page_fault_us: fl
     if record.cpu.cores:
         saved.cpu_us, saved.cpu_interval_us = scaled_best(statistics.median(record.cpu.cores))
     if record.details.work and best.us:
-        roofline = _roofline(record.details.work, record.peaks, best.us, device_us)
+        roofline = rates_and_bound(record.details.work, record.peaks, best.us, device_us)
         saved.gb_per_s, saved.gflop_per_s, saved.bound, saved.limit_share = roofline
 
 
@@ -151,7 +151,7 @@ def _add_second_heap_state(saved: Pass, record: PassRecord, best: BestTime) -> N
         saved.best_interval_us = tidy_interval((best.interval[0], typical_us * math.exp(noise.PAGE_FAULT_SPREAD)))
 
 
-def _roofline(work: Work, peaks: Peaks | None, time_us: float, device_us: float | None) -> Roofline:
+def rates_and_bound(work: Work, peaks: Peaks | None, time_us: float, device_us: float | None) -> Roofline:
     """Return the call's rates, and how near they come to the machine's limit."""
     bound, share = find_bound(work, peaks, time_us, device_us) if peaks else (None, None)
     nanoseconds = (device_us or time_us) * 1000

@@ -11,6 +11,7 @@ import inspect
 import os
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path
@@ -77,11 +78,17 @@ class PlaceTracker:
         self._marked = Place()
 
     @contextlib.contextmanager
-    def marking(self) -> Iterator[None]:
+    def marking(self, follows_callers: bool = False) -> Iterator[None]:
         """Follow the code within the block, by Python's tracing.
 
         Hooks or a mode of torch's would turn off its fast paths, and so change what is profiled.
+        With `follows_callers`, the user's functions that are already running are followed too.
         """
+        if follows_callers:
+            for frame, _ in reversed(list(traceback.walk_stack(inspect.currentframe()))):
+                if _file_name(frame.f_code.co_filename):
+                    self._stack.append(Place(line=source_line(frame)))
+                    frame.f_trace = self._trace_line
         earlier = sys.gettrace()
         sys.settrace(self._trace_call)
         try:

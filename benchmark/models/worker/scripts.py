@@ -76,6 +76,10 @@ _LOG_TAIL_BYTES = 2000
 class ScriptEnded(Exception):
     """The script has ended or failed, and will make no more steps. Its text is a whole message for the user."""
 
+    def __init__(self, message: str, is_failure: bool) -> None:
+        super().__init__(message)
+        self.is_failure = is_failure
+
 
 class Training(StepWatch):
     """A training loop that is under way, as a driver sees it between two steps."""
@@ -208,7 +212,8 @@ class _Script(Training):
             error = raised
         if os.getpid() != self._pid:  # a fork of the script's own
             os._exit(0)
-        ended = ScriptEnded(self._why_ended(error))
+        is_failure = bool(error.code) if isinstance(error, SystemExit) else error is not None
+        ended = ScriptEnded(self._why_ended(error), is_failure)
         if self._driven is not None:
             self._advance(lambda steps: steps.throw(ended))
         self._fail(str(ended))

@@ -50,6 +50,15 @@ class ProfileRow(Row, kw_only=True):
         return getattr(self, direction) or Totals()
 
 
+class PhaseTotal(Record, kw_only=True):
+    """One part of a model's step. The parts add up to the step's time without the profiler."""
+
+    name: str  # "forward", "backward", a row's phase, "outside operators" or "loading data"
+    wall_us: Amount
+    share: Amount
+    profiled_us: Amount | None = None  # as the profiler saw it, with its overhead
+
+
 class ModelSummary(Row, kw_only=True):
     """The figures for one whole step of a model, beside the rows of its operators."""
 
@@ -65,6 +74,10 @@ class ModelSummary(Row, kw_only=True):
     inner_copy_share: Signed | None = None  # of the copies that other operators make inside
     varies: bool = False  # the model calls other operators from step to step
     launching_us: Sparse[Amount] = None  # of a step, on an accelerator whose kernels the profiler misses
+    phases: IfSet[list[PhaseTotal]] = []
+    # Only for a whole training step, of a script or a function.
+    timed_steps: Sparse[Count] = None  # behind `wall_us`
+    unusual_steps: Sparse[Count] = None  # left out of it, since they held an evaluation or the like
     command: str | None = None
     shapes: list[ProfileRow] = []  # the costliest rows by input shapes
 

@@ -12,7 +12,7 @@ import re
 import statistics
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -91,9 +91,21 @@ def may_use_tf32(device: Device, call: Callable[[], Any]) -> bool:
 
 def _watch(function: Callable[..., Any], frame: Sequence[Any]) -> tuple[_Watcher, Any]:
     """Make one call eagerly under a watcher, and return the watcher and the call's result."""
-    compiles = torch_private.DYNAMO in sys.modules
-    with torch.compiler.set_stance("force_eager") if compiles else contextlib.nullcontext(), _Watcher() as watcher:
+    with _eagerly(), _Watcher() as watcher:
         return watcher, function(*frame)
+
+
+def _eagerly() -> contextlib.AbstractContextManager[Any]:
+    """Return a context in which compiled functions run as they are written."""
+    compiles = torch_private.DYNAMO in sys.modules
+    return torch.compiler.set_stance("force_eager") if compiles else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def watching_each_operator(report: Callable[[Work | None], None]) -> Iterator[None]:
+    """Report the work of each operator in the block right after it has run, or None if it cannot be counted."""
+    with _eagerly(), _OperatorWatcher(report):
+        yield
 
 
 def _parts(value: Any) -> list[Tensor]:
@@ -241,6 +253,26 @@ class _Watcher(torch_private.EagerDispatchMode):
             in_place=updated * 4 > moved,
             crossing_bytes=self._crossing_bytes,
         )
+
+
+class _OperatorWatcher(_Watcher):
+    """A watcher that counts each operator by itself, as if it were a whole call."""
+
+    def __init__(self, report: Callable[[Work | None], None]) -> None:
+        super().__init__()
+        self._report = report
+
+    def _record(self, func: Any, args: Any, kwargs: Any, output: Any) -> None:
+        self._operators = 0  # there is no limit to their number
+        if func.namespace == "profiler":
+            return
+        single = _Watcher()
+        try:
+            single._record(func, args, kwargs, output)
+            work = single.work(output, may_be_empty=True)._replace(operators=1)
+        except Exception:  # the step goes on, whatever kind of tensor it holds
+            work = None
+        self._report(work)
 
 
 def _is_read_in_order(tensor: Tensor, output_strides: Sequence[int] | None, pointwise: bool) -> bool:

@@ -1,0 +1,124 @@
+"""Splits a step into its phases, and into totals that add up to its time without the profiler.
+
+The profiler makes a step longer, by about the same time for each event that it records. So the difference between a
+profiled and an unprofiled step is taken off each part by its number of events. Say that a step takes 10 ms, and 12 ms
+under the profiler, and that the optimizer has a quarter of the events: its 4 ms become 3.5 ms. A difference that the
+events cannot explain is the machine's noise, and is taken off all parts in proportion.
+
+The totals thus add up by construction. Each keeps its time under the profiler beside it.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+
+import numpy as np
+
+from benchmark.analysis.stats import tidy
+from benchmark.base.settings import PASSES
+from benchmark.dumps.attribution import Attribution
+from benchmark.dumps.events import Column, Events
+from benchmark.dumps.intervals import surrounding
+from benchmark.dumps.steps import PHASES, phases_of
+from benchmark.models.cases import CLOSURE_LABEL, OPTIMIZER_LABEL
+from benchmark.results.rows.profile import PhaseTotal
+
+LOADING = "loading data"
+OUTSIDE = "outside operators"
+
+_OPTIMIZER = PHASES.index("optimizer")
+_ORDER = (*PASSES, *PHASES)
+_MOST_EVENT_US = 5.0  # recording an event costs about a microsecond; what is far beyond that has another cause
+# The operators with which a hand-written update ends: those that work in place, and a subtraction into a new tensor.
+_UPDATES = re.compile(
+    r"aten::(?!(?:detach|requires_grad|normal|uniform|random|bernoulli|squeeze|unsqueeze)_)(\w+_|sub)"
+)
+
+
+def training_phases(events: Events, attribution: Attribution, begins_with_update: bool) -> Column:
+    """Return the index into PHASES of each span of a whole training step, or -1.
+
+    The optimizer's phase is its step without its closure, and what leads there from backward, such as clipping the
+    gradients. Without an optimizer, it is the hand-written update that follows backward.
+    """
+    spans = attribution.spans
+
+    def is_inside(label: str) -> Column:
+        labels = np.flatnonzero(events.named(label.__eq__))
+        return surrounding(events, labels, spans) >= 0 if len(labels) else np.zeros(len(spans), bool)
+
+    phase = phases_of(events, attribution)
+    in_optimizer = is_inside(OPTIMIZER_LABEL)
+    is_own_work = in_optimizer & ~is_inside(CLOSURE_LABEL) & ~attribution.backward
+    phase[is_own_work] = _OPTIMIZER
+    ends_update = is_own_work if in_optimizer.any() else events.named(_UPDATES.fullmatch, spans)
+    is_forward = np.isin(spans, attribution.forward[attribution.backward])
+    since_backward: list[int] | None = [] if begins_with_update else None  # None once a forward pass has begun
+    for span in np.argsort(events.start[spans], kind="stable").tolist():
+        if attribution.backward[span]:
+            since_backward = []
+        elif is_forward[span] or (in_optimizer[span] and not is_own_work[span]):
+            since_backward = None
+        elif since_backward is not None:
+            since_backward.append(span)
+            if ends_update[span]:
+                phase[since_backward] = _OPTIMIZER
+                since_backward = []
+    return phase
+
+
+def part_name(phase: str | None, direction: str) -> str:
+    """Return the total that one pass of a row counts in: its phase, or else the pass."""
+    return phase or direction
+
+
+def events_by_part(attribution: Attribution, phase: Column) -> Counter[str]:
+    """Count the events whose recording has slowed each part. Half the cost of an outermost one lies outside it."""
+    inner = attribution.outermost[attribution.outermost >= 0]
+    counts = np.bincount(np.searchsorted(attribution.spans, inner), minlength=len(attribution.spans)) - 0.5
+    events: Counter[str] = Counter({OUTSIDE: len(attribution.spans) / 2})
+    for number, name in [(-1, None), *enumerate(PHASES)]:
+        for is_backward, direction in enumerate(PASSES):
+            events[part_name(name, direction)] += counts[
+                (phase == number) & (attribution.backward == is_backward)
+            ].sum()
+    return events
+
+
+def phase_totals(
+    operators_us: Mapping[str, float],
+    events: Mapping[str, float],
+    wall_us: float,
+    loading_us: float,
+    profiled_us: float | None,
+) -> list[PhaseTotal]:
+    """Return the parts of a step of `wall_us`, of which `loading_us` went to loading data.
+
+    `operators_us` and `events` are by part, under the profiler. `profiled_us` is the length of a profiled step without
+    loading. It is None for an accelerator's kernels, which the profiler does not slow: the rest is then idle time.
+    """
+    profiled = {name: operators_us[name] for name in _ORDER if name in operators_us}
+    busy_us = sum(profiled.values())
+    if profiled_us is None:
+        loading_us = min(loading_us, max(wall_us - busy_us, 0))
+        times = profiled | {OUTSIDE: max(wall_us - loading_us - busy_us, 0)}
+    else:
+        profiled[OUTSIDE] = max(profiled_us - busy_us, 0)
+        added_us = sum(profiled.values()) - (wall_us - loading_us)
+        event_us = min(max(added_us, 0) / max(sum(events.values()), 1), _MOST_EVENT_US)
+        times = {name: max(time - event_us * events.get(name, 0), 0) for name, time in profiled.items()}
+    scale = max(wall_us - loading_us, 0) / (sum(times.values()) or 1)
+    times = {name: time * scale for name, time in times.items()}
+    if loading_us:
+        times[LOADING] = loading_us
+    return [
+        PhaseTotal(
+            name=name,
+            wall_us=tidy(time),
+            share=tidy(time / wall_us),
+            profiled_us=tidy(profiled[name]) if name in profiled else None,
+        )
+        for name, time in times.items()
+    ]
