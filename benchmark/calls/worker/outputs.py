@@ -44,7 +44,7 @@ def plain(result: Any) -> list[Tensor]:
                 leaf = leaf.dequantize()
             elif leaf.is_nested:
                 leaf = leaf.to_padded_tensor(0)
-            tensors.append(leaf.to_dense().cpu().resolve_conj().resolve_neg())
+            tensors.append(leaf.cpu().to_dense().resolve_conj().resolve_neg())
     return tensors
 
 
