@@ -6,7 +6,7 @@ opperf run 'relu(T([64, 64]))' --load examples/mydevice.py --ctx mydevice
 
 from __future__ import annotations
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -34,10 +34,21 @@ def _point_at(tensor: Tensor, host: Tensor) -> Tensor:
     return _relabel(aten.set_.source_Storage_storage_offset, tensor, storage, *geometry)
 
 
+def _with_bits_of(source: Tensor, tensor: Tensor) -> Tensor:
+    """Conjugation and negation may be lazy: a bit on the tensor, which its memory does not show."""
+    torch._C._set_conj(tensor, source.is_conj())
+    torch._C._set_neg(tensor, source.is_neg())
+    return tensor
+
+
 def _to_device(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return type(value)(map(_to_device, value))
-    return _point_at(torch._C._acc.create_empty_tensor((0,), value.dtype), value) if torch.is_tensor(value) else value
+    if not torch.is_tensor(value):
+        return value
+    if value.layout != torch.strided or value.is_quantized:
+        raise NotImplementedError(f"{NAME} has no storage for sparse or quantized tensors")
+    return _with_bits_of(value, _point_at(torch._C._acc.create_empty_tensor((0,), value.dtype), value))
 
 
 def _to_host(value: Any) -> Any:
@@ -48,7 +59,27 @@ def _to_host(value: Any) -> Any:
     if not torch.is_tensor(value) or value.device != _DEVICE:
         return value
     memory = value.untyped_storage().host  # type: ignore[attr-defined]
-    return torch.empty(0, dtype=value.dtype).set_(memory, value.storage_offset(), value.shape, value.stride())
+    host = torch.empty(0, dtype=value.dtype).set_(memory, value.storage_offset(), value.shape, value.stride())
+    return _with_bits_of(value, host)
+
+
+@cache
+def _tensor_only_positions(operator: Any) -> list[int]:
+    """The arguments for which the operator takes no Python number. Only a few, such as `add`, take one anywhere."""
+    if torch._C._should_allow_numbers_as_tensors(operator.overloadpacket.__name__):
+        return []
+    arguments = [argument for argument in operator._schema.arguments if not argument.kwarg_only]
+    return [position for position, argument in enumerate(arguments) if isinstance(argument.type, torch.TensorType)]
+
+
+def _wrap_numbers(operator: Any, args: Any) -> Any:
+    """The 2 of `x % 2` is a tensor inside torch, but reaches a kernel in Python as a number again."""
+    wrapped = list(args)
+    for position in _tensor_only_positions(operator):
+        if isinstance(number := args[position], int | float | complex):
+            dtype = torch.result_type(next(filter(torch.is_tensor, args), number), number)
+            wrapped[position] = torch.tensor(number, dtype=dtype)
+    return tuple(wrapped)
 
 
 def launch(operator: Any, args: Any, kwargs: Any, meets_host: bool) -> Any:
@@ -58,8 +89,9 @@ def launch(operator: Any, args: Any, kwargs: Any, meets_host: bool) -> Any:
 
 def _compute(operator: Any, *args: Any, **kwargs: Any) -> Any:
     """Runs the operator on host tensors that share the arguments' memory."""
-    host_args, host_kwargs = _to_host(args), {name: _to_host(value) for name, value in kwargs.items()}
-    result = launch(operator, host_args, host_kwargs, any(torch.is_tensor(one) and one.is_cpu for one in args))
+    host_args = _wrap_numbers(operator, _to_host(args))
+    host_kwargs = {name: _to_host(value) for name, value in kwargs.items()}
+    result = launch(operator, host_args, host_kwargs, any(torch.is_tensor(arg) and arg.is_cpu for arg in args))
     if not operator._schema.is_mutable:
         return _to_device(result)
     originals = {}
