@@ -244,7 +244,8 @@ class Harness:
         if trial.sizes and reference_info.output_elements > self._most_output_elements:
             raise ReferenceFailed("its outputs would be far larger than on the given inputs")
         results = []
-        for candidate in self.match.candidates(trial, built, keeps_dtypes=candidate_settings.dtype != settings.dtype):
+        keeps_dtypes = candidate_settings.dtype != settings.dtype
+        for candidate in self.match.candidates(trial, built, keeps_dtypes, reference):
             result = TrialResult(trial, scenario, reference, candidate, built, reference_info, Judgement())
             try:
                 built_candidate = self.send_to_candidate(
@@ -295,6 +296,8 @@ class Harness:
         result.failure = failure
         # Torch's own operator has to take on another device whatever it takes on the reference's.
         result.must_answer = self.match.is_one_call and self.candidate_settings.device != self.settings.device
+        if result.must_answer and failure.status == Status.ERROR and failure.reason.startswith("NotImplementedError"):
+            result.failure = failure._replace(status=Status.SKIPPED)  # the device says that something is missing
         if kernel := missing_kernel_in(failure.reason):
             if result.trial.dtype:
                 kernel += f" in {result.trial.dtype}"

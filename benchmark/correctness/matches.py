@@ -112,10 +112,13 @@ class Match(ABC):
         """Return the reference's cases for a trial. They are alternatives, of which the first that runs is used."""
 
     @abstractmethod
-    def candidates(self, trial: Trial, built: BuiltSide, keeps_dtypes: bool = False) -> list[Case]:
+    def candidates(
+        self, trial: Trial, built: BuiltSide, keeps_dtypes: bool = False, reference: Case | None = None
+    ) -> list[Case]:
         """Return the candidate's cases for a trial. They are alternatives, of which the best counts.
 
-        `built` is the reference. With `keeps_dtypes` the inputs do not take its dtypes.
+        `reference` is the one of `references` that has run, and `built` describes it.
+        With `keeps_dtypes` the inputs do not take its dtypes.
         """
 
     @abstractmethod
@@ -330,10 +333,13 @@ class CallMatch(Match):
         alternatives = dict.fromkeys([call, self._with_literals_resized(call, trial.sizes)])
         return [replace(self.reference, calls=(alternative,)) for alternative in alternatives]
 
-    def candidates(self, trial: Trial, built: BuiltSide, keeps_dtypes: bool = False) -> list[Case]:
+    def candidates(
+        self, trial: Trial, built: BuiltSide, keeps_dtypes: bool = False, reference: Case | None = None
+    ) -> list[Case]:
         """Return the candidate on the reference's inputs, whatever domain its own operators have.
 
-        An input that is written with another layout than the reference's keeps that, at its given shape.
+        An input that is written with another layout than the reference's keeps that, at its given shape. A call that
+        is its own reference has no alternatives: it takes the very numbers that the reference took.
         """
         call = self.candidate.calls[0]
         specs = []
@@ -343,6 +349,8 @@ class CallMatch(Match):
             if (own.layout, own.stride) != (written.layout, written.stride) and own.shape == spec.shape:
                 spec = spec._with(layout=own.layout, stride=own.stride)
             specs.append(spec)
+        if self.is_one_call and reference:
+            return [replace(self.candidate, calls=(with_tensors(reference.calls[0], specs),))]
         call = with_tensors(call, specs)
         alternatives = dict.fromkeys([self._with_literals_resized(call, trial.sizes), call])
         return [replace(self.candidate, calls=(alternative,)) for alternative in alternatives]
@@ -428,7 +436,9 @@ class ProblemMatch(Match):
     def references(self, trial: Trial) -> list[Case]:
         return [self._in_trial(self.reference, trial)]
 
-    def candidates(self, trial: Trial, built: BuiltSide, keeps_dtypes: bool = False) -> list[Case]:
+    def candidates(
+        self, trial: Trial, built: BuiltSide, keeps_dtypes: bool = False, reference: Case | None = None
+    ) -> list[Case]:
         return [self._in_trial(self.candidate, trial)]
 
     def command_words(self, reference: Case, candidate: Case) -> list[str]:
@@ -459,7 +469,9 @@ class ModelMatch(Match):
     def references(self, trial: Trial) -> list[Case]:
         return [self.reference]
 
-    def candidates(self, trial: Trial, built: BuiltSide, keeps_dtypes: bool = False) -> list[Case]:
+    def candidates(
+        self, trial: Trial, built: BuiltSide, keeps_dtypes: bool = False, reference: Case | None = None
+    ) -> list[Case]:
         return [self.candidate]
 
     def command_words(self, reference: Case, candidate: Case) -> list[str]:

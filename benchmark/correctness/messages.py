@@ -16,6 +16,8 @@ _NO_KERNEL = re.compile(
     r"Could not run '([\w:.]+)' with arg|operator '([\w:.]+)' is not currently (?:implemented|supp)"
     r"|\"(\w+)\" not implemented for '"
 )
+# The start of a dispatch key, such as SparseCsrCUDA, whose kernels are separate from those for dense tensors.
+_KIND_OF_TENSOR = re.compile(r"from the '(SparseCsr|Sparse|Quantized|Nested)\w*' backend")
 
 
 @dataclass(frozen=True)
@@ -152,6 +154,7 @@ class ReferenceInfo(NamedTuple):
     gradients: tuple[str, ...]  # the names of the gradients that it gives
     is_random: bool
     output_elements: int
+    sorts_eigenvalues: bool = False  # so the candidate has to sort its own
 
 
 class OutputForm(NamedTuple):
@@ -200,9 +203,13 @@ class KernelGaps(NamedTuple):
 
 
 def missing_kernel_in(message: str) -> str | None:
-    """Return the operator that an error says has no kernel on a device."""
+    """Return the operator that an error says has no kernel on a device, with the kind of tensor unless it is dense."""
     match = _NO_KERNEL.search(message)
-    return match[match.lastindex or 0] if match else None
+    if not match:
+        return None
+    operator = match[match.lastindex or 0]
+    kind = _KIND_OF_TENSOR.search(message)
+    return f"{operator} for {kind[1]} tensors" if kind else operator
 
 
 class Strength(NamedTuple):

@@ -176,6 +176,8 @@ class Verify(VerifyOptions):
             gaps = harness.kernel_gaps() if self._has_two_devices and not harness.has_hung else KernelGaps()
         except (ReferenceFailed, UsageError) as error:
             reason = f"the reference fails: {error}" if isinstance(error, ReferenceFailed) else str(error)
+            if self._surveys_device and isinstance(error, ReferenceFailed):
+                reason = f"there is nothing to compare with, since it does not run on {settings.device}: {error}"
             if has_one_reference:
                 raise UsageError(reason) from None
             pool.retire_workers()

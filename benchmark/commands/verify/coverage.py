@@ -45,7 +45,8 @@ def check_coverage(
         gaps.append(f"{plural(refused, 'input')} that it refuses")
     if left_out := [name for name in with_trials if name not in wanted]:
         gaps.append(f"the checks {', '.join(left_out)}" if len(left_out) <= len(made) else "all other checks")
-    return CheckResult(CheckVerdict.PASS, f"not tried: {'; '.join(dict.fromkeys(gaps))}" if gaps else None)
+    gaps = list(dict.fromkeys(gaps))
+    return CheckResult(CheckVerdict.PASS, f"not tried: {'; '.join(gaps)}" if gaps else None, untried=gaps)
 
 
 def _refuses_most(results: Collection[CheckResult]) -> bool:

@@ -33,6 +33,7 @@ class CheckRow(Row, kw_only=True):
     asked: Sparse[bool] = None  # False: the user left this check out
     where: Sparse[str] = None  # the first module that is wrong by itself, with its operator and source line
     layers: Sparse[list[LayerRecord]] = None
+    untried: Sparse[list[str]] = None  # of the check `coverage`: what a pass leaves open
     # Of the check `outputs`, on another device than the reference's.
     missing_kernels: Sparse[list[str]] = None
     cpu_fallbacks: Sparse[list[str]] = None

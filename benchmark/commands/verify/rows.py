@@ -35,6 +35,8 @@ def check_row(options: VerifyOptions, harness: Harness, name: CheckName, result:
         asked=None if is_asked else False,
         command=_command(options, harness, name, result),
     )
+    if name is CheckName.COVERAGE and result.untried:
+        row.untried = result.untried
     if result.location:
         row.where = result.location.where
         row.layers = [LayerRecord(**layer._asdict()) for layer in result.location.layers]

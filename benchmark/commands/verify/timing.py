@@ -53,7 +53,8 @@ def job_for(checks: CheckRunner, passes: Sequence[str]) -> Job:
         Side(checks.given.candidate, harness.candidate_settings, harness.candidate_launch),
     )
     # The timing builds the sides plainly, so it can compare their outputs only if that has made them agree.
-    is_comparable = not (scenario.copies_weights or scenario.is_eval or scenario.only_forms)
+    is_sorted = checks.given.reference_info.sorts_eigenvalues
+    is_comparable = not (scenario.copies_weights or scenario.is_eval or scenario.only_forms or is_sorted)
     return Job(sides, Check.FIRST_SIDE if is_comparable else None, timed_passes, apart=True)
 
 

@@ -27,6 +27,8 @@ def check_gradients(runner: TrialRunner, other_weights: bool, in_eval_mode: bool
     """
     first = runner.harness.run_trial(GIVEN, backward=True)
     if not first.reference_info.gradients:
+        if first.scenario.shared == frozenset():
+            return skipped("the two sides take no input in the same form", "backward")
         return skipped("the reference has no gradients")
     if first.failure and first.failure.status == Status.ERROR and _must_have_backward(runner, first.failure.reason):
         return runner.report_failure(replace(first, must_answer=True))

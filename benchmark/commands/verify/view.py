@@ -60,8 +60,7 @@ class Candidate:
     @property
     def untried(self) -> list[str]:
         """What a pass leaves open, as the check `coverage` has listed it."""
-        reason = next((row.reason for row in self.rows if row.check == CheckName.COVERAGE and self.is_right), None)
-        return reason.removeprefix("not tried: ").split("; ") if reason and reason.startswith("not tried") else []
+        return [gap for row in self.rows for gap in row.untried or ()] if self.is_right else []
 
     @property
     def remark(self) -> str:
@@ -71,7 +70,11 @@ class Candidate:
         if not self.is_right:
             return self.first.reason or ""
         refusing = ", ".join(row.check for row in self.rows if row.refused)
-        return f"raises an error on some inputs of: {refusing}" if refusing else ""
+        remarks = [f"raises an error on some inputs of: {refusing}"] if refusing else []
+        for row in self.rows:  # one that was saved without `untried` has that list only in its reason
+            if row.check == CheckName.COVERAGE and row.verdict is CheckVerdict.PASS and row.reason and not row.untried:
+                remarks.append(row.reason)
+        return "; ".join(remarks)
 
 
 def document(result: VerifyResult) -> Document:

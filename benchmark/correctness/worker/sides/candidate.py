@@ -33,6 +33,7 @@ def run_candidate(side: SideRunner, scenario: Scenario, reference_info: Referenc
                 for name, weight in side.weights.items():
                     weight.copy_(reference_weights[name][1])
     side.expected_writes = reference_info.written
+    side.sorts_eigenvalues = reference_info.sorts_eigenvalues
     side.prepare(scenario)
     run = side.run(scenario, reference_info.gradients)
     tensors = run.tensors

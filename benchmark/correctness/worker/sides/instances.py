@@ -20,7 +20,7 @@ from benchmark.calls.worker import operators, set_up, values
 from benchmark.calls.worker.prepared import PreparedCall
 from benchmark.correctness.messages import ProblemCase
 from benchmark.correctness.worker.distance import is_inexact
-from benchmark.correctness.worker.sides import problems
+from benchmark.correctness.worker.sides import eigenvalues, problems, undefined
 from benchmark.measure.worker.subjects.base import Lowering
 from benchmark.models.cases import ModelCase
 from benchmark.models.worker.models import LoadedModel, load_model
@@ -40,7 +40,9 @@ class Instance(ABC):
     structured: set[str] = set()  # inputs that a candidate may assume something of, such as being triangular
     specs: list[T] = []  # of a call's `T`s
     consumed: list[str] = []  # inputs that something else was made from
+    unchecked_operators: set[str] = set()  # that it names, and that accept arguments without a right answer
     agreement = Agreement.VALUES  # in what two right answers must agree
+    gives_eigenvalues = False  # of a general matrix, whose order is arbitrary
     has_ties = False  # an input was drawn to have many equal values
     needs_backward = True  # a candidate must give the gradients of its weights
     # It cannot be made smaller, so that building it, copying its weights or running it in float64 may take
@@ -180,6 +182,9 @@ class _Call(Instance):
         self.free = {name for name, spec in input_specs.items() if _has_independent_elements(spec)}
         self.wants_gradient = {name for name, spec in input_specs.items() if spec.grad is not False}
         self.has_ties = any(spec.values == "ties" for spec in prepared.specs[0])
+        self.unchecked_operators = undefined.unchecked_operators(prepared.names)
+        only_rule = operators.related_rule(prepared.names[0]) if len(prepared.names) == 1 else None
+        self.gives_eigenvalues = only_rule is not None and only_rule.name in eigenvalues.OPERATORS
         agreements = {rule.agreement for rule in map(operators.related_rule, prepared.names) if rule}
         if Agreement.SHAPE in agreements:
             self.agreement = Agreement.SHAPE

@@ -47,7 +47,10 @@ class _CpuStandIn(torch_private.EagerDispatchMode):
         try:
             return func(*args, **kwargs)
         except RuntimeError as error:
-            if not (name := missing_kernel_in(str(error))):
+            name = missing_kernel_in(str(error))
+            if not name and isinstance(error, NotImplementedError):  # in the device's own words
+                name = func.name()
+            if not name:
                 raise
             self.missing.append(name)
         return self._run_on_cpu(func, (args, kwargs))

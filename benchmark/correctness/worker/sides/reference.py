@@ -22,6 +22,7 @@ from benchmark.correctness.worker.distance import is_inexact, output_name
 from benchmark.correctness.worker.judge import Errors, Judge, JudgeOptions
 from benchmark.correctness.worker.perturbations import Alteration, coarsest
 from benchmark.correctness.worker.sides.runner import RunOutputs, SideRunner, after_name, gradient_name, weight_sample
+from benchmark.correctness.worker.sides.undefined import ArgumentGuard
 from benchmark.correctness.worker.tolerance import typical_size
 
 _PLANTED_FACTOR = 1.01  # makes an answer that a trial ought to reject
@@ -39,8 +40,12 @@ class ReferenceRun:
         self.scenario = scenario
         self._candidate_settings = candidate_settings
         side.is_reference = True
+        side.sorts_eigenvalues = side.instance.gives_eigenvalues and candidate_settings.device != side.settings.device
         weights = self._pack_weights()  # before the scenario changes them, as it will the candidate's
         side.prepare(scenario)
+        if side.instance.unchecked_operators:
+            with side.restoring(), ArgumentGuard(side.instance.unchecked_operators):
+                side.call()
         if scenario.backward:
             self._answer = self._run_with_gradients()
         else:
@@ -54,6 +59,7 @@ class ReferenceRun:
             gradients=tuple(self.gradient_names),
             is_random=self._answer.is_random,
             output_elements=sum(math.prod(form.shape) for form in self._answer.forms),
+            sorts_eigenvalues=side.sorts_eigenvalues,
         )
 
     def _pack_weights(self) -> bytes | None:
@@ -77,7 +83,7 @@ class ReferenceRun:
         side.expected_writes = forward.written
         inputs = [name for name in instance.inputs if is_inexact(instance.inputs[name])]
         inputs = [name for name in inputs if name not in instance.structured]
-        if scenario.shared:
+        if scenario.shared is not None:
             inputs = [name for name in inputs if name in scenario.shared]
         weights = [*side.weights]
         if scenario.only_gradient is not None:
@@ -99,7 +105,9 @@ class ReferenceRun:
         floats = [outputs.plain(tensor)[0] for tensor in instance.inputs.values() if tensor.is_floating_point()]
         floats = [tensor.float() if tensor.itemsize == 1 else tensor for tensor in floats if tensor.numel()]
         mixes_dtypes = reference.mixes_dtypes_with(candidate)
-        dtypes = [torch_dtype(name) for name in (reference.rounding, *candidate.rounding_beside(reference)) if name]
+        # The reference's dtype counts too: its inputs are rounded to that, and a finer candidate's are not.
+        names = (*reference.rounding_beside(candidate), *candidate.rounding_beside(reference))
+        dtypes = [torch_dtype(name) for name in names]
         return JudgeOptions(
             rounding=coarsest(dtypes) if dtypes else None,
             mixes_dtypes=mixes_dtypes,

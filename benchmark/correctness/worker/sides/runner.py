@@ -18,7 +18,7 @@ from benchmark.calls.worker.inputs import duplicate
 from benchmark.correctness.messages import Edit, OutputForm, Scenario, Training, Variation
 from benchmark.correctness.worker.distance import output_name
 from benchmark.correctness.worker.perturbations import Alteration
-from benchmark.correctness.worker.sides import editing
+from benchmark.correctness.worker.sides import editing, eigenvalues
 from benchmark.correctness.worker.sides.derivatives import Root, run_backward
 from benchmark.correctness.worker.sides.inspection import (
     copy_outputs,
@@ -73,6 +73,7 @@ class SideRunner:
         self.weights = self.instance.weights  # by the reference's names
         self.expected_writes: Collection[str] = ()  # the inputs and buffers that the reference writes to
         self.is_reference = False  # then a write counts even if it changes no value
+        self.sorts_eigenvalues = False  # both sides do, if they are on different devices
         self.has_initial_weights = True
         self._edits = 0
         self._watched_passes: set[bool] = set()  # the values of `Scenario.backward` that it has run with
@@ -129,7 +130,8 @@ class SideRunner:
         if given is None:
             given = self.instance.inputs
         with process_state.forward_mode(self.settings, "record" if with_grad else "off")():
-            return self.instance.call(given, mutates=bool(self.expected_writes))
+            result = self.instance.call(given, mutates=bool(self.expected_writes))
+            return eigenvalues.in_order(result) if self.sorts_eigenvalues else result
 
     def restoring(self) -> contextlib.AbstractContextManager[Callable[[], list[str]]]:
         """Return a context that undoes any change to the inputs and weights. Its value names those that changed."""
@@ -268,12 +270,17 @@ class SideRunner:
     def _gradient_for(self, output: Tensor, number: int, layout: str | None = None) -> Tensor:
         """Return the gradient that backward is given for an output.
 
-        Its values have either sign, and are drawn in bfloat16, so that they are the same in every dtype.
+        Its values have either sign, and are drawn in bfloat16, so that they are the same in every dtype. A complex
+        gradient gets an imaginary part too, without which a missing conjugation could not show.
         """
         if output.layout != torch.strided or output.is_nested:
             return output.detach().clone()
         spec = T(list(output.shape), "bf16", values="normal")
-        gradient = inputs.build(spec, str(output.device), self.seed, _GRADIENT_STREAM + number).to(output.dtype)
+        if output.is_complex():
+            parts = inputs.build(spec._with(shape=(*output.shape, 2)), "cpu", self.seed, _GRADIENT_STREAM + number)
+            gradient = torch.view_as_complex(parts.float()).to(output.dtype).to(output.device)
+        else:
+            gradient = inputs.build(spec, str(output.device), self.seed, _GRADIENT_STREAM + number).to(output.dtype)
         return inputs.strided(Variation(layout=layout).apply_layout(spec), str(output.device), gradient)
 
 
