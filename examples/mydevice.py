@@ -48,6 +48,8 @@ def _to_device(value: Any) -> Any:
         return value
     if value.layout != torch.strided or value.is_quantized:
         raise NotImplementedError(f"{NAME} has no storage for sparse or quantized tensors")
+    if value._is_zerotensor():  # autograd's zeros, which have no memory
+        value = torch.zeros(value.shape, dtype=value.dtype)
     return _with_bits_of(value, _point_at(torch._C._acc.create_empty_tensor((0,), value.dtype), value))
 
 
