@@ -10,13 +10,17 @@ EXTRAS_lint := [lint]
 TORCHES ?= 2.9.1 2.14.1
 TESTS ?= tests
 
-.PHONY: run test lint install test-torches gpu-check
+.PHONY: run test test-all lint install test-torches gpu-check
 
 run: $(VENV)/installed-run
 	$(BIN)/python -m benchmark.opperf --preset quick --force -o results/quick.md -o results/quick.csv -o results/quick.json -o results/quick.html
 
 test: $(VENV)/installed-test
-	$(BIN)/python -m pytest -n 2 -q
+	$(BIN)/python -m pytest -n 2 -q -m 'not slow' $(TESTS)
+
+# MARKS=slow runs only what `make test` leaves out.
+test-all: $(VENV)/installed-test
+	$(BIN)/python -m pytest -n 2 -q -m '$(MARKS)' $(TESTS)
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .
