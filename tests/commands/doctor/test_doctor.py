@@ -8,7 +8,7 @@ from benchmark.process.nvml import GpuState
 
 LYING = """
 import torch
-from benchmark.worker import known_answers
+from benchmark.commands.doctor.worker import known_answers
 wait, mm = known_answers.wait, torch.mm
 known_answers.wait = lambda tensor, us: wait(tensor, us / 2)
 torch.mm = lambda a, b: mm(a, b) + (a.dtype == torch.float32)
