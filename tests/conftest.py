@@ -76,7 +76,7 @@ class _KeptServer(processes.ForkServer):
 
 
 def _environment():
-    return {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    return frozenset((name, value) for name, value in os.environ.items() if not name.startswith("PYTEST_"))
 
 
 def pytest_configure(config):
@@ -96,19 +96,30 @@ def _wait_for_no_quick_moments():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _import_torch_once():
-    """Ordinary runs fork their workers from one fork server, where each would otherwise import torch anew."""
-    kept, usual = [], _environment()
+def _kept_servers():
+    """Ordinary runs fork their workers from one fork server, where each would otherwise import torch anew.
+
+    Yields the server, or None before its first use, for each set of environment variables that counts as ordinary.
+    """
+    kept = {_environment(): None}
 
     def server(launch):
-        is_ordinary = launch == Launch() and _environment() == usual
+        environment = _environment()
+        is_ordinary = launch == Launch() and environment in kept
         if not (processes.CAN_FORK and is_ordinary and threading.current_thread() is threading.main_thread()):
             return processes.ForkServer(launch)
-        kept.extend([] if kept else [_KeptServer(launch)])
-        return kept[0]
+        if kept[environment] is None:
+            kept[environment] = _KeptServer(launch)
+        return kept[environment]
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pool, "ForkServer", server)
-        yield
-    for one in kept:
-        processes.ForkServer.close(one)
+        yield kept
+    for started in filter(None, kept.values()):
+        processes.ForkServer.close(started)
+
+
+@pytest.fixture(autouse=True)
+def _count_the_environment_as_ordinary(_kept_servers):
+    """Importing Inductor sets a variable for good, which would otherwise cost each later run an import of torch."""
+    _kept_servers.setdefault(_environment(), None)
