@@ -35,7 +35,7 @@ _PER_COMPLEX_ELEMENT = {"add": 2, "sub": 2, "rsub": 2, "neg": 2, "mul": 6}
 
 # The two operands of each matrix product. A vector counts as a matrix of one column.
 MATRIX_OPERANDS = {
-    **dict.fromkeys(("mm", "bmm", "_int_mm", "_scaled_mm"), ("self", "mat2")),
+    **dict.fromkeys(("mm", "bmm", "_int_mm", "_scaled_mm", "_scaled_mm_v2"), ("self", "mat2")),
     **dict.fromkeys(("addbmm", "baddbmm"), ("batch1", "batch2")),
     **dict.fromkeys(("addmm", "_addmm_activation"), ("mat1", "mat2")),
     "mv": ("self", "vec"),
@@ -43,6 +43,9 @@ MATRIX_OPERANDS = {
     "dot": ("self", "tensor"),
     "vdot": ("self", "other"),
 }
+
+# Products of each group of rows with a matrix of its own, as in a mixture of experts. They multiply `self` by `mat2`.
+GROUPED_PRODUCTS = ("_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2")
 
 
 def _elements(tensor: HasShape) -> int:
@@ -70,6 +73,8 @@ def product_flops(name: str, arguments: Arguments, output: Any) -> int | None:
     if name in MATRIX_OPERANDS:
         left, right = (arguments[operand] for operand in MATRIX_OPERANDS[name])
         return 2 * _elements(left) * (right.shape[-1] if len(right.shape) > 1 else 1)
+    if name in GROUPED_PRODUCTS:
+        return grouped_product_flops(arguments["self"], arguments["mat2"])
     if attention := ATTENTION.fullmatch(name):
         # Backward computes the scores again, and then the gradients of both products.
         return _attention(arguments, 3, 2) if attention["backward"] else _attention(arguments, 1, 1)
@@ -78,6 +83,13 @@ def product_flops(name: str, arguments: Arguments, output: Any) -> int | None:
     if name == "convolution_backward":
         return _convolution(arguments, arguments["grad_output"]) * sum(arguments["output_mask"][:2])
     return _RECURRENT[name](arguments) if name in _RECURRENT else None
+
+
+def grouped_product_flops(left: HasShape, right: HasShape) -> int:
+    """Count those of a grouped product whose offsets cover the whole of the dimension that they divide."""
+    divides_columns = len(left.shape) > len(right.shape)  # each column then meets only one of the left's matrices
+    elements = math.prod(left.shape[1:]) if divides_columns else _elements(left)
+    return 2 * elements * right.shape[-1]
 
 
 def _convolution(arguments: Arguments, output: HasShape) -> int:

@@ -24,6 +24,9 @@ DTYPES = (
     DType("bf16", "bfloat16", 2, "float"),
     DType("f8e4m3fn", "float8_e4m3fn", 1, "float"),
     DType("f8e5m2", "float8_e5m2", 1, "float"),
+    DType("f8e4m3fnuz", "float8_e4m3fnuz", 1, "float"),  # this and the next are AMD's
+    DType("f8e5m2fnuz", "float8_e5m2fnuz", 1, "float"),
+    DType("f8e8m0fnu", "float8_e8m0fnu", 1, "float"),  # only powers of two: the scales of the MX formats
     DType("i8", "int8", 1, "int"),
     DType("i16", "int16", 2, "int", ("short",)),
     DType("i32", "int32", 4, "int", ("int",)),

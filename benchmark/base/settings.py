@@ -16,7 +16,7 @@ from benchmark.base.switches import SWITCHES, alternatives, joined, switches_in
 from benchmark.base.units import plural
 
 PASSES = ("forward", "backward")
-PRESETS = ("quick", "default", "large")
+PRESETS = ("quick", "default", "large", "llm")
 
 
 def device_name(ctx: object) -> str:

@@ -43,6 +43,9 @@ class Case:
     op: str = ""  # the name under which tables list it
     category: str | None = None
     backends: tuple[str, ...] = ()  # to measure beside eager, unless the run names a backend
+    # The same call on small tensors. By its speed, a CPU skips a case whose call would exceed `most_call_seconds`.
+    miniature: Call | None = field(default=None, compare=False)
+    most_call_seconds: float | None = field(default=None, compare=False)
     swept: tuple[tuple[str, Any], ...] = field(default=(), compare=False)  # the values that a sweep gave its variables
     label: str | None = None  # of the user's own Python, in the place of the call that stands for it
     is_from_python: bool = False  # it holds a function or an object that no command line can name

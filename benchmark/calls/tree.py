@@ -28,6 +28,12 @@ TORCH_CONSTANTS = (
     *("qint8", "quint8", "qint32", "quint4x2", "per_tensor_affine", "per_channel_affine", "jagged"),
     *SPARSE_LAYOUTS,
 )
+# The members of the enumerations in `torch.nn.functional` that describe the scales of `scaled_mm`.
+SCALING_CONSTANTS = (
+    *(f"ScalingType.{name}Wise" for name in ("Tensor", "Row")),
+    *(f"ScalingType.BlockWise{block}" for block in ("1x16", "1x32", "1x128", "128x128")),
+    *("SwizzleType.NO_SWIZZLE", "SwizzleType.SWIZZLE_32_4_4"),
+)
 # Without `dtype=`, torch gives these factories a dtype that follows their numbers: `arange(8)` is int64.
 _FACTORIES_TYPED_BY_NUMBERS = ("arange", "full", "randint")
 
@@ -111,6 +117,8 @@ def symbol(name: object) -> Symbol | None:
     if dtype := find_dtype(name):
         return Symbol(dtype.short)
     text = str(name).removeprefix("torch.")
+    if (member := text.removeprefix("nn.functional.").removeprefix("F.")) in SCALING_CONSTANTS:
+        return Symbol(member)
     return Symbol(text) if text in TORCH_CONSTANTS else None
 
 

@@ -17,7 +17,8 @@ from benchmark.dumps.signatures import Parameter, Schema, declarations, literal,
 # Enumerations reach the profiler as numbers.
 _ENUMS = {
     "ScalarType": {0: "u8", 1: "i8", 2: "i16", 3: "i32", 4: "i64", 5: "f16", 6: "f32", 7: "f64", 8: "c32", 9: "c64"}
-    | {10: "c128", 11: "b8", 15: "bf16", 23: "f8e5m2", 24: "f8e4m3fn"},
+    | {10: "c128", 11: "b8", 15: "bf16", 23: "f8e5m2", 24: "f8e4m3fn"}
+    | {25: "f8e5m2fnuz", 26: "f8e4m3fnuz", 44: "f8e8m0fnu"},
     "Layout": {0: "strided"},
     "MemoryFormat": {0: "contiguous_format", 1: "preserve_format", 2: "channels_last", 3: "channels_last_3d"},
 }

@@ -175,7 +175,7 @@ def _operands(name: str, arguments: Arguments) -> list[_Tensor]:
 def _matrix_product(name: str, arguments: Arguments) -> tuple[_Tensor, int]:
     left, right = _operands(name, arguments)
     rows = left.shape[1:-1] if name == "addbmm" else left.shape[:-1]
-    dtype = {"_int_mm": "i32", "_scaled_mm": "bf16"}.get(name, left.dtype)
+    dtype = {"_int_mm": "i32", "_scaled_mm": "bf16", "_scaled_mm_v2": "bf16"}.get(name, left.dtype)
     return _Tensor((*rows, right.shape[-1] if len(right.shape) > 1 else 1), dtype), _all_bytes(arguments)
 
 

@@ -6,8 +6,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
+from benchmark.base.dtypes import dtype_of
+from benchmark.base.worker import torch_private
 from benchmark.calls.tensor_spec import T, Values
-from benchmark.calls.tree import Call
+from benchmark.calls.tree import Call, tensors_of
 from benchmark.rules.default_params import BEYOND_CACHE, COSTLY, INT64, OPPERF, SMALL, TINY, VERY_COSTLY, Sizes, sized
 from benchmark.rules.rule import Cases, args
 
@@ -54,6 +58,22 @@ def shape_of(call: Call, position: int = 0, keyword: str = "input") -> tuple[int
 def elements(call: Call, position: int = 0, keyword: str = "input") -> int:
     """Return the number of elements of a tensor argument, by default the first."""
     return math.prod(shape_of(call, position, keyword))
+
+
+def element_bytes(call: Call) -> int:
+    """Return the size of an element of a resolved call's first tensor."""
+    return dtype_of(tensors_of(call)[0].dtype).size
+
+
+def needs_kernel(name: str) -> Callable[[str], str | None]:
+    """Return the `unavailable` of an operator that runs the aten operator `name`, which only some devices have."""
+
+    def reason(device_type: str) -> str | None:
+        if torch_private.has_kernel_on(f"aten::{name}", device_type):
+            return None
+        return f"torch {torch.__version__} has no {device_type} kernel for aten::{name}"
+
+    return reason
 
 
 def domain_of(position: int, keyword: str, values: Values) -> dict[Any, Values]:

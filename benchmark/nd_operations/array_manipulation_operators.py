@@ -64,16 +64,20 @@ _view("atleast_2d", lambda m, n: args(T([m * n])))
 _view("as_strided", lambda m, n: args(T([m, n]), [m, n // 2], [n, 2]), "as_strided_copy")
 _view("diagonal", _matrix(), "diagonal_copy")
 _view("narrow", lambda m, n: args(T([m, n]), 1, 1, n // 2), "narrow_copy")
-_view("select", _matrix(0, 1))
-_view("slice", lambda m, n: args(T([m, n]), 1, 0, n // 2), function="aten.slice.Tensor")
+_view("select", _matrix(0, 1), "select_copy")
+_view("slice", lambda m, n: args(T([m, n]), 1, 0, n // 2), "slice_copy", function="aten.slice.Tensor")
 _view("Tensor.unfold", lambda m, n: args(T([m, n]), 1, n // 4, n // 4), "unfold_copy")
 _view("resize_", lambda m, n: args(T([m, n]), [m // 2, n]), backward=False)
 _view("resize_as_", lambda m, n: args(T([m, n]), T([m // 2, n])), backward=False)
 _array.op("positive", backward=False)  # returns its input, so autograd records nothing
+_array.op("detach", backward=False)
+_array.op("detach_copy", tensors(sizes=_COPIES), backward=False)
 
 # Complex views. Only another operator can set the conjugate or negative bit that the last two resolve.
 _array.op("real imag conj view_as_real", kind="complex")
 _view("view_as_complex", lambda m, n: args(T([m, n, 2])))
+_array.op("view_as_complex_copy", by_size(lambda m, n: args(T([m, n, 2])), _COPIES), backward=False)
+_array.op("view_as_real_copy", tensors(sizes=_COPIES), kind="complex")
 _array.op("resolve_conj", sized(lambda shape: args(Call("conj", (T(shape),))), VERY_COSTLY), kind="complex")
 _array.op("resolve_neg", sized(lambda shape: args(Call("_neg_view", (T(shape),))), COSTLY))
 
@@ -109,9 +113,13 @@ _array.op("block_diag", by_size(lambda m, n: args(*[T([m // 2, n // 2])] * 2)))
 _array.op("dstack", by_size(lambda m, n: args([T([m // 2, n])] * 2), VERY_COSTLY))
 
 # Split
-_view("split unsafe_split", lambda m, n: args(T([m, n]), n // 4, dim=1))
+_view("split unsafe_split", lambda m, n: args(T([m, n]), n // 4, dim=1), "split_copy")
 _view("chunk unsafe_chunk tensor_split", _matrix(4, dim=1))
-_view("split_with_sizes", lambda m, n: args(T([m, n]), [n // 2, n // 4, n // 4], dim=1), "split_with_sizes_copy")
+_view(
+    "split_with_sizes unsafe_split_with_sizes",
+    lambda m, n: args(T([m, n]), [n // 2, n // 4, n // 4], dim=1),
+    "split_with_sizes_copy",
+)
 _view("hsplit vsplit", _matrix(2))
 _view("dsplit", lambda m, n: args(T([2, m // 2, n]), 2))
 _view("unbind", lambda m, n: args(T([4, m // 4, n])), "unbind_copy")

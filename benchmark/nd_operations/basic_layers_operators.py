@@ -11,7 +11,16 @@ from torch import Tensor
 
 from benchmark.calls.tensor_spec import T, Values
 from benchmark.calls.tree import Call
-from benchmark.nd_operations._declaring import FIRST_STAGE, WEIGHTS, argument, domain_of, nhwc, written_out
+from benchmark.nd_operations._declaring import (
+    FIRST_STAGE,
+    WEIGHTS,
+    argument,
+    domain_of,
+    elements,
+    nhwc,
+    shape_of,
+    written_out,
+)
 from benchmark.nd_operations._runner import category_runner
 from benchmark.rules.default_params import BEYOND_CACHE, GPU, INT64, OPPERF, SMALL, TINY, Shape, Sizes, sized, tensors
 from benchmark.rules.rule import Cases, Category, args
@@ -49,6 +58,7 @@ _layers.op(
         [_linear((64, 512), 768, 3072), _linear((4, 4096), 4096, 14336, False), _linear((32, 1), 4096, 14336, False)],
         [_linear((2**25 + 8,), 64, 4)],
     ),
+    flops=lambda call: 2 * elements(call) * shape_of(call, 1, "weight")[0],
 )
 _layers.op(
     "bilinear",
@@ -72,6 +82,15 @@ def _rows_of_table(call: Call) -> dict[Any, Values]:
     return domain_of(0, "input", (0, argument(call, 1, "weight").shape[0]))
 
 
+_layers.op(
+    "embedding_renorm_",
+    sized(
+        lambda shape: args(T(shape), T([shape[0] // 4], "i64"), 1.0, 2.0),
+        Sizes(SMALL, (SMALL, OPPERF), (BEYOND_CACHE,)),
+    ),
+    domain=lambda call: {1: (0, shape_of(call)[0])},
+    backward=False,
+)
 _layers.op(
     "embedding",
     Cases(

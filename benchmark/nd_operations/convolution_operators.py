@@ -123,4 +123,14 @@ _convolution.op(
     ),
 )
 
+# Over [time, batch, channels], with a weight of [kernel, channels in, channels out].
+_convolution.op(
+    "conv_tbc",
+    written_out(
+        args(T([16, 2, 8]), T([3, 8, 8]), T([8]), 1),
+        [args(T([64, 4, 256]), T([3, 256, 256]), T([256]), 1)],
+        [args(T([512, 64, 1024]), T([3, 1024, 1024]), T([1024]), 1)],
+    ),
+)
+
 run_convolution_operators_benchmarks = category_runner("convolution")

@@ -53,12 +53,14 @@ _from_tensor.op(
 _creation.op("fill", tensors(1, 1, sizes=COSTLY), function="torch.fill")
 _creation.op("fill_", in_place(1))
 _creation.op("zero_", in_place())
+_creation.op("fill_diagonal_", in_place(1))
 
 # Casts
 _creation.op("half bfloat16 double cfloat")
 _creation.op("cdouble chalf", tensors(sizes=VERY_COSTLY))
 _creation.op("float", sized(lambda shape: args(T(shape, "bf16")), COSTLY).plus(args(T(OPPERF, "f16"))))
 _from_tensor.op("byte char short int long", domain=_BYTE)
+_creation.op("type_as", sized(lambda shape: args(T(shape), T([1], "bf16", grad=False)), COSTLY))
 _from_tensor.op("bool")
 _from_tensor.op("item", [args(T([]))])
 _creation.op(
@@ -82,6 +84,7 @@ _STEPS = {1: (_STEP, 2 * _STEP), 2: "zeros"}  # each channel's scale and zero po
 _QINT8 = Symbol("qint8")
 
 _from_tensor.op("quantize_per_tensor", tensors(1, _STEP, 0, _QINT8, sizes=COSTLY))
+_from_tensor.op("quantize_per_tensor_dynamic", tensors(1, _QINT8, False, sizes=COSTLY))
 _from_tensor.op(
     "quantize_per_channel",
     by_size(lambda m, n: args(T([m, n]), T([m]), T([m], "i64"), 0, _QINT8), VERY_COSTLY),

@@ -90,6 +90,7 @@ for _name in ("bartlett", "blackman", "cosine", "general_hamming", "hamming", "h
 _windows.op("signal.windows.exponential", by_size(lambda n: args(n, tau=n / 8), _LENGTHS))
 _windows.op("signal.windows.gaussian", by_size(lambda n: args(n, std=n / 8), _LENGTHS))
 _windows.op("signal.windows.general_cosine", by_size(lambda n: args(n, a=[0.42, 0.5, 0.08]), _LENGTHS))
+_windows.op("bartlett_window blackman_window hamming_window kaiser_window", by_size(args, _LENGTHS))
 _windows.op("hann_window fft.fftfreq fft.rfftfreq", by_size(args, _LENGTHS))
 
 run_fft_signal_operators_benchmarks = category_runner("fft_signal")

@@ -89,6 +89,9 @@ def _casts(*pairs: tuple[torch.dtype, torch.dtype]) -> Cases:
     _casts(
         *((torch.float32, half) for half in (torch.bfloat16, torch.float16)),
         *((narrow, torch.float32) for narrow in (torch.bfloat16, torch.float16, torch.uint8)),
+        (torch.bfloat16, torch.float8_e4m3fn),
+        (torch.bfloat16, torch.float8_e5m2),
+        (torch.float8_e4m3fn, torch.bfloat16),
     )
 )
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -124,6 +124,13 @@ _linalg.op("svd", _iterative, agreement=Agreement.MAGNITUDES)
 _linalg.op("linalg.svdvals linalg.cond linalg.pinv pinverse", _iterative)
 _linalg.op("linalg.matrix_rank", _iterative, backward=False)
 _any_values.op("svd_lowrank pca_lowrank", tensors(1, sizes=_TALL, q=4), agreement=Agreement.MAGNITUDES)
+_linalg.op(
+    "lobpcg",
+    by_size(lambda n: args(T([n, n], grad=False), k=2, niter=4), Sizes((32,), ((32,), (256,)), ((8192,),))),
+    domain="spd",
+    agreement=Agreement.SHAPE,  # it starts from random vectors
+    backward=False,  # its backward needs converged eigenvectors, and fails after a fixed number of iterations
+)
 
 # Solvers and inverses
 _linalg.op("linalg.inv linalg.inv_ex", flops=_INVERSE_FLOPS)

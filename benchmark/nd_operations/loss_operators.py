@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,15 @@ from torch import Tensor
 from benchmark.base.dtypes import dtype_of
 from benchmark.calls.tensor_spec import T, Values
 from benchmark.calls.tree import Call
-from benchmark.nd_operations._declaring import WEIGHTS, argument, domain_of, without_grad
+from benchmark.nd_operations._declaring import (
+    WEIGHTS,
+    argument,
+    domain_of,
+    element_bytes,
+    elements,
+    shape_of,
+    without_grad,
+)
 from benchmark.nd_operations._runner import category_runner
 from benchmark.rules.default_params import BEYOND_CACHE, GPU, INT64, MEDIUM, SMALL, TINY, Shape, Sizes, sized, tensors
 from benchmark.rules.domains import POSITIVE, PROBABILITY, WIDE, generator
@@ -127,15 +136,75 @@ def _classifier(shape: Shape) -> Call:
     return args(T([tokens, width]), T([classes, width]), T([tokens], "i64"))
 
 
-_loss.op(
-    "linear_cross_entropy",
-    sized(_classifier, Sizes((16, 32, 64), ((16, 32, 64), (32, 768, 1000), (32, 128, 8192)), ((8192, 768, 50257),))),
+def _logits(call: Call) -> int:
+    """Return how many logits a linear layer with its loss computes."""
+    return math.prod(shape_of(call)[:-1]) * shape_of(call, 1, "linear_weight")[0]
+
+
+def _classifier_flops(call: Call) -> int:
+    return 2 * _logits(call) * shape_of(call)[-1]
+
+
+def _training_bytes(call: Call) -> int:
+    """Return the size of the gradients, and of three copies of the logits unless those are made in chunks."""
+    logits = 0 if call.kwargs.get("chunked") else 3 * _logits(call)
+    return (elements(call) + elements(call, 1, "linear_weight") + logits) * element_bytes(call)
+
+
+def _without_linear_cross_entropy(device_type: str) -> str | None:
+    """Return why `linear_cross_entropy` cannot run, or None if it can."""
+    return (
+        None
+        if hasattr(torch.nn, "LinearCrossEntropyOptions")
+        else f"torch {torch.__version__} has no linear_cross_entropy"
+    )
+
+
+_CLASSIFIERS = Sizes((16, 32, 64), ((16, 32, 64), (32, 768, 1000), (32, 128, 8192)), ((8192, 768, 50257),))
+_classifiers = Category(
+    "loss",
     domain=lambda call: (
         domain_of(1, "linear_weight", WEIGHTS)
         | domain_of(2, "target", (0, argument(call, 1, "linear_weight").shape[0]))
         | {"weight": POSITIVE}
     ),
 )
+_classifiers.op("linear_cross_entropy", sized(_classifier, _CLASSIFIERS))
+
+
+def _plain_and_chunked(*shapes: Shape) -> list[Call]:
+    return [args(*_classifier(shape).args, chunked=chunked) for shape in shapes for chunked in (True, False)]
+
+
+@_classifiers.composite(
+    Cases(
+        _plain_and_chunked(_CLASSIFIERS.quick)[:1],
+        _plain_and_chunked(_CLASSIFIERS.default[-1]),
+        _plain_and_chunked(*_CLASSIFIERS.large),
+    ),
+    setup=True,
+    backward=False,
+    unavailable=_without_linear_cross_entropy,
+    flops=lambda call: 3 * _classifier_flops(call),
+    memory=_training_bytes,
+)
+def linear_cross_entropy_with_grads(
+    input: Tensor, linear_weight: Tensor, target: Tensor, chunked: bool = False
+) -> Callable[[], tuple[Tensor, ...]]:
+    """Set up a linear layer's loss and both of its gradients, as one call.
+
+    The chunked form never holds all logits, and computes the gradients during forward. Neither pass by itself can
+    therefore be set against the plain form's.
+    """
+    options = torch.nn.LinearCrossEntropyOptions() if chunked else None
+    leaves = [tensor.detach().requires_grad_() for tensor in (input, linear_weight)]
+
+    def loss_and_gradients() -> tuple[Tensor, ...]:
+        with torch.inference_mode(False), torch.enable_grad():
+            loss = torch.nn.functional.linear_cross_entropy(leaves[0], leaves[1], target, options=options)
+            return loss.detach(), *torch.autograd.grad(loss, leaves)
+
+    return loss_and_gradients
 
 
 def _transcripts(shape: Shape) -> Call:

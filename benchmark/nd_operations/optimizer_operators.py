@@ -15,8 +15,8 @@ from torch import Tensor
 
 from benchmark.base.errors import Unsupported
 from benchmark.base.vocabulary import Agreement
-from benchmark.calls.tensor_spec import T
-from benchmark.calls.tree import Call
+from benchmark.calls.tensor_spec import T, storage_bytes
+from benchmark.calls.tree import Call, tensors_of
 from benchmark.nd_operations._declaring import argument, domain_of
 from benchmark.nd_operations._runner import category_runner
 from benchmark.rules.default_params import Shape, Sizes, sized
@@ -82,6 +82,11 @@ def _stepper(kind: str) -> Callable[..., Step]:
     return setup
 
 
+def _adam_bytes(call: Call) -> int:
+    """Return the size of Adam's two moments, and of the copy from which the parameters are restored."""
+    return 3 * sum(map(storage_bytes, tensors_of(call))) // 2  # half of the inputs are gradients
+
+
 def _steps(forms: Sequence[dict[str, bool]], default: Sequence[Shape], **options: Any) -> Cases:
     """Return cases for each shape and each of `forms`, the keywords that choose an optimizer's implementation."""
 
@@ -97,7 +102,7 @@ _optimizer.op(
     function=_stepper("SGD"),
 )
 for _kind in ("Adam", "AdamW"):
-    _optimizer.op(f"{_kind.lower()}_step", _steps(_FUSED, [_MANY, _FEW]), function=_stepper(_kind))
+    _optimizer.op(f"{_kind.lower()}_step", _steps(_FUSED, [_MANY, _FEW]), function=_stepper(_kind), memory=_adam_bytes)
 _optimizer.op("adagrad_step", _steps(_FUSED, [_FEW]), function=_stepper("Adagrad"))
 for _kind in ("Adadelta", "Adafactor", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop"):
     _optimizer.op(f"{_kind.lower()}_step", _steps(_UNFUSED, [(8, 128, 128)]), function=_stepper(_kind))

@@ -21,6 +21,7 @@ _random.op("randint_like", tensors(1, 0, 100, sizes=VERY_COSTLY))
 # The parameters are tensors.
 _random.op("normal", tensors(2, sizes=VERY_COSTLY), domain={1: POSITIVE, "std": POSITIVE}, backward=True)
 _random.op("bernoulli", domain=PROBABILITY, backward=True)
+_random.op("binomial", tensors(2, sizes=SLOW), domain={0: (8, 9), 1: PROBABILITY})
 _random.op("poisson", tensors(sizes=SLOW), domain=POSITIVE, backward=True)
 _random.op("_standard_gamma", tensors(sizes=SLOW._replace(default=(TINY, (128, 128)))), domain=POSITIVE, backward=True)
 _random.op(

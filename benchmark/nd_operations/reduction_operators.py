@@ -1,7 +1,7 @@
 """Reductions, scans, differences and histograms."""
 
 from benchmark.calls.tensor_spec import T
-from benchmark.nd_operations._declaring import SLOW, by_size
+from benchmark.nd_operations._declaring import SLOW, by_size, shape_of
 from benchmark.nd_operations._runner import category_runner
 from benchmark.rules.default_params import (
     BEYOND_CACHE,
@@ -67,5 +67,12 @@ _SAMPLES = Sizes((4096,), ((16,), (4096,), (2**18,)), ((2**26,),))
 _histogram.op("histc histogram", by_size(lambda n: args(T([n]), bins=100), _SAMPLES))
 _histogram.op("histogramdd", by_size(lambda n: args(T([n // 2, 2]), bins=[16, 16]), _SAMPLES))
 _histogram.op("bincount", by_size(lambda n: args(T([n])), _SAMPLES), kind="integer", domain={0: (0, 100)})
+
+_reduction.op("norm_except_dim", tensors(1, 2, 0, sizes=COSTLY))  # as in weight normalisation
+_reduction.op(
+    "segment_reduce",
+    by_size(lambda m, n: args(T([m, n]), "sum", offsets=T([m // 4 + 1], "i64")), VERY_COSTLY),
+    domain=lambda call: {"offsets": f"bounds:{shape_of(call, 0, 'data')[call.kwargs.get('axis', 0)]}"},
+)
 
 run_reduction_operators_benchmarks = category_runner("reduction")

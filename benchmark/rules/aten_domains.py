@@ -14,7 +14,7 @@ from typing import Any
 from benchmark.base.dtypes import dtype_of
 from benchmark.calls.tensor_spec import T, Values
 from benchmark.calls.tree import Call, Named
-from benchmark.rules.domains import PROBABILITY
+from benchmark.rules.domains import PROBABILITY, SCALES, group_ends
 
 Domains = dict[int | str, Values]
 
@@ -87,6 +87,10 @@ def _below_num_weights(args: _Arguments) -> Values:
     return _below(args["num_weights"])
 
 
+def _group_ends(args: _Arguments) -> Values:
+    return group_ends(args["self"].shape, args["mat2"].shape)
+
+
 _Domain = Values | Callable[[_Arguments], Values]
 
 # Operators, their leading parameters, and the domains of those that need one.
@@ -152,6 +156,13 @@ _TABLE: list[tuple[str, str, dict[str, _Domain]]] = [
         "native_batch_norm_backward cudnn_batch_norm_backward miopen_batch_norm_backward",
         "grad_out input weight running_mean running_var save_mean save_invstd",
         {"running_var": _POSITIVE, "save_invstd": _POSITIVE},
+    ),
+    ("_grouped_mm", "self mat2 offs", {"offs": _group_ends}),
+    ("_scaled_mm", "self mat2 scale_a scale_b", {"scale_a": SCALES, "scale_b": SCALES}),
+    (
+        "_scaled_grouped_mm",
+        "self mat2 scale_a scale_b offs",
+        {"scale_a": SCALES, "scale_b": SCALES, "offs": _group_ends},
     ),
     ("_foreach_sqrt _foreach_rsqrt _foreach_log _foreach_reciprocal", "self", {"self": _POSITIVE}),
     ("_foreach_div", "self other", {"other": _POSITIVE}),

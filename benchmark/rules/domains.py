@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 # Domains keep clear of poles, so that outputs and gradients are finite even in float16.
@@ -13,6 +13,20 @@ POSITIVE = (0.5, 4)  # for roots, logarithms and divisors
 UNIT = (-0.9, 0.9)  # for asin, atanh and their like
 PROBABILITY = (0.05, 0.95)
 ABOVE_ONE = (1.5, 5)  # for acosh and zeta
+SCALES = (0.005, 0.01)  # of quantised weights, which they bring to a trained model's size
+BYTES = (-128, 128)  # all of int8
+
+
+def group_ends(left: Sequence[int], right: Sequence[int]) -> str:
+    """Return the values of `offs` that divide a grouped product of these shapes into equal groups.
+
+    Offsets divide the rows of a matrix times a stack of matrices, the columns of a stack times a matrix, and the inner
+    dimension of two matrices.
+    """
+    if len(right) == 3:
+        return f"ends:{left[0]}"
+    return f"ends:{right[1] if len(left) == 3 else right[0]}"
+
 
 # A generator turns noise (a float64 tensor of the wanted shape on the CPU, uniform in [0, 1), the same on every
 # machine) into values of that shape. They are then cast to the input's dtype and given its strides and device.

@@ -57,6 +57,8 @@ class Cases:
         """Return the cases of a preset."""
         if preset == "int64":
             return self.int64
+        if preset == "llm":  # its cases go by model and not by operator; see `llm_params`
+            return ()
         if preset == "large" and self.large:
             return self.large
         if preset != "quick" and self.default:
@@ -95,6 +97,8 @@ class Rule:
     # Its cases are then skipped.
     unavailable: Callable[[str], str | None] | None = None
     flops: Callable[[Call], float] | None = None  # of the forward pass, where torch's flop counter has no formula
+    # The bytes that a call holds beside its inputs, where that is far more than its outputs: an optimizer's state, say.
+    memory: Callable[[Call], int] | None = None
     backends: tuple[str, ...] = ()  # measured beside eager in the default preset, unless the run names a backend
 
     def calls(self, preset: str, dtype_kind: str = "float") -> list[Call]:

@@ -23,7 +23,7 @@ _WEIGHTS = {
     r"lstm|gru|rnn_(tanh|relu)": slice(1, None),
     r"linear|_?(mkldnn_|cudnn_)?conv(olution|(_transpose)?\dd)": slice(1, None),
     r"\w*(batch|layer|group|instance|rms)_norm|prelu": slice(1, None),
-    r"mm|matmul|_int_mm|_scaled_mm": slice(1, 2),
+    r"mm|matmul|_int_mm|_?scaled_mm(_v2)?|_weight_int[48]pack_mm\w*": slice(1, 2),
 }
 
 

@@ -113,7 +113,7 @@ def handlers(slots: Slots) -> Handlers:
             lambda request: [[*map(resolve.domains, case.calls)] for case in request.cases]
         ),
         **requests.ListRules.handled_by(lambda request: selection.describe_rules(request.selection)),
-        **requests.ListUncovered.handled_by(lambda request: coverage.compare(coverage.installed_operators())),
+        **requests.ListUncovered.handled_by(lambda request: coverage.check_installed()),
         **requests.Prepare.handled_by(slots.prepare),
         **requests.OpenPass.handled_by(slots.open),
         **requests.ExaminePass.handled_by(lambda request: behaviour.examine(slots[request.slot], request.tries_values)),

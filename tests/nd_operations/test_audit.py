@@ -51,6 +51,11 @@ def audit(rule):
     subject.open("forward")
     check_inputs(subject, call)
     check_pass(subject, rule)
+    if rule.name == "flex_attention":  # its backward exists only on accelerators
+        with pytest.raises(NotImplementedError, match="backward on CPU") as raised:
+            subject.open("backward")
+        assert classify(raised.value).status == Status.SKIPPED
+        return
     has_backward = subject.open("backward") is not None
     assert has_backward == rule.backward, "the rule's `backward` is wrong"
     if has_backward:

@@ -22,6 +22,11 @@ def whole(*shape):
     return torch.ones(shape, dtype=torch.int64)
 
 
+def float8(*shape):
+    matrix = torch.ones(shape).to(torch.float8_e4m3fn)
+    return matrix, matrix.t()
+
+
 def cube(rank):
     return x(2, 2, *[4] * rank)
 
@@ -58,6 +63,7 @@ CALLS = {
     "fold": lambda: F.fold(x(1, 4, 9), 4, 2),
     "grid_sample": lambda: [F.grid_sample(cube(n), x(2, *[2] * n, n), align_corners=False) for n in (2, 3)],
     "group_norm": lambda: F.group_norm(cube(2), 2),
+    "grouped_mm": lambda: torch._grouped_mm(x(2, 4, 4), x(2, 4, 4)),
     "H": lambda: x().H,
     "index_put_": lambda: x().clone().index_put_((whole(1),), x(3)),
     "instance_norm": lambda: F.instance_norm(cube(2)),
@@ -96,6 +102,7 @@ CALLS = {
     "rms_norm": lambda: F.rms_norm(x(), [3]),
     "rrelu": lambda: F.rrelu(x()),
     "scaled_dot_product_attention": lambda: [F.scaled_dot_product_attention(*[cube(2)] * 3, None, p) for p in (0, 0.5)],
+    "scaled_mm": lambda: torch._scaled_mm(*float8(16, 16), *[torch.ones(())] * 2, out_dtype=torch.float32),
     "softmax": lambda: F.softmax(x(), 0),
     "sparse.mm": lambda: torch.sparse.mm(torch.eye(3).to_sparse(), x()),
     "sparse.sampled_addmm": lambda: torch.sparse.sampled_addmm(torch.eye(3).to_sparse_csr(), *[x().detach()] * 2),
@@ -110,7 +117,7 @@ CALLS = {
 ELSEWHERE = (
     *("cudnn", "miopen", "mkldnn", "mps", "nnpack", "depthwise", "overrideable", "_efficient_", "_flash_attention"),
     *("_legit", "_with_update", "native_dropout", "_fused_", "_lu_with_info", "_pad_circular", "_safe_softmax"),
-    *("_unique", "_unsafe_view", "_no_update", "lanczos", "_thnn_"),
+    *("_unique", "_unsafe_view", "_no_update", "lanczos", "_thnn_", "_scaled_grouped_mm", "_scaled_mm_v2"),
 )
 REMOVED = ("_cat", "_cumprod", "_cumsum", "_s_where")
 

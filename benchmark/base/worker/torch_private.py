@@ -149,6 +149,12 @@ def erase_cast_checks(graph: fx.Graph) -> None:
         graph.erase_node(node)
 
 
+def has_kernel_on(name: str, device_type: str) -> bool:
+    """Return whether an operator, named as `aten::mm`, can run on this type of device."""
+    key = torch._C._dispatch_key_for_device(device_type)
+    return torch._C._dispatch_has_computed_kernel_for_dispatch_key(name, key)
+
+
 def is_composite(overload: OpOverload) -> bool:
     """Return whether the overload is written in C++ as calls of other operators (CompositeImplicitAutograd).
 

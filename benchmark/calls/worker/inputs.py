@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import pickle
 from typing import Any
 
@@ -13,11 +14,10 @@ from benchmark.base.dtypes import dtype_of, find_dtype
 from benchmark.base.settings import device_name
 from benchmark.base.worker.torch_private import map_tensors_of_module
 from benchmark.calls.tensor_spec import SPARSE_LAYOUTS, T, storage_elements, strides_of
-from benchmark.calls.tree import RUN_DTYPE, Symbol
+from benchmark.calls.tree import RUN_DTYPE, SCALING_CONSTANTS, Symbol
 from benchmark.calls.worker import operators, values
 from benchmark.calls.worker.borrowed import BorrowedTensor
 from benchmark.process.worker.loading import TENSORS
-from benchmark.rules.domains import GENERATORS
 
 SPARSE_DENSITY = 0.01  # of a sparse tensor that names none
 _MASK_STREAM = 53  # added to an input's stream, so that which elements are zero does not depend on their values
@@ -34,6 +34,8 @@ def constant(symbol: Symbol) -> Any:
     """Return the object of torch's that a symbol names."""
     if symbol == RUN_DTYPE:  # in a call that has not been resolved
         return torch.get_default_dtype()
+    if symbol.name in SCALING_CONSTANTS:
+        return operator.attrgetter(symbol.name)(torch.nn.functional)
     if "." in symbol.name:
         return operators.resolve(symbol.name)
     return torch_dtype(symbol.name) if find_dtype(symbol.name) else getattr(torch, symbol.name)
@@ -104,7 +106,8 @@ def _contiguous_values(spec: T, device: str, seed: int, stream: int) -> Tensor:
     dtype = torch_dtype(spec.dtype)
     count = math.prod(spec.shape)
     if isinstance(spec.values, str):
-        block = GENERATORS[spec.values](values.noise(count, seed, stream).double().reshape(spec.shape)).reshape(-1)
+        generate = values.find_generator(spec.values)
+        block = generate(values.noise(count, seed, stream).double().reshape(spec.shape)).reshape(-1)
         if spec.values == "sorted" and not (dtype.is_floating_point or dtype.is_complex):
             block = (block + 1) * 50  # from (-1, 1) to (0, 100), since integers would all round to 0
     else:

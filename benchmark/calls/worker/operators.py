@@ -6,6 +6,7 @@ A name means its rule's function, else one from a file of `--load`, else one of 
 
 from __future__ import annotations
 
+import importlib.util
 import inspect
 import operator
 import re
@@ -28,9 +29,11 @@ from benchmark.rules.user_rules import USER_RULES
 Function = Callable[..., Any]
 
 # The modules of torch whose functions are operators.
-_NAMESPACES = ("linalg", "fft", "special", "sparse", "masked", "signal.windows", "nested", "nn.init")
+NAMESPACES = ("linalg", "fft", "special", "sparse", "masked", "signal.windows", "nested", "nn.init")
 # Operators that torch writes in Python, outside `torch.functional`.
 _PYTHON_OPERATORS = ("svd_lowrank", "pca_lowrank", "lobpcg", "cholesky", "qr")
+# Operators in the submodules of `torch.nn.attention`, which are imported only when a call names one.
+_ATTENTION_MODULES = {"varlen_attn": "varlen", "varlen_attn_out": "varlen"}
 _PYTHON_FUNCTIONS: dict[str, Function] = {
     "getitem": operator.getitem,
     "setitem": operator.setitem,
@@ -106,7 +109,7 @@ def _unknown_operator(name: str) -> UsageError:
         return UsageError(f"{name} is a class, and no nn.Module; {IN_A_FILE}")
     if is_impure(last) and hasattr(torch, name.removeprefix("torch.")):
         return UsageError(f"a call cannot use {name}, which is no operator; {IN_A_FILE}")
-    if rest and prefix not in ("aten", "torch", "Tensor", "nn", "F", "signal", "distributions", *_NAMESPACES, *MODULES):
+    if rest and prefix not in ("aten", "torch", "Tensor", "nn", "F", "signal", "distributions", *NAMESPACES, *MODULES):
         fix = f"if it is yours, pass --load {prefix}.py"
         if hasattr(torch.Tensor, rest):
             fix += f"; if {prefix} is a tensor, --let '{prefix}=T([64, 64])'"
@@ -181,6 +184,9 @@ def _find_builtin(name: str) -> Function | None:
     """Return torch's operator of this name, or one of the few functions of Python's that are allowed, or None."""
     if name in _PYTHON_FUNCTIONS:
         return _PYTHON_FUNCTIONS[name]
+    if name in _ATTENTION_MODULES:
+        module = f"torch.nn.attention.{_ATTENTION_MODULES[name]}"
+        return getattr(importlib.import_module(module), name, None) if importlib.util.find_spec(module) else None
     prefix, bare = _split_prefix(name)
     tables = _tables()
     for table_prefix, table in tables.items():
@@ -194,7 +200,7 @@ def _tables() -> dict[str, dict[str, Function]]:
     """Return torch's operators by prefix and then by name. A bare name is looked up in the order of the prefixes."""
     native = {name for name in dir(torch_private.native_functions) if not name.startswith("__")}
     top = {name: vars(torch).get(name) for name in (*native, *torch.functional.__all__, *_PYTHON_OPERATORS)}
-    for namespace in _NAMESPACES:
+    for namespace in NAMESPACES:
         top |= {f"{namespace}.{name}": item for name, item in _public_functions(operator.attrgetter(namespace)(torch))}
     methods = {name: getattr(torch.Tensor, name) for name in dir(torch.Tensor) if not name.startswith("_")}
     methods = {name: item for name, item in methods.items() if callable(item)} | PROPERTIES

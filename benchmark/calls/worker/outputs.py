@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# A sum in float64 of values of these dtypes is finite only if they all are.
-_SUMMED_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+from benchmark.base.dtypes import find_dtype
+
 _SAMPLED_ELEMENTS = 2**18  # of each output, which keeps the check quick
 
 
@@ -51,13 +51,18 @@ def plain(result: Any) -> list[Tensor]:
 def is_finite(result: Any) -> bool:
     """Return whether a result's dense floating tensors are all finite. Of a large one, only the start is read."""
     for tensor in tensors_in(result):
-        if tensor.layout == torch.strided and not tensor.is_nested and tensor.dtype in _SUMMED_DTYPES:
+        if tensor.layout == torch.strided and not tensor.is_nested and _is_real(tensor.dtype):
             sample = tensor.detach()
             while sample.numel() > _SAMPLED_ELEMENTS:
                 sample = sample[: max(_SAMPLED_ELEMENTS * len(sample) // sample.numel(), 1)].squeeze(0)
-            if not math.isfinite(sample.cpu().sum(dtype=torch.float64)):
+            if not math.isfinite(sample.cpu().sum(dtype=torch.float64)):  # finite only if they all are
                 return False
     return True
+
+
+def _is_real(dtype: torch.dtype) -> bool:
+    """Return whether each element is one real floating-point number, unlike float4's pairs."""
+    return dtype.is_floating_point and find_dtype(dtype) is not None
 
 
 def pack(tensors: list[Tensor] | dict[str, Tensor]) -> bytes:

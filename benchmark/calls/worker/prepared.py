@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from benchmark.base.dtypes import dtype_of
 from benchmark.base.errors import TooLarge, Unsupported
 from benchmark.base.settings import Settings
 from benchmark.base.units import format_bytes
@@ -148,6 +150,13 @@ class PreparedCall:
         again = SetUp(self.calls[turn], self._settings, self.seed, variant)
         return {number: self.drawn_again(turn, number, variant) for number in set_up.consumed} | again.tensors
 
+    @property
+    def refuses_gradients(self) -> bool:
+        """Whether the call is an operator of the catalogue whose floating inputs all have `grad=False`."""
+        floating = [spec for spec in self.specs[0] if dtype_of(spec.dtype).kind in ("float", "complex")]
+        is_plain = self.rule is not None and not self.has_state and not any(map(operators.is_users, self.names))
+        return is_plain and bool(floating) and all(spec.grad is False for spec in floating)
+
     def weights(self, turn: int) -> list[Tensor]:
         """Return the parameters of the call's modules that get a gradient."""
         weights = (weight for module in self._set_ups[turn].modules for weight in module.parameters())
@@ -161,8 +170,14 @@ class PreparedCall:
         """Raise `TooLarge` unless `copies` times the inputs and outputs fit in the free memory."""
         size = sum(storage_bytes(spec) for specs in self.specs for spec in specs)
         if size * copies >= _NOTABLE_BYTES:
-            results = _output_bytes(self.specs[0], lambda meta: self.function(*self.bind(0, meta)))
-            _require_free(copies * (size + results), self._device, what)
+            _require_free(copies * (size + self._allocated_bytes()), self._device, what)
+
+    def _allocated_bytes(self) -> int:
+        """Estimate what a call allocates: by its rule's formula, or else as the size of its outputs."""
+        if self.rule and self.rule.memory:
+            with contextlib.suppress(LookupError, AttributeError, TypeError):  # arguments that it does not foresee
+                return self.rule.memory(self.calls[0])
+        return _output_bytes(self.specs[0], lambda meta: self.function(*self.bind(0, meta)))
 
     def bind(self, turn: int, tensors: Sequence[Tensor]) -> Frame:
         """Return the frame that makes call number `turn` on these inputs: the arguments of `function`."""

@@ -27,7 +27,7 @@ from benchmark.calls.tree import (
 )
 from benchmark.calls.worker import operators
 from benchmark.rules.aten_domains import aten_domains
-from benchmark.rules.domains import ANY, WHOLE
+from benchmark.rules.domains import ANY, POSITIVE, WHOLE
 
 
 def resolve(call: Call, settings: Settings) -> Call:
@@ -39,7 +39,9 @@ def resolve(call: Call, settings: Settings) -> Call:
 def filled(spec: T, domain: Values | None, run_dtype: str) -> T:
     """Return `spec` with the run's dtype and with `domain` as its values, where it names none of its own."""
     dtype = dtype_of(spec.dtype or run_dtype)
-    default = {"bool": (0, 2), "int": WHOLE, "uint": WHOLE}.get(dtype.kind, ANY)
+    default: Values = {"bool": (0, 2), "int": WHOLE, "uint": WHOLE}.get(dtype.kind, ANY)
+    if dtype.short == "f8e8m0fnu":  # it has neither a sign nor a zero
+        default = POSITIVE
     if dtype.kind == "bool" and isinstance(domain, tuple) and domain[0] <= 0:
         domain = None  # a range such as (-1, 1) would make every element false
     return spec._with(dtype=dtype.short, values=spec.values or domain or default)

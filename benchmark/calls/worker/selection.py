@@ -16,7 +16,8 @@ from benchmark.calls.worker import members, operators, values
 from benchmark.calls.worker.set_up import builds_module, only_set_up
 from benchmark.process.messages import Selection
 from benchmark.rules.aliases import operator_of
-from benchmark.rules.rule import Rule
+from benchmark.rules.llm_params import llm_cases
+from benchmark.rules.rule import RULES, Rule
 
 
 def select_rules(selection: Selection) -> list[Rule]:
@@ -40,6 +41,8 @@ def select_rules(selection: Selection) -> list[Rule]:
 
 def describe_rules(selection: Selection) -> list[dict[str, Any]]:
     """Return a description of each chosen rule with its cases, for `opperf list`."""
+    if selection.preset == "llm":
+        return _describe_llm(selection)
     return [
         {
             "op": rule.name,
@@ -49,6 +52,28 @@ def describe_rules(selection: Selection) -> list[dict[str, Any]]:
         }
         for rule in select_rules(selection)
     ]
+
+
+def _describe_llm(selection: Selection) -> list[dict[str, Any]]:
+    """Return what `describe_rules` does for the preset `llm`, where an operator has cases in several categories."""
+    groups: dict[tuple[str, str | None], list[str]] = {}
+    for case in _select_llm(selection):
+        groups.setdefault((case.op, case.category), []).append(case.text)
+    return [
+        {
+            "op": op,
+            "category": category,
+            "backward": RULES[op].backward and str(category).endswith("/training"),
+            "cases": texts,
+        }
+        for (op, category), texts in groups.items()
+    ]
+
+
+def _select_llm(selection: Selection) -> list[Case]:
+    """Return the chosen cases of the preset `llm`, whose categories are models and phases."""
+    ops = {rule.name for rule in select_rules(Selection(ops=selection.ops))}
+    return [case for case in llm_cases(selection.categories) if case.op in ops]
 
 
 def _no_match(pattern: str, rules: list[Rule]) -> UsageError:
@@ -62,6 +87,8 @@ def _no_match(pattern: str, rules: list[Rule]) -> UsageError:
 
 def select(selection: Selection, dtype: str) -> list[Case]:
     """Return the catalogue's cases that the selection chooses, for a run of `dtype`."""
+    if selection.preset == "llm":
+        return _select_llm(selection)
     is_default = selection.preset == "default"
     return [
         Case((call,), op=rule.name, category=rule.category, backends=rule.backends if is_default else ())

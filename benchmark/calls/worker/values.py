@@ -15,10 +15,10 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from benchmark.base.errors import unknown
+from benchmark.base.errors import UsageError, unknown
 from benchmark.calls.tensor_spec import Values
 from benchmark.process.worker.loading import TENSORS
-from benchmark.rules.domains import GENERATORS, generator
+from benchmark.rules.domains import GENERATORS, Generator, generator
 
 # Larger tensors repeat after this many elements, because drawing 16 million numbers takes longer than timing an
 # operator on them. It is a prime, so that no two rows are alike.
@@ -60,8 +60,39 @@ def shrunk(tensor: Tensor, seed: int, variant: int) -> Tensor:
 
 def check_generator(values: Values | None) -> None:
     """Raise `UsageError` if `values` is a name that stands for no generator and no tensor of the user's."""
-    if isinstance(values, str) and values not in GENERATORS and values not in TENSORS:
-        raise unknown("generator of values", values, GENERATORS)
+    if isinstance(values, str) and values not in TENSORS:
+        find_generator(values)
+
+
+def find_generator(name: str) -> Generator:
+    """Return the generator of this name, or raise `UsageError`. Those of offsets end in a total, as in `ends:512`."""
+    if name in GENERATORS:
+        return GENERATORS[name]
+    kind, _, total = name.partition(":")
+    if kind not in _OFFSETS:
+        raise unknown("generator of values", name, GENERATORS)
+    if not total.isdecimal() or int(total) >= 2**31:
+        raise UsageError(f"values={name!r} needs the number of rows to divide, below 2^31, as in '{kind}:512'")
+    return lambda noise: _OFFSETS[kind](noise.numel(), int(total)).reshape(noise.shape)
+
+
+def _ends(count: int, total: int) -> Tensor:
+    """Return where each of `count` equal groups of `total` rows ends: 2, 4, 6 for three groups of 6 rows."""
+    return torch.arange(1, count + 1) * total // max(count, 1)
+
+
+def _bounds(count: int, total: int) -> Tensor:
+    """Return the `count` bounds of equal sequences that have `total` tokens together: 0, 3, 6."""
+    return torch.arange(count) * total // max(count - 1, 1)
+
+
+def _ragged_bounds(count: int, total: int) -> Tensor:
+    """Return bounds as `_bounds` does, of sequences whose lengths are as 1 to 2 to 3 and so on: 0, 1, 3, 6."""
+    return torch.arange(count).cumsum(0) * total // max(count * (count - 1) // 2, 1)
+
+
+# Offsets use no noise, so that a case does the same work under every seed.
+_OFFSETS = {"ends": _ends, "bounds": _bounds, "ragged_bounds": _ragged_bounds}
 
 
 def in_range(count: int, low: float, high: float, dtype: torch.dtype, seed: int, stream: int) -> Tensor:
@@ -78,14 +109,27 @@ def in_range(count: int, low: float, high: float, dtype: torch.dtype, seed: int,
     ends = torch.tensor([low, high], dtype=torch.float64)
     if dtype == torch.float64 or not 1e-30 < high - low < 1e30:
         uniform = uniform.double()
-    values = uniform.mul_(high - low).add_(low).to(dtype)
-    if dtype.itemsize == 1:  # float8 has no arithmetic
-        return values
+    values = uniform.mul_(high - low).add_(low)
+    if dtype.itemsize == 1:
+        return _as_float8(values, low, high, dtype)
+    values = values.to(dtype)
     # Rounding to the dtype must not carry a value out of the range.
     rounded = ends.to(dtype)
     inward = torch.nextafter(rounded, rounded.flip(0))
     first, last = torch.where(torch.stack([rounded[0].double() < low, rounded[1].double() >= high]), inward, rounded)
     return values.clamp_(first.item(), last.item())
+
+
+def _as_float8(values: Tensor, low: float, high: float, dtype: torch.dtype) -> Tensor:
+    """Round `values` to a float8 dtype without leaving [low, high), unless the dtype has no number in that range.
+
+    float8 has no arithmetic, so they are clamped first, to the ends of the range among its 256 numbers.
+    """
+    numbers = torch.arange(256, dtype=torch.uint8).view(dtype).double()
+    inside = numbers[(low <= numbers) & (numbers < high)]
+    if len(inside):
+        values = values.clamp_(inside.min().item(), inside.max().item())
+    return values.to(dtype)
 
 
 @generator

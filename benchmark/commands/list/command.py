@@ -15,10 +15,6 @@ from benchmark.process.pool import Pool
 from benchmark.process.requests import ListRules, ListUncovered
 
 _LEVELS = ("operators", "categories", "cases")
-_COVERAGE = (
-    "Rules cover {covered} of the {public} public operators of torch {torch}, "
-    "with backward for {backward} of the {differentiable} differentiable ones."
-)
 
 
 class List(CatalogueOptions):
@@ -32,7 +28,8 @@ class List(CatalogueOptions):
         positional="?",
     )
     uncovered: bool = option(
-        False, "List the installed torch's operators that the catalogue lacks. It needs the opinfo extra."
+        False,
+        "List the installed torch's operators that the catalogue lacks. The opinfo extra adds missing gradients.",
     )
 
     def __post_init__(self) -> None:
@@ -44,7 +41,7 @@ class List(CatalogueOptions):
             if self.uncovered:
                 gaps, counts = pool.query(self.launch, ListUncovered())
                 rows = [ListRow(op=gap["op"], status=gap["status"], reason=gap["reason"]) for gap in gaps]
-                return ListResult(rows=rows, coverage=counts, notes=[_COVERAGE.format_map(counts)])
+                return ListResult(rows=rows, coverage=counts, notes=[_coverage_note(counts)])
             rules = pool.query(self.launch, ListRules(self.selection))
         cases = [
             ListRow(case=case, op=rule["op"], category=rule["category"]) for rule in rules for case in rule["cases"]
@@ -57,8 +54,18 @@ class List(CatalogueOptions):
         else:
             rows = [ListRow(**rule) for rule in rules]
         preset = self.selection.preset
-        note = f"{plural(len(rules), 'operator')}, with {plural(len(cases), 'case')} in the {preset} preset."
+        operators = {rule["op"] for rule in rules}
+        note = f"{plural(len(operators), 'operator')}, with {plural(len(cases), 'case')} in the {preset} preset."
         return ListResult(rows=rows, notes=[note])
+
+
+def _coverage_note(counts: dict[str, Any]) -> str:
+    """Return the sentence that sums up `--uncovered`."""
+    covered = "Rules cover {covered} of the {public} public operators of torch {torch}".format_map(counts)
+    if counts["differentiable"] is None:
+        return f"{covered}. To check their backward passes too, install opperf's opinfo extra."
+    backward = "{backward} of the {differentiable} that OpInfo calls differentiable".format_map(counts)
+    return f"{covered}, with backward for {backward}."
 
 
 def _category_rows(rules: Sequence[dict[str, Any]]) -> list[ListRow]:

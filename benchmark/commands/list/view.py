@@ -24,9 +24,23 @@ _OF_OTHERS: list[Column[ListRow]] = [
 
 def document(result: ListResult) -> Document:
     """Return the table of whatever was listed."""
+    if result.coverage is not None:
+        return _gaps(result.rows)
     columns = _OF_CASES if any(row.case for row in result.rows) else _OF_OTHERS
-    title = "Catalogue" if result.coverage is None else "Operators that the catalogue lacks"
-    return Document(title, [table(columns, result.rows)])
+    return Document("Catalogue", [table(columns, result.rows)])
+
+
+def _gaps(rows: list[ListRow]) -> Document:
+    """Return the excluded functions as a paragraph for each reason, and then a table of the real gaps."""
+    shown = Document("Operators that the catalogue lacks")
+    excluded: dict[str | None, list[str]] = {}
+    for row in rows:
+        if row.status == "excluded":
+            excluded.setdefault(row.reason, []).append(str(row.op))
+    shown.parts += [f"Excluded ({reason}): {', '.join(names)}." for reason, names in excluded.items()]
+    if gaps := [row for row in rows if row.status != "excluded"]:
+        shown.parts.append(table(_OF_OTHERS, gaps))
+    return shown
 
 
 def _count(value: Any) -> Any:

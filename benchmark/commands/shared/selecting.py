@@ -19,6 +19,7 @@ from benchmark.commands.shared.destination import Destination
 from benchmark.commands.shared.options import LoadOptions, SweepOptions, variables_option
 from benchmark.measure.jobs import Job
 from benchmark.measure.measuring import open_pool
+from benchmark.measure.sampling import TimeLimits
 from benchmark.models.cases import is_model, model_cases
 from benchmark.process.local_pool import Host, LocalPool
 from benchmark.process.messages import Selection
@@ -26,6 +27,10 @@ from benchmark.process.pool import Pool
 from benchmark.process.requests import IdentifyCases, SelectCases
 from benchmark.rules.user_rules import USER_RULES
 from benchmark.rules.weights import as_one_step
+
+# Measuring a slow case takes a few dozen calls. One whose size is a model's is tried on a CPU only if this many would
+# fit into the time-out, which keeps the preset `llm` to minutes.
+_CALLS_IN_TIMEOUT = 200
 
 
 class CatalogueOptions(LoadOptions):
@@ -187,6 +192,8 @@ class CaseOptions(SweepOptions, CatalogueOptions):
         """Return the selected cases, as a worker of `launch` selects or identifies them."""
         if self.is_catalogue:
             selected = pool.query(launch, SelectCases(self.selection, settings.dtype))
+            most_seconds = getattr(self, "timeout", TimeLimits.timeout) / _CALLS_IN_TIMEOUT
+            selected = [replace(case, most_call_seconds=most_seconds) if case.miniature else case for case in selected]
             return [self.objects.marked(case, USER_RULES) for case in selected] if USER_RULES else selected
         return self.identify(pool, launch, self.given_cases(settings))
 

@@ -41,6 +41,7 @@ _NO_DERIVATIVE = re.compile(
     r"derivative for .* is not implemented|not differentiable with respect to|no autograd formula"
     r"|does not support automatic differentiation|don't support automatic differentiation"
     r"|does not require grad|[Cc]an't call numpy\(\) on Tensor that requires grad|ill-defined"
+    r"|does not support backward on \w+"
 )
 _REMOVED = re.compile(
     r"deprecated since version [\d.]+ and is now removed"

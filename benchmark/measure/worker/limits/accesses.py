@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from benchmark.analysis.flops import Arguments
+from benchmark.analysis.flops import GROUPED_PRODUCTS, Arguments
 from benchmark.base.worker.torch_private import storage_id
 
 # Operators that touch no data.
@@ -43,6 +43,9 @@ def elements_read(name: str, arguments: Arguments, output: Any) -> dict[str, int
         return {"weight": arguments["indices"].numel() * arguments["weight"].shape[1]}
     if name in ("nll_loss_forward", "nll_loss2d_forward"):
         return {"self": arguments["target"].numel()}
+    if name in GROUPED_PRODUCTS and arguments["self"].dim() < arguments["mat2"].dim():  # an idle expert is not read
+        used_groups = len(set(arguments["offs"].tolist()) - {0})
+        return {"mat2": used_groups * arguments["mat2"].shape[1:].numel()}
     if name == "trace":
         return {"self": min(arguments["self"].shape)}
     if name == "sparse_mask":

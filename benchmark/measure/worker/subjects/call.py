@@ -27,7 +27,7 @@ from benchmark.base.vocabulary import Agreement, Flag
 from benchmark.base.worker.torch_private import packet_of
 from benchmark.calls.cases import Case
 from benchmark.calls.tree import tensors_of
-from benchmark.calls.worker import backward, input_sets, operators, outputs, selection
+from benchmark.calls.worker import backward, forecast, input_sets, operators, outputs, selection
 from benchmark.calls.worker.inputs import gradient_for, memory_of, torch_dtype
 from benchmark.calls.worker.mutation import Copies, MutationWatch
 from benchmark.calls.worker.prepared import PreparedCall
@@ -54,6 +54,8 @@ class CallSubject(Subject[Case]):
     def __init__(self, case: Case, settings: Settings, seed: int, facts: CaseFacts | None = None) -> None:
         super().__init__(case, settings, seed, facts)
         self.prepared = PreparedCall(case.calls, settings, seed, self.facts)
+        if self.facts.mutated is None:  # otherwise an earlier worker has measured it
+            forecast.require_time(case, self.prepared, settings)
         self.rotation_calls = len(case.calls)
         self.facts.resolved = self.prepared.resolved()
         self._backend_has_run = False
@@ -190,7 +192,8 @@ class CallSubject(Subject[Case]):
         self._copies = None
         vars(self).pop("workload", None)  # frees the forward pass's frames
         rule = self.prepared.rule
-        if rule and not rule.backward and not any(spec.grad for spec in self.prepared.specs[0]):
+        is_forward_only = rule and not rule.backward and not any(spec.grad for spec in self.prepared.specs[0])
+        if is_forward_only or self.prepared.refuses_gradients:
             self.facts.grads = ()
             return None
         self.prepared.require_memory(copies=2, what="backward")
