@@ -179,7 +179,7 @@ def _plain_and_chunked(*shapes: Shape) -> list[Call]:
 @_classifiers.composite(
     Cases(
         _plain_and_chunked(_CLASSIFIERS.quick)[:1],
-        _plain_and_chunked(_CLASSIFIERS.default[-1]),
+        _plain_and_chunked((32, 128, 2048)),
         _plain_and_chunked(*_CLASSIFIERS.large),
     ),
     setup=True,
