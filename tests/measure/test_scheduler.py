@@ -215,7 +215,7 @@ def test_a_budget_ends_a_comparison_with_what_it_has_bought(machine):
     (row,) = result.rows
     assert machine.now < 8.5  # a made-up worker ends the request that it has begun
     assert (row["verdict"], row["ratio"]) == ("slower", 1.2)
-    assert f"bought the usual row {len(row['round_ratios'])} rounds" in result.header["notes"][0]
+    assert f"gave a typical row {len(row['round_ratios'])} rounds" in result.header["notes"][0]
 
 
 def test_without_fork_such_an_allocator_does_not_cost_each_case_an_interpreter(machine, monkeypatch):

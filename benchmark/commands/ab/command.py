@@ -1,3 +1,5 @@
+"""The command `ab`: it reads what sets the two sides apart, has them timed in pairs, and makes rows of the verdicts."""
+
 from __future__ import annotations
 
 import contextlib
@@ -69,21 +71,21 @@ class Ab(CompileOptions, CountOptions, VerdictOptions, TestOptions):
     b: Changes = side_option("side B")
     base: str | None = option(
         None,
-        "make side A this revision of your repository, and side B the working tree",
+        "Make side A this revision of your repository, and side B the working tree.",
         "REV",
         lambda _, name: str(name),
         reproduces=True,
     )
     build: str | None = option(
         None,
-        "with --base, a shell command that builds each side in place",
+        "With --base, run this shell command in each side's checkout to build it in place.",
         "COMMAND",
         show=lambda command: public_word(command_without_secrets(command)),
         reproduces=True,
     )
     threshold: float | None = metric_threshold_option(THRESHOLD, reproduces=True)
     budget: float | None = budget_option()
-    check: bool = check_option("do not compare the outputs, or watch for kept answers and overwritten inputs")
+    check: bool = check_option("Do not compare the outputs, and do not watch for cached answers or overwritten inputs.")
 
     def __post_init__(self) -> None:
         is_remote = self.scheduler is not None
@@ -115,6 +117,10 @@ class Ab(CompileOptions, CountOptions, VerdictOptions, TestOptions):
         return not self.base and self._variants[0].launch == self._variants[1].launch
 
     def _read_base(self) -> Checkouts | None:
+        """Check --base and --build and look up the base's commit.
+
+        Return the maker of checkouts, or None without --base.
+        """
         if self.base is None:
             if self.build:
                 raise UsageError("--build needs --base, the revision to compare the working tree with")
@@ -129,30 +135,34 @@ class Ab(CompileOptions, CountOptions, VerdictOptions, TestOptions):
 
     def execute(self) -> ComparisonResult:
         a, b = self._variants
-        names = ([f"{self.base} ({self._commit[:10]})"], [WORKING_TREE]) if self.base else ([], [])
-        result = ComparisonResult(kind="ab", created=now(), a=[*names[0], *a.shown], b=[*names[1], *b.shown])
+        result = ComparisonResult(kind="ab", created=now(), a=a.shown, b=b.shown)
+        if self.base:
+            result.a = [f"{self.base} ({self._commit[:10]})", *a.shown]
+            result.b = [WORKING_TREE, *b.shown]
         result.always_write("complete")
         note_shard(result, self.shard)
         deadline = deadline_for(self.budget)
         with self._checked_out(), self.open_pool(a.launch, b.launch) as pool:
-            self._all_jobs = jobs_of(pool, self, self._settled(pool), a, b, self._checks)
+            self._all_jobs = jobs_of(pool, self, self._resolved_settings(pool), a, b, self._checks)
             self._own_jobs = self.share_of(self._all_jobs)
             self._check_sources(pool, has_run=False)
-            jobs, found = self._compare(pool, self._own_jobs, deadline)
-            self._where = self._locate(pool, jobs, found)
-            if versions := self._check_sources(pool, has_run=bool(found) and not self.was_interrupted):
+            jobs, comparisons = self._compare(pool, self._own_jobs, deadline)
+            self._where = self._locate_mismatches(pool, jobs, comparisons)
+            if versions := self._check_sources(pool, has_run=bool(comparisons) and not self.was_interrupted):
                 result.sources = dict(zip("ab", versions.digests, strict=True))
                 result.notes = [versions.note()]
-            result.complete = len(found) == len(jobs) and not self.was_interrupted
-            left = len(jobs) - len(found)
-            found = {n: found[n] if n in found else [self._unreached(pool, job)] for n, job in enumerate(jobs)}
-        rows = self._add_rows(result, jobs, found)
+            result.complete = len(comparisons) == len(jobs) and not self.was_interrupted
+            unreached = len(jobs) - len(comparisons)
+            comparisons = {
+                number: comparisons[number] if number in comparisons else [self._unreached(pool, job)]
+                for number, job in enumerate(jobs)
+            }
+        rows = self._add_rows(result, jobs, comparisons)
         if self.budget:
-            result.notes.append(_bought(rows, self.budget, left))
+            result.notes.append(_budget_note(rows, self.budget, unreached))
         if self.gated:
-            result.gate = self._gate().judge(
-                rows, ["the run was interrupted"] if self.was_interrupted else [], needs_comparison=not self.shard
-            )
+            problems = ["the run was interrupted"] if self.was_interrupted else []
+            result.gate = self._gate().judge(rows, problems, needs_comparison=not self.shard)
         return result
 
     @contextlib.contextmanager
@@ -175,24 +185,25 @@ class Ab(CompileOptions, CountOptions, VerdictOptions, TestOptions):
                 )
             yield
 
-    def _settled(self, pool: Pool) -> list[tuple[Settings, Settings]]:
+    def _resolved_settings(self, pool: Pool) -> list[tuple[Settings, Settings]]:
+        """Return A's and B's settings, as their workers resolve them, for each combination that the user requested."""
         a, b = self._variants
         if a.launch.interpreter != b.launch.interpreter:
             pool.start([a.launch, b.launch], SCREENING_LAYOUTS)
-        settled = []
+        resolved = []
         for variant, name in zip(self._variants, (self.base, WORKING_TREE), strict=True):
             try:
-                settled.append(
-                    [
-                        pool.resolve_settings(variant.launch, variant.applied_to(one)).settings
-                        for one in self.requested_settings
-                    ]
-                )
+                requested = map(variant.applied_to, self.requested_settings)
+                resolved.append([pool.resolve_settings(variant.launch, settings).settings for settings in requested])
             except UsageError as error:
                 raise UsageError(f"in {name}: {error}" if self.base else error) from None
-        return list(dict.fromkeys(zip(*settled, strict=True)))
+        return list(dict.fromkeys(zip(*resolved, strict=True)))
 
     def _check_sources(self, pool: Pool, has_run: bool) -> Versions | None:
+        """Refuse sides that should run two versions of the code but do not, and return what each has imported.
+
+        Returns None if the sides do not have source trees of their own.
+        """
         a, b = self._variants
         if not (a.launch.tree and b.launch.tree):
             return None
@@ -224,61 +235,69 @@ class Ab(CompileOptions, CountOptions, VerdictOptions, TestOptions):
             self.was_interrupted = True
         return stages.jobs or jobs, stages.comparisons
 
-    def _locate(self, pool: Pool, jobs: Sequence[Job], found: Mapping[int, list[Comparison]]) -> dict[int, str]:
+    def _locate_mismatches(
+        self, pool: Pool, jobs: Sequence[Job], comparisons_by_job: Mapping[int, list[Comparison]]
+    ) -> dict[int, str]:
         """Return, for each job of models that mismatch, the first module that is wrong."""
+        if self.host is not None or self.scheduler is not None or self.was_interrupted:
+            return {}
         places = {}
-        for number, comparisons in found.items() if self.host is None and self.scheduler is None else ():
-            wrong = next((one for one in comparisons if one.verdict == Verdict.MISMATCH), None)
-            is_wanted = isinstance(jobs[number].sides[0].subject, ModelCase) and not self.was_interrupted
-            if (
-                wrong
-                and is_wanted
-                and (where := locate_mismatch(pool, jobs[number], self.plan(SCREENING), wrong.direction))
-            ):
+        for number, comparisons in comparisons_by_job.items():
+            wrong = next((comparison for comparison in comparisons if comparison.verdict == Verdict.MISMATCH), None)
+            if not wrong or not isinstance(jobs[number].sides[0].subject, ModelCase):
+                continue
+            if where := locate_mismatch(pool, jobs[number], self.plan(SCREENING), wrong.direction):
                 places[number] = where
         return places
 
     def _unreached(self, pool: Pool, job: Job) -> Comparison:
+        """Return the comparison that stands for a job which the budget or Ctrl-C kept from running."""
         environments = [pool.environment(side.launch, side.settings) for side in job.sides]
         criteria = Criteria(self.least_change, METRICS[self.metric or WALL.name])
         return unreached_comparison(job, self.plan(SCREENING), criteria, environments)
 
     def _add_rows(
-        self, result: ComparisonResult, jobs: Sequence[Job], found: Mapping[int, list[Comparison]]
+        self, result: ComparisonResult, jobs: Sequence[Job], comparisons: Mapping[int, list[Comparison]]
     ) -> list[ComparisonRow]:
-        by_job = {n: [row_of(comparison, jobs[n].machine) for comparison in found[n]] for n in found}
-        self._mark(by_job)
-        described: tuple[list[Any], list[Any]] = [], []
+        """Add a row for each comparison to the result, with its summary and warnings, and return the rows."""
+        by_job = {
+            number: [row_of(comparison, jobs[number].machine) for comparison in comparisons[number]]
+            for number in comparisons
+        }
+        self._label_rows(by_job)
+        environments_by_side: tuple[list[Any], list[Any]] = [], []
         for number, rows in by_job.items():
-            for row, comparison in zip(rows, found[number], strict=True):
+            for row, comparison in zip(rows, comparisons[number], strict=True):
                 cases = [side.subject for side in jobs[number].sides]
                 row.where = self._where.get(number) if row.verdict == Verdict.MISMATCH else None
-                row.command = self.command_for(cases, self._line(jobs[number], row))
+                row.command = self.command_for(cases, self._reproducing_line(jobs[number], row))
                 for compared in row.sides:
                     compared.always_write("resolved")
                 result.rows.append(row)
-                for side, environments in zip((comparison.a, comparison.b), described, strict=True):
+                for side, environments in zip((comparison.a, comparison.b), environments_by_side, strict=True):
                     environments.append(side.environment)
                     result.add_environment(environments[-1])
-        judging.summarise(result, self.least_change, differences.between_machines(*described))
+        judging.summarise(result, self.least_change, differences.between_machines(*environments_by_side))
         if busy := sum(Flag.BUSY in row.flags for row in result.rows):
-            self.warn(
-                f"Other work kept the threads of {busy:,} of {plural(len(result.rows), 'row')} waiting for a core."
-            )
+            self.warn(f"Other processes were using the CPU during {busy:,} of {plural(len(result.rows), 'row')}.")
         for message in gpu_warnings([row.flags for row in result.rows]):
             self.warn(message)
         return [row for rows in by_job.values() for row in rows]
 
     def _gate(self) -> Gate:
+        """Return the gate, which forgives a test that was removed and a case that only the earlier version fails."""
         a, b = self._variants
         has_versions = a.launch != b.launch and len(self.calls) < 2
         return Gate(self.gated, self.least_change, allows_removed=bool(self.pytest), allows_broken_base=has_versions)
 
-    def _mark(self, found: Mapping[int, list[ComparisonRow]]) -> None:
-        """Add what the view needs to name the winners, and whose outputs nothing has checked."""
-        count, places = max(len(self.calls) - 1, 1), {id(job): place for place, job in enumerate(self._all_jobs)}
+    def _label_rows(self, rows_by_job: Mapping[int, list[ComparisonRow]]) -> None:
+        """Give rows the swept values and short names by which winners are ranked, and flag those with unchecked
+        outputs.
+        """
+        candidates = max(len(self.calls) - 1, 1)
+        places = {id(job): place for place, job in enumerate(self._all_jobs)}
         names = [*map(self.objects.short_name, self.calls)]
-        for number, rows in found.items():
+        for number, rows in rows_by_job.items():
             job = self._own_jobs[number]
             swept = {
                 name: value if isinstance(value, int | float) else str(value)
@@ -287,24 +306,31 @@ class Ab(CompileOptions, CountOptions, VerdictOptions, TestOptions):
             for row in rows:
                 if self._checks and job.check is None:
                     row.flags.append(Flag.OTHER_INPUTS)
-                if self.calls and (swept or count > 1):
+                if self.calls and (swept or candidates > 1):
                     row.sweep = swept
-                    row.names = (names[0], names[1 + places[id(job)] % count]) if len(names) > 1 else ("A", "B")
+                    row.names = (names[0], names[1 + places[id(job)] % candidates]) if len(names) > 1 else ("A", "B")
 
-    def _line(self, job: Job, row: ComparisonRow) -> str:
-        """The settings are the row's own, since a cluster leaves some to each machine."""
-        (a, b), (first, second) = self._variants, (side.subject for side in job.sides)
+    def _reproducing_line(self, job: Job, row: ComparisonRow) -> str:
+        """Return the shell command that reproduces a row.
+
+        The settings are the row's own, since a cluster leaves some to each machine.
+        """
+        a, b = self._variants
+        first, second = (side.subject for side in job.sides)
         is_one_call = first.text == second.text and (a.words or b.words or self.base)
-        ours, theirs = (side.settings for side in row.sides)
-        common = {
-            name: (theirs if name in a.settings else ours)[name]
-            for name in SETTING_NAMES
-            if (name in a.settings) != (name in b.settings) or (name not in a.settings and ours[name] == theirs[name])
-        }
+        settings_a, settings_b = (side.settings for side in row.sides)
+        common = {}  # a setting's common value is that of a side which has not changed it
+        for name in SETTING_NAMES:
+            if name in a.settings:
+                if name not in b.settings:
+                    common[name] = settings_b[name]
+            elif name in b.settings or settings_a[name] == settings_b[name]:
+                common[name] = settings_a[name]
         common["switches"] = joined(
-            *set((ours["switches"] or "").split("+")) & set((theirs["switches"] or "").split("+"))
+            *set((settings_a["switches"] or "").split("+")) & set((settings_b["switches"] or "").split("+"))
         )
-        words = [first.word, *([] if is_one_call else [second.word]), *first.flags]
+        calls = [first.word] if is_one_call else [first.word, second.word]
+        words = [*calls, *first.flags]
         return self.command_line(words, common, a=a.words, b=b.words, repeat=self.repeat, passes=(row.direction,))
 
     def has_failed(self, result: ComparisonResult) -> bool:
@@ -314,12 +340,12 @@ class Ab(CompileOptions, CountOptions, VerdictOptions, TestOptions):
         return not has_measured or is_broken
 
 
-def _bought(all_rows: Sequence[ComparisonRow], budget: float, left: int) -> str:
-    rows, rest = [row for row in all_rows if row.ratio and row.interval and row.round_ratios], ran_out(left, "case")
+def _budget_note(all_rows: Sequence[ComparisonRow], budget: float, left: int) -> str:
+    """Say how many rounds and what precision the budget was enough for. `left` cases were not reached."""
+    rows = [row for row in all_rows if row.ratio and row.interval and row.round_ratios]
+    rest = ran_out(left, "case")
     if not rows:
-        return f"The budget of {budget:g} s bought no interval.{rest}"
-    rounds = statistics.median_low(len(row.round_ratios or ()) for row in rows)
+        return f"{budget:g} s was too short for a confidence interval. Try --budget {2 * budget:g}.{rest}"
+    rounds = plural(statistics.median_low(len(row.round_ratios or ()) for row in rows), "round")
     spread = statistics.median(spread_of(row.ratio, row.interval) for row in rows)
-    return (
-        f"The budget of {budget:g} s bought the usual row {plural(rounds, 'round')}, which gives ±{spread:.1%}.{rest}"
-    )
+    return f"The budget of {budget:g} s gave a typical row {rounds}, for a precision of ±{spread:.1%}.{rest}"

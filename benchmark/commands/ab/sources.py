@@ -18,11 +18,14 @@ from benchmark.commands.shared.checkouts import package_parent
 from benchmark.process.messages import Sources
 from benchmark.results.views.common import some
 
-_DIGEST_LENGTH = 12
+_DIGEST_LENGTH = 12  # hex digits of a file's SHA-256 that the result keeps
 
 
 def with_own_trees(a: Launch, b: Launch) -> tuple[Launch, Launch]:
-    """Where each side loads a file of its own, as in base/ops.py and ops.py, make it import what lies around that."""
+    """Return the launches, each with a source tree if both load files of their own, as base/ops.py and ops.py.
+
+    Each side then imports the modules that lie around its own file, and not the other's.
+    """
     files = [
         [
             Path(source).expanduser().resolve()
@@ -51,7 +54,7 @@ def with_own_trees(a: Launch, b: Launch) -> tuple[Launch, Launch]:
 
 
 class Versions:
-    """The files that the two sides have imported so far."""
+    """The source files that the two sides have imported so far, with a digest of each. Side 0 is A, and side 1 is B."""
 
     def __init__(self, trees: Sequence[SourceTree], sources: Sequence[Sources]) -> None:
         self._trees, self._sources = trees, sources
@@ -64,25 +67,33 @@ class Versions:
         ]
 
     def _name(self, file: Path, side: int) -> str:
+        """Return what the result calls a file: its path within the side's tree, else a path that is fit to publish."""
         return str(file.relative_to(self._roots[side])) if self._is_own(file, side) else public_path(str(file))
 
     def _is_own(self, file: Path, side: int) -> bool:
+        """Return whether a file lies in this side's tree, and only this side has imported it."""
         return file.is_relative_to(self._roots[side]) and file not in self._shared and not is_installed(file)
 
     def note(self) -> str:
-        ours, theirs = self.digests
-        changed = [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
-        imported = plural(len({**ours, **theirs}), "source file")
+        """Say which of the imported files differ between the sides."""
+        digests_a, digests_b = self.digests
+        changed = [name for name in {**digests_a, **digests_b} if digests_a.get(name) != digests_b.get(name)]
+        imported = plural(len({**digests_a, **digests_b}), "source file")
         if not changed:
             return f"The sides imported {imported}, with the same contents. Files of data may still differ."
         return f"Of the {imported} that the sides imported, these differ: {some(changed)}."
 
     def require_own_code(self, has_run: bool, differ_otherwise: bool) -> None:
-        """Refuse sides that should run two versions, and do not. Until the cases `has_run`, more may be imported."""
-        for problem in self._problems(has_run and not differ_otherwise):
+        """Refuse sides that should run two versions, and do not.
+
+        Until the cases have run, more may be imported. Equal code is no fault if the sides `differ_otherwise`, as two
+        calls do.
+        """
+        if problem := next(self._problems(has_run and not differ_otherwise), None):
             raise UsageError(problem)
 
     def _problems(self, is_complete: bool) -> Iterator[str]:
+        """Yield each sign that a side has not run its own version. `is_complete` says that all imports are known."""
         is_base = self._trees[0].is_checkout
         fix = "pass a --build that makes it in place" if is_base else "build it in each side's tree"
         for name in sorted(self._sources[0].unbuilt | self._sources[1].unbuilt):
@@ -105,6 +116,7 @@ class Versions:
             yield f"both sides ran {name}, and their own files are equal; give side A a whole copy of the project"
 
     def _is_in_working_tree(self, file: Path) -> bool:
+        """Return whether a file is the user's own, and not a checkout's copy or an installed one."""
         return file.is_relative_to(str(self._trees[0].other_root)) and not is_installed(file)
 
     def _changed_twin_of(self, file: Path) -> Path | None:
@@ -115,23 +127,24 @@ class Versions:
             module = file.relative_to(package_parent(file))
             places = [folder / module for folder in self._shallow_folders] if len(module.parts) > 1 else []
         for place in places:
-            ours, theirs = (root / place for root in self._roots)
-            if os.path.isfile(ours) and os.path.isfile(theirs) and _digest(ours) != _digest(theirs):
+            file_a, file_b = (root / place for root in self._roots)
+            if os.path.isfile(file_a) and os.path.isfile(file_b) and _digest(file_a) != _digest(file_b):
                 return place
         return None
 
     @cached_property
     def _shallow_folders(self) -> list[Path]:
-        """Those of A's tree that could hold a top-level package."""
-        found = {
+        """The folders of A's tree, to a depth of three, that hold a top-level package."""
+        parents = {
             package_parent(file)
             for depth in ("*/", "*/*/", "*/*/*/")
             for file in self._roots[0].glob(f"{depth}__init__.py")
         }
-        return [folder.relative_to(self._roots[0]) for folder in found if folder.is_relative_to(self._roots[0])]
+        return [folder.relative_to(self._roots[0]) for folder in parents if folder.is_relative_to(self._roots[0])]
 
 
 def _digest(file: Path) -> str:
+    """Return a short hash of a file's contents."""
     try:
         with file.open("rb") as content:
             return hashlib.file_digest(content, "sha256").hexdigest()[:_DIGEST_LENGTH]

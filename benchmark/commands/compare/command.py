@@ -1,3 +1,5 @@
+"""The command `compare`: its options and its exit status. comparing.py does the work."""
+
 from __future__ import annotations
 
 from benchmark.analysis.verdicts import NO_INTERVAL
@@ -22,10 +24,12 @@ class Compare(VerdictOptions):
     heading = "verdicts"
     usual_threshold = 0.10
 
-    base: StrPath | Results = option("", "the earlier result", "BASE", positional="1")
-    new: StrPath | Results = option("", "the later one", "NEW", positional="1")
+    base: StrPath | Results = option("", "Take this file as the earlier result, the baseline.", "BASE", positional="1")
+    new: StrPath | Results = option("", "Judge this later result against BASE.", "NEW", positional="1")
     threshold: float | None = metric_threshold_option(usual_threshold)
-    ignore: tuple[str, ...] = option((), "match rows that differ in this setting", "SETTING", names, repeatable=True)
+    ignore: tuple[str, ...] = option(
+        (), "Match rows even if they differ in this setting, such as dtype.", "SETTING", names, repeatable=True
+    )
 
     def execute(self) -> ComparisonResult:
         gate = Gate(self.gated, self.least_change) if self.gated else None
@@ -35,7 +39,10 @@ class Compare(VerdictOptions):
         return not any(row.ratio or row.verdict == Verdict.SAME for row in result.rows)
 
     def exit_status(self, result: Result[ComparisonRow]) -> int:
-        """A gate over files that have ratios, but no spread to judge any of them by, is refused as wrong usage."""
+        """Return the exit status.
+
+        A gate over files that have ratios, but no spread to judge any of them by, is refused as wrong usage.
+        """
         if self.gated and all(row.reason == NO_INTERVAL for row in result.rows) and result.rows:
             return 2
         return super().exit_status(result)

@@ -1,4 +1,4 @@
-"""`compare`: two saved results, ours or another tool's."""
+"""Compares two saved results, opperf's or another tool's: it matches their rows, has them judged, and adds notes."""
 
 from __future__ import annotations
 
@@ -36,8 +36,8 @@ def compare(
     """Return a verdict for each pass of each case. Two traces also get one for their step, and an account of it."""
     ignored = [name if name in KEY_SETTINGS else setting_name(name) for name in ignore]
     labels = [
-        name if isinstance(one, Results) else public_path(str(one))
-        for name, one in zip(NAMES, (base, new), strict=True)
+        name if isinstance(given, Results) else public_path(str(given))
+        for name, given in zip(NAMES, (base, new), strict=True)
     ]
     results = read_results((base, new), labels)
     steps = traces.StepComparison.of(*results)
@@ -52,11 +52,11 @@ def compare(
         hint = f" under equal settings; try --ignore {','.join(keys)}" if shared else ""
         raise UsageError(f"{labels[0]} and {labels[1]} have no case in common{hint}")
     comparer = Comparer(a, b, threshold, metric)
-    of_methods = [release_0_1.NOTE] if release_0_1.lies_between(a, b) else []
+    spans_methods = release_0_1.lies_between(a, b)
     rows = [row for x, y in pairs for row in comparer.rows(x, y, directions)]
     comparer.allow_for_chance()
     unmatched = [name for name in KEY_SETTINGS if name not in keys]
-    settings = differences.between(*([row.values(*unmatched) for row in one.rows] for one in (a, b)))
+    settings = differences.between(*([row.values(*unmatched) for row in run.rows] for run in (a, b)))
     a.rows, b.rows, pairs = [], [], []  # they would be half of the peak memory
     environments = a.environments | b.environments
     result = ComparisonResult(kind="compare", a=labels[:1], b=labels[1:], environments=environments, rows=rows)
@@ -66,35 +66,41 @@ def compare(
         result.account = steps.account()
         if metric is None:
             rows.insert(0, steps.row(threshold))
-    result.notes = list(dict.fromkeys([*_notes(a, b, labels, rows), *of_methods, *comparer.notes]))
+    notes = list(_notes(a, b, labels, rows))
+    if spans_methods:
+        notes.append(release_0_1.NOTE)
+    result.notes = list(dict.fromkeys([*notes, *comparer.notes]))
     if gate:
-        problems = [
-            f"{label} is an unfinished run" for one, label in zip((a, b), labels, strict=True) if not one.complete
-        ]
-        problems += [
-            f"{label} was read only in part" for one, label in zip((a, b), labels, strict=True) if one.warnings
-        ]
-        problems += ["both sides hold the same run"] if is_one_run else []
-        result.gate = gate.judge(rows, problems, needs_comparison=True)
+        result.gate = gate.judge(rows, _gate_problems(a, b, labels, is_one_run), needs_comparison=True)
     return result.always_write("notes")
+
+
+def _gate_problems(a: RunResult, b: RunResult, labels: Sequence[str], is_one_run: bool) -> list[str]:
+    """Return the faults of the two results that fail a gate, whatever their rows say."""
+    runs = list(zip((a, b), labels, strict=True))
+    problems = [f"{label} is an unfinished run" for run, label in runs if not run.complete]
+    problems += [f"{label} was read only in part" for run, label in runs if run.warnings]
+    if is_one_run:
+        problems.append("both sides hold the same run")
+    return problems
 
 
 def _notes(a: RunResult, b: RunResult, labels: Sequence[str], rows: Sequence[ComparisonRow]) -> Iterator[str]:
     """Yield what a reader must know about the two results in order to trust the verdicts."""
     if a.timer != b.timer:
         yield f"Warning: the results come from different timers ({a.timer}; {b.timer}), which alone can differ."
-    for one, label in zip((a, b), labels, strict=True):
-        if not one.complete:
+    for run, label in zip((a, b), labels, strict=True):
+        if not run.complete:
             yield f"Warning: {label} is an unfinished run."
-        if one.superseded:
+        if run.superseded:
             yield f"{label} holds several runs; each case is taken from the latest."
-        yield from (f"Warning: {label}: {warning}" for warning in one.warnings)
-        if one.source:
-            yield from (f"{label}: {note}" for note in one.notes)
+        yield from (f"Warning: {label}: {warning}" for warning in run.warnings)
+        if run.source:
+            yield from (f"{label}: {note}" for note in run.notes)
     if any(row.ratio and row.a_us and abs((row.b_us or 0) / row.a_us / row.ratio - 1) > 0.05 for row in rows):
         yield (
             "The machine's speed varied. Ratios compare equally fast moments, and the table scales the new times to"
             " match; CSV and JSON have each run's own."
         )
     if count := sum(bool(row.ratio) and not row.interval for row in rows):
-        yield f"For lack of samples, there is no interval for {plural(count, 'ratio')}, and so no verdict."
+        yield f"There are too few samples to give {plural(count, 'ratio')} a confidence interval or a verdict."

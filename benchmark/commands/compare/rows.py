@@ -1,4 +1,9 @@
-"""The verdict on two saved rows."""
+"""Judges pairs of saved rows, which were measured at different times and so were not paired.
+
+Each pass gets a ratio, NEW over BASE, from the best evidence that both rows have: best times, else slices at equal
+speeds of the machine, else samples or intervals. Its interval decides the verdict. At the end, changes that could be
+chance among so many comparisons become `unsure`.
+"""
 
 from __future__ import annotations
 
@@ -34,12 +39,14 @@ from benchmark.results.rows.run import Pass, RunResult, RunRow
 NAMES = ("BASE", "NEW")
 Metrics = tuple[Metric, Metric]  # for each side
 _UNLIKE_TIMES = "Warning: wall-clock times are compared with a profiler's, which leave out the call's overhead."
-_UNLIKE_OP_TIMES = "Warning: only one result's operator times rest on a best time, and the other's read higher."
+_UNLIKE_OP_TIMES = "Warning: only one result's operator times are best times; the other's are typical ones, and higher."
 # Benjamini and Hochberg's limit rises with every real change, until over 1% of the unchanged passes get through.
 _MOST_LENIENT_P = 0.002
 
 
 class Comparer:
+    """Makes the comparison rows of two runs, and remembers their estimates for `allow_for_chance`."""
+
     def __init__(self, a: RunResult, b: RunResult, threshold: float, metric: str | None) -> None:
         self.a, self.b, self.threshold, self.metric = a, b, threshold, metric
         self.notes: list[str] = []
@@ -47,162 +54,188 @@ class Comparer:
         self._spans_methods = release_0_1.lies_between(a, b)
         self._tested: list[tuple[ComparisonRow, LogRatio]] = []
 
-    def rows(self, x: RunRow | None, y: RunRow | None, directions: Sequence[str]) -> Iterator[ComparisonRow]:
-        either = y or x
+    def rows(self, row_a: RunRow | None, row_b: RunRow | None, directions: Sequence[str]) -> Iterator[ComparisonRow]:
+        """Yield a judged row for each pass of one case. A side that lacks the case is None."""
+        either = row_b or row_a
         assert either is not None
-        first = [one.status for one in self._outcomes(x, y, directions[0])]
+        first_statuses = [outcome.status for outcome in self._outcomes(row_a, row_b, directions[0])]
         for direction in directions:
-            outcomes = self._outcomes(x, y, direction)
-            statuses = {one.status for one in outcomes}
-            is_repeat = direction != directions[0] and set(first) not in ({Status.OK}, {Status.ABSENT})
-            is_repeat &= outcomes[1].status not in FAILURES or outcomes[1].status == first[1]
+            outcomes = self._outcomes(row_a, row_b, direction)
+            statuses = {outcome.status for outcome in outcomes}
+            # A case that fails or is missing as a whole gets one row, not one for each pass.
+            is_repeat = direction != directions[0] and set(first_statuses) not in ({Status.OK}, {Status.ABSENT})
+            is_repeat &= outcomes[1].status not in FAILURES or outcomes[1].status == first_statuses[1]
             if (is_repeat and statuses != {Status.OK}) or statuses <= {Status.ABSENT, Status.SKIPPED}:
                 continue
-            ours, theirs = (one.in_pass(direction) if one else Pass() for one in (x, y))
-            metrics = self._metrics(either, ours, theirs)
-            amounts = _amounts(ours, theirs, metrics)
+            pass_a, pass_b = (saved.in_pass(direction) if saved else Pass() for saved in (row_a, row_b))
+            metrics = self._metrics(either, pass_a, pass_b)
+            amounts = _amounts(pass_a, pass_b, metrics)
             row = ComparisonRow(
                 **either.values("case", "op", "category", "environment"),
                 **judging.amounts(metrics[1], *amounts),
                 direction=direction,
                 metric=metrics[1].name,
                 verdict=Verdict.UNSURE,
-                command=_command(either, (self.b if y else self.a).kind, direction),
-                flags=[Flag.BUSY] if any(one and Flag.BUSY in one.flags for one in (x, y)) else [],
-                a=_side(x),
-                b=_side(y),
-                statuses=[one.status for one in outcomes],
+                command=_command(either, (self.b if row_b else self.a).kind, direction),
+                flags=[Flag.BUSY] if any(saved and Flag.BUSY in saved.flags for saved in (row_a, row_b)) else [],
+                a=_side(row_a),
+                b=_side(row_b),
+                statuses=[outcome.status for outcome in outcomes],
             )
             if Status.WITHHELD in statuses:
-                row.reason = "a time was withheld, since other work held the cores"
+                row.reason = "a time was withheld, since other processes were using the CPU"
             elif problem := verdict_without_time(*outcomes, NAMES):
                 row.verdict, row.reason = problem
-            elif self.metric is None and _has_two_times(either, ours) and _has_two_times(either, theirs):
-                row = self._judged_by_both_times(row, ours, theirs)
+            elif self.metric is None and _has_two_times(either, pass_a) and _has_two_times(either, pass_b):
+                row = self._judged_by_both_times(row, pass_a, pass_b)
             else:
-                self._judge(row, ours, theirs, metrics)
-            if self._spans_methods and row.ratio and x and y and not metrics[0].is_counted:
-                release_0_1.excuse(row, *((x, y) if release_0_1.has_measured(self.a) else (y, x)))
+                self._judge(row, pass_a, pass_b, metrics)
+            if self._spans_methods and row.ratio and row_a and row_b and not metrics[0].is_counted:
+                release_0_1.excuse(row, *((row_a, row_b) if release_0_1.has_measured(self.a) else (row_b, row_a)))
             if row.verdict in CHANGES or row.heap_verdicts:
-                row.explanation = differences.underneath(ours, theirs)
+                row.explanation = differences.underneath(pass_a, pass_b)
             yield row
 
-    def _outcomes(self, x: RunRow | None, y: RunRow | None, direction: str) -> tuple[SideStatus, SideStatus]:
+    def _outcomes(self, row_a: RunRow | None, row_b: RunRow | None, direction: str) -> tuple[SideStatus, SideStatus]:
         """Return how each side fared. One that alone lacks the metric that was asked for has nothing to show."""
         if self.metric is None:
-            return _outcome(x, direction), _outcome(y, direction)
+            return _outcome(row_a, direction), _outcome(row_b, direction)
         metric = METRICS[self.metric]
-        is_known_to_either = any(row and _has(row.in_pass(direction), metric) for row in (x, y))
+        is_known_to_either = any(row and _has_metric(row.in_pass(direction), metric) for row in (row_a, row_b))
 
         def outcome_of(row: RunRow | None) -> SideStatus:
             if metric is INSTRUCTIONS and _is_counted(row, direction):
                 return SideStatus(Status.OK)
             outcome = _outcome(row, direction)
-            if row and outcome.status == Status.OK and is_known_to_either and not _has(row.in_pass(direction), metric):
+            if (
+                row
+                and outcome.status == Status.OK
+                and is_known_to_either
+                and not _has_metric(row.in_pass(direction), metric)
+            ):
                 return SideStatus(Status.SKIPPED, row.in_pass(direction).why_uncounted or f"it has no {metric.field}")
             return outcome
 
-        return outcome_of(x), outcome_of(y)
+        return outcome_of(row_a), outcome_of(row_b)
 
-    def _metrics(self, row: RunRow, ours: Pass, theirs: Pass) -> Metrics:
-        """They differ only if the files have no kind of time in common."""
+    def _metrics(self, row: RunRow, pass_a: Pass, pass_b: Pass) -> Metrics:
+        """Return the metric to take from each side. They differ only if the files have no kind of time in common."""
         if self.metric is not None:
             return METRICS[self.metric], METRICS[self.metric]
         preferred = (WALL, OP) if row.value("device") in (None, "cpu") else (OP, WALL)
-        has = [[metric for metric in preferred if _has(one, metric)] for one in (ours, theirs)]
-        if shared := [metric for metric in preferred if all(metric in one for one in has if one)]:
+        available = [[metric for metric in preferred if _has_metric(measured, metric)] for measured in (pass_a, pass_b)]
+        if shared := [metric for metric in preferred if all(metric in of_side for of_side in available if of_side)]:
             return shared[0], shared[0]
         self.notes = [_UNLIKE_TIMES]
-        return has[0][0], has[1][0]
+        return available[0][0], available[1][0]
 
-    def _judged_by_both_times(self, blank: ComparisonRow, ours: Pass, theirs: Pass) -> ComparisonRow:
+    def _judged_by_both_times(self, blank: ComparisonRow, pass_a: Pass, pass_b: Pass) -> ComparisonRow:
+        """Judge an accelerator's pass by its kernels' time and by its elapsed time, and return the deciding row."""
         rows = []
         for metric in (OP, WALL):
-            amounts = judging.amounts(metric, *_amounts(ours, theirs, (metric, metric)))
+            amounts = judging.amounts(metric, *_amounts(pass_a, pass_b, (metric, metric)))
             rows.append(row := replace(blank, metric=metric.name, flags=[*blank.flags], **amounts))
-            self._judge(row, ours, theirs, (metric, metric))
+            self._judge(row, pass_a, pass_b, (metric, metric))
         return _with_deciding_time(rows, self.threshold)
 
-    def _judge(self, row: ComparisonRow, ours: Pass, theirs: Pass, metrics: Metrics) -> None:
-        x, y = _amounts(ours, theirs, metrics)
-        if x is None or y is None:
-            row.reason = f"{NAMES[x is not None]} has no {metrics[0].field}"
-        elif metrics[0] is INSTRUCTIONS and ours.counter != theirs.counter:
-            row.reason = f"counts by {ours.counter} and by {theirs.counter} cannot be compared"
-        elif self._is_mixed and len({one.hardware for one in self._environments(row)}) > 1:
+    def _judge(self, row: ComparisonRow, pass_a: Pass, pass_b: Pass, metrics: Metrics) -> None:
+        """Fill in the row's ratio and verdict, or the reason why it can have none."""
+        amount_a, amount_b = _amounts(pass_a, pass_b, metrics)
+        if amount_a is None or amount_b is None:
+            row.reason = f"{NAMES[amount_a is not None]} has no {metrics[0].field}"
+        elif metrics[0] is INSTRUCTIONS and pass_a.counter != pass_b.counter:
+            row.reason = f"counts by {pass_a.counter} and by {pass_b.counter} cannot be compared"
+        elif self._is_mixed and len({environment.hardware for environment in self._environments(row)}) > 1:
             row.reason = "measured on unlike machines"  # by the chance of which was free
         elif metrics[0].is_counted:
-            if x and y:
-                judging.set_ratio(row, LogRatio(log(y) - log(x), 0.0), self.threshold)
-            row.verdict = verdict_on_counts(x, y, self.threshold)
-        elif not (x and y):
+            if amount_a and amount_b:
+                judging.set_ratio(row, LogRatio(log(amount_b) - log(amount_a), 0.0), self.threshold)
+            row.verdict = verdict_on_counts(amount_a, amount_b, self.threshold)
+        elif not (amount_a and amount_b):
             row.reason = "a time of 0 gives no ratio"
         else:
-            estimate = self._estimate(row, ours, theirs, metrics, log(y) - log(x))
+            estimate = self._estimate(row, pass_a, pass_b, metrics, log(amount_b) - log(amount_a))
             if self._spans_methods:
                 estimate = release_0_1.with_its_bias(estimate, is_base=release_0_1.has_measured(self.a))
             if estimate.error is not None:
                 self._tested.append((row, estimate))
             judging.set_ratio(row, estimate, self.threshold)
             if metrics[0] is WALL and not self._spans_methods:
-                self._judge_heap_states(row, ours, theirs, estimate)
-            # Between interruptions a lone thread has its whole core. Several may never have had all of theirs.
-            is_spared = _is_on_one_thread(row) and None not in (ours.best_us, theirs.best_us)
+                self._judge_heap_states(row, pass_a, pass_b, estimate)
+            # Between interruptions a lone thread has its whole core. Several may never have had all of pass_b.
+            is_spared = _is_on_one_thread(row) and None not in (pass_a.best_us, pass_b.best_us)
             if Flag.BUSY in row.flags and row.verdict in CHANGES and not is_spared:
-                row.verdict, row.reason = Verdict.UNSURE, "one of the runs had to wait for a core"
+                row.verdict, row.reason = Verdict.UNSURE, "other processes were using the CPU during one of the runs"
 
-    def _judge_heap_states(self, row: ComparisonRow, ours: Pass, theirs: Pass, reused: LogRatio) -> None:
-        """Where the runs allocate differently, a change must also hold while glibc returns the memory of each call."""
-        if not (ours.returned_us or theirs.returned_us) or ours.peak_bytes == theirs.peak_bytes:
+    def _judge_heap_states(self, row: ComparisonRow, pass_a: Pass, pass_b: Pass, reused: LogRatio) -> None:
+        """Add a second ratio, for a heap that returns memory, and judge the row by both.
+
+        Where the runs allocate differently, a change must also hold while glibc returns the memory of each call.
+        """
+        if not (pass_a.returned_us or pass_b.returned_us) or pass_a.peak_bytes == pass_b.peak_bytes:
             return
-        x, y = (one.returned_us or one.time_us or 0 for one in (ours, theirs))
+        a_us, b_us = (measured.returned_us or measured.time_us or 0 for measured in (pass_a, pass_b))
         error = math.hypot(reused.error or 0, noise.PAGE_FAULT_SPREAD / 2)
-        returned = reused._replace(centre=log(y) - log(x), error=error)
+        returned = reused._replace(centre=log(b_us) - log(a_us), error=error)
         row.returned_ratio, row.returned_interval = tidy(returned.ratio), tidy_interval(returned.interval())
         row.flags.append(Flag.HEAP_STATES)
         if reused.error is not None:
             row.verdict, row.reason, row.heap_verdicts = verdict_in_both(reused, returned, self.threshold, CONFIDENCE)
 
-    def _estimate(self, row: ComparisonRow, ours: Pass, theirs: Pass, metrics: Metrics, raw: float) -> LogRatio:
+    def _estimate(self, row: ComparisonRow, pass_a: Pass, pass_b: Pass, metrics: Metrics, raw: float) -> LogRatio:
+        """Return the log of NEW over BASE with its error, from the best evidence that both passes have.
+
+        `raw` is the log of the plain ratio of their times. The row gets a flag if the method calls for one.
+        """
         if metrics[0] != metrics[1]:
             return LogRatio(raw)
-        if metrics[0] is WALL and (a := _best(ours)) and (b := _best(theirs)):
+        if metrics[0] is WALL and (a := _best_time(pass_a)) and (b := _best_time(pass_b)):
             is_alike = self._are_alike(row) and bool(a.reference_us and b.reference_us)
             estimate, is_in_doubt = best.ratio_of_runs(a, b, is_alike, _is_on_one_thread(row))
-            row.flags += [Flag.RAW] if not is_alike else [Flag.SCALED] if is_in_doubt else []
+            if not is_alike:
+                row.flags.append(Flag.RAW)
+            elif is_in_doubt:
+                row.flags.append(Flag.SCALED)
             return estimate
-        if metrics[0] is OP and not ours.kernels_us and (ours.best_us is None) != (theirs.best_us is None):
+        if metrics[0] is OP and not pass_a.kernels_us and (pass_a.best_us is None) != (pass_b.best_us is None):
             self.notes = [_UNLIKE_OP_TIMES]
             return LogRatio(raw)
-        if metrics[0] is WALL and ours.slices and theirs.slices:
-            streams = (ours.bytes_moved or 0) > noise.STREAMING_BYTES
-            estimate, flag = matching.ratio_from_slices(ours.slices, theirs.slices, self._are_alike(row), streams)
-            row.flags += [flag] if flag else []
+        if metrics[0] is WALL and pass_a.slices and pass_b.slices:
+            streams = (pass_a.bytes_moved or 0) > noise.STREAMING_BYTES
+            estimate, flag = matching.ratio_from_slices(pass_a.slices, pass_b.slices, self._are_alike(row), streams)
+            if flag:
+                row.flags.append(flag)
             return estimate
-        return matching.unpaired_ratio(raw, _spread(ours, metrics[0]), _spread(theirs, metrics[0]))
+        return matching.unpaired_ratio(raw, _spread(pass_a, metrics[0]), _spread(pass_b, metrics[0]))
 
     def _environments(self, row: ComparisonRow) -> list[Environment]:
-        return [one.environment_of(side) for one, side in zip((self.a, self.b), row.sides, strict=True)]
+        """Return the environment in which each side of the row was measured."""
+        return [run.environment_of(side) for run, side in zip((self.a, self.b), row.sides, strict=True)]
 
     def _are_alike(self, row: ComparisonRow) -> bool:
-        x, y = (one.values(*LIKENESS) for one in self._environments(row))
+        """Return whether the two sides' readings of the machine's speed can be compared."""
+        x, y = (environment.values(*LIKENESS) for environment in self._environments(row))
         return x == y and self.a.reference_version == self.b.reference_version
 
     def allow_for_chance(self) -> None:
-        """Among a thousand 95% intervals, fifty miss by chance, mostly where a few rounds happened to agree.
+        """Turn the changes that could be chance among so many comparisons into `unsure`.
 
-        So no case counts as steadier than the lower quartile of them all.
+        Among a thousand 95% intervals, fifty miss by chance, mostly where a few rounds happened to agree. So no case
+        counts as steadier than the lower quartile of them all.
         """
-        least = percentile([one.error or 0 for _, one in self._tested] or [0], 25)
-        p_values = [one._replace(error=max(one.error or 0, least)).p_value() for _, one in self._tested]
+        least_error = percentile([estimate.error or 0 for _, estimate in self._tested] or [0], 25)
+        p_values = [
+            estimate._replace(error=max(estimate.error or 0, least_error)).p_value() for _, estimate in self._tested
+        ]
         limit = min(discovery_cutoff(p_values), max(_MOST_LENIENT_P, 1 - bonferroni_confidence(len(p_values))))
         for (row, _), p in zip(self._tested, p_values, strict=True):
             if row.verdict in CHANGES and p > limit:
                 row.verdict, row.reason = Verdict.UNSURE, f"could be chance among {len(self._tested):,} comparisons"
 
 
-def _has_two_times(row: RunRow, one: Pass) -> bool:
-    return row.value("device") not in (None, "cpu") and bool(one.op_us and one.time_us)
+def _has_two_times(row: RunRow, measured: Pass) -> bool:
+    """Return whether a pass ran on an accelerator, and has both its kernels' time and an elapsed time."""
+    return row.value("device") not in (None, "cpu") and bool(measured.op_us and measured.time_us)
 
 
 def _with_deciding_time(rows: Sequence[ComparisonRow], threshold: float) -> ComparisonRow:
@@ -223,36 +256,42 @@ def _is_on_one_thread(row: ComparisonRow) -> bool:
 
 
 def _is_counted(row: RunRow | None, direction: str) -> bool:
-    """Its count stands, even if its time was withheld."""
+    """Return whether a pass has a usable count of instructions. Its count stands, even if its time was withheld."""
     return bool(row and row.in_pass(direction).instructions and (row.status == Status.OK or row.is_withheld))
 
 
-def _has(one: Pass, metric: Metric) -> bool:
-    return (one.time_us if metric is WALL else one.value(metric.field)) is not None
+def _has_metric(measured: Pass, metric: Metric) -> bool:
+    """Return whether a pass has a value for the metric."""
+    return (measured.time_us if metric is WALL else measured.value(metric.field)) is not None
 
 
-def _amounts(ours: Pass, theirs: Pass, metrics: Metrics) -> tuple[float | None, float | None]:
-    """Best times, unless that would set one against a typical time."""
-    has_typical = any(one.best_us is None and one.wall_us is not None for one in (ours, theirs))
+def _amounts(pass_a: Pass, pass_b: Pass, metrics: Metrics) -> tuple[float | None, float | None]:
+    """Return each side's value of its metric.
+
+    Times are best times, unless that would set one against a typical time.
+    """
+    has_typical = any(measured.best_us is None and measured.wall_us is not None for measured in (pass_a, pass_b))
     x, y = (
-        one.time_us if metric is WALL and not (has_typical and one.wall_us) else one.value(metric.field)
-        for one, metric in zip((ours, theirs), metrics, strict=True)
+        measured.time_us if metric is WALL and not (has_typical and measured.wall_us) else measured.value(metric.field)
+        for measured, metric in zip((pass_a, pass_b), metrics, strict=True)
     )
     return x, y
 
 
-def _best(one: Pass) -> best.BestTime | None:
-    if not one.best_us:
+def _best_time(measured: Pass) -> best.BestTime | None:
+    """Return a pass's best time with its interval and the machine's speed, or None if it has none."""
+    if not measured.best_us:
         return None
     return best.BestTime(
-        one.best_us,
-        one.reused_interval_us or one.best_interval_us,
-        one.best_reference_us or 0,
-        cycles_us=one.best_cycles_us or 0,
+        measured.best_us,
+        measured.reused_interval_us or measured.best_interval_us,
+        measured.best_reference_us or 0,
+        cycles_us=measured.best_cycles_us or 0,
     )
 
 
 def _outcome(row: RunRow | None, direction: str) -> SideStatus:
+    """Return how one pass of a saved row fared, from the row's status and what the pass holds."""
     if row is None:
         return SideStatus(Status.ABSENT)
     if row.is_withheld and row.in_pass(direction).visits == 0:
@@ -261,24 +300,26 @@ def _outcome(row: RunRow | None, direction: str) -> SideStatus:
         return SideStatus(Status.OK)
     if row.status != Status.OK and row.failed_pass in (None, direction):
         return SideStatus(row.status, row.reason)
-    if any(_has(row.in_pass(direction), metric) for metric in METRICS.values()):
+    if any(_has_metric(row.in_pass(direction), metric) for metric in METRICS.values()):
         return SideStatus(Status.OK)
     return SideStatus(Status.SKIPPED, row.reason) if row.failed_pass else SideStatus(Status.ABSENT)
 
 
 def _command(row: RunRow, kind: str, direction: str) -> str | None:
-    """Narrowed to the pass, where its command takes that flag and lacks it."""
+    """Return the command that reproduces a row, narrowed to one pass if it takes --pass and lacks it."""
     if not row.command or kind != "run" or "--pass" in row.command.split():
         return row.command
     return f"{row.command} --pass {direction}"
 
 
 def _side(row: RunRow | None) -> ComparedSide | None:
+    """Return a saved row's case, environment and settings, as one side of a comparison."""
     return ComparedSide(case=row.case, environment=row.environment, **row.settings) if row else None
 
 
-def _spread(one: Pass, metric: Metric) -> matching.Spread | None:
-    if metric is WALL and one.samples_us:
-        return matching.spread_of_samples(one.samples_us)
-    interval = getattr(one, f"{metric.name}_interval_{metric.unit}", None)
+def _spread(measured: Pass, metric: Metric) -> matching.Spread | None:
+    """Return how much a pass's metric varies, from its samples or else its interval, or None if it has neither."""
+    if metric is WALL and measured.samples_us:
+        return matching.spread_of_samples(measured.samples_us)
+    interval = getattr(measured, f"{metric.name}_interval_{metric.unit}", None)
     return matching.spread_of_interval(*interval) if interval else None

@@ -1,3 +1,5 @@
+"""The command `doctor`: it inspects the machine, times known answers on each device, and tries each backend."""
+
 from __future__ import annotations
 
 from collections.abc import Sequence
@@ -17,9 +19,10 @@ from benchmark.commands.shared.command import now
 from benchmark.commands.shared.options import LoadOptions, VerboseOptions
 from benchmark.process.pool import Pool
 
-_ON_ANY_DEVICE = ("inductor", "native", "aoti")
-_ON_A_CPU = ("numpy", "onnxruntime")
-_ENDING_SECONDS, _STARTING_SECONDS = 2, 5
+_ON_ANY_DEVICE = ("inductor", "native", "aoti")  # backends to try
+_ON_A_CPU = ("numpy", "onnxruntime")  # backends to try there as well
+_ENDING_SECONDS = 2  # of the budget are kept for ending the workers and writing the result
+_STARTING_SECONDS = 5  # with less than this left, no worker is started for a backend
 
 
 class Doctor(VerboseOptions, LoadOptions):
@@ -31,74 +34,78 @@ class Doctor(VerboseOptions, LoadOptions):
 
     heading = "what to measure"
     without = tuple(name for name in SETTINGS if name != "device")
-    setting_help = {"device": "default: the CPU and each accelerator"}
+    setting_help = {"device": "Check only this device, such as cpu or gpu(1) (default: the CPU and each accelerator)."}
 
-    budget: float = option(55.0, "compilers that are not done by then are left out", "SECONDS", seconds)
+    budget: float = option(
+        55.0, "Spend at most this many seconds, and skip the checks that are not done by then.", "SECONDS", seconds
+    )
 
     @property
     def launch(self) -> Launch:
         return Launch(load=(*self.load, answers.MODULE))
 
     def execute(self) -> DoctorResult:
-        self._result, self._deadline = (
-            DoctorResult(created=now()),
-            Pool.clock() + self.budget - _ENDING_SECONDS,
-        )
+        self._result = DoctorResult(created=now())
+        self._deadline = Pool.clock() + self.budget - _ENDING_SECONDS
         with Pool() as pool:
             usual = pool.resolve_settings(self.launch, Settings("cpu", threads=1))
             cores = usual.environment["cores"] or 1
             rows = [machine.other_work(cores), machine.quota(cores), *machine.clocks(), *machine.tools(usual.settings)]
-            devices = [one.device for one in self.requested_settings if one.device] or ["cpu", *usual.accelerators]
-            settled = [pool.resolve_settings(self.launch, Settings(device, threads=1)).settings for device in devices]
-            with progress(self.progress_label("timing known answers"), len(settled)) as advance:
-                for settings in settled:
-                    rows += self._timed(pool, settings)
+            named = [requested.device for requested in self.requested_settings if requested.device]
+            devices = named or ["cpu", *usual.accelerators]
+            resolved = [pool.resolve_settings(self.launch, Settings(device, threads=1)).settings for device in devices]
+            with progress(self.progress_label("timing known answers"), len(resolved)) as advance:
+                for settings in resolved:
+                    rows += self._check_device(pool, settings)
                     advance(1)
-        rows += self._backends(settled, cores)
+        rows += self._check_backends(resolved, cores)
         self._result.rows = rows
         return self._result
 
-    def _timed(self, pool: Pool, settings: Settings) -> list[FindingRow]:
+    def _check_device(self, pool: Pool, settings: Settings) -> list[FindingRow]:
+        """Time the known answers on one device. Return their findings, after one on the noise or the GPU's state."""
         before = pool.gpu_state(self.launch, settings)
         try:
-            rows, records = answers.timed(pool, self.launch, settings, self._deadline)
+            rows, records = answers.check_timing(pool, self.launch, settings, self._deadline)
         except UsageError as error:
             rows, records = [FindingRow(check="start", verdict=DoctorVerdict.FAIL, reason=str(error))], []
         if settings.device == "cpu":
             passes = [record.passes["forward"] for record in records]
-            rows.insert(0, machine.noise([piece.reference_us for one in passes for piece in one.slices]))
+            rows.insert(0, machine.noise([piece.reference_us for measured in passes for piece in measured.slices]))
         else:
             rows.insert(0, machine.gpu(before, [state for record in records for state in record.gpu_states]))
         self._result.add_environment(pool.environment(self.launch, settings))
-        return [_on(settings, row) for row in rows]
+        return [_with_device(settings, row) for row in rows]
 
-    def _backends(self, settled: Sequence[Settings], cores: int) -> list[FindingRow]:
-        """On the first device of each type, and an accelerator's first."""
-        firsts = {str(one.device).partition(":")[0]: one for one in reversed(settled)}.values()
-        wanted = [
-            replace(one, backend=name)
-            for one in firsts
-            for name in (*(_ON_A_CPU if one.device == "cpu" else ()), *_ON_ANY_DEVICE)
-        ]
-        wanted.sort(key=lambda one: (one.device == "cpu", one.backend == "aoti", one.backend != "inductor"))
+    def _check_backends(self, resolved: Sequence[Settings], cores: int) -> list[FindingRow]:
+        """Try each backend on the first device of each type, side by side. Accelerators come first."""
+        firsts = {str(settings.device).partition(":")[0]: settings for settings in reversed(resolved)}.values()
+        wanted = []
+        for settings in firsts:
+            names = (*_ON_A_CPU, *_ON_ANY_DEVICE) if settings.device == "cpu" else _ON_ANY_DEVICE
+            wanted += [replace(settings, backend=name) for name in names]
+        wanted.sort(
+            key=lambda settings: (settings.device == "cpu", settings.backend == "aoti", settings.backend != "inductor")
+        )
         threads = ThreadPoolExecutor(cores)
         try:
             with progress(self.progress_label("trying backends"), len(wanted)) as advance:
-                found = []
-                for settings, row in zip(wanted, threads.map(self._backend, wanted), strict=True):
-                    found.append(_on(settings, row))
+                rows = []
+                for settings, row in zip(wanted, threads.map(self._check_backend, wanted), strict=True):
+                    rows.append(_with_device(settings, row))
                     advance(1)
-            return found
+            return rows
         finally:
             self._deadline = 0
             threads.shutdown(wait=False, cancel_futures=True)
 
-    def _backend(self, settings: Settings) -> FindingRow:
+    def _check_backend(self, settings: Settings) -> FindingRow:
+        """Try one backend in a pool of its own, if there is time, and return the finding."""
         if Pool.clock() > self._deadline - _STARTING_SECONDS:
             return FindingRow(check=settings.backend, verdict=DoctorVerdict.SKIPPED, reason=answers.LATE)
         try:
             with Pool() as pool:
-                return answers.of_backend(
+                return answers.check_backend(
                     pool, self.launch, pool.resolve_settings(self.launch, settings).settings, self._deadline
                 )
         except UsageError as error:
@@ -108,5 +115,6 @@ class Doctor(VerboseOptions, LoadOptions):
         return any(row.verdict == DoctorVerdict.FAIL for row in result.rows)
 
 
-def _on(settings: Settings, row: FindingRow) -> FindingRow:
+def _with_device(settings: Settings, row: FindingRow) -> FindingRow:
+    """Return the finding with the device that it is about."""
     return msgspec.structs.replace(row, device=settings.device)

@@ -22,93 +22,113 @@ from benchmark.process.cores import free_cores
 from benchmark.process.nvml import GpuState
 
 CPUS = Path("/sys/devices/system/cpu")
-_STEADY = 0.8  # of the time at full speed
+_STEADY = 0.8  # a machine is steady if this share of its samples ran at full speed
 
 
 def finding(check: str, is_well: bool, reason: str, fix: str = "") -> FindingRow:
+    """Return a pass, or else a warning that ends with how to fix it. `reason` and `fix` are whole sentences."""
     return FindingRow(
         check=check,
         verdict=DoctorVerdict.PASS if is_well else DoctorVerdict.WARN,
-        reason=reason if is_well or not fix else f"{reason}; {fix}",
+        reason=reason if is_well or not fix else f"{reason} {fix}",
     )
 
 
 def other_work(cores: int) -> FindingRow:
+    """Check whether other processes are using any of the cores."""
     free = free_cores(cores)
     return finding(
         "other work",
         free >= cores,
-        f"{free} of {plural(cores, 'core')} free",
-        f"stop it, or use --threads {free}" if free else "stop it",
+        f"Other processes leave {free} of {plural(cores, 'core')} free.",
+        f"Stop them, or use --threads {free}." if free else "Stop them before you measure.",
     )
 
 
 def noise(references_us: Sequence[float]) -> FindingRow:
+    """Check how steady the core's speed was, from the times of the reference work that runs beside each slice."""
     if not references_us:
-        return FindingRow(check="noise", verdict=DoctorVerdict.SKIPPED, reason="nothing was timed on the CPU")
+        return FindingRow(check="noise", verdict=DoctorVerdict.SKIPPED, reason="Nothing was timed on the CPU.")
     quick_us = full_speed_us(sorted(references_us))
-    slow_us = [one for one in references_us if not is_at_full_speed(one, quick_us)]
+    slow_us = [time_us for time_us in references_us if not is_at_full_speed(time_us, quick_us)]
     share = 1 - len(slow_us) / len(references_us)
-    seen = f"a core ran at its full speed in {share:.0%} of the samples"
-    seen += f", and else usually {statistics.median(slow_us) / quick_us:.1f} times slower" if slow_us else ""
-    return finding("noise", share >= _STEADY, seen, "prefer ab, or --metric instructions, to compare")
+    seen = f"The core ran at its full speed in {share:.0%} of the samples."
+    if slow_us:
+        seen += f" In the others it was typically {statistics.median(slow_us) / quick_us:.1f} times slower."
+    return finding("noise", share >= _STEADY, seen, "To compare, prefer opperf ab or --metric instructions.")
 
 
 def quota(cores: int) -> FindingRow:
+    """Check whether a control group, such as a container's, allows less CPU time than the cores could give."""
     cpus, memory = cgroups.cpu_quota(), cgroups.free_bytes()
-    limits = [f"{cpus:g} of {plural(cores, 'core')}" if cpus else "no limit on CPU time"]
-    limits += [f"{format_bytes(max(memory, 0))} of memory left"] if memory is not None and memory < 2**60 else []
-    fix = (
-        "under one core every call is paused; raise it"
-        if (cpus or 1) < 1
-        else f"keep --threads at {math.floor(cpus or 1)} or less"
-    )
-    return finding("quota", not cpus or cpus >= cores, ", ".join(limits), fix)
+    limits = f"CPU time is limited to {cpus:g} of {plural(cores, 'core')}." if cpus else "CPU time is not limited."
+    if memory is not None and memory < 2**60:  # a larger number means that there is no limit
+        limits += f" {format_bytes(max(memory, 0))} of memory is left."
+    if (cpus or 1) < 1:
+        fix = "With less than one core every call is paused, so raise the limit."
+    else:
+        fix = f"Keep --threads at {math.floor(cpus or 1)} or less."
+    return finding("quota", not cpus or cpus >= cores, limits, fix)
 
 
 def clocks() -> Iterator[FindingRow]:
+    """Check the CPU's frequency governor and its turbo mode, both of which let the clock vary."""
     governors = sorted({system_text(path).strip() for path in CPUS.glob("cpu[0-9]*/cpufreq/scaling_governor")})
     if not governors:
         yield FindingRow(
-            check="governor", verdict=DoctorVerdict.SKIPPED, reason="this system shows none, as virtual machines do"
+            check="governor",
+            verdict=DoctorVerdict.SKIPPED,
+            reason="This system shows no frequency governor, as is usual in a virtual machine.",
         )
         return
-    fix = "sudo cpupower frequency-set -g performance"
-    yield finding("governor", governors == ["performance"], ", ".join(governors), fix)
+    fix = "To hold the clock steady, run: sudo cpupower frequency-set -g performance"
+    yield finding("governor", governors == ["performance"], f"The frequency governor is {', '.join(governors)}.", fix)
     for name, off in (("intel_pstate/no_turbo", "1"), ("cpufreq/boost", "0")):
         if value := system_text(CPUS / name).strip():
-            state = "off" if value == off else "on, so the clock follows the temperature"
-            yield finding("turbo", value == off, state, f"write {off} to {CPUS / name}")
+            state = "Turbo is off." if value == off else "Turbo is on, so the clock follows the temperature."
+            yield finding("turbo", value == off, state, f"To turn it off, write {off} to {CPUS / name}")
             return
 
 
 def tools(settings: Settings) -> Iterator[FindingRow]:
+    """Check for a C++ compiler, for a counter of instructions, and whether workers can be forked."""
     names = shlex.split(os.environ.get("CXX") or "")[:1] or ["c++", "g++", "clang++"]
     compiler = next(filter(shutil.which, names), None)
     fix = "Inductor and the native kernels need one: apt install g++, or xcode-select --install"
-    yield finding("compiler", bool(compiler), Path(compiler).name if compiler else f"no {names[0]}", fix)
+    reason = f"The C++ compiler is {Path(compiler).name}." if compiler else f"There is no C++ compiler {names[0]}."
+    yield finding("compiler", bool(compiler), reason, fix)
+
     counter = counting.available_counter()
-    counted = f"instructions are counted by {counter}" if counter else "instructions cannot be counted"
-    yield finding("valgrind", counter == "callgrind", counted, counting.HOW_TO_GET_VALGRIND)
-    is_kept_apart = processes.CAN_FORK
-    allocator = f"the {settings.allocator} allocator, and {'forked' if processes.CAN_FORK else 'new'} interpreters"
-    yield finding("workers", is_kept_apart, allocator, "cases share a process, so confirm a large one's time by itself")
+    reason = f"Instructions are counted by {counter}." if counter else "Instructions cannot be counted."
+    yield finding("valgrind", counter == "callgrind", reason, f"To use valgrind, {counting.HOW_TO_GET_VALGRIND}.")
+
+    start = "forked" if processes.CAN_FORK else "new"
+    reason = f"Workers are {start} interpreters, with the {settings.allocator} allocator."
+    fix = "Cases share a process here, so confirm a large case's time by running it alone."
+    yield finding("workers", processes.CAN_FORK, reason, fix)
 
 
 def gpu(state: GpuState | None, states_at_work: Sequence[GpuState]) -> FindingRow:
-    """`state` is from before the known answers."""
+    """Check whether the GPU is shared or throttled.
+
+    `state` was read before the known answers, the others during them.
+    """
     if state is None:
         return FindingRow(
-            check="GPU state", verdict=DoctorVerdict.SKIPPED, reason="NVIDIA's library does not know this device"
+            check="GPU state",
+            verdict=DoctorVerdict.SKIPPED,
+            reason="NVIDIA's management library does not know this device.",
         )
     last = [state, *states_at_work][-1]
-    facts = [f"{last.sm_mhz} of {last.most_sm_mhz} MHz"] if last.sm_mhz and last.most_sm_mhz else []
-    facts += [f"{last.temperature_c} °C"] if last.temperature_c is not None else []
-    fixes = []
-    if others := max(one.other_processes for one in (state, *states_at_work)):
-        facts.append(plural(others, "other process"))
-        fixes.append("wait for the others, or choose another GPU")
-    if reasons := sorted({reason for one in states_at_work if one.is_throttled for reason in one.reasons}):
-        facts.append(f"throttled by its {' and '.join(reasons)}")
-        fixes.append("lock a lower clock with nvidia-smi --lock-gpu-clocks")
-    return finding("GPU state", not fixes, ", ".join(facts) or "it tells nothing", "; ".join(fixes))
+    facts, fixes = [], []
+    if last.sm_mhz and last.most_sm_mhz:
+        facts.append(f"Its clock is at {last.sm_mhz} of {last.most_sm_mhz} MHz.")
+    if last.temperature_c is not None:
+        facts.append(f"It is at {last.temperature_c} °C.")
+    if others := max(reading.other_processes for reading in (state, *states_at_work)):
+        facts.append(f"It is in use by {plural(others, 'other process')}.")
+        fixes.append("Wait until it is free, or choose another GPU.")
+    if reasons := sorted({reason for reading in states_at_work if reading.is_throttled for reason in reading.reasons}):
+        facts.append(f"It was throttled by its {' and '.join(reasons)}.")
+        fixes.append("Lock a lower clock with nvidia-smi --lock-gpu-clocks.")
+    return finding("GPU state", not fixes, " ".join(facts) or "The GPU reports no readings.", " ".join(fixes))

@@ -1,3 +1,5 @@
+"""The command `minimize`: its options and its exit status. minimizer.py does the work."""
+
 from __future__ import annotations
 
 from benchmark.base.options import choice, option, seconds
@@ -18,12 +20,14 @@ class Minimize(RangeOptions):
 
     on: str = option(
         "time",
-        "mismatch finds the first range whose outputs differ",
+        "With time, find the ranges that B runs more slowly; with mismatch, the first range whose outputs differ.",
         "time|mismatch",
         lambda _, goal: choice("--on", goal, ("time", "mismatch")),
     )
-    budget: float = option(600.0, "for the whole search", "SECONDS", seconds)
-    threshold: float = threshold_option(0.02, "the least loss that counts, as a share of the model's time on A")
+    budget: float = option(600.0, "Spend at most this many seconds on the whole search.", "SECONDS", seconds)
+    threshold: float = threshold_option(
+        0.02, "Report a range only if it loses at least this many percent of the model's time on A."
+    )
 
     def __post_init__(self) -> None:
         read_backends("backend", ",".join(self.backend))  # here they are not optional

@@ -21,8 +21,9 @@ from benchmark.measure.trust import WITHHELD
 from benchmark.models.graph_summary import Span
 from benchmark.models.range_cases import EMPTY
 
-_ROUNDS = 6
-_CONFIRMING_ROUNDS, _CONFIRMING_PROCESSES = 3, 4
+_ROUNDS = 6  # of each timing during the search
+_CONFIRMING_ROUNDS = 3  # in each process
+_CONFIRMING_PROCESSES = 4  # so that a finding does not rest on one process's luck
 _CONFIRMING_SHARE = 0.2  # of the budget is kept for confirming, unless less will do
 _LINE_SECONDS = 2.0  # between lines of progress
 _HOPELESS = 8  # failures without one success, the empty range's among them
@@ -42,6 +43,8 @@ class _Hopeless(Exception):
 
 
 class Minimizer:
+    """Gives a search its measurements within the budget, and turns what it finds into a result."""
+
     def __init__(self, model: CapturedModel, threshold: float, start: float, budget: float, verbose: bool) -> None:
         self.model, self.trials = model, model.trials
         self.clock = model.trials.pool.clock
@@ -54,6 +57,7 @@ class Minimizer:
         self._seconds: dict[Span, float] = {}  # of each lowering
 
     def run(self, on: str) -> MinimizeResult:
+        """Search for slow ranges or for a mismatch, as `on` says, and return the result."""
         a, b = self.trials.sides
         self.result = self.model.result = result = MinimizeResult(
             **self.model.result.values("model", "variables", "nodes", "settings", "environments", "notes"),
@@ -70,7 +74,9 @@ class Minimizer:
         result.measured = sum(trial.difference is not None for trial in tried)
         result.failed = self._smallest([trial for trial in tried if trial.failure])
         if on == "time":
-            result.mismatched = self._smallest([t for t in tried if t.difference and t.difference.problem])
+            result.mismatched = self._smallest(
+                [trial for trial in tried if trial.difference and trial.difference.problem]
+            )
             result.always_write(*_OF_TIME_SEARCHES)
         else:
             result.lowerings = self.trials.lowerings
@@ -83,6 +89,7 @@ class Minimizer:
 
     @contextlib.contextmanager
     def _until_stopped(self) -> Iterator[None]:
+        """End the block without an error at the deadline, on Ctrl-C, or if a backend runs nothing at all."""
         try:
             yield
         except OutOfTime:
@@ -94,19 +101,24 @@ class Minimizer:
             self.result.stopped, self.trials.deadline = Stop.INTERRUPT, 0
 
     def _smallest(self, trials: list[RangeTrial]) -> list[RangeRow]:
-        least = [t for t in trials if not any(t.span.holds(other.span) for other in trials if other is not t)]
+        """Return a short row for each of these trials whose range holds no other one's."""
+        innermost = [
+            trial for trial in trials if not any(trial.span.holds(other.span) for other in trials if other is not trial)
+        ]
         keys = ("range", "ops", "module", "status", "reason", "command")
-        return [RangeRow(**self.model.row(trial).values(*keys)).write_only(*keys) for trial in least]
+        return [RangeRow(**self.model.row(trial).values(*keys)).write_only(*keys) for trial in innermost]
 
-    def _tell(self, doing: str, always: bool = False) -> None:
+    def _show_progress(self, doing: str, always: bool = False) -> None:
+        """Print a line of progress, unless one has just been printed."""
         now = self.clock()
         if self.verbose and (always or now - self._told > _LINE_SECONDS):
             self._told = now
             best = "; ".join(str(suspect.span) for suspect in self.search.findings()[:4])
-            done = f"{now - self.start:.0f} of {self.budget:g} s, {plural(self.trials.lowerings, 'lowering')}"
+            done = f"{now - self.start:.0f} of {self.budget:g} s, {plural(self.trials.lowerings, 'compilation')}"
             tell(f"{done}: {doing}" + (f" (slow so far: {best})" if best else ""))
 
     def _lower(self, span: Span) -> RangeTrial:
+        """Compile a range for both backends, once. Raise OutOfTime if that is not expected to end in time."""
         if span in self.trials and (self.trials[span].difference or self.trials[span].failure):
             return self.trials[span]
         if len(self.trials) >= _HOPELESS and all(trial.failure for trial in self.trials.values()):
@@ -114,21 +126,26 @@ class Minimizer:
         start = self.clock()
         # Lowering takes a fixed time and some for each node. The first ones also pay for starting the compiler.
         later = dict([*self._seconds.items()][2:])
-        fixed = min(later.values(), default=0)
-        each = sum(seconds - fixed for seconds in later.values()) / max(sum(one.size for one in later), 1)
-        if start + fixed + each * span.size > self._stop:
+        fixed_seconds = min(later.values(), default=0)
+        seconds_per_node = sum(seconds - fixed_seconds for seconds in later.values()) / max(
+            sum(lowered.size for lowered in later), 1
+        )
+        if start + fixed_seconds + seconds_per_node * span.size > self._stop:
             raise OutOfTime
-        self._tell("finding what a call costs" if span == EMPTY else f"lowering nodes {span}")
+        self._show_progress(
+            "timing an empty graph, for the fixed cost of a call" if span == EMPTY else f"compiling nodes {span}"
+        )
         trial = self.trials.lower(span)
         if trial.failure is None:
             self._seconds[span] = self.clock() - start
         elif span != EMPTY:
-            self._tell(f"nodes {span} failed on {trial.failure.reason}")
+            self._show_progress(f"nodes {span} failed on {trial.failure.reason}")
         return trial
 
     # Time
 
     def _measure(self, spans: Sequence[Span]) -> list[Gap | None]:
+        """Time the ranges together, beside the empty one, and return each one's gap. This is the search's `Measure`."""
         whole, wanted = self.model.graph.whole, [self._lower(EMPTY).span]
         for span in spans:
             try:
@@ -140,15 +157,16 @@ class Minimizer:
         if self.clock() > self._stop:
             raise OutOfTime
         trials = {trial.span: trial for trial in self.trials.time(wanted, _ROUNDS)}
-        self._reserve()
+        self._reserve_time_to_confirm()
         return [_gap(trials[span], trials[EMPTY]) if span in trials else None for span in spans]
 
-    def _reserve(self) -> None:
-        """Confirming runs the whole model for each call: of each finding, of the empty range and of the whole.
+    def _reserve_time_to_confirm(self) -> None:
+        """Bring the search's end forward by the time that confirming its findings will take.
 
-        Each further process lowers those again.
+        Confirming runs the whole model for each call: of each finding, of the empty range and of the whole. Each
+        further process lowers those again.
         """
-        model_s = sum(one.gap.b_us * len(one.copies) for one in self.search.survey if one.gap) / 1e6
+        model_s = sum(block.gap.b_us * len(block.copies) for block in self.search.survey if block.gap) / 1e6
         spans = [EMPTY, self.model.graph.whole, *(suspect.span for suspect in self.search.findings())]
         calls = (len(spans) + 1) * 2 * (_CONFIRMING_ROUNDS + 1) * _CONFIRMING_PROCESSES
         needed = calls * max(1.5 * model_s, 0.02)
@@ -156,15 +174,19 @@ class Minimizer:
         self._stop = self.trials.deadline - min(needed, _CONFIRMING_SHARE * self.budget)
 
     def _slow_ranges(self) -> list[RangeRow]:
+        """Search, confirm, and return the findings' rows, largest loss first.
+
+        Record how much of the gap they explain.
+        """
         with self._until_stopped():
             self.search.run()
         whole = self.trials.get(self.model.graph.whole)
-        blocks = [self._surveyed(one) for one in self.search.survey if one.gap]
-        found, self.result.lowerings = self.search.findings(), self.trials.lowerings
-        rows = [self._finding(suspect) for suspect in found]
-        if found and self.result.stopped != Stop.INTERRUPT:
+        blocks = [self._block_of(suspect) for suspect in self.search.survey if suspect.gap]
+        findings, self.result.lowerings = self.search.findings(), self.trials.lowerings
+        rows = [self._row_of_finding(suspect) for suspect in findings]
+        if findings and self.result.stopped != Stop.INTERRUPT:
             with self._until_stopped():
-                self._confirm(found, rows, whole)
+                self._confirm(findings, rows, whole)
         self.result.rejected = [row.always_write(*_OF_FINDINGS) for row in rows if row.confirmed is False]
         rows = sorted((row for row in rows if row.confirmed is not False), key=lambda row: -(row.lost_us or 0))
         for block in blocks:
@@ -181,8 +203,11 @@ class Minimizer:
             self.result.unexplained_us = tidy(row.gap_us - lost)
         return rows
 
-    def _surveyed(self, suspect: Suspect) -> Block:
-        """Its figures are the survey's, though the range may have been timed again since."""
+    def _block_of(self, suspect: Suspect) -> Block:
+        """Return the result's record of one surveyed block.
+
+        Its figures are the survey's, though the range may have been timed again since.
+        """
         gap = suspect.gap
         assert gap is not None
         row = self.model.row(self.trials[self.search.measured(suspect.span)], suspect.span)
@@ -199,31 +224,37 @@ class Minimizer:
             gap_us=tidy(gap.us * len(suspect.copies)),
         )
 
-    def _finding(self, suspect: Suspect) -> RangeRow:
+    def _row_of_finding(self, suspect: Suspect) -> RangeRow:
+        """Return the row of a slow range, with its copies and the time that they lose together."""
         row = self.model.row(self.trials[self.search.measured(suspect.span)], suspect.span)
         row.copies = sorted(suspect.copies)
         row.allowance_us, row.lost_us = tidy(suspect.allowance), tidy(suspect.weight)
         return row
 
-    def _confirm(self, found: list[Suspect], rows: list[RangeRow], whole: RangeTrial | None) -> None:
-        """On fresh samples, so that a range that was picked for its noise does not keep it."""
-        self._tell(f"confirming {plural(len(found), 'range')} inside the model", always=True)
-        inside = [EMPTY, *(suspect.span for suspect in found)]
+    def _confirm(self, findings: list[Suspect], rows: list[RangeRow], whole: RangeTrial | None) -> None:
+        """Time the findings again inside the running model, and mark each row as confirmed or not.
+
+        The samples are fresh, so that a range that was picked for its noise does not keep it.
+        """
+        self._show_progress(f"confirming {plural(len(findings), 'range')} inside the model", always=True)
+        inside = [EMPTY, *(suspect.span for suspect in findings)]
         beside = [whole.span] if whole and whole.difference else []
         empty, *trials = self.trials.time([*inside, *beside], _CONFIRMING_ROUNDS, _CONFIRMING_PROCESSES, inside)
-        for suspect, row, trial in zip(found, rows, trials, strict=False):
-            there, gap = self.model.row(trial), _gap(trial, empty)
-            row.inside = Inside(**there.values(*Inside.field_names()))
+        for suspect, row, trial in zip(findings, rows, trials, strict=False):
+            in_model, gap = self.model.row(trial), _gap(trial, empty)
+            row.inside = Inside(**in_model.values(*Inside.field_names()))
             if gap is None:
-                row.reason = f"inside the model it failed on {there.reason}" if trial.failure else WITHHELD
+                row.reason = f"inside the model it failed on {in_model.reason}" if trial.failure else WITHHELD
                 continue
-            again = Suspect(suspect.copies, gap, suspect.allowance)
-            row.confirmed = again.loss > gap.margin and again.weight >= self.search.floor / 2
-            row.lost_us = tidy(again.weight)
+            retimed = Suspect(suspect.copies, gap, suspect.allowance)
+            row.confirmed = retimed.loss > gap.margin and retimed.weight >= self.search.floor / 2
+            row.lost_us = tidy(retimed.weight)
 
     # Outputs
 
     def _first_mismatch(self) -> list[RangeRow]:
+        """Return a row for the first smallest range whose outputs differ, or no row if there is none."""
+
         def differs(span: Span) -> bool | None:
             trial = self._lower(span)
             return None if trial.failure or not trial.difference else trial.difference.problem is not None
@@ -232,9 +263,9 @@ class Minimizer:
         with self._until_stopped():
             self._lower(EMPTY)  # shows whether the backends run anything
             search.run()
-        if search.found is None:
+        if search.smallest is None:
             return []
-        row = self.model.row(self.trials[search.found])
+        row = self.model.row(self.trials[search.smallest])
         if self.result.stopped is None and self.result.backends[0] == "eager":
             with self._until_stopped():
                 row.where = self._wrong_module()
@@ -243,28 +274,35 @@ class Minimizer:
     def _wrong_module(self) -> str | None:
         """Return the first module that is wrong by itself, as `verify` names it."""
         trials = self.trials
-        self._tell("looking for the module that is wrong by itself", always=True)
+        self._show_progress("looking for the module that is wrong by itself", always=True)
         job = Job(tuple(Side(self.model.case, settings, trials.launch) for settings in trials.sides))
         where = locate_mismatch(trials.pool, job, trials.plan.until(trials.deadline), "forward")
         return None if where == ONLY_AS_A_WHOLE else where
 
 
 def _named_in(block: Block, rows: Sequence[RangeRow]) -> float:
-    """A finding that lies across blocks is shared among them by its nodes."""
-    return sum(
-        (row.lost_us or 0) / len(row.copies) * max(min(last, end) - max(first, start) + 1, 0) / (last - first + 1)
-        for row in rows
-        if row.copies
-        for first, last in row.copies
-        for start, end in block.spans
-    )
+    """Return how many microseconds of the findings' loss lie in a block.
+
+    A finding that lies across blocks is shared among them by its nodes.
+    """
+    lost_us = 0.0
+    for row in rows:
+        for first, last in row.copies or ():
+            per_copy_us = (row.lost_us or 0) / len(row.copies or ())
+            for start, end in block.spans:
+                shared_nodes = max(min(last, end) - max(first, start) + 1, 0)
+                lost_us += per_copy_us * shared_nodes / (last - first + 1)
+    return lost_us
 
 
 def _gap(trial: RangeTrial, empty: RangeTrial) -> Gap | None:
+    """Return what B loses on a timed range, less what it loses on the empty one, or None if the range has no time."""
     a_us, ratio = trial.a_us, trial.comparison and trial.comparison.estimate
     if trial.failure is not None or not (a_us and ratio):
         return None
     low, high = ratio.interval() or (0.0, 2 * ratio.ratio)
-    call = Gap(0, 0, 0, 0) if trial is empty else _gap(empty, empty) or Gap(0, 0, 0, 0)
+    call = Gap(0, 0, 0, 0)
+    if trial is not empty:
+        call = _gap(empty, empty) or call
     margin = a_us * min(ratio.ratio - low, high - ratio.ratio) + call.margin
     return Gap(a_us, a_us * ratio.ratio, a_us * (ratio.ratio - 1) - call.us, margin, ratio.interval())

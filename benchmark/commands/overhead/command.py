@@ -1,3 +1,10 @@
+"""The command `overhead`: what a call costs before any arithmetic, layer by layer.
+
+The *plain* call runs on tiny tensors on the CPU, so nearly all of its time is overhead. A *rung* is that call with one
+layer added or taken away, such as autograd or a tensor subclass, and the *ladder* is all the rungs. Each rung is timed
+in pairs with the plain call, and the difference is what its layer costs.
+"""
+
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
@@ -26,7 +33,7 @@ from benchmark.process.pool import Pool
 from benchmark.process.requests import Reply
 from benchmark.results.rows.overhead import Event, OverheadResult, RungRow
 
-OPS = ("relu", "add", "view", "mm")
+OPS = ("relu", "add", "view", "mm")  # measured if the user names none
 PLAN = Plan(
     passes=("forward",),
     # The operators share each round's worker, and so its start and the profiler's.
@@ -35,7 +42,7 @@ PLAN = Plan(
         round_us=4000,
         least=3,
         paired_slice_us=500,  # shorter ones would hold a call or two of a slow rung, on caches that others have used
-        untimed_calls=32,  # after the others' turns, a long path takes dozens of calls to regain its speed
+        untimed_calls=32,  # after the other rungs' slices, a long path takes dozens of calls to regain its speed
     ),
     conditions=Conditions(fresh_values=False, returned_memory=False),  # a layer's cost depends on neither
 )
@@ -52,31 +59,56 @@ class Overhead(CompileOptions, PreloadOptions):
     heading = "what to measure"
     without = ("backend", "cache", "inputs", "grad_mode", "flush_denormal", "autocast")
     setting_help: ClassVar[Mapping[str, str]] = {
-        "device": "the device of the rung `device`; default: the GPU if there is one",
-        "threads": "default: 1",
+        "device": "Run the rung `device` on this device; the others run on the CPU (default: the GPU if there is one).",
+        "threads": "Let each operator use this many CPU threads (default: 1).",
     }
 
     ops: tuple[str, ...] = option(
-        (), f"a name or a call; default: {', '.join(OPS)} on 1x1", "OP", texts, positional="*"
+        (),
+        f"Measure this call, or the operator of this name on 1x1 tensors (default: {', '.join(OPS)}).",
+        "OP",
+        texts,
+        positional="*",
     )
     rung: tuple[str, ...] = option(
-        (), f"only these of {', '.join(LADDER)}", "RUNG,...", names, show=",".join, repeatable=True, reproduces=True
+        (),
+        f"Measure only these rungs, each a layer around the call: {', '.join(LADDER)} (default: all).",
+        "RUNG,...",
+        names,
+        show=",".join,
+        repeatable=True,
+        reproduces=True,
     )
-    skip: tuple[str, ...] = option((), "all but these; compile takes the longest", "RUNG,...", names, repeatable=True)
-    table: tuple[str, ...] = option((), "add the profiler's view", "RUNG,...", names, repeatable=True, alone="all")
-    fit: bool = option(True, "do not fit time against size")
-    timeout: float = changed(CompileOptions, "timeout", help="for each rung")
+    skip: tuple[str, ...] = option(
+        (), "Leave these rungs out. The rung compile takes the longest.", "RUNG,...", names, repeatable=True
+    )
+    table: tuple[str, ...] = option(
+        (),
+        "Add the profiler's table of events for these rungs, or for all if none is named.",
+        "RUNG,...",
+        names,
+        repeatable=True,
+        alone="all",
+    )
+    fit: bool = option(True, "Do not time larger tensors to find the size at which the work overtakes the overhead.")
+    timeout: float = changed(CompileOptions, "timeout", help="Give up on a rung after this many seconds.")
 
     def execute(self) -> OverheadResult:
-        """The plain call is always on the CPU. Another device among the settings is a rung."""
-        asked, launch = [replace(one, threads=one.threads or 1) for one in self.requested_settings], self.launch
+        """Measure each operator's ladder.
+
+        The plain call is always on the CPU; another device in the settings is a rung.
+        """
+        launch = self.launch
+        requested = [replace(settings, threads=settings.threads or 1) for settings in self.requested_settings]
         wanted = [op if "(" not in op else cases_of([op], {}, {})[0] for op in self.ops or OPS]
         result = OverheadResult(created=now())
         with Pool(self.user_objects(), self.warn) as pool:
             # After `pool.resolve_settings`, no import of one worker would be kept for the next, on the CPU either.
-            settled = dict.fromkeys(pool.query(launch, requests.ResolveSettings(one)).settings for one in asked)
-            hosts = dict.fromkeys(pool.resolve_settings(launch, _host(one)).settings for one in settled)
-            devices = [one for one in settled if one.device != "cpu"]
+            resolved = dict.fromkeys(
+                pool.query(launch, requests.ResolveSettings(settings)).settings for settings in requested
+            )
+            hosts = dict.fromkeys(pool.resolve_settings(launch, _on_cpu(settings)).settings for settings in resolved)
+            devices = [settings for settings in resolved if settings.device != "cpu"]
             chosen = self.chosen(pool.query(launch, ListUserRungs()), bool(devices))
             cases = {host: dict.fromkeys(pool.query(launch, FindTinyCase(op, host)) for op in wanted) for host in hosts}
             ladders = _Ladders(pool, self, result)
@@ -84,12 +116,18 @@ class Overhead(CompileOptions, PreloadOptions):
             ladders.measure([(case, host) for host in hosts for case in cases[host]], on_cpu)
             if DEVICE in chosen:
                 pool.retire_interpreters()  # what they have imported may have touched a GPU's driver
-                devices = [pool.resolve_settings(launch, one).settings for one in devices]
-                ladders.measure([(case, one) for one in devices for case in cases[_host(one)]], [PLAIN, DEVICE])
+                devices = [pool.resolve_settings(launch, settings).settings for settings in devices]
+                ladders.measure(
+                    [(case, settings) for settings in devices for case in cases[_on_cpu(settings)]], [PLAIN, DEVICE]
+                )
         result.rows = [row for rows in ladders.rows.values() for row in rows]
         return result
 
     def chosen(self, users: Sequence[str], has_device: bool) -> list[str]:
+        """Return the names of the rungs to measure, in the ladder's order.
+
+        `users` are the rungs that loaded files add.
+        """
         known = [*LADDER, *users]
         tables = [name for name in self.table if name != "all"]
         for name in (*self.rung, *self.skip, *tables):
@@ -109,48 +147,61 @@ class Overhead(CompileOptions, PreloadOptions):
         return Status.OK not in statuses or not statuses.isdisjoint(FAILURES)
 
 
-def _host(settings: Settings) -> Settings:
+def _on_cpu(settings: Settings) -> Settings:
+    """Return the same settings on the CPU."""
     return replace(settings, device="cpu")
 
 
 class _Ladders:
-    """An operator's rungs are the sides of one job."""
+    """Measures ladders and collects their rows. An operator's rungs are the sides of one job."""
 
     def __init__(self, pool: Pool, command: Overhead, result: OverheadResult) -> None:
         self.pool, self.command, self.result, self.launch = pool, command, result, command.launch
         self.rows: dict[tuple[Case, Settings], list[RungRow]] = {}
 
     def measure(self, subjects: Sequence[tuple[Case, Settings]], chosen: Sequence[str]) -> None:
-        """With a device among the settings, the row that counts is its rung's; the plain call has a row already."""
+        """Time the chosen rungs of each case, and add their rows with the fit and the tables.
+
+        On a device other than the CPU, only the device's rung gets a row, since the plain call has one already.
+        """
         command = self.command
         jobs = [Job(tuple(self._side(*subject, name) for name in chosen), Check.FIRST_SIDE) for subject in subjects]
-        sizes = [(command.fit and self._ask("sizes", one[0], GrowCase(*one))) or [] for one in subjects]
+        sizes = [self._larger_cases(case, settings) for case, settings in subjects]
         grown = {
-            number: Job(tuple(Side(RungCase(case.calls, op=case.op), one, self.launch) for _, case in sizes[number]))
-            for number, (_, one) in enumerate(subjects)
+            number: Job(
+                tuple(Side(RungCase(case.calls, op=case.op), settings, self.launch) for _, case in sizes[number])
+            )
+            for number, (_, settings) in enumerate(subjects)
             if sizes[number]
         }
         plan = command.plan(PLAN)
-        done = measure_all(self.pool, [*jobs, *grown.values()], plan, command.progress_label("measuring"))
-        fits = dict(zip(grown, done[len(jobs) :], strict=True))
+        measurements = measure_all(self.pool, [*jobs, *grown.values()], plan, command.progress_label("measuring"))
+        fits = dict(zip(grown, measurements[len(jobs) :], strict=True))
         for number, (case, settings) in enumerate(subjects):
-            start = int(settings.device != "cpu")
-            rows = rows_of(done[number], plan)[start:]
+            start = 0 if settings.device == "cpu" else 1
+            rows = rows_of(measurements[number], plan)[start:]
             if command.fit and rows[0].wall_us is not None:
                 counts = [count for count, _ in sizes[number]]
                 rows[0].fit = fit_of(counts, fits[number].sides, rows[0].wall_us) if number in fits else None
-            for row, record in zip(rows, done[number].sides[start:], strict=True):
+            for row, record in zip(rows, measurements[number].sides[start:], strict=True):
                 row.command = command.command_line([row.call], settings.as_dict(), rung=(row.rung,))
                 row.environment = self.result.add_environment(record.environment)
                 if row.status in (Status.OK, Status.MISMATCH) and {row.rung, "all"} & set(command.table):
                     rung = record.side.subject
                     assert isinstance(rung, RungCase)
-                    events = self._ask("table", rung, ProfileRung(rung, record.side.settings))
+                    events = self._optional_query("table", rung, ProfileRung(rung, record.side.settings))
                     row.table = None if events is None else [Event(**event) for event in events]
-            self.rows.setdefault((case, _host(settings)), []).extend(rows)
+            self.rows.setdefault((case, _on_cpu(settings)), []).extend(rows)
+
+    def _larger_cases(self, case: Case, settings: Settings) -> list[tuple[int, Case]]:
+        """Return the case at growing sizes, each with its number of elements, or nothing under --no-fit."""
+        if not self.command.fit:
+            return []
+        return self._optional_query("sizes", case, GrowCase(case, settings)) or []
 
     def _side(self, case: Case, settings: Settings, name: str) -> Side:
-        settings = settings if name == DEVICE else replace(_host(settings), **rungs.SETTINGS.get(name, {}))
+        """Return one rung of a case as a side of its job."""
+        settings = settings if name == DEVICE else replace(_on_cpu(settings), **rungs.SETTINGS.get(name, {}))
         return Side(
             RungCase(case.calls, op=case.op, category=case.category, rung=name),
             settings,
@@ -158,8 +209,11 @@ class _Ladders:
             is_checked=name != "empty",
         )
 
-    def _ask(self, what: str, case: Case, request: requests.Request[Reply]) -> Reply | None:
-        """For what adds to a row, and must not cost the run."""
+    def _optional_query(self, what: str, case: Case, request: requests.Request[Reply]) -> Reply | None:
+        """Return a worker's reply, or note its refusal and return None.
+
+        What only adds to a row must not cost the run.
+        """
         try:
             return self.pool.query(self.launch, request)
         except UsageError as error:

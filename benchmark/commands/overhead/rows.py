@@ -23,7 +23,8 @@ def rows_of(measurement: Measurement, plan: Plan) -> list[RungRow]:
 
 
 def _row(comparison: Comparison) -> RungRow:
-    record, (plain, ours) = comparison.b, comparison.passes
+    """Return a rung's row, from its comparison with the plain call: its figures, or why it has none."""
+    record, (plain, rung) = comparison.b, comparison.passes
     case = record.side.subject
     assert isinstance(case, RungCase)
     row = RungRow(
@@ -34,8 +35,8 @@ def _row(comparison: Comparison) -> RungRow:
         flags=[*record.flags, Flag.BUSY] if Flag.BUSY in comparison.flags else [*record.flags],
         max_error=comparison.max_error and tidy(comparison.max_error),
     )
-    if ours.failure is not None:
-        row.status, row.reason = ours.failure.status, public_text(ours.failure.reason)
+    if rung.failure is not None:
+        row.status, row.reason = rung.failure.status, public_text(rung.failure.reason)
     elif plain.failure is not None:
         row.status, row.reason = Status.SKIPPED, "the plain call has no time"
     elif comparison.verdict == Verdict.MISMATCH:
@@ -48,7 +49,10 @@ def _row(comparison: Comparison) -> RungRow:
 
 
 def _add_figures(row: RungRow, comparison: Comparison, plain_us: float, ratio: float) -> None:
-    """A rung's time is the plain call's times their paired ratio, so that rows add up whatever the machine did."""
+    """Fill in a rung's time, what it adds to the plain call, and their intervals.
+
+    A rung's time is the plain call's times their paired ratio, so that rows add up whatever the machine did.
+    """
     row.plain_us, row.ratio = tidy(plain_us), tidy(ratio)
     row.wall_us, row.added_us = tidy(plain_us * ratio), tidy(plain_us * (ratio - 1))
     row.slices = SavedSlice.all_of(comparison.passes[1].slices)

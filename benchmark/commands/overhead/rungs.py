@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 from benchmark.base.errors import UsageError
 from benchmark.calls.cases import Case
 
-PLAIN, DEVICE = "plain", "device"
+PLAIN = "plain"  # the rung that all others are measured against
+DEVICE = "device"  # the only rung that does not run on the CPU
+# Each rung's name and description, in the order in which they are shown.
 LADDER = {
     PLAIN: "the call as written",
     "empty": "an empty Python function",
@@ -48,6 +50,8 @@ SETTINGS: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class RungCase(Case):
+    """A call as one rung runs it."""
+
     rung: str = PLAIN
 
     @property
@@ -56,6 +60,8 @@ class RungCase(Case):
 
 
 class UserRung(NamedTuple):
+    """The hooks of a rung that a user has added. `rung` says what each does."""
+
     wrap: Callable[[Callable[..., Any]], Callable[..., Any]] | None
     tensor: Callable[[Any], Any] | None
     context: Callable[[], AbstractContextManager[Any]] | None
@@ -71,7 +77,7 @@ def rung(
     tensor: Callable[[Any], Any] | None = None,
     context: Callable[[], AbstractContextManager[Any]] | None = None,
 ) -> None:
-    """Adds a rung to `opperf overhead`. Call it in a file that `--load` names. Only the calls are timed.
+    """Add a rung to `opperf overhead`. Call it in a file that `--load` names. Only the calls are timed.
 
     `wrap(operator)` returns what to call in the operator's place, with the same arguments. `tensor(x)` returns what
     to pass in an input's place. `context()` returns a context manager in which the calls run.

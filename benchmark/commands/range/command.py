@@ -1,3 +1,5 @@
+"""The command `range`: it lists a model's nodes, or times one range of them on two backends."""
+
 from __future__ import annotations
 
 from benchmark.base.options import option
@@ -7,9 +9,10 @@ from benchmark.commands.shared.ranges.captured import CapturedModel, RangeOption
 from benchmark.commands.shared.ranges.format import RangeResult, RangeRow
 from benchmark.models.graph_summary import Span, read_span
 
-_ROUNDS, _PROCESSES = 3, 5
+_ROUNDS = 3  # in each process
+_PROCESSES = 5  # each compiles the range anew, so that the interval covers what varies between processes
 _NODE_KEYS = ("node", "op", "inputs", "outputs", "module")
-_UNMEASURED_KEYS = ("a_us", "b_us", "ratio", "interval")
+_UNMEASURED_KEYS = ("a_us", "b_us", "ratio", "interval")  # a listed node has them too, as null
 
 
 class Range(RangeOptions):
@@ -20,17 +23,24 @@ class Range(RangeOptions):
     """
 
     range: Span | None = option(
-        None, "nodes by their numbers, both included; default: all", "FIRST,LAST", lambda _, text: read_span(text)
+        None,
+        "Take the nodes with these numbers, both ends included (default: all nodes).",
+        "FIRST,LAST",
+        lambda _, text: read_span(text),
     )
     threshold: float = threshold_option(0.03)
 
     def execute(self) -> RangeResult:
         with self.capture(self.threshold) as model:
             model.graph.require(span := self.range or model.graph.whole)
-            (self._compare if self.backend else self._list)(model, span)
+            if self.backend:
+                self._compare(model, span)
+            else:
+                self._list(model, span)
             return model.result
 
     def _list(self, model: CapturedModel, span: Span) -> None:
+        """Add a row for each node of the range to the result, and save the range if --save is given."""
         for node in model.nodes(span):
             row = RangeRow(
                 **node.values(*_NODE_KEYS), range=(node.node, node.node), ops=[node.op], environment=model.environment
@@ -40,6 +50,7 @@ class Range(RangeOptions):
             model.result.notes.append(f"Saved as {file}.")
 
     def _compare(self, model: CapturedModel, span: Span) -> None:
+        """Time the range on both backends, and make that the result's only row."""
         row = model.row(model.trials.time([span], _ROUNDS, _PROCESSES, with_kernels=True)[0])
         if row.verdict == Verdict.MISMATCH:  # a wrong answer is never a speed-up
             row.ratio = row.interval = None

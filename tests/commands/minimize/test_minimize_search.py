@@ -156,13 +156,13 @@ def test_a_search_that_is_cut_short_has_a_range_around_the_culprit():
 def test_the_first_mismatch_is_found(wrong, first):
     search = MismatchSearch(chain(), lambda span: any(span.holds(Span(*one)) for one in wrong))
     search.run()
-    assert search.found == first
+    assert search.smallest == first
 
 
 def test_a_mismatch_is_found_beside_a_node_that_cannot_be_run():
     search = MismatchSearch(chain(), lambda span: None if span.holds(Span(8, 8)) else span.holds(Span(9, 9)))
     search.run()
-    assert search.found == (9, 9)
+    assert search.smallest == (9, 9)
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 9, 300])

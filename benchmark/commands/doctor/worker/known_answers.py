@@ -11,13 +11,13 @@ from torch import Tensor
 from benchmark.base.errors import Unsupported
 from benchmark.process.worker.devices import Accelerator, device_for
 
-_LONG_CYCLES = 10**8
+_LONG_CYCLES = 10**8  # tens of milliseconds, beside which a launch does not count
 
 
 def wait(tensor: Tensor, us: float) -> Tensor:
-    """On the tensor's device."""
+    """Keep the tensor's device busy for this many microseconds, and return the tensor."""
     if isinstance(device := device_for(str(tensor.device)), Accelerator) and device.wait is not None:
-        device.spin(us * _cycles_a_us(device))
+        device.spin(us * _cycles_per_us(device))
     else:
         end = time.perf_counter_ns() + us * 1000
         while time.perf_counter_ns() < end:
@@ -26,8 +26,11 @@ def wait(tensor: Tensor, us: float) -> Tensor:
 
 
 @cache
-def _cycles_a_us(device: Accelerator) -> float:
-    """From waits so long that the host's clock times them well. The first ones bring the device's clock up."""
+def _cycles_per_us(device: Accelerator) -> float:
+    """Return the device's clock cycles in a microsecond, from waits so long that the host's clock times them well.
+
+    The first waits bring the device's clock up.
+    """
     assert device.wait is not None
     times_ns = []
     for _ in range(3):
@@ -41,5 +44,6 @@ def _cycles_a_us(device: Accelerator) -> float:
 
 
 def twice(name: str, *tensors: Tensor) -> Tensor:
+    """Call one of torch's functions twice, and return the second result."""
     getattr(torch, name)(*tensors)
     return getattr(torch, name)(*tensors)

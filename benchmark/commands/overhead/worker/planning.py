@@ -1,4 +1,4 @@
-"""The questions that `overhead` asks a worker, before and after the timing."""
+"""Answers the requests of `overhead` in a worker: it finds tiny calls, makes them larger, and profiles rungs."""
 
 from __future__ import annotations
 
@@ -31,10 +31,12 @@ _ONE = T([1, 1])
 _FACTORS = (4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096)  # squared, of the elements
 _MOST_ELEMENTS = {True: 2**20, False: 2**24}  # on the CPU, and elsewhere
 _ENOUGH = 5  # sizes end once a call takes this many times as long as the smallest: far enough to see the slope
-_TABLE_CALLS, _TABLE_SESSIONS = 50, 5
+_TABLE_CALLS = 50  # in each of the profiler's sessions
+_TABLE_SESSIONS = 5  # of which the median is taken
 
 
-def _opened(case: Case, settings: Settings, rung: str = PLAIN) -> Workload:
+def _workload_of(case: Case, settings: Settings, rung: str = PLAIN) -> Workload:
+    """Prepare a rung of a case and call it once, so that a bad call raises. Return its workload."""
     process_state.apply(settings, seed=0)
     subject = RungSubject(RungCase(case.calls, op=case.op, rung=rung), settings, seed=0)
     subject.open("forward")
@@ -42,14 +44,14 @@ def _opened(case: Case, settings: Settings, rung: str = PLAIN) -> Workload:
 
 
 def tiny_case(wanted: str | Case, settings: Settings) -> Case:
-    """A call as it is, or for an operator's name the first of the likely calls on 1x1 tensors that works."""
+    """Return a user's call as it is, or for an operator's name the first likely call on 1x1 tensors that works."""
     if isinstance(wanted, Case):
-        return _single(selection.identify(wanted))
+        return _require_single_call(selection.identify(wanted))
     name, errors = operators.canonical(wanted), []
     for call in _likely_calls(name, settings):
-        case = _single(selection.identify(Case((call,))))
+        case = _require_single_call(selection.identify(Case((call,))))
         try:
-            _opened(case, settings)
+            _workload_of(case, settings)
         except Exception as error:
             errors.append(error)
         else:
@@ -58,9 +60,12 @@ def tiny_case(wanted: str | Case, settings: Settings) -> Case:
     raise UsageError(f"found no call of {name} on 1x1 tensors; write one, as in '{name}(T([1, 1]), ...)' ({cause})")
 
 
-def _single(case: Case) -> Case:
+def _require_single_call(case: Case) -> Case:
+    """Return the case if it is one call of one plain function, and else raise UsageError."""
     if not has_only_functions(case.calls[0]):
-        raise UsageError("overhead writes each spelling itself; give the function, as in 'add(T([1]), T([1]))'")
+        raise UsageError(
+            "overhead tries methods and other forms itself; give the function, as in 'add(T([1]), T([1]))'"
+        )
     if len(case.calls) > 1 or sum(isinstance(node, Call) for node in walk(case.calls[0])) > 1:
         raise UsageError(f"overhead takes one operator a call, not {case.text}; wrap several in a function to --load")
     rule = operators.rule_of(case.calls[0].op)
@@ -70,6 +75,7 @@ def _single(case: Case) -> Case:
 
 
 def _likely_calls(name: str, settings: Settings) -> Iterator[Call]:
+    """Yield calls of an operator on tiny tensors, the likeliest to work first. Its catalogue entry gives hints."""
     rule = operators.rule_of(name)
     usual = next(iter(rule.calls("quick", dtype_of(settings.dtype).kind)), None) if rule else None
     specs = tensors_of(usual) if usual else []
@@ -89,6 +95,7 @@ def _likely_calls(name: str, settings: Settings) -> Iterator[Call]:
 
 
 def _shrunk(spec: T) -> T:
+    """Return a tensor with the same number of dimensions, each of size 1. Indices become 0."""
     is_index = spec.dtype is not None and dtype_of(spec.dtype).kind == "int" and isinstance(spec.values, tuple)
     return T([1] * len(spec.shape), spec.dtype, values=(0, 1) if is_index else spec.values)
 
@@ -102,28 +109,30 @@ _GROWTHS: tuple[Callable[[list[int], int, int], list[int]], ...] = (
 
 
 def elements(call: Call) -> int:
+    """Return the number of elements of the call's largest input."""
     return max((math.prod(spec.shape) for spec in tensors_of(call)), default=0)
 
 
 def sizes(case: Case, settings: Settings) -> list[tuple[int, Case]]:
-    """The case and larger ones, each with the elements of its largest input. Empty if it cannot be made larger."""
+    """Return the case and larger ones, each with the elements of its largest input, or nothing if it cannot grow."""
     for growth in _GROWTHS:
-        found: list[tuple[int, Case]] = []
+        cases: list[tuple[int, Case]] = []
         with contextlib.suppress(Exception):
-            found += _grown(case, settings, growth)
-        if len({count for count, _ in found}) >= 3:
-            return found
+            cases += _grown(case, settings, growth)
+        if len({count for count, _ in cases}) >= 3:
+            return cases
     return []
 
 
 def _grown(case: Case, settings: Settings, growth: Callable[..., list[int]]) -> Iterator[tuple[int, Case]]:
+    """Yield the case at growing sizes, with their elements, until the work clearly outweighs the overhead."""
     call, times = case.calls[0], []
     for factor in (1, *_FACTORS):
         specs = [spec._with(shape=growth(list(spec.shape), n, factor)) for n, spec in enumerate(tensors_of(call))]
         larger = replace(case, calls=(with_tensors(call, specs),))
         if elements(larger.calls[0]) > _MOST_ELEMENTS[settings.device == "cpu"]:
             return
-        workload = _opened(larger, settings)
+        workload = _workload_of(larger, settings)
         times.append(min(workload.time(3) for _ in range(4)))
         yield elements(larger.calls[0]), larger
         if len(times) >= 4 and times[-2] > 2 * times[0] and times[-1] > _ENOUGH * times[0]:
@@ -131,8 +140,11 @@ def _grown(case: Case, settings: Settings, growth: Callable[..., list[int]]) -> 
 
 
 def table(case: RungCase, settings: Settings) -> list[dict[str, Any]]:
-    """The profiler's events in one call of a rung, by self CPU time. Medians over sessions, lest a pause count."""
-    workload = _opened(case, settings, PLAIN if case.rung == "profiler" else case.rung)  # sessions do not nest
+    """Return the profiler's events in one call of a rung, by self CPU time.
+
+    Each figure is a median over sessions, so that a pause does not count.
+    """
+    workload = _workload_of(case, settings, PLAIN if case.rung == "profiler" else case.rung)  # sessions do not nest
     workload.time(_TABLE_CALLS)
     seen: defaultdict[str, list[list[float]]] = defaultdict(list)
     calls = len(workload.frames) if workload.restore else _TABLE_CALLS
