@@ -49,13 +49,14 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    """Import a public name on its first use."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'api')}"), name)
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """For `%load_ext benchmark`, which gives `%opperf` and `%%opperf`."""
+    """Add the magics `%opperf` and `%%opperf` to IPython, which calls this on `%load_ext benchmark`."""
     importlib.import_module(f"{__name__}.notebook").load(shell)
 
 

@@ -1,4 +1,8 @@
-"""Rebuilds a call from what a profiler recorded of its arguments."""
+"""Rebuilds a call from what a profiler recorded of its arguments.
+
+A trace gives each argument's type, shape, strides and perhaps value, but not the operator's overload. So the overloads
+are tried in turn, and the first whose parameters fit gives the call. What had to be assumed is returned with it.
+"""
 
 from __future__ import annotations
 
@@ -27,8 +31,8 @@ _SCALAR_TYPES = ("Scalar", "Int", "Double", "Bool")
 _LIST_TYPES = ("ScalarList", "GenericList")
 # These take a Python number in a tensor's place, which is recorded as a tensor with no dimensions and no value.
 _ARITHMETIC = re.compile(r"(?:add|sub|mul|div|floor_divide|true_divide)_?")
-_STAND_INS = {"f64": 1.5, "i64": 2}
-_FLOATING = ("f", "bf", "c")
+_STAND_INS = {"f64": 1.5, "i64": 2}  # the values that are assumed for such numbers
+_FLOATING = ("f", "bf", "c")  # how the names of the dtypes that can have a gradient begin
 
 
 class Undescribed(Exception):
@@ -41,6 +45,8 @@ class _OtherOverload(Exception):
 
 @dataclass
 class _Argument:
+    """What the profiler recorded of one argument."""
+
     type: str
     dims: Any
     strides: Any
@@ -58,20 +64,29 @@ class _Builder:
     missing: list[str] = field(default_factory=list)
 
     def call(self, schema: Schema, arguments: list[_Argument]) -> Call:
+        """Return the call of this overload, without arguments that have their defaults, or raise _OtherOverload."""
         parameters = schema.parameters
         # A trace from an older torch lacks the parameters that were added since, which have defaults.
-        if len(arguments) > len(parameters) or any(p.default is None for p in parameters[len(arguments) :]):
+        if len(arguments) > len(parameters) or any(
+            parameter.default is None for parameter in parameters[len(arguments) :]
+        ):
             raise _OtherOverload
         given = [
-            (p, self.read(p, argument, p is parameters[0])) for p, argument in zip(parameters, arguments, strict=False)
+            (parameter, self.read(parameter, argument, parameter is parameters[0]))
+            for parameter, argument in zip(parameters, arguments, strict=False)
         ]
-        positional = [(p, value) for p, value in given if not p.keyword]
+        positional = [(parameter, value) for parameter, value in given if not parameter.keyword]
         while positional and _is_default(*positional[-1]):
             positional.pop()
-        keywords = {p.name: value for p, value in given if p.keyword and not _is_default(p, value)}
+        keywords = {
+            parameter.name: value
+            for parameter, value in given
+            if parameter.keyword and not _is_default(parameter, value)
+        }
         return Call(f"aten.{self.name}.{schema.overload}", tuple(value for _, value in positional), keywords)
 
     def read(self, parameter: Parameter, argument: _Argument, first: bool) -> Any:
+        """Return one argument's value as this parameter takes it. `first` says that it is the first parameter."""
         kind = parameter.type
         if argument.type == "":
             return self._unrecorded(parameter, argument)
@@ -95,11 +110,15 @@ class _Builder:
         return value
 
     def _lacks(self, parameter: Parameter) -> Any:
+        """Note that a parameter's value is missing from the record, and return None in its place."""
         self.missing.append(parameter.name)
         return None
 
     def _unrecorded(self, parameter: Parameter, argument: _Argument) -> Any:
-        """None looks the same as a string, a device or a generator, and in older traces as a list."""
+        """Return the value of an argument for which the profiler recorded no type.
+
+        None looks the same as a string, a device or a generator, and in older traces as a list.
+        """
         kind = parameter.type
         if kind == "str" and parameter.default is not None:
             self.assumed.append(f"the default {parameter.name}")
@@ -113,6 +132,7 @@ class _Builder:
         return None
 
     def _tensor_or_number(self, parameter: Parameter, argument: _Argument, first: bool) -> Any:
+        """Return a tensor argument, or a stand-in if it was most likely a Python number, as in `x + 1`."""
         dtype = CPP_DTYPES.get(argument.type.removeprefix("struct "))
         if dtype is None:
             return self._lacks(parameter)
@@ -122,6 +142,7 @@ class _Builder:
         return self._tensor(parameter, argument.dims, dtype, argument.strides)
 
     def _tensors(self, parameter: Parameter, argument: _Argument) -> Any:
+        """Return a list of tensors. Their dtype is not recorded, so that of another argument is assumed."""
         if not argument.dims or not isinstance(argument.dims, list):  # The profiler drops the shapes of long lists.
             return self._lacks(parameter)
         self.assumed.append(f"the dtype of {parameter.name}")
@@ -130,6 +151,7 @@ class _Builder:
         return [self._tensor(parameter, dims, self.list_dtype, strides) for dims, strides in pairs]
 
     def _tensor(self, parameter: Parameter, dims: Any, dtype: str | None, strides: Any) -> T | None:
+        """Return the `T(...)` of one tensor, with strides only if it is not contiguous."""
         try:
             is_frozen = (dtype or "f").startswith(_FLOATING) and not self.needs_gradient(parameter.name)
             plain = T(dims, dtype, grad=False if is_frozen else None)
@@ -141,6 +163,7 @@ class _Builder:
 
 
 def _is_default(parameter: Parameter, value: Any) -> bool:
+    """Return whether a value equals the parameter's default, so that the call can leave it out."""
     if parameter.default is None or isinstance(value, T):
         return False
     if isinstance(value, Symbol | str) or value is None:
@@ -152,7 +175,7 @@ def _is_default(parameter: Parameter, value: Any) -> bool:
 
 
 def call_of(event_name: str, inputs: Inputs, needs_gradient: Callable[[str], bool]) -> tuple[Call, list[str]]:
-    """Return the call, and what had to be assumed about it. `needs_gradient` is asked with each parameter's name."""
+    """Return the call, and what had to be assumed about it. `needs_gradient` takes a parameter's name."""
     if not declarations():
         raise UsageError("--save-cases needs the operators' signatures, and this torch has no torchgen package")
     if not event_name.startswith("aten::"):

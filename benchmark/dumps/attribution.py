@@ -63,13 +63,13 @@ class Attribution:
 
 
 def name_of(name: str, alias: Mapping[str, str]) -> str:
-    """The row of a forward event. The user's aliases apply to the event's name or to the catalogue's."""
+    """Return the row of a forward event. The user's aliases apply to the event's name or to the catalogue's."""
     op = aliases.operator_of(name)
     return alias.get(name) or alias.get(op) or op
 
 
 def name_of_node(name: str, present: set[str], alias: Mapping[str, str]) -> str:
-    """The row of a backward node with no known forward call. `present` is the forward operators, not aliased."""
+    """Return the row of a backward node with no known forward call. `present` is the forward operators, not aliased."""
     name = name.removeprefix(aliases.ENGINE_PREFIX)
     op = ACCUMULATION if name == roles.ACCUMULATE_GRAD else aliases.forward_of(name, present)
     return alias.get(name) or alias.get(op) or alias.get(f"aten::{op}") or op
@@ -220,7 +220,7 @@ def _spans_interrupted(events: Events, role: Column, outermost: Column, spans: C
 
 
 def _bare_collectives(events: Events, nesting: Nesting, kernels: Column, owner: Column) -> Column:
-    """Marks the kernels of collectives that a compiled region or a backward pass launched by itself, or nothing did."""
+    """Return a mask of the collectives' kernels that a compiled region, a backward pass or nothing launched."""
     bare = events.named(roles.is_collective_kernel, kernels)
     owned = bare & (owner >= 0)
     hides = (nesting.node[owner[owned]] >= 0) | events.named(roles.is_region, owner[owned])
@@ -229,11 +229,12 @@ def _bare_collectives(events: Events, nesting: Nesting, kernels: Column, owner: 
 
 
 def _is_handmade(node: str) -> bool:
+    """Return whether C++ made a node by hand, for an extension's Function or for TorchScript."""
     return node.removeprefix(aliases.ENGINE_PREFIX).startswith((aliases.CPP_NODE, "torch::jit::"))
 
 
 def _origins(nodes: Column, origin: Column, node_of: Column) -> Column:
-    """Follows nodes that a backward pass made (`create_graph=True`) on to the forward call of that pass."""
+    """Follow nodes that a backward pass made (`create_graph=True`) on to the forward call of that pass."""
     for _ in range(_HIGHEST_DERIVATIVE):
         through = node_of[origin]
         onward = (through >= 0) & (origin != nodes)
@@ -244,9 +245,9 @@ def _origins(nodes: Column, origin: Column, node_of: Column) -> Column:
 
 
 def _backward_calls(origin: Column, sequence: Column, start: Column) -> Column:
-    """1 for the nodes that count as a call. One call of `linear` has several nodes, which make one backward call.
+    """Return a mask of the nodes that count as a backward call.
 
-    The node that ran first stands for the call, each time that it runs.
+    One call of `linear` has several nodes. The one that ran first stands for the call, each time that it runs.
     """
     order = np.lexsort((sequence, start, origin))
     first = np.empty(len(order), np.int64)
@@ -258,7 +259,7 @@ def _backward_calls(origin: Column, sequence: Column, start: Column) -> Column:
 
 
 def _latest(keys: Column, times: Column, wanted: Column, at: Column) -> tuple[Column, Column, Column]:
-    """Sorts by key and time. Gives that order, and for each wanted key its first place and its last place up to `at`.
+    """Return the order by key and time, and in it each wanted key's first place and its last place up to `at`.
 
     The last place is below the first if no such key is that early.
     """
@@ -300,7 +301,7 @@ def find_launchers(events: Events, role: Column, outermost: Column, kernels: Col
 
 
 def _creators(events: Events, role: Column, nesting: Nesting, nodes: Column) -> Column:
-    """The operator event that made each backward node, or -1.
+    """Return the operator event that made each backward node, or -1.
 
     Every call records the number that the next node will get, so the last call with a node's number made it, unless
     C++ made the node by hand.
@@ -317,36 +318,37 @@ def _creators(events: Events, role: Column, nesting: Nesting, nodes: Column) -> 
     calls, keys = calls[by_end], keys[by_end]
     order, first, last = _latest(keys, events.start[calls], wanted, events.start[nodes])
     calls = calls[order]
-    found = np.where(last >= first, calls[last], -1)
+    made_by = np.where(last >= first, calls[last], -1)
 
     changes = np.append(0, np.cumsum(np.diff(events.thread[calls]) != 0))
-    contested = (found >= 0) & (changes[last] != changes[np.minimum(first, len(calls) - 1)])
-    if contested.any():
-        sure = (found >= 0) & ~contested
-        pairs = zip(events.forward_thread[nodes[sure]].tolist(), events.thread[found[sure]].tolist(), strict=True)
+    is_ambiguous = (made_by >= 0) & (changes[last] != changes[np.minimum(first, len(calls) - 1)])
+    if is_ambiguous.any():
+        sure = (made_by >= 0) & ~is_ambiguous
+        pairs = zip(events.forward_thread[nodes[sure]].tolist(), events.thread[made_by[sure]].tolist(), strict=True)
         votes = Counter(pairs)
         ops = [aliases.operator_of(name).removesuffix("_") for name in events.names]
         expected = {name: aliases.forward_of(events.names[name]) for name in set(events.name[nodes].tolist())}
-        for place in np.flatnonzero(contested):
+        for place in np.flatnonzero(is_ambiguous):
             rivals = calls[max(first[place], last[place] - _MOST_RIVALS) : last[place] + 1]
             node = nodes[place]
-            found[place] = _likeliest(events, rivals, node, votes, ops, expected[events.name[node]])
+            made_by[place] = _likeliest(events, rivals, node, votes, ops, expected[events.name[node]])
 
     if len(handmade := np.flatnonzero(events.named(_is_handmade, nodes))):
         nearest = last[handmade]
         has_lower = (nearest >= 0) & (keys[order[nearest]] >> 40 == wanted[handmade] >> 40)
-        seen_by = np.where(found[handmade] >= 0, found[handmade], np.where(has_lower, calls[nearest], -1))
-        found[handmade] = unnumbered.makers(events, role, nesting.outermost, nodes[handmade], seen_by)
-    return found
+        seen_by = np.where(made_by[handmade] >= 0, made_by[handmade], np.where(has_lower, calls[nearest], -1))
+        made_by[handmade] = unnumbered.makers(events, role, nesting.outermost, nodes[handmade], seen_by)
+    return made_by
 
 
 def _likeliest(
     events: Events, rivals: Column, node: int, votes: Counter[tuple[int, int]], ops: list[str], expected: str
 ) -> int:
-    """Each thread counts for itself, and traces do not say which thread a node's `Fwd thread id` means.
+    """Return the call that most likely made a node, among `rivals` of several threads that have its number.
 
-    Prefers the thread that ran the operator which the node is named after, then the one that made this node's
-    neighbours, then the latest.
+    Each thread counts for itself, and traces do not say which thread a node's `Fwd thread id` means. So it prefers the
+    thread that ran the operator which the node is named after, then the one that made this node's neighbours, then the
+    latest.
     """
     threads = events.thread[rivals].tolist()
     latest = dict(zip(threads, rivals.tolist(), strict=True))

@@ -1,4 +1,8 @@
-"""Completes the names that a text table cut short, where only one row and pass can be meant."""
+"""Completes the names that a text table cut short, where only one row and pass can be meant.
+
+For example, `ConvolutionBackw...` can only be a node of convolution. An operator is completed from the installed
+torch's names, without those that other lines of the table have.
+"""
 
 from __future__ import annotations
 
@@ -22,8 +26,8 @@ _SAME_TIME = 0.01
 
 
 def completed(lines: list[Line]) -> list[Line]:
-    """The names that stay in doubt keep their dots."""
-    lines = [replace(line, name=_node(line.name)) for line in lines]
+    """Return the lines with their cut names completed. The names that stay in doubt keep their dots."""
+    lines = [replace(line, name=_complete_node(line.name)) for line in lines]
     whole = {line.name for line in lines if not line.name.endswith(CUT)}
     nodes = [line for line in lines if aliases.is_node(line.name) and not line.name.startswith(aliases.ENGINE_PREFIX)]
     names = [line.name for line in lines]
@@ -34,14 +38,15 @@ def completed(lines: list[Line]) -> list[Line]:
         taken = {name for name in names if not name.endswith(CUT)} if is_plain else whole
         for place in cut:
             if names[place].endswith(CUT) and names[place].startswith("aten::"):
-                names[place] = _operator(lines[place], taken, nodes)
+                names[place] = _complete_operator(lines[place], taken, nodes)
     for place in cut:
         if names[place].startswith(aliases.ENGINE_PREFIX):
-            names[place] = _engine(lines[place], nodes)
+            names[place] = _complete_engine_span(lines[place], nodes)
     return [replace(line, name=name) for line, name in zip(lines, names, strict=True)]
 
 
-def _node(name: str) -> str:
+def _complete_node(name: str) -> str:
+    """Return the whole name of a backward node that is cut short, and any other name as it is."""
     if name.startswith("torch::autograd::A") and ACCUMULATE_GRAD.startswith(name.removesuffix(CUT)):
         return ACCUMULATE_GRAD
     begun = name.endswith(CUT) and _BEGUN_BACKWARD.fullmatch(name.removesuffix(CUT))
@@ -50,28 +55,32 @@ def _node(name: str) -> str:
     return begun[0] if begun[0][-1].isdigit() else f"{begun[1]}Backward0"
 
 
-def _engine(line: Line, nodes: list[Line]) -> str:
-    """The engine's span around a node, which ran as often as that node did."""
+def _complete_engine_span(line: Line, nodes: list[Line]) -> str:
+    """Return the whole name of the engine's span around a node. It ran as often as that node did."""
     begun = line.name.removeprefix(aliases.ENGINE_PREFIX).removesuffix(CUT)
     calls = Counter[str]()
     for node in nodes:
         if node.name.startswith(begun):
             calls[node.name] += node.calls or 0
     if not calls:
-        return aliases.ENGINE_PREFIX + _node(begun + CUT)
+        return aliases.ENGINE_PREFIX + _complete_node(begun + CUT)
     fits = [name for name, count in calls.items() if count == (line.calls or 0)]
     return aliases.ENGINE_PREFIX + fits[0] if len(fits) == 1 else line.name
 
 
-def _operator(line: Line, taken: set[str], nodes: list[Line]) -> str:
+def _complete_operator(line: Line, taken: set[str], nodes: list[Line]) -> str:
+    """Return the whole name of an aten operator, or its cut name if it could mean several.
+
+    `taken` are the names of other lines. Among gradients, one whose time fits a node of `nodes` is preferred.
+    """
     begun = line.name.removesuffix(CUT)
     if gradient := _BEGUN_GRADIENT.fullmatch(begun):
         return f"{gradient[1]}_backward"
     fits = [name for name in _aten_names() if name.startswith(begun) and name not in taken]
     gradients = [name for name in fits if aliases.backward_of(name)]
-    called = [name for name in gradients if any(_is_all_of(node, line, name) for node in nodes)]
-    found = {_meaning(name) for name in taken if name.startswith(begun) and aliases.backward_of(name)}
-    fits = [name for name in fits if _meaning(name) not in found]
+    called = [name for name in gradients if any(_fills_node(node, line, name) for node in nodes)]
+    known_gradients = {_meaning(name) for name in taken if name.startswith(begun) and aliases.backward_of(name)}
+    fits = [name for name in fits if _meaning(name) not in known_gradients]
     for names in (fits, called):
         if len({*map(_meaning, names)}) == 1:
             return names[0]
@@ -79,12 +88,13 @@ def _operator(line: Line, taken: set[str], nodes: list[Line]) -> str:
 
 
 def _meaning(name: str) -> tuple[str, bool]:
+    """Return the row that an aten name belongs to: its operator, and whether it is the backward pass."""
     op = aliases.backward_of(name)
     return op or aliases.operator_of(name), op is not None
 
 
-def _is_all_of(node: Line, line: Line, name: str) -> bool:
-    """Whether the line, if it is the gradient `name`, is just what ran inside the node."""
+def _fills_node(node: Line, line: Line, name: str) -> bool:
+    """Return whether the line, if it is the gradient `name`, is just what ran inside the node."""
     if node.cpu is None or node.self_cpu is None or not line.cpu or node.calls != line.calls:
         return False
     is_its_node = aliases.forward_of(node.name) == aliases.backward_of(name)
@@ -93,7 +103,7 @@ def _is_all_of(node: Line, line: Line, name: str) -> bool:
 
 @functools.cache
 def _aten_names() -> list[str]:
-    """Those of the installed torch, and the gradients that libraries' operators had in older ones."""
+    """Return the installed torch's aten names, and the gradients that libraries' operators had in older versions."""
     inner = [name for names in aliases.entries("aten").values() for name in names]
     names = {*inner, *(f"{name.removesuffix('_forward')}_backward" for name in inner)}
     names.update(declarations())

@@ -1,4 +1,8 @@
-"""Turns a text table, which has no nesting, into rows: own times, gathered under the names that the alias map knows."""
+"""Turns a text table, which has no nesting, into a row for each operator and pass.
+
+A table's total times overlap: that of `linear` holds that of `addmm`. Its self times do not, so a row is the sum of the
+self times of all lines that the alias map gives to its operator. A *clock* is "cpu" or "device".
+"""
 
 from __future__ import annotations
 
@@ -34,15 +38,21 @@ class _Group:
     nodes: dict[str, list[Line]] = field(default_factory=dict)  # different nodes never hold each other
 
     def own(self, clock: str) -> float | None:
+        """Return the sum of the lines' self times on a clock, or None if the table has none."""
         lines = [*self.lines, *(line for same in self.nodes.values() for line in same)]
         return _sum([getattr(line, f"self_{clock}") for line in lines])
 
     def inclusive(self, clock: str) -> float | None:
+        """Return the group's time on a clock with all that ran inside it: that of its longest line, or of its nodes."""
         of_nodes = _sum([_most(same, clock) for same in self.nodes.values()])
         return max((time for time in (of_nodes, _most(self.lines, clock)) if time is not None), default=None)
 
     def calls(self, forward: _Group | None = None) -> float | None:
-        """Those of the outermost line. A library may run once for each layer or group, and leave a node each time."""
+        """Return the number of calls, which is that of the outermost line.
+
+        A library may run once for each layer or group, and leave a node each time. The calls of `forward`, the same
+        operator's forward group, show that.
+        """
         if not self.nodes:
             return max(self.lines, key=lambda line: (line.cpu or 0, line.calls or 0)).calls
         calls = _most([line for same in self.nodes.values() for line in same], "calls")
@@ -53,15 +63,18 @@ class _Group:
 
 
 def _sum(amounts: list[float | None]) -> float | None:
+    """Return the sum of the amounts that are known, or None if none is."""
     known = [amount for amount in amounts if amount is not None]
     return sum(known) if known else None
 
 
 def _most(lines: list[Line], key: str) -> float | None:
+    """Return the largest value of a field among the lines, or None if none has it."""
     return max((amount for line in lines if (amount := getattr(line, key)) is not None), default=None)
 
 
 def summarise(table: ProfilerTable, by: str | None, alias: Mapping[str, str]) -> Summary:
+    """Return a table's time by operator and pass. `by` may ask for shapes, and `alias` has the user's own names."""
     if table.is_mixed:
         raise UsageError(
             "the rows of several tables are mixed, and nothing says whose each is; print from one rank, or put the "
@@ -77,11 +90,11 @@ def summarise(table: ProfilerTable, by: str | None, alias: Mapping[str, str]) ->
     on_host = [line for line in table.lines if not _is_on_device(line)]
     launches = sum(line.calls or 1 for line in on_host if records.launches_kernel(line.name))
     # The older profiler had neither kernels nor launches, and timed every label on the device too.
-    links_kernels = launches > 0 or len(on_host) < len(table.lines)
+    shows_kernels = launches > 0 or len(on_host) < len(table.lines)
     lines = _merged(completed([_without_sizes(line) for line in on_host]), by)
-    role = _roles(lines, alias, links_kernels)
+    role = _roles(lines, alias, shows_kernels)
     has_device = bool(_most(table.lines, "device") or _most(table.lines, "self_device"))
-    clocks = ("cpu", "device")[: 1 + has_device]
+    clocks = ("cpu", "device") if has_device else ("cpu",)
     summary.overlapping = {
         clock: table.totals.get(clock)
         for clock in clocks
@@ -112,12 +125,18 @@ def _without_sizes(line: Line) -> Line:
 
 
 def _is_on_device(line: Line) -> bool:
-    """Kernels and the device's copies of annotations have no CPU time. Operators' lines hold their time once more."""
+    """Return whether a line is a kernel or the device's copy of an annotation, which have no CPU time.
+
+    The lines of operators hold the same device time once more.
+    """
     return (line.self_cpu if line.cpu is None else line.cpu) == 0 and bool(line.self_device or line.device)
 
 
 def _add_rest(summary: Summary, table: ProfilerTable, clocks: list[str]) -> None:
-    """What the table's totals hold beyond the operators' rows, less the device's waits."""
+    """Add a row for what the table's totals hold beyond the operators' rows, less the device's waits.
+
+    Warn if the rows exceed the totals instead.
+    """
     waits = [line for line in table.lines if _is_on_device(line) and roles.is_wait(line.name)]
     waited = {"cpu": 0.0, "device": sum(line.self_device or 0 for line in waits)}
     rest: dict[str, float | None] = {}
@@ -139,7 +158,10 @@ def _add_rest(summary: Summary, table: ProfilerTable, clocks: list[str]) -> None
 
 
 def _merged(lines: list[Line], by: str | None) -> list[Line]:
-    """One line a name: a table repeats names when it is grouped by shape or stack, or lists single events."""
+    """Return one line for each name, or with `by` for each name and shapes.
+
+    A table repeats names when it is grouped by shape or stack, or lists single events.
+    """
     merged: dict[tuple[str, str | None], Line] = {}
     for line in lines:
         shapes = _shapes(line.shapes) if by else None
@@ -152,16 +174,18 @@ def _merged(lines: list[Line], by: str | None) -> list[Line]:
 
 
 def _shapes(text: str | None) -> str | None:
+    """Return the label for a cell of input shapes, with dots after it if the cell was cut short."""
     try:
         return shape_label(json.loads(text or ""))
     except (ValueError, RecursionError):
         return text and text + CUT
 
 
-def _roles(lines: list[Line], alias: Mapping[str, str], links_kernels: bool) -> dict[str, int]:
+def _roles(lines: list[Line], alias: Mapping[str, str], shows_kernels: bool) -> dict[str, int]:
+    """Return the role of each name: operator, node, engine, unclear or ignored."""
     names = {line.name for line in lines}
     is_bare = roles.has_bare_names(names)
-    launchers = {line.name for line in lines if links_kernels and line.self_device}
+    launchers = {line.name for line in lines if shows_kernels and line.self_device}
 
     def role_of(name: str) -> int:
         if name.endswith(CUT) and name.startswith(("autograd::", "torch::")):
@@ -182,6 +206,7 @@ def _roles(lines: list[Line], alias: Mapping[str, str], links_kernels: bool) -> 
 def _gather(
     lines: list[Line], role: Mapping[str, int], alias: Mapping[str, str]
 ) -> dict[tuple[str, str | None, bool], _Group]:
+    """Group the lines by their row's operator, their shapes, and whether they are of the backward pass."""
     operators = [line for line in lines if role[line.name] == roles.OPERATOR]
     in_backward = [line for line in operators if aliases.backward_of(line.name)]
     nodes = [line for line in lines if role[line.name] in (roles.NODE, roles.ENGINE)]
@@ -214,7 +239,7 @@ def _gather(
 
 
 def _owners(forward: dict[str, list[Line]], has_backward: bool) -> dict[str, str]:
-    """The operators that ran only as a part of another, judging by the alias map, their calls and their times."""
+    """Return the owner of each operator that ran only as a part of another, by the alias map, calls and times."""
 
     def most(op: str, key: str) -> float:
         by_name: dict[str, float] = {}

@@ -1,4 +1,8 @@
-"""Cuts a trace's list of events into batches as it streams past, and steps over the damaged ones."""
+"""Cuts a trace's list of events into batches as it streams past, and steps over the damaged ones.
+
+A trace can be larger than memory, and profilers write invalid JSON now and then. Large batches go to a fast, strict
+decoder. When one fails, ever smaller ones close in on the bad event, which is then repaired or skipped.
+"""
 
 from __future__ import annotations
 
@@ -33,18 +37,23 @@ _BAD = (msgspec.MsgspecError, ValueError, ArithmeticError)
 
 
 class ListReader:
-    """Hands `take` the events as JSON lists. `take` raises, and keeps nothing, if it cannot decode one."""
+    """Reads a stream of events, and hands them to `take` as JSON lists.
+
+    `take` must raise, and keep nothing, if it cannot decode a list.
+    """
 
     def __init__(self, stream: Iterator[bytes], take: Callable[[bytes], None]) -> None:
         self.stream, self.take = stream, take
-        self.buffer, self.at, self.passed = b"", 0, 0
+        self.buffer = b""
+        self.at = 0  # the first unread byte of the buffer
+        self.passed = 0  # bytes of the stream before the buffer
         self.exhausted = False
         self.lost = self.lost_bytes = self.lost_in_a_row = self.repaired = 0
         self.first_loss = ""
         self.trailer = b""  # the first piece of what follows the list
 
     def read(self) -> list[str]:
-        """Reads the stream, which starts just inside the list, to its end. Returns the warnings."""
+        """Read the stream, which starts just inside the list, to its end. Return the warnings."""
         try:
             closed = self._read_events()
         except RecursionError:
@@ -67,7 +76,7 @@ class ListReader:
         return warnings
 
     def _fill(self, size: int) -> None:
-        """Has at least `size` unread bytes in the buffer, unless the stream ends first."""
+        """Read on until the buffer has at least `size` unread bytes, or the stream ends."""
         have = len(self.buffer) - self.at
         if have >= size or self.exhausted:
             return
@@ -77,10 +86,15 @@ class ListReader:
             self.exhausted = piece is None
             parts.append(piece or b"")
             have += len(parts[-1])
-        self.buffer, self.passed, self.at = b"".join(parts), self.passed + self.at, 0
+        self.buffer = b"".join(parts)
+        self.passed += self.at
+        self.at = 0
 
     def _read_events(self) -> bool:
-        """Takes large batches while they decode, and closes in on a bad event with smaller ones."""
+        """Read all events, and return whether the list was closed.
+
+        It takes large batches while they decode, and closes in on a bad event with smaller ones.
+        """
         size = PIECE_BYTES
         while self.lost_in_a_row < MAX_LOST_IN_A_ROW and self._skip_gap():
             if self.buffer[self.at] == ord("]"):
@@ -94,6 +108,7 @@ class ListReader:
         return False
 
     def _skip_gap(self) -> bool:
+        """Skip white space and commas, and return whether anything follows them."""
         begin = self.passed + self.at
         while True:
             self._fill(1)
@@ -105,6 +120,7 @@ class ListReader:
             _check_event_size(self.passed + self.at - begin)
 
     def _take_batch(self, size: int) -> bool:
+        """Hand over about `size` bytes of whole events, and return whether they could be decoded."""
         self._fill(2 * size)
         middle = self.at + min(size, (len(self.buffer) - self.at) // 2)
         boundary = _BOUNDARY.search(self.buffer, middle, middle + size)
@@ -117,6 +133,7 @@ class ListReader:
         return True
 
     def _offer(self, batch: bytes) -> bool:
+        """Hand a JSON list to `take`, and return whether it could be decoded."""
         try:
             self.take(batch)
         except _BAD:
@@ -125,7 +142,7 @@ class ListReader:
         return True
 
     def _take_one(self) -> None:
-        """Reads one event with the standard library's decoder, which forgives more and says where the event ends."""
+        """Read one event with the standard library's decoder, which forgives more and says where the event ends."""
         size = _SMALLEST_BATCH
         while True:
             self._fill(size)
@@ -152,10 +169,15 @@ class ListReader:
                 return
 
     def _offer_decoded(self, event: object) -> bool:
+        """Encode one event as a JSON list and offer that."""
         # It may hold bytes that are not UTF-8, as a Windows path does. Exact times become strings, which decode too.
         return self._offer(json.dumps([event], ensure_ascii=False, default=str).encode(errors="replace"))
 
     def _step_over(self, damaged: bytes, last: bool) -> None:
+        """Repair an event's stray backslashes or quotes, or else count it as lost, and move past it.
+
+        `last` says that no event follows, so the bytes may hold the end of the list, or be cut short.
+        """
         text = damaged.decode(errors="replace")
         for mended in (_mend_backslashes(text), _mend_backslashes(_NAME.sub(_mend_name, text, count=1))):
             try:
@@ -172,6 +194,7 @@ class ListReader:
         self.at += closing.start() + 1 if closing else len(damaged)
 
     def _lose(self, damaged: bytes) -> None:
+        """Count a damaged event as lost, and keep the start of the first one for the warning."""
         if not self.lost:
             self.first_loss = one_line(damaged[:400].decode(errors="replace"), 90)
         self.lost += 1
@@ -179,22 +202,28 @@ class ListReader:
         self.lost_bytes += len(damaged)
 
     def _more_events(self) -> bool:
+        """Read the rest of the stream, and return whether it holds further events after the list's end."""
         self._fill(PIECE_BYTES)
         self.trailer = self.buffer[self.at :]
-        found, tail = b'"ph"' in self.trailer, self.buffer[-3:]
+        has_events = b'"ph"' in self.trailer
+        tail = self.buffer[-3:]  # the key may lie across two pieces
         for piece in self.stream:
-            found, tail = found or b'"ph"' in tail + piece, piece[-3:]
-        return found
+            has_events = has_events or b'"ph"' in tail + piece
+            tail = piece[-3:]
+        return has_events
 
 
 def _mend_backslashes(text: str) -> str:
+    """Escape each backslash that starts no valid escape, as in a Windows path."""
     return _STRAY_BACKSLASH.sub(lambda match: match[1] or "\\\\", text)
 
 
 def _mend_name(match: re.Match[str]) -> str:
+    """Return a match of an event's name, with the quotes inside it escaped."""
     return match[1] + json.dumps(match[2])[1:-1]
 
 
 def _check_event_size(size: int) -> None:
+    """Refuse an event that is too large to be real, before it fills the memory."""
     if size > MAX_EVENT_BYTES:
         raise UsageError(f"an event is larger than the limit of {format_bytes(MAX_EVENT_BYTES)}")

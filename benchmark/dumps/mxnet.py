@@ -1,4 +1,4 @@
-"""MXNet's aggregate statistics, as text or JSON, and the operators of its traces."""
+"""Reads MXNet's aggregate statistics, as text or JSON, and the operators of its traces."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Statistics:
 
 
 def read_text(lines: list[str]) -> list[Statistics]:
-    """Every dump in the lines, whose white space is already single spaces."""
+    """Return every dump in the lines, whose white space is already single spaces."""
     dumps: list[Statistics] = []
     for at, line in enumerate(lines):
         header = _HEADER.search(line)
@@ -59,6 +59,7 @@ def read_text(lines: list[str]) -> list[Statistics]:
 
 
 def _read_section(dump: Statistics, section: str, lines: Iterable[str]) -> None:
+    """Add the rows of one table, of operators or of memory, to a dump. The next heading ends it."""
     unread = 0
     for line in lines:
         if "====" in line or _HEADER.search(line) or line.startswith("```"):
@@ -76,12 +77,12 @@ def _read_section(dump: Statistics, section: str, lines: Iterable[str]) -> None:
 
 
 def read_json(text: str) -> list[Statistics]:
-    """The form of `dumps(format="json")`."""
-    found = re.search(r'\{\s*+"Time"\s*+:\s*+\{', text)
-    if found is None:
+    """Return the dump that `dumps(format="json")` wrote into the text, in a list that is empty if there is none."""
+    start = re.search(r'\{\s*+"Time"\s*+:\s*+\{', text)
+    if start is None:
         return []
     try:
-        document = json.JSONDecoder().raw_decode(text, found.start())[0]
+        document = json.JSONDecoder().raw_decode(text, start.start())[0]
         timed = [item for section in _OPERATORS for item in document["Time"].get(section, {}).items()]
         memory = document.get("Memory", {}).get(_MEMORY, {})
         return [
@@ -95,6 +96,7 @@ def read_json(text: str) -> list[Statistics]:
 
 
 def from_events(events: Events, on_device: list[bool]) -> Statistics:
+    """Sum the outermost operators of an MXNet trace by name. `on_device` says which threads are a GPU's."""
     real = np.array([not _is_bookkeeping(name) and name != "Custom" for name in events.names], bool)
     spans = outermost_of(events, np.flatnonzero((events.source == UNSORTED) & real[events.name]))
     dump = Statistics(warnings=events.warnings)
@@ -111,11 +113,15 @@ def from_events(events: Events, on_device: list[bool]) -> Statistics:
 
 
 def _is_bookkeeping(name: str) -> bool:
+    """Return whether an entry is MXNet's own housekeeping, and no operator."""
     return name.rpartition("::")[2] in aliases.entries("events")["bookkeeping"]
 
 
 def summarise(dump: Statistics, format: str, by: str | None, alias: Mapping[str, str]) -> Summary:
-    """A custom operator's rows, `Name::part`, make one operator, called as often as its Python function."""
+    """Return a dump's time by operator and pass.
+
+    A custom operator's rows, `Name::part`, make one operator, called as often as its Python function.
+    """
     if by == "shape":
         raise UsageError("MXNet's profiler records no input shapes")
     summary = Summary(format, by, warnings=dump.warnings, memory_kb=dump.memory_kb)

@@ -1,4 +1,9 @@
-"""Finds the outermost operator around every event of a thread."""
+"""Finds the outermost operator around every event of a thread.
+
+`linear` holds `addmm`, which holds a kernel's launch, so all three belong to `linear`. Sorted by start, an event is
+outermost if it reaches beyond all earlier ones, which NumPy finds for a whole thread at once. Those events are the
+*tops*. In a backward pass, each top is also joined to the autograd node that it ran for.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +20,7 @@ _NEVER = np.iinfo(np.int64).min // 2
 
 @dataclass
 class Nesting:
-    """Indices of events, one for each event, and -1 where there is none.
+    """Where each event lies: the columns have an event's index for each event, and -1 where there is none.
 
     An event that is lifted out of another counts as outermost, and the other loses its time.
     """
@@ -27,6 +32,8 @@ class Nesting:
 
 @dataclass
 class _Rules:
+    """What is the same for every thread of a trace that is being nested."""
+
     wrapped: bool  # whether the engine's spans wrap the nodes
     open_regions: bool
     is_region: Column  # these two by the number of a name
@@ -34,10 +41,10 @@ class _Rules:
 
 
 def nest(events: Events, role: Column, open_regions: bool = False) -> Nesting:
-    """Nests every thread. Settles the UNCLEAR roles in place: such an event is an operator if it holds none.
+    """Nest every thread, and resolve the UNCLEAR roles in place: such an event is an operator if it holds none.
 
-    Communication is lifted out of whatever holds it, and a backward pass out of a compiled region. With
-    `open_regions`, so is every operator in such a region.
+    Communication is lifted out of whatever holds it, and a backward pass out of a compiled region. With `open_regions`,
+    so is every operator in such a region.
     """
     nesting = Nesting(np.full(len(events), -1, np.int32), np.full(len(events), -1, np.int32))
     host = np.flatnonzero((role >= ENGINE) & (role <= LAUNCH)).astype(np.int32)
@@ -50,14 +57,17 @@ def nest(events: Events, role: Column, open_regions: bool = False) -> Nesting:
 
 
 def outermost_of(events: Events, spans: Column) -> Column:
-    """Those of the given events that lie in no other of them on their thread."""
+    """Return those of the given events that lie in no other of them on their thread."""
     rank = _ranks(events.names)
     threads = (_in_order(events, some, rank) for some in events.by_thread(spans))
     return np.concatenate([some[outer_spans(events.start[some], events.end[some])] for some in threads])
 
 
 def _ranks(names: list[str]) -> Column:
-    """Which of two names is more likely the outer one, for equal intervals with no ids: public names come first."""
+    """Return a rank for each name, lower for the one that is more likely outer: public names come first.
+
+    It decides between events with equal intervals and no ids.
+    """
 
     def depth(name: str) -> tuple[bool, bool, bool, bool, str]:
         bare = name.removeprefix("aten::")
@@ -70,7 +80,7 @@ def _ranks(names: list[str]) -> Column:
 
 
 def _in_order(events: Events, members: Column, rank: Column) -> Column:
-    """Outer events before inner ones, whatever their order in the dump."""
+    """Return the events by their start, outer ones before inner ones, whatever their order in the dump."""
     members = members[np.argsort(events.start[members], kind="stable")]
     start = events.start[members]
     same = start[1:] == start[:-1]
@@ -83,7 +93,7 @@ def _in_order(events: Events, members: Column, rank: Column) -> Column:
 
 
 def outer_spans(start: Column, end: Column) -> Column:
-    """Marks the spans, given in order, that lie in no earlier one.
+    """Return a mask of the spans, given in order, that lie in no earlier one.
 
     Rounded timestamps let a child end after its parent, and a sibling start before the last one ends. So a span is
     inside if more than half of it is.
@@ -92,12 +102,13 @@ def outer_spans(start: Column, end: Column) -> Column:
     return (end > reach) & (end - reach >= reach - start)
 
 
-def _around(events: Events, spans: Column, inner: Column) -> Column:
-    """For each inner event, the position in `spans` (disjoint and in order) of the one that holds its middle, or -1."""
-    return _at(events, spans, events.start[inner] + events.length(inner) // 2)
+def _span_around(events: Events, spans: Column, inner: Column) -> Column:
+    """Return the position in `spans` (disjoint and in order) of the one that holds each inner event's middle, or -1."""
+    return _span_at_times(events, spans, events.start[inner] + events.length(inner) // 2)
 
 
-def _at(events: Events, spans: Column, times: Column) -> Column:
+def _span_at_times(events: Events, spans: Column, times: Column) -> Column:
+    """Return the position in `spans` (disjoint and in order) of the one that holds each time, or -1."""
     if not len(spans):
         return np.full(len(times), -1)
     place = np.searchsorted(events.start[spans], times, side="right") - 1
@@ -105,6 +116,7 @@ def _at(events: Events, spans: Column, times: Column) -> Column:
 
 
 def _nest_thread(events: Events, role: Column, members: Column, nesting: Nesting, rules: _Rules) -> None:
+    """Fill in `nesting` for the events of one thread, which `members` gives in order."""
     kind = role[members]
     work = members[(kind >= NODE) & (kind <= UNCLEAR)]
     unclear = role[work] == UNCLEAR
@@ -120,7 +132,7 @@ def _nest_thread(events: Events, role: Column, members: Column, nesting: Nesting
 
     launches = members[kind == LAUNCH]
     if len(launches):
-        place = _around(events, tops, launches)
+        place = _span_around(events, tops, launches)
         nesting.outermost[launches] = np.where(place >= 0, tops[place], -1)
 
     engines = members[kind == ENGINE]
@@ -128,10 +140,10 @@ def _nest_thread(events: Events, role: Column, members: Column, nesting: Nesting
     regions = tops[rules.is_region[events.name[tops]]]
     if len(regions):
         # One that starts inside the engine's span ran for a node, and stays whole.
-        regions = regions[_at(events, engines, events.start[regions]) < 0]
+        regions = regions[_span_at_times(events, engines, events.start[regions]) < 0]
         inner = work[np.isin(nesting.outermost[work], regions) & ~rules.is_region[events.name[work]]]
         if not rules.open_regions:
-            inner = inner[(role[inner] == NODE) | (_around(events, engines, inner) >= 0)]
+            inner = inner[(role[inner] == NODE) | (_span_around(events, engines, inner) >= 0)]
         _lift(events, inner, work, launches, nesting)
         tops = work[(nesting.outermost[work] == work) & ~np.isin(work, regions)]
 
@@ -148,7 +160,7 @@ def _nest_thread(events: Events, role: Column, members: Column, nesting: Nesting
 
 
 def _lift(events: Events, inner: Column, work: Column, launches: Column, nesting: Nesting) -> None:
-    """Makes the outer ones of `inner` outermost, with what they hold. They stay in the pass that they ran in."""
+    """Make the outer ones of `inner` outermost, with what they hold. They stay in the pass that they ran in."""
     if not len(inner):
         return
     tops = inner[outer_spans(events.start[inner], events.end[inner])]
@@ -161,24 +173,27 @@ def _lift(events: Events, inner: Column, work: Column, launches: Column, nesting
     inside = (latest >= 0) & (nesting.outermost[work] == holders[latest])
     inside &= is_top | (events.start[work] + events.end[work] < 2 * events.end[tops[latest]])
     nesting.outermost[work[inside]] = tops[latest[inside]]
-    place = _around(events, tops, launches)
+    place = _span_around(events, tops, launches)
     nesting.outermost[launches[place >= 0]] = tops[place[place >= 0]]
 
 
 def _join_by_wrapper(events: Events, engines: Column, tops: Column, is_node: Column, nesting: Nesting) -> None:
-    """Operators inside an `evaluate_function` span ran for its node; the span stands in for a node that is missing."""
+    """Give the operators inside each `evaluate_function` span to its node, or to the span if that is missing."""
     if not len(engines):
         return
-    place = _around(events, engines, tops)
+    place = _span_around(events, engines, tops)
     node_of_span = engines.copy()
-    found = is_node & (place >= 0)
-    node_of_span[place[found]] = tops[found]
+    is_wrapped_node = is_node & (place >= 0)
+    node_of_span[place[is_wrapped_node]] = tops[is_wrapped_node]
     beside = ~is_node & (place >= 0)
     nesting.node[tops[beside]] = node_of_span[place[beside]]
 
 
 def _join_by_position(events: Events, tops: Column, is_node: Column, nesting: Nesting) -> None:
-    """Before torch 1.10 nothing wraps a node. The engine's reductions and sums are what lies between two nodes."""
+    """Give the engine's reductions and sums between two nodes to the earlier one.
+
+    This is for traces from before torch 1.10, where nothing wraps a node.
+    """
     listed = aliases.entries("events")["engine"]
     by_engine = np.array([name in listed for name in events.names])[events.name[tops]]
     others = np.flatnonzero(~by_engine)

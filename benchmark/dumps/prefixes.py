@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import re
 
-MAX_LENGTH = 300
+MAX_LENGTH = 300  # characters of a prefix that are looked at
 
 _PART = re.compile(r"(\w+)|(\s+)|(.)")
 
 
 def pattern_of(prefix: str) -> str:
-    """A regular expression for prefixes like this one, in which times, ranks and levels may differ."""
-    parts = _PART.findall(prefix.strip()[:MAX_LENGTH])
-    body = "".join(r"\w++" if word else r"[ \t]++" if space else re.escape(other) for word, space, other in parts)
-    return rf"^[ \t]*+{body}"
+    """Return a regular expression for prefixes like this one, in which times, ranks and levels may differ."""
+    pattern = r"^[ \t]*+"
+    for word, space, other in _PART.findall(prefix.strip()[:MAX_LENGTH]):
+        if word:
+            pattern += r"\w++"
+        elif space:
+            pattern += r"[ \t]++"
+        else:
+            pattern += re.escape(other)
+    return pattern

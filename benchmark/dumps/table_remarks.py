@@ -1,4 +1,4 @@
-"""Says what the rows made of a text table cannot tell."""
+"""The notes and warnings that say what a text table cannot tell, unlike a trace."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from benchmark.dumps.summary import UNATTRIBUTED, Summary
 from benchmark.dumps.text_table import Line
 from benchmark.rules import aliases
 
-_NAMED = 3
+_NAMED = 3  # the most names that one remark lists
 # A bare name is mentioned from this share of the CPU's time on.
 _WORTH_NAMING = 0.01
 
@@ -22,17 +22,22 @@ _REST = f"{UNATTRIBUTED} is annotations, runtime calls, the autograd engine and 
 
 
 def add(summary: Summary, unclear: list[Line]) -> None:
-    """`unclear` are the lines that may be labels or a user's operators."""
+    """Add the remarks on a text table to its summary.
+
+    `unclear` are the lines that may be labels or a user's operators.
+    """
     if "cpu" not in summary.overlapping:
-        summary.notes[:0] = [_NO_NESTING, *([_REST] if any(op == UNATTRIBUTED for op, *_ in summary.cells) else [])]
+        remarks = [_NO_NESTING]
+        if any(op == UNATTRIBUTED for op, *_ in summary.cells):
+            remarks.append(_REST)
+        summary.notes[:0] = remarks
         least = _WORTH_NAMING * (summary.total("cpu") or 0)
-        costly = sorted(
-            (line for line in unclear if (line.self_cpu or 0) > least), key=lambda one: -(one.self_cpu or 0)
-        )
+        costly = [line for line in unclear if (line.self_cpu or 0) > least]
+        costly.sort(key=lambda line: -(line.self_cpu or 0))
         if costly:
             names = _listed([line.name for line in costly])
             summary.notes.append(
-                f"It holds what may be labels or operators ({names}); --alias NAME=OP gives one a row."
+                f"Some lines may be labels or operators ({names}), and have no row. --alias NAME=OP gives one a row."
             )
     for clock, total in summary.overlapping.items():
         summary.notes.append(
@@ -55,5 +60,6 @@ def add(summary: Summary, unclear: list[Line]) -> None:
 
 
 def _listed(names: list[str]) -> str:
+    """Return the first few distinct names, joined by commas."""
     names = list(dict.fromkeys(names))
     return ", ".join(map(one_line, names[:_NAMED])) + (", and more" if len(names) > _NAMED else "")

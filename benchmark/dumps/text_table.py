@@ -38,7 +38,7 @@ _FOOTER = re.compile(rf"(?:Self )?(CPU|{_DEVICE}) time total: ({_TIME})")
 _RULE = re.compile(r"[: ]*+[-—]{3}[-:— ]*+")
 _SHAPES = re.compile(r"\[[][\d, ]*")
 _HAS_TIME = re.compile(rf"(?<![\w.]){_TIME}\b|\d%")
-_FOOTER_LINES = 5
+_FOOTER_LINES = 5  # the totals are looked for this far below a table's end
 
 
 @dataclass
@@ -56,6 +56,8 @@ class Line:
 
 @dataclass
 class ProfilerTable:
+    """One printed table: its rows, the totals of its footer, and what went wrong in reading it."""
+
     lines: list[Line] = field(default_factory=list)
     totals: dict[str, float] = field(default_factory=dict)  # of the whole profile, by "cpu" and "device"
     has_shapes: bool = False
@@ -65,7 +67,7 @@ class ProfilerTable:
 
 
 def read_tables(lines: list[str]) -> list[ProfilerTable]:
-    """Every table in the lines, whose white space is already single spaces."""
+    """Return every table in the lines, whose white space is already single spaces."""
     headers = {
         at: (header, row)
         for at, line in enumerate(lines)
@@ -94,13 +96,15 @@ def read_tables(lines: list[str]) -> list[ProfilerTable]:
 
 
 def _looks_like_row(line: str) -> bool:
+    """Return whether a line has several times or percentages, as a table's row does."""
     return len(_HAS_TIME.findall(line)) > 1
 
 
 def _row_pattern(headings: str) -> re.Pattern[str] | None:
+    """Return a pattern for the rows under these headings, with a group for each column, or None if none is a time."""
     cells, at = {}, 0
-    while found := next(((m, key, cell) for head, key, cell in _COLUMNS if (m := head.match(headings, at))), None):
-        match, key, cell = found
+    while column := next(((m, key, cell) for head, key, cell in _COLUMNS if (m := head.match(headings, at))), None):
+        match, key, cell = column
         if cell:
             cells[key if key and key not in cells else f"unused{at}"] = cell
         at = match.end()
@@ -114,6 +118,10 @@ def _row_pattern(headings: str) -> re.Pattern[str] | None:
 def _read_rows(
     table: ProfilerTable, lines: Iterable[str], prefix: re.Pattern[str], row: re.Pattern[str], overloads: bool
 ) -> None:
+    """Add the rows and totals in the lines after a header to the table.
+
+    `prefix` matches what a logger put before each line, and `overloads` says that names have an overload after them.
+    """
     unread, closed_at, shares = 0, None, []
     for at, text in enumerate(lines, 1):
         line = prefix.sub("", text, count=1).strip()
@@ -142,11 +150,13 @@ def _read_rows(
 
 
 def _microseconds(text: str) -> float:
+    """Convert a cell such as "1.5ms" to microseconds."""
     number = text.rstrip("nuµμms")
     return min(float(number) * _MICROSECONDS[text[len(number) :]], 1e18)
 
 
 def _line(cells: dict[str, str], has_shapes: bool, overloads: bool) -> Line:
+    """Return a row from its cells. A missing total or number of calls is worked out from the mean."""
     name = cells["name"]
     line = Line(name.split()[0] if overloads and re.match(r"\w+::\w+ \w+$", name) else name)
     line.calls = int(cells["calls"]) if "calls" in cells else None

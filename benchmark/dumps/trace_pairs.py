@@ -19,7 +19,7 @@ _Half = tuple[int, int, bool, int]  # event, time, whether it is a begin, name (
 
 
 def pair_up(events: Events) -> None:
-    """Gives each begin its end, and drops the ends."""
+    """Give each begin event the time of its end event, and drop the ends. Warn of halves that are left over."""
     halves = np.flatnonzero((events.end == BEGIN) | (events.end == END))
     if not len(halves):
         return
@@ -30,7 +30,7 @@ def pair_up(events: Events) -> None:
     for members in events.by_thread(halves):
         columns = members, events.start[members], events.end[members] == BEGIN, named[events.name[members]]
         written: list[_Half] = list(zip(*(column.tolist() for column in columns), strict=True))
-        # Only the order in the file can settle equal times, so it counts for as long as it makes sense.
+        # Only the order in the file can decide between equal times, so it counts for as long as it makes sense.
         pairs = _pairs(written)
         if 2 * len(pairs) < len(written):
             pairs = _pairs(_by_time(written))
@@ -44,6 +44,10 @@ def pair_up(events: Events) -> None:
 
 
 def _pairs(halves: Iterable[_Half]) -> list[tuple[int, int]]:
+    """Return (begin, end) pairs of events.
+
+    An end closes the latest open begin of its name, or of any if it has none.
+    """
     pairs = []
     stack: list[_Half] = []
     open_by_name: dict[int, list[_Half]] = {}
@@ -64,7 +68,7 @@ def _pairs(halves: Iterable[_Half]) -> list[tuple[int, int]]:
 
 
 def _by_time(halves: list[_Half]) -> Iterable[_Half]:
-    """At equal times, the ends of what is open come first, then the begins, then the ends of those."""
+    """Yield the halves by time. At equal times come the ends of what is open, then begins, then the ends of those."""
     depth: dict[int, int] = {}
     for _, group in itertools.groupby(sorted(halves, key=lambda half: half[1:3]), key=lambda half: half[1]):
         late = []

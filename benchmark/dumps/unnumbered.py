@@ -23,8 +23,8 @@ _FILLER = frozenset({"function", "fn", "func", "op", "autograd", "auto", "grad",
 
 
 def makers(events: Events, role: Column, outermost: Column, nodes: Column, seen_by: Column) -> Column:
-    """The call that made each node, or -1. `seen_by` is the last call with its number, or else with a lower one."""
-    found = np.full(len(nodes), -1)
+    """Return the call that made each node, or -1. `seen_by` is the last call with its number, else with a lower one."""
+    made_by = np.full(len(nodes), -1)
     is_aten = events.named(lambda name: name.startswith("aten::"))
     for thread in np.unique(events.thread[seen_by[seen_by >= 0]]):
         calls = np.flatnonzero((events.thread == thread) & (role == roles.OPERATOR) & (outermost >= 0))
@@ -38,7 +38,7 @@ def makers(events: Events, role: Column, outermost: Column, nodes: Column, seen_
         for (last, name), places in gaps.items():
             if aliases.CPP_NODE not in events.names[name]:  # no operator stands for a graph of TorchScript's
                 continue
-            numbers, turn = np.unique(events.sequence[nodes[places]], return_inverse=True)
+            numbers, number_of_node = np.unique(events.sequence[nodes[places]], return_inverse=True)
             end = events.start[nodes[places]].min()
             if (following := np.searchsorted(highest, numbers[0], side="right")) < len(calls):
                 end = min(end, events.start[calls[following]])
@@ -47,14 +47,14 @@ def makers(events: Events, role: Column, outermost: Column, nodes: Column, seen_
             is_rival = bool(events.sequence[holder] == numbers[0] or end < events.end[holder])
             likely = _likeliest(events, events.names[name], holder, is_rival, after[:_LONGEST_GAP].tolist())
             if len(likely) == len(numbers):  # calls of one operator make their nodes in turn
-                found[places] = np.array(likely)[turn]
+                made_by[places] = np.array(likely)[number_of_node]
             elif likely:
-                found[places] = likely[-1]
-    return found
+                made_by[places] = likely[-1]
+    return made_by
 
 
 def _likeliest(events: Events, node: str, holder: int, is_rival: bool, after: list[int]) -> list[int]:
-    """The calls in a gap whose name is most like the node's, or else the only custom operator there; none in doubt.
+    """Return the calls in a gap whose name is most like the node's, else its only custom operator; none in doubt.
 
     `holder` is the outermost call at the gap's start. It is a rival if it has the number, or the gap ends inside it.
     """
@@ -73,10 +73,13 @@ def _likeliest(events: Events, node: str, holder: int, is_rival: bool, after: li
 
 @functools.lru_cache(maxsize=8192)
 def _likeness(node: str, call: str) -> int:
-    """How many words they share. One of aten's must be spelled out whole, as where a backend gives it a Function."""
-    ours, theirs = aliases.words_of(aliases.forward_of(node)), aliases.words_of(call.rpartition("::")[2])
+    """Return how many words the names of a node and a call share.
+
+    An aten operator's name must match whole, as where a backend gives it a Function.
+    """
+    node_words, call_words = aliases.words_of(aliases.forward_of(node)), aliases.words_of(call.rpartition("::")[2])
     if call.startswith("aten::"):
-        stems = ("".join(word for word in words if word not in _FILLER) for words in (ours, theirs))
-        return len(theirs) if len(set(stems)) == 1 else 0
-    joined = map("".join, itertools.pairwise(ours))
-    return len({*ours, *joined}.intersection(theirs) - _FILLER)
+        stems = ("".join(word for word in words if word not in _FILLER) for words in (node_words, call_words))
+        return len(call_words) if len(set(stems)) == 1 else 0
+    joined = map("".join, itertools.pairwise(node_words))
+    return len({*node_words, *joined}.intersection(call_words) - _FILLER)

@@ -27,7 +27,7 @@ class MarkedCall:
 
 
 def split_windows(raw: Sequence[records.Record], marker: str) -> list[MarkedCall]:
-    """One window for each `record_function(marker)` in the records of `raw_events`, in the order of time."""
+    """Return what ran in each `record_function(marker)` among the records of `raw_events`, in the order of time."""
     events = from_records(raw)
     if marker not in events.names:
         return []
@@ -38,22 +38,22 @@ def split_windows(raw: Sequence[records.Record], marker: str) -> list[MarkedCall
     windows = [MarkedCall() for _ in marks]
     if not windows:
         return []
-    found = attribute(events)
+    attribution = attribute(events)
     starts = sorted(record[3] for record in raw if record[1] == marker and record[0] != records.KERNEL)
     place = np.searchsorted(events.start[marks], events.start, side="right") - 1
     window_of = np.where(events.start <= events.end[marks[place]], place, -1)
     micros = (events.end - events.start) / 1000
-    counted = np.array([op != ACCUMULATION for op in found.ops], bool)[found.op]
+    counted = np.array([op != ACCUMULATION for op in attribution.ops], bool)[attribution.op]
 
-    spans = found.spans[counted]
-    for index, op, time in _inside(window_of[spans], found.op[counted], found.time[counted] / 1000):
+    spans = attribution.spans[counted]
+    for index, op, time in _inside(window_of[spans], attribution.op[counted], attribution.time[counted] / 1000):
         window = windows[index]
         window.cpu_us = (window.cpu_us or 0.0) + time
-        window.ops[found.ops[op]] = window.ops.get(found.ops[op], 0.0) + time
+        window.ops[attribution.ops[op]] = window.ops.get(attribution.ops[op], 0.0) + time
 
-    kept = np.append(counted, True)[found.kernel_span]
-    kernels = found.kernels[kept]
-    launched = np.where(found.launcher[kept] >= 0, found.launcher[kept], kernels)
+    kept = np.append(counted, True)[attribution.kernel_span]
+    kernels = attribution.kernels[kept]
+    launched = np.where(attribution.launcher[kept] >= 0, attribution.launcher[kept], kernels)
     for index, name, time in _inside(window_of[launched], events.name[kernels], micros[kernels]):
         window = windows[index]
         window.device_us = (window.device_us or 0.0) + time
@@ -62,7 +62,7 @@ def split_windows(raw: Sequence[records.Record], marker: str) -> list[MarkedCall
     for start in records.lost_launches(raw):
         windows[max(bisect.bisect(starts, start) - 1, 0)].has_lost_kernels = True
 
-    work = (found.role == roles.OPERATOR) | (found.role == roles.NODE)
+    work = (attribution.role == roles.OPERATOR) | (attribution.role == roles.NODE)
     for index, name, _ in _inside(window_of[work], events.name[work], micros[work]):
         dispatched = windows[index].dispatched
         dispatched[events.names[name]] = dispatched.get(events.names[name], 0) + 1
@@ -70,5 +70,6 @@ def split_windows(raw: Sequence[records.Record], marker: str) -> list[MarkedCall
 
 
 def _inside(window: Column, key: Column, time: Column) -> list[tuple[int, int, float]]:
+    """Return (window, key, time) for each item that lies in a window."""
     inside = window >= 0
     return list(zip(window[inside].tolist(), key[inside].tolist(), time[inside].tolist(), strict=True))

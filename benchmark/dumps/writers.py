@@ -18,7 +18,10 @@ _Words = tuple[str, ...]
 def lines_by_header(
     lines: Sequence[str], headers: Mapping[int, str], is_row: Callable[[str], bool]
 ) -> dict[int, Sequence[int]]:
-    """For the line of each header, given with its prefix, the lines of the process that printed it."""
+    """Return, for the line of each table's header, the numbers of all lines from the process that printed it.
+
+    `headers` gives the prefix of each such line. Headers of one process get the same list object.
+    """
     everything = range(len(lines))
     if len({_words(prefix) for prefix in headers.values()}) < 2:
         return dict.fromkeys(headers, everything)
@@ -30,11 +33,11 @@ def lines_by_header(
             by_form[forms[(match.lastindex or 1) - 1]][at] = _words(match[0])
 
     bare = sorted(set(everything).difference(*by_form.values()))
-    found: dict[int, Sequence[int]] = dict.fromkeys(headers, bare)
+    own_lines: dict[int, Sequence[int]] = dict.fromkeys(headers, bare)
     for prefixed in by_form.values():
         rows = {at: words for at, words in prefixed.items() if is_row(lines[at])}
         if not rows:  # a logger marks only the first line of what it is given
-            found |= dict.fromkeys(headers.keys() & prefixed.keys(), everything)
+            own_lines |= dict.fromkeys(headers.keys() & prefixed.keys(), everything)
             continue
         places = _naming_places({at: prefixed[at] for at in headers if at in prefixed}, rows)
         by_writer: dict[_Words, list[int]] = defaultdict(list)
@@ -42,16 +45,20 @@ def lines_by_header(
             own = by_writer[tuple(word for place, word in enumerate(words) if place in places)]
             own.append(at)
             if at in headers:
-                found[at] = own
-    return found
+                own_lines[at] = own
+    return own_lines
 
 
 def _words(prefix: str) -> _Words:
+    """Return the words of a prefix, without its dates and times."""
     return tuple(_WORD.findall(_CLOCK.sub(" ", prefix)))
 
 
 def _naming_places(headers: dict[int, _Words], rows: dict[int, _Words]) -> set[int]:
-    """The words of a prefix that name its writer: they differ between headers, and each row has an earlier one's."""
+    """Return the positions of the words in a prefix that name its writer, such as a rank.
+
+    Such a word differs between headers, and each row has that of an earlier header.
+    """
     places = set()
     for place in range(min(map(len, [*headers.values(), *rows.values()]))):
         first = {words[place]: at for at, words in reversed(headers.items())}

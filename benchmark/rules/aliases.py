@@ -1,4 +1,9 @@
-"""Turns the names that profilers use into the catalogue's. The entries are in aliases.toml."""
+"""Turns the names that profilers use into the catalogue's. The entries are in aliases.toml.
+
+One operator has many names: `aten::mkldnn_convolution` is a library's version of it, `ConvolutionBackward0` is its
+autograd *node*, and `aten::convolution_backward` computes its gradient. `operator_of`, `forward_of` and `backward_of`
+lead from each of these three kinds to the operator.
+"""
 
 from __future__ import annotations
 
@@ -28,6 +33,7 @@ _WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z0-9])(?=[A-Z][a-z])")
 
 @functools.cache
 def _data() -> dict[str, Any]:
+    """Return the contents of aliases.toml."""
     import tomllib
 
     return tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
@@ -35,36 +41,41 @@ def _data() -> dict[str, Any]:
 
 @functools.cache
 def entries(section: str) -> dict[str, list[str]]:
-    """One section of the map, as it is written."""
+    """Return one section of aliases.toml, with each value split into its names."""
     return {key: words.split() for key, words in _data()[section].items()}
 
 
 @functools.cache
 def _inverse(*sections: str) -> dict[str, str]:
+    """Return, for each name that these sections list, the operator that it is listed under."""
     return {name: op for section in sections for op, names in entries(section).items() for name in names}
 
 
 @functools.cache
 def public_names() -> frozenset[str]:
+    """Return the names of torch's public operators, as aliases.toml lists them."""
     return frozenset(_data()["public"].split())
 
 
 @functools.cache
 def _operators() -> frozenset[str]:
+    """Return every operator that aliases.toml knows, whether public or only a part of another."""
     return public_names().union(entries("aten"), *entries("parts").values())
 
 
 def words_of(name: str) -> list[str]:
-    """Of a name in snake case or camel case."""
+    """Return the lower-case words of a name in snake case or camel case."""
     return [word for word in _WORD_START.sub("_", name).lower().split("_") if word]
 
 
 def _squeezed(name: str) -> str:
+    """Return a name in lower case without separators, so that `MaxPool2D` and `max_pool2d` are equal."""
     return re.sub(r"[_.]", "", name).lower()
 
 
 @functools.cache
 def _by_node_stem() -> dict[str, str]:
+    """Return the operator for each squeezed stem of a node's name, which is what precedes `Backward`."""
     stems = {_squeezed(op): op for op in sorted(public_names(), reverse=True)}
     for name, op in _inverse("synonyms", "aten").items():
         stems[_squeezed(name)] = stems[_squeezed(name.removesuffix("_forward"))] = op
@@ -72,6 +83,7 @@ def _by_node_stem() -> dict[str, str]:
 
 
 def _from_aten(name: str) -> str:
+    """Return the catalogue's name for an aten operator, given without its namespace."""
     known = _inverse("synonyms", "aten")
     if name in known:
         return known[name]
@@ -87,7 +99,7 @@ def _from_aten(name: str) -> str:
 
 @functools.lru_cache(maxsize=8192)
 def operator_of(name: str) -> str:
-    """The catalogue's name for an event, an aten operator, a public function or one of MXNet's operators."""
+    """Return the catalogue's name for an event, an aten operator, a public function or one of MXNet's operators."""
     name = name.removeprefix("torch.ops.")
     if match := _ATEN.match(name):
         return _from_aten(match[1])
@@ -102,29 +114,29 @@ def operator_of(name: str) -> str:
 
 
 def is_known(name: str) -> bool:
-    """Whether a name with no namespace is one of torch's operators, as profilers wrote them before torch 1.6."""
+    """Return whether a name with no namespace is one of torch's operators, as profilers wrote them before torch 1.6."""
     op = _from_aten(name)
     return op in _operators() or op.removesuffix("_") in _operators()
 
 
 def is_node(name: str) -> bool:
-    """Whether the name has the form of an autograd node's."""
+    """Return whether the name has the form of an autograd node's."""
     return name.startswith("torch::autograd::") or _NODE.fullmatch(name.rpartition("::")[2]) is not None
 
 
 def owners_of(op: str, present: Collection[str]) -> list[str]:
-    """The operators among `present` that `op` is usually a part of."""
+    """Return the operators among `present` that `op` is usually a part of."""
     return [owner for owner in entries("parts").get(op, ()) if owner in present]
 
 
 def owner_of(op: str, present: Collection[str]) -> str | None:
-    """The one of `owners_of`, if there is only one."""
+    """Return the operator among `present` that `op` is usually a part of, or None unless there is just one."""
     owners = owners_of(op, present)
     return owners[0] if len(owners) == 1 else None
 
 
 def forward_of(node: str, present: Collection[str] = ()) -> str:
-    """The operator that a backward node belongs to, by name alone. `present` are the operators that ran forward."""
+    """Return the operator that a backward node belongs to, by name alone. `present` are those that ran forward."""
     node = node.removeprefix(ENGINE_PREFIX)
     if match := _CPP_NODE.fullmatch(node):
         return match[1]
@@ -137,22 +149,23 @@ def forward_of(node: str, present: Collection[str] = ()) -> str:
     if stem in present:
         return stem
     if library := _LIBRARY_NODE.fullmatch(stem):
-        spelled = (op for op in sorted(present) if op.replace("::", "_") == library[1])
-        return next(spelled, operator_of(library[1].replace("_", "::", 1)))
+        matching = (op for op in sorted(present) if op.replace("::", "_") == library[1])
+        return next(matching, operator_of(library[1].replace("_", "::", 1)))
     op = _by_node_stem().get(_squeezed(stem)) or _by_node_stem().get(re.sub(f"^(?:{_LIBRARIES})", "", _squeezed(stem)))
     if op is None:
         # torch numbers its own nodes; an autograd Function's has no number, and keeps the Function's name.
         op = _from_aten(_WORD_START.sub("_", stem).lower()) if match[2] else stem
-    return _among(op, present)
+    return _stand_in_among(op, present)
 
 
 def is_lesser_part(node: str, present: Collection[str]) -> bool:
-    """Whether `forward_of` gives the node to an operator whose backward call another node stands for."""
+    """Return whether `forward_of` gives the node to an operator whose backward call another node stands for."""
     own = forward_of(node)
     return own in entries("events")["lesser_parts"] and forward_of(node, present) != own
 
 
-def _among(op: str, present: Collection[str]) -> str:
+def _stand_in_among(op: str, present: Collection[str]) -> str:
+    """Return the operator of `present` that stands for `op`: itself, its in-place form, or what it is a part of."""
     if op in present:
         return op
     if f"{op}_" in present:
@@ -161,29 +174,31 @@ def _among(op: str, present: Collection[str]) -> str:
 
 
 def backward_of(name: str, present: Collection[str] = ()) -> str | None:
-    """The operator whose gradient an aten operator such as `aten::tanh_backward` computes; None for the others."""
+    """Return the operator whose gradient an aten operator such as `aten::tanh_backward` computes, or else None."""
     match = _ATEN_BACKWARD.fullmatch(name)
     if match is None:
         return None
     op = _inverse("backward").get(match[1]) or _from_aten(match[1])
-    return _among(op, present)
+    return _stand_in_among(op, present)
 
 
 def mxnet_operator(name: str, backward: bool) -> str:
-    """MXNet's operator by the catalogue's name. `_backward_mul_scalar` is the backward of `_mul_scalar`."""
+    """Return the catalogue's name for an MXNet operator. `_backward_mul_scalar` is the backward of `_mul_scalar`."""
     if backward and f"_{name}" in _inverse("mxnet"):
         name = f"_{name}"
     return _inverse("mxnet").get(name) or _inverse("synonyms").get(name, name)
 
 
 def user_aliases(alias: Mapping[str, str] | Iterable[str] | str | None) -> dict[str, str]:
-    """The user's own entries, from a mapping or from `NAME=OP` texts."""
+    """Return the user's own entries, from a mapping or from `NAME=OP` texts."""
     if isinstance(alias, Mapping):
         alias = [f"{name}={op}" for name, op in alias.items()]
-    found = {}
-    for text in [alias] if isinstance(alias, str) else alias or ():
+    elif isinstance(alias, str):
+        alias = [alias]
+    ops_by_name = {}
+    for text in alias or ():
         name, _, op = (part.strip() for part in text.rpartition("="))
         if not name or not op:
             raise UsageError(f"--alias takes NAME=OP, such as mylib::fast_gelu=gelu, not {text!r}")
-        found[name] = op
-    return found
+        ops_by_name[name] = op
+    return ops_by_name

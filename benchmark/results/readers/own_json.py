@@ -16,16 +16,22 @@ from benchmark.results.rows.run import RunResult
 
 
 class _Head(msgspec.Struct):
+    """The keys that every saved result has beside its rows."""
+
     format: Literal[1]
     kind: str
     environments: dict[str, dict[str, Any]]
 
 
 class _DecodedFrame(_Head):
+    """The outline of a result, for checking a document that has been decoded already."""
+
     rows: list[Any]
 
 
 class _EncodedFrame(_Head):
+    """The outline of a result, with its rows left undecoded so that it is quick to read."""
+
     rows: msgspec.Raw
 
 
