@@ -146,7 +146,7 @@ class Verdicts(Results):
 
     @property
     def passed(self) -> bool:
-        """Whether every candidate was checked and found right, as when `opperf verify` exits with 0."""
+        """True if every candidate was checked and found right, as when `opperf verify` exits with 0."""
         return bool(self.header["passed"])
 
 

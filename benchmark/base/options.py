@@ -51,7 +51,7 @@ class Option:
 
     @property
     def is_switch(self) -> bool:
-        """Whether the flag takes no value."""
+        """True if the flag takes no value."""
         return self.metavar is None and not self.choices
 
     @property

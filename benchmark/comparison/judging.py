@@ -281,7 +281,7 @@ def _is_busy(record: PassRecord) -> bool:
 
 
 def _withhold_if_busy(comparison: Comparison, job: Job) -> Comparison:
-    """If either side kept waiting for a core, flag the comparison `busy` and withhold what that has distorted."""
+    """Flag the comparison `busy` if either side kept waiting for a core, and withhold what that has distorted."""
     busy = [record for record in comparison.passes if _is_busy(record)]
     if not busy:
         return comparison

@@ -21,7 +21,7 @@ _UNTRIED = (Status.ABSENT, Status.SKIPPED)
 
 
 class SideStatus(NamedTuple):
-    """Whether one side was measured and, if it was not, why."""
+    """The status of one side, with the reason if it was not measured."""
 
     status: str
     reason: str | None = None

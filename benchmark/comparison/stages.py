@@ -156,12 +156,12 @@ class Stages:
 
     @property
     def _is_counted(self) -> bool:
-        """Whether the metric is an exact count, which needs no second stage."""
+        """True if the metric is an exact count, which needs no second stage."""
         return self.metric is not None and METRICS[self.metric].is_counted
 
     @property
     def _is_by_layout(self) -> bool:
-        """Whether the evidence has to come from several pairs of interpreters."""
+        """True if the evidence has to come from several pairs of interpreters."""
         return any(job.has_two_interpreters for job in self.jobs) and not self._is_counted
 
     @property

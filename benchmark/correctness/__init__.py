@@ -1,4 +1,4 @@
-"""Whether a candidate gives the same answers as a reference.
+"""Checks whether a candidate gives the same answers as a reference.
 
 - A *match* (`matches.py`) is a reference with one candidate: two calls, two models, or a problem and its solution.
 - A *trial* is one set of inputs for both. `variations.py` lists those that are worth trying.

@@ -58,7 +58,7 @@ class TrialResult:
 
     @property
     def is_refused(self) -> bool:
-        """Whether the candidate has raised an error, which is honest. A crash, a hang or a device's fault is not."""
+        """True if the candidate has raised an error, which is honest. A crash, a hang or a device's fault is not."""
         if self.failure is None or self.failure.fatal:
             return False
         return self.failure.status == Status.SKIPPED or (self.failure.status == Status.ERROR and not self.must_answer)
@@ -72,7 +72,7 @@ class TrialResult:
 
     @property
     def is_right(self) -> bool:
-        """Whether the candidate has answered, with outputs of the right form and values."""
+        """True if the candidate has answered, with outputs of the right form and values."""
         return not (self.failure or self.judgement.wrong)
 
 

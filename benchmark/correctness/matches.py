@@ -56,7 +56,7 @@ class Trial:
 
     @property
     def is_empty(self) -> bool:
-        """Whether one of its sizes is 0."""
+        """True if one of its sizes is 0."""
         return 0 in (self.sizes or {}).values()
 
 

@@ -213,7 +213,7 @@ def missing_kernel_in(message: str) -> str | None:
 
 
 class Strength(NamedTuple):
-    """Whether two deliberately wrong answers would have failed the last trial."""
+    """Records whether two deliberately wrong answers would have failed the last trial."""
 
     sees_error: bool  # the reference's own answer, 1% too large
     sees_inputs: bool  # the reference's answer for other inputs

@@ -58,7 +58,7 @@ class Side:
 
     @property
     def is_light(self) -> bool:
-        """Whether it can stay in a worker beside others: it has neither compiled code nor a model's weights."""
+        """True if it can stay in a worker beside others: it has neither compiled code nor a model's weights."""
         return type(self.subject) is Case and self.settings.backend == "eager"
 
 
@@ -77,12 +77,12 @@ class Job:
 
     @property
     def is_on_accelerator(self) -> bool:
-        """Whether any side runs on a device other than the CPU."""
+        """True if any side runs on a device other than the CPU."""
         return any(side.settings.device != "cpu" for side in self.sides)
 
     @property
     def has_two_interpreters(self) -> bool:
-        """Whether the sides start differently, as with two Pythons, and so cannot be forks of one process."""
+        """True if the sides start differently, as with two Pythons, and so cannot be forks of one process."""
         return len({side.launch.interpreter for side in self.sides}) > 1
 
 
@@ -188,7 +188,7 @@ class PassRecord:
 
     @property
     def is_open(self) -> bool:
-        """Whether it is still to get samples."""
+        """True if it is still to get samples."""
         return self.failure is None and not self.closed
 
     @property
@@ -213,12 +213,12 @@ class SideRecord:
 
     @property
     def is_oversubscribed(self) -> bool:
-        """Whether it was given more threads than its machine has cores, so that they must wait for each other."""
+        """True if it was given more threads than its machine has cores, so that they must wait for each other."""
         return (self.side.settings.threads or 1) > (self.environment.get("cores") or math.inf)
 
     @property
     def is_in_step(self) -> bool:
-        """Whether it is a call of a model's step, and is to be timed as the model meets it."""
+        """True if it is a call of a model's step, and is to be timed as the model meets it."""
         return self.side.subject.step_weight_bytes is not None and self.side.settings.inputs == "fresh"
 
     def note(self, *flags: Flag) -> None:

@@ -86,7 +86,7 @@ class CoreSpeed:
 
     @property
     def is_in_slow_period(self) -> bool:
-        """Whether this run has yet to come near the speed of earlier ones."""
+        """True if this run has yet to come near the speed of earlier ones."""
         return self._recalled_us is not None and self._seen_us > noise.SHARED_CORE_FACTOR * self._recalled_us
 
     @property
@@ -101,7 +101,7 @@ class CoreSpeed:
 
     @property
     def is_calm(self) -> bool:
-        """Whether most of the run's slices meet a core at full speed."""
+        """True if most of the run's slices meet a core at full speed."""
         return (self.calm_share or 0) >= noise.CALM_SHARE
 
     def is_at_full_speed(self, sample: Slice) -> bool:

@@ -48,7 +48,7 @@ class _VisitedPass:
 
     @property
     def can_be_visited(self) -> bool:
-        """Whether its worker is still alive, and the pass has not failed."""
+        """True if the pass's worker is still alive, and the pass has not failed."""
         return self.workers.by_side[self.side].alive and self.record.is_open
 
 

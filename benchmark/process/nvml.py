@@ -37,7 +37,7 @@ class GpuState(NamedTuple):
 
     @property
     def is_throttled(self) -> bool:
-        """Whether the clock is well below its highest, for a reason other than the user's own setting."""
+        """True if the clock is well below its highest, for a reason other than the user's own setting."""
         return bool(self.reasons and self.sm_mhz and self.most_sm_mhz and self.sm_mhz < _THROTTLED * self.most_sm_mhz)
 
 

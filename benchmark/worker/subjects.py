@@ -1,4 +1,4 @@
-"""For each class of case, the class of subject that builds and runs it in a worker."""
+"""Maps each class of case to the class of subject that builds and runs it in a worker."""
 
 from benchmark.calls.cases import Case, TestCase
 from benchmark.commands.advise.messages import EditedCase

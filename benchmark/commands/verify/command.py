@@ -108,7 +108,7 @@ class Verify(VerifyOptions):
 
     @property
     def _surveys_device(self) -> bool:
-        """Whether the catalogue is tried on another device. Its cases then share workers, and are timed together."""
+        """True if the catalogue is tried on another device. Its cases then share workers, and are timed together."""
         return self._has_two_devices and not self.calls
 
     def _matches(self, pool: Pool) -> Iterator[Match]:

@@ -142,5 +142,5 @@ class VerifyOptions(CompileOptions, PassOptions, CatalogueOptions):
 
     @property
     def runs_own_modules(self) -> bool:
-        """Whether workers stand for this program, which they do only if both sides start in the same way."""
+        """True if workers stand for this program, which they do only if both sides start in the same way."""
         return self.reference_variant.launch == self.candidate_variant.launch

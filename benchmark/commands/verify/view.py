@@ -35,7 +35,7 @@ class Candidate:
 
     @property
     def is_faster(self) -> bool:
-        """Whether it is right, and faster in the first pass that was timed."""
+        """True if the candidate is right, and faster in the first pass that was timed."""
         timed = next(iter(self.speeds.values()), None)
         return self.is_right and timed is not None and timed.speed is Verdict.FASTER
 
@@ -64,7 +64,7 @@ class Candidate:
 
     @property
     def remark(self) -> str:
-        """For its line among several: what it fails, why it was not checked, or which inputs it refuses."""
+        """A remark for its line among several: what it fails, why it was not checked, or which inputs it refuses."""
         if self.failures:
             return f"fails {', '.join(self.failed_checks)}"
         if not self.is_right:

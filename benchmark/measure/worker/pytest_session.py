@@ -150,7 +150,7 @@ class _Session:
 
     @property
     def awaits_benchmark(self) -> bool:
-        """Whether a test is being run in order to be timed, and has yet to call its fixture."""
+        """True if a test is being run in order to be timed, and has yet to call its fixture."""
         return self._subject is not None
 
     def hold(self, benchmarked: Benchmarked | None = None, operator: Subject[Any] | None = None) -> None:

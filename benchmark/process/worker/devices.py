@@ -147,7 +147,7 @@ class Accelerator(Device):
 
     @cached_property
     def has_float64(self) -> bool:  # type: ignore[override]
-        """Whether the device computes in float64, found by trying it."""
+        """True if the device computes in float64, found by trying it."""
         try:
             torch.ones(1).to(self.name).to(torch.float64).neg().cpu()
         except (TypeError, RuntimeError):

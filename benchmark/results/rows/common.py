@@ -72,7 +72,7 @@ R = TypeVar("R", bound=Row)
 
 
 class GateOutcome(Record):
-    """Whether a comparison passed the gate of `--fail-on`, and a sentence that says why."""
+    """The outcome of the gate of `--fail-on`: whether a comparison passed, and a sentence that says why."""
 
     passed: bool
     summary: str

@@ -87,7 +87,7 @@ class ComparisonRow(Row, kw_only=True):
 
     @property
     def counts_in_means(self) -> bool:
-        """Whether the ratio goes into averages, which it does not if the sides were timed under other conditions."""
+        """True if the ratio goes into averages, which it does not if the sides were timed under other conditions."""
         return Flag.OTHER_CONDITIONS not in self.flags
 
     def shown_amount(self, side: str) -> str:

@@ -163,7 +163,7 @@ class RunRow(Row, kw_only=True):
 
     @property
     def is_withheld(self) -> bool:
-        """Whether a pass has no time because other processes disturbed its samples."""
+        """True if a pass has no time because other processes disturbed its samples."""
         return Flag.BUSY in self.flags and any(saved.time_us is None and saved.visits == 0 for saved in self.passes)
 
     def in_pass(self, direction: str) -> Pass:

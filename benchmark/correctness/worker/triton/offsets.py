@@ -63,7 +63,7 @@ class _ScalarsAreOne(torch_private.EagerDispatchMode):
 
 
 class _Pointer:
-    """As much of a tensor as the interpreter needs of a kernel's argument: an address and a dtype."""
+    """A stand-in for a kernel's tensor argument, with all that the interpreter needs: an address and a dtype."""
 
     def __init__(self, address: int, dtype: torch.dtype) -> None:
         self._address = address

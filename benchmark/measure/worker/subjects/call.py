@@ -128,18 +128,18 @@ class CallSubject(Subject[Case]):
 
     @property
     def _calls_users_code(self) -> bool:
-        """Whether the call names a function or module of the user's."""
+        """True if the call names a function or module of the user's."""
         return any(map(operators.is_users, self.prepared.names))
 
     @property
     def _calls_custom_operator(self) -> bool:
-        """Whether the call names an operator that is registered with torch, but is not torch's own."""
+        """True if the call names an operator that is registered with torch, but is not torch's own."""
         packets = (packet_of(operators.find(name)) for name in self.prepared.names)
         return any(str(packet).partition(".")[0] not in _TORCHS_NAMESPACES for packet in packets if packet)
 
     @property
     def _has_users_backend(self) -> bool:
-        """Whether the backend comes from a file that the user has loaded."""
+        """True if the backend comes from a file that the user has loaded."""
         return self.settings.backend.partition(".")[0] in MODULES
 
     def _meets_settings(self, tensors: Sequence[Tensor]) -> bool:
@@ -345,7 +345,7 @@ class CallSubject(Subject[Case]):
 
     @property
     def _can_rotate_inputs(self) -> bool:
-        """Whether the open pass can take other tensors from call to call.
+        """True if the open pass can take other tensors from call to call.
 
         An optimizer's step holds its tensors itself, and a device's graph is captured on one set.
         """
