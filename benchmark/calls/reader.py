@@ -44,6 +44,8 @@ _T_KEYWORDS = [field.name for field in fields(T)]
 # An unknown name like these is more likely a size than a tensor, which changes the advice.
 _SIZE_NAME = re.compile(r"[b-df-pA-Z]\d?|.*(size|dim|len|batch|heads|channels|rows|cols).*")
 _MODULE_CLASS = re.compile(r"(?:torch\.)?(nn\.[A-Z]\w*)")
+# The prefixes of functions that come from a library, and not from a file of --load.
+_LIBRARIES = "aten torch Tensor nn F linalg fft special sparse masked signal nested distributions np numpy math".split()  # noqa: SIM905
 _PARAMETER = ("nn.Parameter", "torch.nn.Parameter", "Parameter")
 
 
@@ -86,6 +88,7 @@ class Reader:
         self._deepest = 0  # since the latest assignment began
         self._size = 0  # of all that has been read, with names and lists written out
         self._in_let = False
+        self._called_files: set[str] = set()  # the prefixes of the user's functions that have been called so far
 
     # Lets and statements
 
@@ -270,6 +273,9 @@ class Reader:
             return Symbol(match[1])
         if name.startswith(("np.", "numpy.")) and (dtype := find_dtype(name.partition(".")[2].removesuffix("_"))):
             return dtype.name
+        prefix, _, variable = name.rpartition(".")
+        if prefix in self._called_files and not variable.startswith("_"):  # as in train.step(train.x)
+            return Symbol(name)
         raise self._unknown_name(name)
 
     def _unknown_name(self, name: str) -> UsageError:
@@ -381,6 +387,8 @@ class Reader:
         if name in ("list", "tuple") and len(node.args) == 1 and self._is_range(node.args[0]):
             return constants.FUNCTIONS[name](self._read_range(node.args[0]))
         if name is not None and not self._is_assigned(name):
+            if "." in name and name.partition(".")[0] not in _LIBRARIES:
+                self._called_files.add(name.rpartition(".")[0])
             return _function_call(name, self._read_items(node.args), self._read_keywords(node, name))
         method = node.func if name is None and isinstance(node.func, ast.Attribute) else None
         target = self._read_object(method.value if method else node.func)

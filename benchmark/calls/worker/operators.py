@@ -159,6 +159,21 @@ def _find_loaded(name: str) -> Function | None:
     return function if callable(function) else None
 
 
+def loaded_variable(name: str) -> Any:
+    """Return a variable of a file of `--load`, such as `train.x`, or raise a `UsageError`."""
+    prefix = name.rpartition(".")[0]
+    if prefix not in MODULES:
+        raise UsageError(f"unknown name {name!r}; if it is yours, pass --load {prefix}.py")
+    variables = {
+        f"{prefix}.{key}": value
+        for key, value in vars(MODULES[prefix]).items()
+        if not (key.startswith("_") or inspect.ismodule(value) or inspect.isroutine(value) or inspect.isclass(value))
+    }
+    if name not in variables:
+        raise unknown("variable", name, variables)
+    return variables[name]
+
+
 def is_users(name: str) -> bool:
     """Return whether the name is one that the user has registered or loaded."""
     return name in USER_RULES or _find_loaded(name) is not None

@@ -13,7 +13,7 @@ from benchmark.calls.cases import Case
 from benchmark.calls.forms import CallForm
 from benchmark.calls.tree import Call, Let, Named, children, rebuild, tensors_of, walk
 from benchmark.calls.worker import members, operators, values
-from benchmark.calls.worker.set_up import builds_module, only_set_up
+from benchmark.calls.worker.set_up import builds_module, names_variable, only_set_up
 from benchmark.process.messages import Selection
 from benchmark.rules.aliases import operator_of
 from benchmark.rules.llm_params import llm_cases
@@ -107,6 +107,8 @@ def identify(case: Case) -> Case:
     calls = tuple(map(_canonical, case.calls))
     for spec in tensors_of(calls[0]):
         values.check_generator(spec.values)
+    for variable in filter(names_variable, walk(calls[0])):
+        operators.loaded_variable(variable.name)
     if builds_module(calls[0]):
         raise only_set_up(calls[0].op)
     names = list(_timed_names(calls[0], set())) or [calls[0].op]

@@ -21,7 +21,7 @@ from benchmark.base.errors import UsageError, one_line
 from benchmark.base.settings import Settings
 from benchmark.calls.forms import CallForm
 from benchmark.calls.tensor_spec import T
-from benchmark.calls.tree import Call, Let, Named, children, holds, tensors_of, value_text, walk, with_children
+from benchmark.calls.tree import Call, Let, Named, Symbol, children, holds, tensors_of, value_text, walk, with_children
 from benchmark.calls.worker import constructors, inputs, members, operators
 from benchmark.calls.worker.mutation import MutationWatch
 from benchmark.calls.worker.program import Input, Program, Ready
@@ -41,6 +41,16 @@ def builds_module(node: Any) -> bool:
         return False
     is_quantizing = constructors.canonical(node.op) == constructors.QUANTIZE_DYNAMIC
     return is_quantizing or constructors.is_module_class(operators.find(node.op))
+
+
+def names_variable(node: Any) -> bool:
+    """Return whether the node is a variable of a loaded file, such as `train.x`."""
+    return isinstance(node, Symbol) and "." in node.name and not node.name.startswith("nn.") and not _is_code(node.name)
+
+
+def _is_code(name: str) -> bool:
+    function = operators.find(name)
+    return function is not None and not isinstance(function, nn.Module)
 
 
 def only_set_up(what: str) -> UsageError:
@@ -99,6 +109,11 @@ class SetUp:
             visited = self._named[node.name]
         elif isinstance(node, Call):
             visited = self._visit_call(node, untimed or builds_module(node))
+        elif names_variable(node):
+            value = operators.loaded_variable(node.name)
+            if not _can_be_input(value) or value.requires_grad:  # the call must get the very weight that it trains
+                return Ready(value)
+            visited = Ready(inputs.placed(inputs.duplicate(value), self._settings.device, self._settings.dtype))
         else:
             return with_children(node, [self._visit(child, untimed) for child in children(node)])
         return visited if untimed or isinstance(visited, Call | Named) else self._expose(visited, node)

@@ -97,8 +97,12 @@ class Objects:
 
     def call(self, subject: Any, args: Iterable[Any] = (), kwargs: Mapping[str, Any] | None = None) -> Call:
         """Return the call of a function, a module or an operator's name on these arguments."""
+        args, kwargs = tuple(args), kwargs or {}
+        if callable(subject) and any(is_of_torch(value, "optim.Optimizer") for value in (*args, *kwargs.values())):
+            tensors = [value for value in (*args, *kwargs.values()) if _is_input(value)]
+            return self.call(_with_all_but_tensors(subject, args, kwargs), tensors)
         positional = [*map(self._node, args)]
-        keywords = {key: self._node(value) for key, value in (kwargs or {}).items()}
+        keywords = {key: self._node(value) for key, value in kwargs.items()}
         if is_of_torch(subject, "nn.Module"):
             call = Call("call", (self._opaque(subject).value, *positional), keywords, CallForm.APPLICATION)
         else:
@@ -260,6 +264,30 @@ class Objects:
             )
             self._seen[id(tensor)] = tensor, Named(f"x{len(self.tensors) - 1}", spec)
         return self._seen[id(tensor)][1]
+
+
+def _is_input(value: Any) -> bool:
+    """Return whether an argument of a training step is a tensor that it does not train."""
+    return isinstance(value, T) or (is_of_torch(value, "Tensor") and not value.requires_grad)
+
+
+def _with_all_but_tensors(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any]:
+    """Return a function that takes only the input tensors among these arguments, and holds the others itself.
+
+    They are then pickled together. One by one, an optimizer would get other weights than its model.
+    """
+    held = [None if _is_input(value) else value for value in (*args, *kwargs.values())]
+    places = [place for place, value in enumerate((*args, *kwargs.values())) if _is_input(value)]
+    count, names = len(args), list(kwargs)
+
+    def bound(*tensors: Any) -> Any:
+        values = list(held)
+        for place, tensor in zip(places, tensors, strict=True):
+            values[place] = tensor
+        return function(*values[:count], **dict(zip(names, values[count:], strict=True)))
+
+    bound.__name__ = getattr(function, "__name__", type(function).__name__)
+    return bound
 
 
 def _kernel_as_function(value: Any) -> Any:

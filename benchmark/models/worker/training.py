@@ -15,7 +15,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -48,30 +48,53 @@ def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None
 class IsTrainingStep(BaseException):
     """A function has turned out to do a training step. It is no `Exception`, so that the function cannot catch it."""
 
+    def __str__(self) -> str:
+        return "it does a whole training step, which only run, ab, model and advise take"
+
 
 @contextlib.contextmanager
-def stopping_at_a_step() -> Iterator[None]:
+def stopping_at_a_step(at_any_backward: bool = True) -> Iterator[None]:
     """Raise `IsTrainingStep` once the code in the block shows that it trains, before it has changed a weight.
 
-    That is when it calls `backward`, passes a closure to an optimizer, or asks for the gradient of what has none. Code
-    that turns gradients on for a call of `autograd.grad` only computes a derivative.
+    That is when it calls `backward`, or asks for the gradient of what has none. Without `at_any_backward`, code that
+    turns gradients on by itself only computes a derivative, unless it runs an optimizer too.
     """
+    has_run_backward = False
 
-    def backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        raise IsTrainingStep
-
-    def grad(original: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if not all(output.requires_grad for output in torch_private.tree_tensors(outputs)):
+    def differentiate(always: bool, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal has_run_backward
+        if always or not all(root.requires_grad for root in torch_private.tree_tensors(args[:1] or kwargs)):
             raise IsTrainingStep
-        return original(outputs, *args, **kwargs)
+        has_run_backward = True
+        return original(*args, **kwargs)
 
-    with wrapped(torch.autograd, "backward", backward), wrapped(torch.autograd, "grad", grad):
+    def before_optimizer(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        has_closure = any(map(callable, (*args, *kwargs.values())))
+        if has_run_backward or has_closure:
+            raise IsTrainingStep
+
+    with (
+        wrapped(torch.autograd, "backward", functools.partial(differentiate, at_any_backward)),
+        wrapped(torch.autograd, "grad", functools.partial(differentiate, False)),
+        register_optimizer_step_pre_hook(before_optimizer),
+    ):
         yield
 
 
 def weights_of(optimizer: Optimizer) -> list[Tensor]:
     """Return the tensors that an optimizer updates."""
     return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def leaves_of(roots: Sequence[Tensor]) -> list[Tensor]:
+    """Return the leaves that a backward pass from these tensors would reach."""
+    nodes = [root.grad_fn for root in roots if root.grad_fn is not None]
+    seen = set(nodes)
+    for node in nodes:  # the list grows
+        following = dict.fromkeys(after for after, _ in node.next_functions if after is not None and after not in seen)
+        seen.update(following)
+        nodes += following
+    return [leaf for node in nodes if isinstance(leaf := getattr(node, "variable", None), Tensor)]
 
 
 class StepWatch:
@@ -92,6 +115,9 @@ class StepWatch:
     def after_backward(self, roots: list[Tensor]) -> None:
         """Handle the end of a backward pass from these tensors."""
 
+    def before_optimizer(self, optimizer: Optimizer) -> None:
+        """Handle the start of any optimizer's step, even one inside another."""
+
     def after_optimizer(self, optimizer: Optimizer) -> None:
         """Handle the end of an optimizer's step."""
 
@@ -111,6 +137,7 @@ class StepWatch:
 
     def _enter_optimizer(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         """Open the label of an optimizer's step, and give its closure one, since that runs forward and backward."""
+        self.before_optimizer(optimizer)
         self._depth += 1
         if self._depth > 1 or not self.leaves_labels:
             return None

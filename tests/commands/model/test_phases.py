@@ -1,0 +1,29 @@
+"""The totals of a step's parts, and which steps count."""
+
+import pytest
+
+from benchmark.commands.model.phases import LOADING, OUTSIDE, phase_totals
+from benchmark.models.step_times import StepTime, typical_us
+
+
+def times(*arguments):
+    return {part.name: part.wall_us for part in phase_totals(*arguments)}
+
+
+def test_the_profilers_overhead_is_taken_off_by_the_number_of_events():
+    parts = times({"forward": 6000, "optimizer": 4000}, {"forward": 100, "optimizer": 900, OUTSIDE: 0}, 11e3, 1e3, 12e3)
+    assert parts == pytest.approx({"forward": 5800, "optimizer": 2200, OUTSIDE: 2000, LOADING: 1000})
+
+
+def test_a_difference_that_few_events_cannot_explain_is_shared_in_proportion():
+    parts = times({"forward": 9e5, "optimizer": 3e5}, {"forward": 1, "optimizer": 9}, 1e6, 0, 12e5)
+    assert parts == pytest.approx({"forward": 75e4, "optimizer": 25e4, OUTSIDE: 0}, rel=1e-3)
+
+
+def test_an_accelerator_waits_for_data_only_while_it_is_idle():
+    assert times({"forward": 900}, {}, 1000, 400, None) == pytest.approx({"forward": 900, OUTSIDE: 0, LOADING: 100})
+
+
+def test_an_evaluation_is_left_out_and_a_burst_of_waiting_for_data_is_not():
+    steps = [StepTime(10), StepTime(10), StepTime(40, 30), StepTime(500), StepTime(90, 80, starts_loader=True)]
+    assert typical_us(steps) == 20

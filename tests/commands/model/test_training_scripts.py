@@ -1,0 +1,84 @@
+"""`model` on unchanged training scripts, with real workers."""
+
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+LOOPS = Path(__file__).parents[2] / "fixtures" / "scripts" / "loops.py"
+
+
+def profile(opperf, *arguments, runs=3):
+    status, out, err = opperf("model", LOOPS, "-r", runs, "-f", "json", "--", *arguments)
+    assert status == 0, err
+    assert "the script's own" not in out + err
+    result = json.loads(out)
+    return result, {(row["op"], row["phase"]): row for row in result["rows"]}
+
+
+def calls(row):
+    return tuple(row[direction] and row[direction]["calls"] for direction in ("forward", "backward"))
+
+
+def test_a_step_holds_all_passes_of_an_accumulated_gradient_and_every_row_has_a_bound(opperf):
+    result, rows = profile(opperf, "accumulating")
+    assert calls(rows["linear", None]) == (6, 6) and calls(rows["sqrt", "optimizer"]) == (4, None)
+    assert ("sqrt", None) not in rows and rows["linear", None]["line"].endswith("loops.py:21")
+    assert rows["linear", None]["forward"]["flops"] == 3 * 2 * 64 * (16 * 32 + 32 * 4)
+    assert all(row[name]["bound"] for row in result["rows"] for name in ("forward", "backward") if row[name])
+    (summary,) = result["models"]
+    assert [part["name"] for part in summary["phases"]] == ["forward", "backward", "optimizer", "outside operators"]
+    assert sum(part["wall_us"] for part in summary["phases"]) == pytest.approx(summary["wall_us"], rel=0.01)
+    assert summary["train"] and shlex.split(summary["command"])[-2:] == ["--", "accumulating"]
+
+
+def test_the_rarest_optimizer_ends_a_step(opperf):
+    _, rows = profile(opperf, "adversarial")
+    assert calls(rows["mean", None]) == (3, 3) and calls(rows["sqrt", "optimizer"]) == (4, None)
+
+
+def test_a_closure_is_not_the_optimizers_work(opperf):
+    _, rows = profile(opperf, "closure")
+    assert calls(rows["mse_loss", None]) == (2, 2) and ("randn", None) in rows
+    assert ("dot", "optimizer") in rows and not {("dot", None), ("linear", "optimizer")} & rows.keys()
+
+
+def test_a_hand_written_update_counts_as_the_optimizer(opperf):
+    _, rows = profile(opperf, "by_hand")
+    assert calls(rows["add_", "optimizer"]) == (4, None) and ("roll", None) in rows
+
+
+def test_a_script_is_stopped_without_a_trace(opperf):
+    Path("best.pt").write_text("a week of training")
+    result, rows = profile(opperf, "epochs", runs=40)
+    assert Path("best.pt").read_text() == "a week of training" and "best.pt" in result["notes"][0]
+    assert not Path("unwound").exists() and not Path("at-exit").exists()
+    states = [Path(f"/proc/{file.name[7:]}/stat") for file in Path().glob("worker-*")]
+    assert states and all(not state.exists() or ") Z " in state.read_text() for state in states)
+    (summary,) = result["models"]
+    assert summary["phases"][-1]["name"] == "loading data" and summary["unusual_steps"] >= 1
+    assert calls(rows["linear", None]) == (2, 2) and ("argmax", None) not in rows
+
+
+def test_a_short_script_is_run_again(opperf):
+    result, rows = profile(opperf, "short", 3)
+    assert rows["linear", None]["backward"]["bound"] and "ends after 3 steps" in result["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--", "short", 0], "ended without a training step"),
+        (["--", "short", 1], "ended after 1 step, which is too few"),
+        (["--", "failing", 2], "failed after 2 steps, at loops.py:95: ValueError: the loss is NaN"),
+        (["--", "complaining"], "exited before its first step: loops.py: error: no such flag"),
+        (["--dtype", "bf16"], "a script runs unchanged, so --dtype does not apply"),
+        (["--batch", 2], "put its own arguments after --"),
+    ],
+)
+def test_what_cannot_be_profiled_gets_one_line(opperf, words, message):
+    status, out, err = opperf("model", LOOPS, *words)
+    assert (status, out) == (2, "") and message in err.splitlines()[-1]
