@@ -81,6 +81,7 @@ class JudgeOptions:
     is_random: bool = False  # the reference draws random numbers
     orders_ties: bool = False  # an index must be the reference's, even among equal values
     breaks_ties: bool = False  # any index among equal values will do, also among integers
+    is_unordered: bool = False  # the reference sorts or selects, so that holds among zeros, infinities and NaNs too
     nan_counts: bool = True  # a NaN must stay one; otherwise the reference has made it, and any answer will do
     may_overflow: bool = False  # the inputs are so large that NaN will do for an infinity
     input_size: float = 0.0  # the inputs' typical size, by which an answer of zeros is measured
@@ -271,7 +272,7 @@ class Judge:
             wrong_before = wrong
             self._perturbations += 1
             self._allow_for_perturbation()
-            if self._options.breaks_ties:
+            if self._options.breaks_ties or self._options.is_unordered:
                 self._allow_for_broken_ties()
 
     # Other runs of the reference
@@ -296,7 +297,7 @@ class Judge:
         if not indices:
             return
         for draw in (2 * self._perturbations, 2 * self._perturbations + 1):
-            if perturbed := self._rerun_with(breaking_ties(draw, self._options.rounding)):
+            if perturbed := self._rerun_with(breaking_ties(draw, self._options.rounding, self._options.is_unordered)):
                 for chunk in indices:
                     if perturbed[chunk.name].dtype == torch.int64:
                         self._tolerances[chunk].allow_for(self._values(perturbed, chunk))

@@ -125,15 +125,20 @@ class Perturbation(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def breaking_ties(draw: int, rounding: torch.dtype | None) -> Alteration:
+def breaking_ties(draw: int, rounding: torch.dtype | None, is_thorough: bool = False) -> Alteration:
     """Return the alteration that makes equal values unequal, in float64 so that they are not rounded together again.
 
-    Floats move by a rounding step or two, and integers by next to nothing.
+    Floats move by a rounding step or two, and integers by next to nothing. No factor separates zeros, infinities or
+    NaNs. With `is_thorough`, they first become tiny or huge numbers that sort as they do.
     """
 
     def alter(tensor: Tensor, number: int) -> Tensor:
         def moved(memory: Tensor) -> Tensor:
             noise = _noise(len(memory), draw, number).to(memory.device).double()
+            if is_thorough and not memory.is_complex():
+                limits = torch.finfo(torch.float64)
+                memory = memory.double().nan_to_num(limits.max / 2, limits.max / 4, -limits.max / 4)
+                memory = memory.where(memory != 0, (1 + noise) * limits.smallest_normal)
             if not is_inexact(tensor):
                 return memory * (1 + noise * _TIE_BREAKER)
             return memory * (1 + (4 * noise - 2) * torch.finfo(coarsest([tensor.dtype, rounding])).eps)

@@ -108,6 +108,7 @@ class ReferenceRun:
         # The reference's dtype counts too: its inputs are rounded to that, and a finer candidate's are not.
         names = (*reference.rounding_beside(candidate), *candidate.rounding_beside(reference))
         dtypes = [torch_dtype(name) for name in names]
+        gives_indices = any(tensor.dtype == torch.int64 for tensor in self._answer.tensors.values())
         return JudgeOptions(
             rounding=coarsest(dtypes) if dtypes else None,
             mixes_dtypes=mixes_dtypes,
@@ -116,6 +117,7 @@ class ReferenceRun:
             gradients=self.gradient_names,
             is_random=self._answer.is_random,
             orders_ties=instance.has_ties and self._orders_ties(),
+            is_unordered=gives_indices and self._calls_unordered,
             nan_counts=any(bool(tensor.isnan().any()) for tensor in floats),
             may_overflow=not all(tensor.abs().max() < _OVERFLOWING_SIZE for tensor in floats),
             input_size=max(map(typical_size, floats), default=0),
@@ -123,9 +125,14 @@ class ReferenceRun:
 
     def _orders_ties(self) -> bool:
         """Return whether the reference promises which of equal values it picks. `argmax` does, and `sort` does not."""
+        return not self.side.weights and not self._calls_unordered
+
+    @cached_property
+    def _calls_unordered(self) -> bool:
+        """Whether the reference calls a function that promises no order among equal values."""
         with self.side.restoring(), _FunctionLog() as log:
             self.side.call()
-        return not self.side.weights and log.names.isdisjoint(_UNORDERED)
+        return not log.names.isdisjoint(_UNORDERED)
 
     @cached_property
     def _judge(self) -> Judge:
