@@ -1,4 +1,13 @@
-"""The search for one call: propose, screen, combine the best, check, confirm."""
+"""The search for faster ways to write one call.
+
+Each stage costs more than the one before, and so gets fewer candidates:
+
+1. *Propose.* A worker rewrites the call, keeps what gives the same values, and times that roughly.
+2. *Combine.* The best proposals are rewritten again.
+3. *Screen.* The quickest are timed against the original, in pairs.
+4. *Vet.* The best of those are checked over the whole range of their dtype.
+5. *Confirm.* What is left is timed on fresh values, with a confidence interval.
+"""
 
 from __future__ import annotations
 
@@ -20,36 +29,52 @@ from benchmark.correctness.matches import CallMatch
 from benchmark.process.processes import RequestFailed
 from benchmark.rules.rewrites import USER_REWRITE_RULES
 
-_WORTH_SCREENING, _WORTH_COMBINING = 1.15, 1.5  # rough ratios
-_MOST_SCREENED, _MOST_COMBINED, _MOST_VETTED = 10, 2, 6
-_WORTH_COMBINED = 0.9  # of the simpler suggestion's time
+# These are ratios of a proposal's rough time to that of the call which it was made from.
+_WORTH_SCREENING = 1.15  # above 1, since a rough time can hide a gain
+_WORTH_COMBINING = 1.5  # a first step may lose, and still prepare a second that wins
+_WORTH_A_SECOND_STEP = 0.9  # a longer suggestion has to gain clearly over the shorter
+
+# How many proposals reach each stage. They bound the time of a search.
+_MOST_COMBINED = 2
+_MOST_SCREENED = 10
+_MOST_VETTED = 6
+
 _PRICE_OF_A_STEP = 1.07  # of two suggestions that chance could swap, the simpler goes first
+# The kinds that change how operands are stored. In a combination they come after a rewrite rule, never before.
 _TRANSFORM_KINDS = (
     SuggestionKind.STRIDES,
     SuggestionKind.MEMORY_FORMAT,
     SuggestionKind.DTYPE,
     SuggestionKind.AXIS,
     SuggestionKind.PADDING,
-)  # they go after a rewrite
+)
 _OTHER_STRIDES = "the result has other strides"
+# A user is shown the fastest proposal that meets each of these demands. One proposal may meet all.
+_DEMANDS: tuple[Callable[[Idea], bool], ...] = (
+    lambda idea: True,
+    lambda idea: not idea.lowers_precision,
+    lambda idea: not idea.lowers_precision and not idea.caveats,
+)
 
 
 @dataclass
 class CallAdvice:
-    """For one target."""
+    """What the search has found for one target."""
 
     target: Target
-    python: str = ""
+    python: str = ""  # the original call, in the names that the suggestions use
     gains: list[Gain] = field(default_factory=list)
     tried: Counter[SuggestionKind] = field(default_factory=Counter)
-    reason: str | None = None
-    is_measured: bool = False
+    reason: str | None = None  # why gains may be missing
+    is_measured: bool = False  # the original runs
     notes: list[str] = field(default_factory=list)
 
     def count(self, proposals: Sequence[Proposal]) -> None:
-        self.tried.update(one.idea.kinds[-1] for one in proposals)
+        """Count the proposals as tried, each under the kind of its last step."""
+        self.tried.update(proposal.idea.kinds[-1] for proposal in proposals)
 
     def explain(self, bench: ProposalBench, unconfirmed: int) -> None:
+        """Record why gains may be missing: the budget has ended, or some proposals could not be confirmed."""
         if bench.is_over:
             self.reason = "the budget ended"
         elif unconfirmed:
@@ -57,119 +82,165 @@ class CallAdvice:
 
 
 def search(bench: ProposalBench, target: Target, compiles: bool) -> CallAdvice:
-    found, case = CallAdvice(target), target.case
+    """Run all stages for one call. With `compiles`, `torch.compile` is among the proposals."""
+    advice = CallAdvice(target)
+    case = target.case
     try:
-        proposed = _proposed(bench, case, target.is_inner)
+        proposed = _request_proposals(bench, case, target.is_inner)
     except RequestFailed as refusal:
-        found.reason = public_text(refusal.failure.reason)
-        return found
-    found.python, found.reason, found.is_measured = proposed.python, proposed.obstacle, True
-    proposals = [one for one in proposed.proposals if one.keeps_strides or not target.is_inner]
-    proposals += _combined(bench, proposals, target)
-    found.count(proposals)
-    proposals = sorted((one for one in proposals if one.rough_ratio < _WORTH_SCREENING), key=_cost)[:_MOST_SCREENED]
-    cost = page_faults.FaultCost()
-    if proposed.allocates_much and not target.is_inner:
-        cost = page_faults.fault_cost(bench, case)
-    if not target.is_inner:  # a setting holds for all of a model
-        more = [*switches.switched(case, proposed.python, bench.settings, proposed.settings)]
-        more += switches.compiled(case, proposed.python, proposed.names) if compiles else []
-        more += [one for one in proposed.reusing if cost.can_be_large and not one.idea.overwrites]
-        found.count(more)
-        proposals += more
+        advice.reason = public_text(refusal.failure.reason)
+        return advice
+    advice.python = proposed.python
+    advice.reason = proposed.obstacle
+    advice.is_measured = True
+
+    # The code around an inner call may rely on its result's strides.
+    proposals = [proposal for proposal in proposed.proposals if proposal.keeps_strides or not target.is_inner]
+    proposals += _combinations(bench, proposals, target)
+    advice.count(proposals)
+    proposals = [proposal for proposal in proposals if proposal.rough_ratio < _WORTH_SCREENING]
+    proposals = sorted(proposals, key=_rough_cost)[:_MOST_SCREENED]
+
+    fault_cost = page_faults.FaultCost()
+    if not target.is_inner:  # a setting holds for all of a model, so it is not tried on a part
+        if proposed.allocates_much:
+            fault_cost = page_faults.fault_cost(bench, case)
+        others = [*switches.switched(case, proposed.python, bench.settings, proposed.settings)]
+        if compiles:
+            others += switches.compiled(case, proposed.python, proposed.names)
+        if fault_cost.can_be_large:
+            others += [proposal for proposal in proposed.reusing if not proposal.idea.overwrites]
+        advice.count(others)
+        proposals += others
+
     screened = bench.screen(case, proposals)
     promising = [*filter(bench.is_promising, screened)]
-    chosen = _chosen(bench, found, bench.play_off(case, promising))
-    found.gains = bench.confirm(case, chosen)
-    found.explain(bench, len(chosen) - len(found.gains))
-    if not found.gains and not target.is_inner:
-        found.notes += page_faults.notes_on_hidden_gains(found.python, screened)
-    if cost.can_be_large:
-        _avoid_page_faults(bench, found, proposed, cost)
-    return found
+    chosen = _vet_and_choose(bench, advice, bench.play_off(case, promising))
+    advice.gains = bench.confirm(case, chosen)
+    advice.explain(bench, len(chosen) - len(advice.gains))
+    if not advice.gains and not target.is_inner:
+        advice.notes += page_faults.notes_on_hidden_gains(advice.python, screened)
+    if fault_cost.can_be_large:
+        _avoid_page_faults(bench, advice, proposed, fault_cost)
+    return advice
 
 
 def _avoid_page_faults(
-    bench: ProposalBench, found: CallAdvice, proposed: Proposed, cost: page_faults.FaultCost
+    bench: ProposalBench, advice: CallAdvice, proposed: Proposed, cost: page_faults.FaultCost
 ) -> None:
     """Try the fixes that are no equivalent call: forms that overwrite a tensor, and other ways to start Python."""
-    case, overwriting = found.target.case, [one for one in proposed.reusing if one.idea.overwrites]
-    found.count(overwriting)
-    found.gains += bench.confirm(case, [*filter(bench.is_promising, bench.screen(case, overwriting))])
+    case = advice.target.case
+    overwriting = [proposal for proposal in proposed.reusing if proposal.idea.overwrites]
+    advice.count(overwriting)
+    advice.gains += bench.confirm(case, [*filter(bench.is_promising, bench.screen(case, overwriting))])
     if cost.is_always_large:
-        found.count(fixes := [*page_faults.allocator_fixes(bench, case)])
-        found.gains += bench.confirm(case, fixes)
-    else:  # a program that has the first state would gain nothing, so this is no suggestion
-        found.notes.append(page_faults.note_on_heap_states(found.python, cost))
+        fixes = [*page_faults.allocator_fixes(bench, case)]
+        advice.count(fixes)
+        advice.gains += bench.confirm(case, fixes)
+    else:  # a program whose heap is in the cheap state would gain nothing, so this is no suggestion
+        advice.notes.append(page_faults.note_on_heap_states(advice.python, cost))
 
 
-def _proposed(bench: ProposalBench, case: Case, is_inner: bool) -> Proposed:
-    """Raises Refused."""
+def _request_proposals(bench: ProposalBench, case: Case, is_inner: bool) -> Proposed:
+    """Return a worker's proposals for a call. Raises RequestFailed.
+
+    An inner call is not cast to bfloat16 by itself, since autocast is tried on the whole model.
+    """
+    worker = bench.pool.worker(bench.launch, bench.settings, "proposer")
     request = Propose(case, bench.settings, bench.plan.seed, USER_REWRITE_RULES)
-    found = bench.pool.request(
-        bench.pool.worker(bench.launch, bench.settings, "proposer"), request, bench.plan.limits.timeout
-    )
-    return replace(found, proposals=[one for one in found.proposals if not (is_inner and one.idea.is_like_autocast)])
+    proposed = bench.pool.request(worker, request, bench.plan.limits.timeout)
+    if is_inner:
+        proposed.proposals = [proposal for proposal in proposed.proposals if not proposal.idea.is_like_autocast]
+    return proposed
 
 
-def _cost(proposal: Proposal) -> float:
-    """A native kernel has been timed in its plain form."""
+def _rough_cost(proposal: Proposal) -> float:
+    """Return the key that sorts the quickest proposal first.
+
+    One that changes settings, as a native kernel does, has only been timed without them. It goes before all others.
+    """
     return 0 if proposal.idea.changes else proposal.rough_ratio
 
 
-def _combined(bench: ProposalBench, proposals: Sequence[Proposal], target: Target) -> list[Proposal]:
-    """Suggestions combine: the best few are searched in their turn."""
-    found, known = [], {target.case.text, *(one.case.text for one in proposals)}
-    plain = [one for one in proposals if one.rough_ratio < _WORTH_COMBINING and not one.idea.changes]
-    best = {one.idea.kinds: one for one in sorted(plain, key=_cost, reverse=True)}
-    for first in sorted(best.values(), key=_cost)[:_MOST_COMBINED]:
+def _combinations(bench: ProposalBench, proposals: Sequence[Proposal], target: Target) -> list[Proposal]:
+    """Return proposals of two steps, made by rewriting the best few of one step. Each of those is of another kind."""
+    best_of_kind: dict[tuple[SuggestionKind, ...], Proposal] = {}
+    for proposal in sorted(proposals, key=_rough_cost):
+        if proposal.rough_ratio < _WORTH_COMBINING and not proposal.idea.changes:
+            best_of_kind.setdefault(proposal.idea.kinds, proposal)
+
+    combinations = []
+    known = {target.case.text, *(proposal.case.text for proposal in proposals)}
+    for first in [*best_of_kind.values()][:_MOST_COMBINED]:
+        if bench.is_over:
+            break
         try:
-            seconds = [] if bench.is_over else _proposed(bench, first.case, target.is_inner).proposals
+            second_steps = _request_proposals(bench, first.case, target.is_inner).proposals
         except RequestFailed:
             continue
-        for one in seconds:
-            keeps, ratio = first.keeps_strides and one.keeps_strides, first.rough_ratio * one.rough_ratio
-            undoes = first.idea.kinds[0] in _TRANSFORM_KINDS and one.idea.kinds[0] in (
-                *first.idea.kinds,
-                SuggestionKind.SPELLING,
-            )
-            if one.rough_ratio < _WORTH_COMBINED and one.case.text not in known and not undoes:
-                known.add(one.case.text)
-                both = replace(one, idea=first.idea + one.idea, keeps_strides=keeps, rough_ratio=ratio)
-                found += [both] if keeps or not target.is_inner else []
-    return found
+        for second in second_steps:
+            if second.rough_ratio >= _WORTH_A_SECOND_STEP or second.case.text in known or _may_undo(first, second):
+                continue
+            known.add(second.case.text)
+            keeps_strides = first.keeps_strides and second.keeps_strides
+            if keeps_strides or not target.is_inner:
+                idea = first.idea + second.idea
+                ratio = first.rough_ratio * second.rough_ratio
+                combinations.append(replace(second, idea=idea, keeps_strides=keeps_strides, rough_ratio=ratio))
+    return combinations
 
 
-def _chosen(bench: ProposalBench, found: CallAdvice, promising: list[Proposal]) -> list[Proposal]:
-    """Among those that pass the checks: the best, the best with fewer strings attached, and each setting."""
-    case, chosen = found.target.case, list[Proposal]()
-    wishes: list[Callable[[Proposal], bool]] = [
-        lambda one: True,
-        lambda one: not one.idea.lowers_precision,
-        lambda one: not one.idea.lowers_precision and not one.idea.caveats,
-    ]
-    vetted = 0
-    for proposal in sorted(promising, key=lambda one: one.ratio * _PRICE_OF_A_STEP ** len(one.idea.kinds)):
-        is_setting, idea = proposal.case == case, proposal.idea
-        proposal = _noting(proposal, [] if proposal.keeps_strides else [_OTHER_STRIDES])
+def _may_undo(first: Proposal, second: Proposal) -> bool:
+    """Return whether the first step is a transform that the second may only take back, or make needless."""
+    is_transform = first.idea.kinds[0] in _TRANSFORM_KINDS
+    return is_transform and second.idea.kinds[0] in (*first.idea.kinds, SuggestionKind.SPELLING)
+
+
+def _vet_and_choose(bench: ProposalBench, advice: CallAdvice, promising: list[Proposal]) -> list[Proposal]:
+    """Return the proposals to confirm: each setting, and for each of `_DEMANDS` the fastest that passes the vetting."""
+    chosen = []
+    unmet = list(_DEMANDS)
+    vetted_count = 0
+    for proposal in sorted(promising, key=_priced_ratio):
+        is_setting = proposal.case == advice.target.case
+        if not proposal.keeps_strides:
+            proposal = _with_caveats(proposal, [_OTHER_STRIDES])
         if is_setting and SuggestionKind.COMPILER not in proposal.idea.kinds:
             chosen.append(proposal)  # the confirmation compares its outputs
-        elif (is_setting or any(wish(proposal) for wish in wishes)) and vetted < _MOST_VETTED and not bench.is_over:
-            vetted += 1
-            match = CallMatch(case, proposal.case, bench.settings_of(proposal).backend)
-            if not (checked := vet(Harness(bench.pool, match, bench.launch, bench.settings, bench.plan), idea)):
-                continue
-            if checked.differs_on:
-                found.notes.append(
-                    f"{one_line(proposal.python, 120)} is no suggestion: it differs on {checked.differs_on}."
-                )
-                continue
-            proposal = _noting(proposal, checked.caveats)
-            if is_setting or any(wish(proposal) for wish in wishes):
-                chosen.append(replace(proposal, max_error=checked.max_error))
-                wishes = wishes if is_setting else [wish for wish in wishes if not wish(proposal)]
+            continue
+        is_wanted = is_setting or any(demand(proposal.idea) for demand in unmet)
+        if not is_wanted or vetted_count >= _MOST_VETTED or bench.is_over:
+            continue
+        vetted_count += 1
+        if not (passed := _vet_proposal(bench, advice, proposal)):
+            continue
+        if is_setting:
+            chosen.append(passed)
+        elif any(demand(passed.idea) for demand in unmet):  # the vetting may have added a caveat
+            chosen.append(passed)
+            unmet = [demand for demand in unmet if not demand(passed.idea)]
     return chosen
 
 
-def _noting(proposal: Proposal, caveats: Sequence[str]) -> Proposal:
+def _priced_ratio(proposal: Proposal) -> float:
+    """Return the screened ratio, made a little worse for each step of the proposal."""
+    return proposal.ratio * _PRICE_OF_A_STEP ** len(proposal.idea.kinds)
+
+
+def _vet_proposal(bench: ProposalBench, advice: CallAdvice, proposal: Proposal) -> Proposal | None:
+    """Return the proposal with its largest error and its caveats about training, or None if it is no equivalent.
+
+    One that is right on the given values and wrong on others leaves a note in `advice`.
+    """
+    match = CallMatch(advice.target.case, proposal.case, bench.settings_of(proposal).backend)
+    vetted = vet(Harness(bench.pool, match, bench.launch, bench.settings, bench.plan), proposal.idea)
+    if vetted is None:
+        return None
+    if vetted.differs_on:
+        advice.notes.append(f"{one_line(proposal.python, 120)} is no suggestion: it differs on {vetted.differs_on}.")
+        return None
+    return replace(_with_caveats(proposal, vetted.caveats), max_error=vetted.max_error)
+
+
+def _with_caveats(proposal: Proposal, caveats: Sequence[str]) -> Proposal:
     return replace(proposal, idea=proposal.idea + Idea(caveats=tuple(caveats)))
