@@ -1,4 +1,4 @@
-"""Does an expression take as long as its nested spelling, and how soon does a notebook answer?
+"""Does an expression take as long as the same functions nested, and how soon does a notebook answer?
 
     python studies/spellings.py
 
@@ -26,16 +26,22 @@ SIZES = (4, 256, 1024)
 
 
 def by_timeit(typed: str, nested: str, size: int) -> float:
+    """Return the median ratio of the typed form's time to the nested one's. Each goes first in half of the pairs."""
     names = {name: getattr(torch, name) for name in ("sum", "mul", "matmul", "add", "sqrt", "abs", "softmax", "t")}
     names |= {"contiguous": torch.Tensor.contiguous, "x": torch.rand(size, size) - 0.5, "y": torch.rand(size)}
     timers = [timeit.Timer(text, globals=names) for text in (nested, typed)]
     number = max(int(2e-4 / (timers[0].timeit(20) / 20)), 1)
+    ratios = []
     with torch.no_grad():
-        times = [[timer.timeit(number) for timer in timers[:: (-1) ** n]][:: (-1) ** n] for n in range(400)]
-    return statistics.median(b / a for a, b in times)
+        for pair in range(400):
+            order = timers[::-1] if pair % 2 else timers
+            seconds = {timer: timer.timeit(number) for timer in order}
+            ratios.append(seconds[timers[1]] / seconds[timers[0]])
+    return statistics.median(ratios)
 
 
-def spellings() -> None:
+def expressions() -> None:
+    """Print each expression's time over that of its nested form."""
     torch.set_num_threads(1)
     print("| typed | n | time | over nested (95% interval) | the same by timeit |\n|---|--:|--:|--:|--:|")
     for typed, nested in PAIRS.items():
@@ -47,6 +53,7 @@ def spellings() -> None:
 
 
 def notebook() -> None:
+    """Print how long a notebook waits for its first `%opperf`, and for later ones beside `%timeit`."""
     manager, client = start_new_kernel()
 
     def seconds(code: str) -> float:
@@ -66,5 +73,5 @@ def notebook() -> None:
 
 
 if __name__ == "__main__":
-    spellings()
+    expressions()
     notebook()

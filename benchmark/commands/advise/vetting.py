@@ -1,4 +1,8 @@
-"""Where a suggestion differs from its original, by `verify`'s trials."""
+"""Checks that a proposal equals its original for every value of their dtype, by `verify`'s trials.
+
+`relu(x)` equals `where(x > 0, x, 0)` on random inputs, but not on NaN. So a proposal is also run on ties, zeros, tiny
+and huge values, NaN, infinities and integers of any size. It has to be right on all of them.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from benchmark.base.dtypes import dtype_of
 from benchmark.commands.advise.messages import Idea
@@ -23,70 +27,92 @@ _FAR_SCALES = {
     "float64": (1e-300, 1e-160, 1e100, 1e160, 1e300),
     "float32": (1e-30, 1e-20, 1e-13, 1e10, 1e14, 1e20, 1e30),
 }
+_MOST_NAMED = 3  # failed trials that a note names; the vetting stops there
+_SHARED_STARTS = ("values with ", "values around ")  # of the labels of trials
 
 
 class Vetted(NamedTuple):
-    max_error: float | None = None
+    """What the trials have shown of a proposal that is right on the given inputs."""
+
+    max_error: float | None = None  # on the given inputs
     caveats: tuple[str, ...] = ()  # about training, beyond the idea's own
-    differs_on: str | None = None  # values for which it is no equivalent, though it is one for those that were given
+    differs_on: str | None = None  # the values for which it is no equivalent, in words
 
 
 def vet(harness: Harness, idea: Idea) -> Vetted | None:
-    """Return None if it is no equivalent on the given inputs."""
+    """Run the trials on the harness's candidate. Return None if it is no equivalent even on the given inputs."""
     try:
         given = harness.begin()
         if given.failure or given.judgement.form or given.judgement.mutation or given.judgement.aliasing:
             return None
         if given.wrong and not idea.lowers_precision:
             return None
-        trials = _trials(harness, given)
-        # To lower precision is no licence to wrap.
-        trials = [one for one in trials if one.variation.integers or not idea.lowers_precision]
-        if labels := [one.trial.label for one in itertools.islice(_differing(harness, trials), 3)]:
-            return Vetted(differs_on=_listed(labels))
-        return Vetted(given.judgement.max_error, () if idea.lowers_precision else _in_training(harness))
+        trials = _whole_range_trials(harness, given)
+        if idea.lowers_precision:  # floats may then differ, but integers still must not wrap
+            trials = [trial for trial in trials if trial.variation.integers]
+        if failed := [*itertools.islice(_failed_trials(harness, trials), _MOST_NAMED)]:
+            return Vetted(differs_on=_join_labels(trial.label for trial in failed))
+        caveats = () if idea.lowers_precision else _training_caveats(harness)
+        return Vetted(given.judgement.max_error, caveats)
     except (ReferenceFailed, RequestFailed):
         return None
     finally:
         harness.close()
 
 
-def _trials(harness: Harness, given: TrialResult) -> list[Trial]:
-    """Return those over each dtype's whole range, whichever values the call was given with."""
-    small, dtypes = harness.small_sizes, [dtype_of(spec.dtype or "f32") for spec in given.built.specs]
-    floating = next((one.name for one in dtypes if one.kind == "float"), "float32")
-    scales = _FAR_SCALES.get(floating, _FAR_SCALES["float32"])
-    trials = [*variations.values(small, floating), *variations.special(small)]
+def _whole_range_trials(harness: Harness, given: TrialResult) -> list[Trial]:
+    """Return trials over each dtype's whole range, whichever values the call was given with."""
+    small = harness.small_sizes
+    dtypes = [dtype_of(spec.dtype or "f32") for spec in given.built.specs]
+    floating = [dtype.name for dtype in dtypes if dtype.kind == "float"]
+    first_floating = floating[0] if floating else "float32"
+    scales = _FAR_SCALES.get(first_floating, _FAR_SCALES["float32"])
+
+    trials = [*variations.values(small, first_floating), *variations.special(small)]
+    if len(floating) > 1:  # those put NaN and infinities only into the first input
+        trials += [_varied(trial, first_only=False) for trial in variations.special(small)]
     trials += [Trial(f"values around {scale:g}", Variation("normal", scale), small) for scale in scales]
-    trials += [Trial("small negative integers", Variation(integers=(-2, 2)), small)]
-    trials += [Trial("large integers", Variation(integers="any_bits"))] if small else []  # a longer sum wraps sooner
-    trials = [replace(one, variation=replace(one.variation, ignores_ranges=True)) for one in trials]
-    match = harness.match
-    return [one for one in trials if match.references(one) != match.references(replace(one, variation=Variation()))]
+    trials.append(Trial("small negative integers", Variation(integers=(-2, 2)), small))
+    if small:  # at the given sizes too, since a longer sum wraps sooner
+        trials.append(Trial("large integers", Variation(integers="any_bits")))
+    trials = [_varied(trial, ignores_ranges=True) for trial in trials]
+
+    def changes_an_input(trial: Trial) -> bool:
+        return harness.match.references(trial) != harness.match.references(replace(trial, variation=Variation()))
+
+    return [*filter(changes_an_input, trials)]
 
 
-def _differing(harness: Harness, trials: Iterable[Trial], **changes: Any) -> Iterator[TrialResult]:
+def _varied(trial: Trial, **changes: bool) -> Trial:
+    """Return the trial with some fields of its variation changed."""
+    return replace(trial, variation=replace(trial.variation, **changes))  # type: ignore[arg-type]
+
+
+def _failed_trials(harness: Harness, trials: Iterable[Trial]) -> Iterator[Trial]:
+    """Yield the trials on which the candidate is wrong or raises. One that the original refuses is left out."""
     for trial in trials:
         with contextlib.suppress(ReferenceFailed):
-            tried = harness.run_trial(trial, **changes)
-            if not tried.is_right or (changes and tried.judgement.missing_part):
-                yield tried
+            if not harness.run_trial(trial).is_right:
+                yield trial
 
 
-def _in_training(harness: Harness) -> tuple[str, ...]:
+def _training_caveats(harness: Harness) -> tuple[str, ...]:
+    """Return a caveat if the candidate's gradients differ from the original's or are missing, and else none."""
     for variation, caveat in (
         (variations.NORMAL, "its gradient differs"),
         (variations.TIES, "its gradient differs at ties or zeros"),
     ):
-        if any(_differing(harness, [Trial("", variation, harness.small_sizes)], backward=True)):
-            return (caveat,)
+        with contextlib.suppress(ReferenceFailed):
+            result = harness.run_trial(Trial("", variation, harness.small_sizes), backward=True)
+            if not result.is_right or result.judgement.missing_part:
+                return (caveat,)
     return ()
 
 
-def _listed(labels: list[str]) -> str:
-    """`values with NaN` and `values with infinity` as `values with NaN or infinity`."""
-    groups: dict[str, list[str]] = {}
-    for label in labels:
-        start = next((one for one in ("values with ", "values around ") if label.startswith(one)), "")
-        groups.setdefault(start, []).append(label.removeprefix(start))
-    return ", ".join(start + (" or " if start else ", ").join(ends) for start, ends in groups.items())
+def _join_labels(labels: Iterable[str]) -> str:
+    """Join labels of trials: `values with NaN` and `values with infinity` become `values with NaN or infinity`."""
+    ends_by_start: dict[str, list[str]] = {}
+    for label in dict.fromkeys(labels):
+        start = next((start for start in _SHARED_STARTS if label.startswith(start)), "")
+        ends_by_start.setdefault(start, []).append(label.removeprefix(start))
+    return ", ".join(start + (" or " if start else ", ").join(ends) for start, ends in ends_by_start.items())

@@ -38,7 +38,7 @@ def value_of(python, names):
 def test_a_rewrite_rule_is_found_in_its_example_and_its_python_agrees_on_other_values(rule, monkeypatch):
     monkeypatch.setattr("benchmark.commands.advise.worker.transforms.transformed", lambda part: ())
     found = proposed(rule.example_call, [rule])
-    assert found.proposals
+    assert found.proposals and not audit([rule], SETTINGS)
     call = found.proposals[0].case.calls[0]
     other = trying.Original(parse_call(str(rule.example_call)), SETTINGS, seed=7)
     names = dict(zip((let.name for let in call.lets), other.prepared(other.call).inputs[0], strict=True))
@@ -74,6 +74,90 @@ def test_a_rewrite_rule_is_found_in_its_example_and_its_python_agrees_on_other_v
 )
 def test_a_transform_or_pattern_is_applied_in_the_users_own_words(call, python):
     assert python in [one.python for one in proposed(call).proposals]
+
+
+def rewrites_of(call, monkeypatch):
+    monkeypatch.setattr("benchmark.commands.advise.worker.transforms.transformed", lambda part: ())
+    return [proposal.python for proposal in proposed(call).proposals]
+
+
+@pytest.mark.parametrize(
+    ("call", "python"),
+    [
+        ("T([4, 3, 1, 8]) @ T([3, 8, 8])", "torch.einsum('abcd,bde->abce', x, y)"),
+        ("(T([4, 5])[:, :, None] * T([5, 6])[None]).sum(1)", "x @ y"),
+        ("(T([4, 1, 8]) * T([6, 8])).mean(-1)", "x.squeeze(1) @ y.mT * 0.125"),
+        ("(T([4, 8]) * T([8])).sum(-1)", "x @ y"),
+        ("(T([4, 8]) * T([4, 8])).sum(-1)", "torch.einsum('ab,ab->a', x, y)"),
+        ("(T([4, 8]) * T([4, 8])).sum()", "x.flatten() @ y.flatten()"),
+        ("(T([4, 8]) * T([4, 1])).sum(0, True)", "(x.mT @ y.squeeze(1)).unsqueeze(0)"),
+        ("bmm(T([4, 2, 8]), T([8, 6]).expand(4, 8, 6))", "x @ y"),
+        ("bmm(T([4, 2, 8]), T([8, 6]).repeat(4, 1, 1))", "x @ y"),
+        ("T([4, 8]) @ T([8, 6])", "torch.einsum('ab,ca->cb', y, x)"),
+        ("T([8, 8]) @ T([8, 8]) @ T([8])", "x @ (y @ z)"),
+        ("T([2, 8]) @ (T([8, 8]) @ T([8, 8]))", "x @ y @ z"),
+        ("F.linear(F.linear(T([64, 4]), T([16, 4])), T([2, 16]))", "x @ (y.mT @ z.mT)"),
+        ("outer(T([8]), T([6])) @ T([6, 4])", "x.unsqueeze(1) * (y @ z)"),
+        ("einsum('ij,jk', T([4, 8]), T([8, 6]))", "x @ y"),
+        ("einsum('...ij,kj->...ik', T([2, 4, 8]), T([6, 8]))", "x @ y.mT"),
+        ("einsum('ij,ij->i', T([4, 8]), T([4, 8]))", "(x * y).sum(1)"),
+        ("tensordot(T([8, 4]), T([8, 6]), ([0], [0]))", "x.mT @ y"),
+        ("(T([4, 8]) @ T([8, 4])).diagonal()", "(x * y.mT).sum(1)"),
+        ("(T([4, 8]) @ T([8, 4])).trace()", "(x * y.mT).sum()"),
+        ("T([8]).diag() @ T([8, 4])", "x.unsqueeze(1) * y"),
+        ("T([8]).diag() @ T([8, 4])", "x.unsqueeze(1) * y + (y * 0).sum(0)"),
+    ],
+)
+def test_a_contraction_is_written_in_its_cheapest_order(call, python, monkeypatch):
+    assert python in rewrites_of(call, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("call", "python"),
+    [
+        ("T([4, 16]).sort(1).values[:, -3:]", "x.topk(3, 1, largest=True).values.flip(1)"),
+        ("T([4, 16]).sort(1, True).values[:, 2:5]", "x.topk(5, 1, largest=True).values.narrow(1, 2, 3)"),
+        ("T([4, 16]).argsort(1).flip(1)[:, :3]", "x.topk(3, 1, largest=True).indices"),
+        ("T([4, 16]).argsort(1, True)[:, 0]", "x.argmax(1)"),
+        ("T([16, 4]).msort()[5]", "x.kthvalue(6, 0).values"),
+        ("T([4, 16]).topk(5).values[..., -1, None]", "x.kthvalue(12, -1, True).values"),
+        ("v, i = T([4, 16]).sort(1); (v[:, :2], i[:, :2])", "a = x.topk(2, 1, largest=False); (a.values, a.indices)"),
+        ("x.max() - x.min() with x=T([4, 16])", "a = x.aminmax(); a[1] - a[0]"),
+        ("r = T([4, 16]).aminmax(dim=1); r.max - r.min", "x.amax(1) - x.amin(1)"),
+        ("T([4, 16]).norm(1, 0)", "x.abs().sum(0)"),
+        ("T([4, 16]).norm(dim=0)", "x.square().sum(0).sqrt()"),
+        ("T([4, 16]).norm(inf, 0)", "x.abs().amax(0)"),
+        ("T([4, 16]).norm(4)", "x.square().square_().sum() ** 0.25"),
+        ("T([4, 16]).norm(2.5, 1)", "a = x.abs(); (a.square() * a.sqrt()).sum(1) ** 0.4"),
+        ("T([16], values=(0.1, 2)) ** 2.5", "x.square() * x.sqrt()"),
+        (
+            "F.normalize(T([4, 16]), 4)",
+            "x / (x.square().square_().sum(1, True) ** 0.25).clamp_min(1e-12).expand_as(x)",
+        ),
+    ],
+)
+def test_a_rule_follows_the_arguments_of_the_call(call, python, monkeypatch):
+    assert python in rewrites_of(call, monkeypatch)
+
+
+@pytest.mark.parametrize("interpolation", ["linear", "lower", "higher", "midpoint", "nearest"])
+@pytest.mark.parametrize("arguments", ["0.3, 1", "0.85, 0, True", "1.0"])
+def test_a_quantile_by_selection_keeps_ties_and_nan(arguments, interpolation, monkeypatch):
+    call = f"x.quantile({arguments}, interpolation={interpolation!r})"
+    (python,) = rewrites_of(f"{call} with x=T([9, 13])", monkeypatch)
+    x = torch.randint(5, (9, 13), generator=torch.Generator().manual_seed(0)).float()
+    x[2, 3] = math.nan
+    torch.testing.assert_close(value_of(python, {"x": x}), value_of(call, {"x": x}), equal_nan=True)
+
+
+def test_the_indices_of_a_stable_sort_are_not_selected(monkeypatch):
+    assert not rewrites_of("T([4, 16]).argsort(dim=1, stable=True)[:, :3]", monkeypatch)
+    assert rewrites_of("T([4, 16]).sort(dim=1, stable=True).values[:, :3]", monkeypatch)
+
+
+def test_a_result_that_is_unpacked_can_be_replaced(monkeypatch):
+    call = "v, m = var_mean(x, 1, keepdim=True); (x - m) / v with x=T([4, 16])"
+    assert [python for python in rewrites_of(call, monkeypatch) if "var_mean" not in python]
 
 
 def test_what_gives_other_values_is_not_proposed():

@@ -1,4 +1,4 @@
-"""Edits of a call's tree, and the tree as Python to paste."""
+"""Edits of a call's tree, and the tree as Python that a user can paste."""
 
 from __future__ import annotations
 
@@ -19,106 +19,112 @@ from benchmark.rules.rewrites import TENSOR_NAMES
 
 
 def free_names(call: Call, first: tuple[str, ...] = ("a", "b", "c", "d")) -> Iterator[str]:
+    """Yield names that the call does not use: those of `first`, and then numbered ones such as `a4`."""
     taken = {node.name for node in walk(call) if isinstance(node, Named)}
-    return (
-        name
-        for name in itertools.chain(first, map(f"{first[0]}{{}}".format, itertools.count(len(first))))
-        if name not in taken
-    )
+    numbered = (f"{first[0]}{number}" for number in itertools.count(len(first)))
+    return (name for name in itertools.chain(first, numbered) if name not in taken)
 
 
 def with_named_inputs(call: Call) -> Call:
-    """Every `T` and module gets a let, so that an edit cannot change the order of the inputs."""
-    names, lets, known = free_names(call, TENSOR_NAMES), list(call.lets), dict[str, Any]()
-
-    modules = free_names(call, ("module",))
+    """Return the call with a let for every `T` and module, so that an edit cannot change the order of its inputs."""
+    tensor_names = free_names(call, TENSOR_NAMES)
+    module_names = free_names(call, ("module",))
+    lets = list(call.lets)
+    known: dict[str, Any] = {}
 
     def visit(node: Any) -> Any:
         if isinstance(node, Let) or (isinstance(node, Named) and node.name in known):
             return known.get(node.name, node)
         if isinstance(node, T) or (isinstance(node, Named) and isinstance(node.value, T)):
-            lets.append(Let(next(names), node) if isinstance(node, T) else Let(node.name, node.value))
-            return known.setdefault(lets[-1].name, lets[-1])
-        made = with_children(node, [*map(visit, children(node))])
-        if isinstance(made, Call) and made.form is CallForm.APPLICATION and isinstance(made.args[0], Call):
-            lets.append(Let(next(modules), made.args[0]))
-            made = replace(made, args=(lets[-1], *made.args[1:]))
-        return known.setdefault(node.name, made) if isinstance(node, Named) else made
+            let = Let(next(tensor_names), node) if isinstance(node, T) else Let(node.name, node.value)
+            lets.append(let)
+            return known.setdefault(let.name, let)
+        copy = with_children(node, [*map(visit, children(node))])
+        if isinstance(copy, Call) and copy.form is CallForm.APPLICATION and isinstance(copy.args[0], Call):
+            lets.append(Let(next(module_names), copy.args[0]))
+            copy = replace(copy, args=(lets[-1], *copy.args[1:]))
+        return known.setdefault(node.name, copy) if isinstance(node, Named) else copy
 
     timed = visit(replace(call, lets=()))
     return replace(timed, lets=tuple(lets))
 
 
 def uses_in(node: Any) -> Counter[str]:
-    return Counter(one.name for part in walk([node]) for one in children(part) if isinstance(one, Named))
+    """Return how often each name occurs in a tree."""
+    return Counter(child.name for parent in walk([node]) for child in children(parent) if isinstance(child, Named))
 
 
 def substituted(template: Call, values: Mapping[str, Any], names: Iterator[str]) -> Any:
-    """`values` stand in for the template's lets. What is used twice is still computed once."""
-    expression = _as_expression(template)
+    """Return the template as one expression, with `values` in the place of its lets.
+
+    A value that is used twice gets one of `names`, so that it is still computed once. So do the template's own names.
+    """
+    # The earlier statements only name values, and a name is defined where it is first used.
+    expression = template.args[-1] if template.form is CallForm.STATEMENTS else replace(template, lets=())
     uses = uses_in(expression)
 
     def change(node: Any) -> Any:
-        if not isinstance(node, Let):
-            return Named(next(names), node.value) if isinstance(node, Named) else node
-        value = values[node.name]
-        return Named(next(names), value) if uses[node.name] > 1 and isinstance(value, Call) else value
+        if isinstance(node, Let):
+            value = values[node.name]
+            return Named(next(names), value) if uses[node.name] > 1 and isinstance(value, Call) else value
+        return Named(next(names), node.value) if isinstance(node, Named) else node
 
     return rebuild(expression, change)
 
 
-def _as_expression(call: Call) -> Any:
-    """A name is made where it is first used."""
-    return call.args[-1] if call.form is CallForm.STATEMENTS else replace(call, lets=())
-
-
-def replaced(call: Call, old: Call, new: Any) -> Call:
-    text = str(old)
+def replaced(call: Call, replacements: Mapping[Call, Any]) -> Call:
+    """Return the call with each key of `replacements` replaced by its value, wherever that expression occurs."""
+    operator_names = {old.op for old in replacements}  # to look a node up writes its text, which is slow
 
     def change(node: Any) -> Any:
-        return new if isinstance(node, Call) and node.op == old.op and str(node) == text else node
+        if type(node) is Named and isinstance(node.value, Named):  # a replacement has brought its own name
+            return node.value
+        return replacements.get(node, node) if isinstance(node, Call) and node.op in operator_names else node
 
     timed = rebuild(replace(call, lets=()), change)
-    if (
-        isinstance(timed, Call)
-        and timed.form is CallForm.STATEMENTS
-        and all(isinstance(s, Named) for s in timed.args[:-1])
-    ):
-        timed = timed.args[-1]
-    timed = timed if isinstance(timed, Call) else Call("statements", (timed,), form=CallForm.STATEMENTS)
+    has_statements = isinstance(timed, Call) and timed.form is CallForm.STATEMENTS
+    if has_statements and all(isinstance(statement, Named) for statement in timed.args[:-1]):
+        timed = timed.args[-1]  # which drops the names that are no longer used
+    if not isinstance(timed, Call):
+        timed = Call("statements", (timed,), form=CallForm.STATEMENTS)
     return replace(timed, lets=call.lets)
 
 
 def python_of(call: Call) -> str:
-    """Statements name what is used twice. It needs `torch`, `F` and `nn`."""
-    lines = []
+    """Return the call as one line of Python, which needs `torch`, `F` and `nn`. Statements name what is used twice."""
+    statements = []
 
     def change(node: Any) -> Any:
         if isinstance(node, Named):
-            lines.extend([] if isinstance(node, Let) else [f"{node.name} = {value_text(node.value)}"])
+            if not isinstance(node, Let):
+                statements.append(f"{node.name} = {value_text(node.value)}")
             return Symbol(node.name)
         if isinstance(node, Symbol) and not node.name.startswith("nn."):
-            return Symbol(f"torch.{dtype.name if (dtype := find_dtype(node.name)) else node.name}")
+            dtype = find_dtype(node.name)
+            return Symbol(f"torch.{dtype.name if dtype else node.name}")
         if isinstance(node, float) and not math.isfinite(node):
             return Symbol(f"float('{node}')")
-        if isinstance(node, Call) and node.form is CallForm.STATEMENTS:
-            lines.extend(value_text(one) for one in node.args[:-1] if not isinstance(one, Symbol))
+        if not isinstance(node, Call):
+            return node
+        if node.form is CallForm.STATEMENTS:
+            statements.extend(value_text(earlier) for earlier in node.args[:-1] if not isinstance(earlier, Symbol))
             return node.args[-1]
-        if isinstance(node, Call) and node.op == "getitem" and isinstance(node.args[-1], Index):
+        if node.op == "getitem" and isinstance(node.args[-1], Index):
             return replace(node, form=CallForm.SUBSCRIPT)
-        return (
-            replace(node, op=_qualified(node.op)) if isinstance(node, Call) and node.form is CallForm.FUNCTION else node
-        )
+        if node.form is CallForm.FUNCTION:
+            return replace(node, op=_qualified_name(node.op))
+        return node
 
     last = value_text(rebuild(replace(call, lets=()), change))
-    return "; ".join([*lines, last])
+    return "; ".join([*statements, last])
 
 
-def _qualified(name: str) -> str:
+def _qualified_name(name: str) -> str:
+    """Return a function's name as Python needs it, such as `F.gelu` for `gelu`."""
     function = operators.find(name)
     if operators.is_users(name) or name.startswith(("nn.", "torch.")) or name == "len":
         return name.replace("nn.functional.", "F.")
     if torch_private.packet_of(function):
         return f"torch.ops.{function}"
     candidates = (f"torch.{name}", f"F.{name}", f"torch.Tensor.{name.removeprefix('Tensor.')}")
-    return next((one for one in candidates if operators.find(one) is function), name)
+    return next((candidate for candidate in candidates if operators.find(candidate) is function), name)

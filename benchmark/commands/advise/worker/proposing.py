@@ -1,9 +1,15 @@
-"""Other calls that give one call's result."""
+"""Finds other calls that give one call's result.
+
+The call is traced once, and each expression in its text is matched with the node of the trace that it has made.
+Rewrites are found in the trace, where one formula looks the same however it was written. They are then put into the
+user's own text, and count only if that gives the original's values.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -20,11 +26,11 @@ from benchmark.calls.forms import CallForm
 from benchmark.calls.parser import parse_call, parse_value
 from benchmark.calls.tensor_spec import T
 from benchmark.calls.tree import Call, Let, Named, children, holds, walk, with_children
-from benchmark.calls.worker import outputs, selection
+from benchmark.calls.worker import operators, outputs, selection
 from benchmark.commands.advise.messages import Idea, Proposal, Proposed
-from benchmark.commands.advise.worker import expressions, patterns, transforms
+from benchmark.commands.advise.worker import expressions, patterns, rewriting, transforms
 from benchmark.commands.advise.worker.reusing import Reuser
-from benchmark.commands.advise.worker.subgraphs import is_view
+from benchmark.commands.advise.worker.subgraphs import Rewrite, Subgraph, is_view
 from benchmark.commands.advise.worker.surveying import settings_for
 from benchmark.commands.advise.worker.tracing import FunctionTrace, arguments_of, is_operator
 from benchmark.commands.advise.worker.trying import Original
@@ -32,193 +38,317 @@ from benchmark.models.worker.rewrite.editor import Editor
 from benchmark.rules.rewrites import RewriteRule
 from benchmark.rules.user_rules import USER_RULES, register
 
-_NOTING = "opperf_noting"
-_LARGE_BYTES = 2**17
-_MOST_PARTS = 3  # that the transforms are tried on, beside the whole
+Guesses = Iterator[tuple[Call, Idea]]  # whole calls that may stand for the original
+
+_RECORDER = "opperf_noting"  # the name under which a traced call reaches `_TracedCall._record`
+_LARGE_BYTES = 2**17  # from this size on, glibc may map a tensor's pages anew
+_MOST_SUBCALLS = 3  # that the transforms are tried on, beside the whole call
 _SECONDS = 5.0  # for the rewrites, and again for the transforms
-_UNNOTED = (CallForm.STATEMENTS, CallForm.ASSIGNMENT, CallForm.UPDATE)
-
-
-@dataclass
-class _Noted:
-    """A node of the call's tree, once it has run."""
-
-    written: Any
-    value: Any = None
-    node: fx.Node | None = None
-    own_us: float = 0.0
+_FORMS_WITHOUT_VALUE = (CallForm.STATEMENTS, CallForm.ASSIGNMENT, CallForm.UPDATE)
 
 
 def propose(case: Case, settings: Settings, seed: int, rules: Sequence[RewriteRule]) -> Proposed:
+    """Return the calls that give the case's values on its inputs, each with a rough time, or why there can be none."""
     if len(case.calls) > 1:
         return Proposed(obstacle="it is a rotation")
-    original = Original(call := expressions.with_named_inputs(case.calls[0]), settings, seed)
-    found = Proposed(expressions.python_of(call), tuple(let.name for let in call.lets if holds(let, T)))
-    if original.has_setup or not found.names:
-        return replace(found, obstacle="it has no inputs that could be changed")
-    proposer = _Proposer(original)
-    found.settings = settings_for(proposer.trace, settings)
-    found.allocates_much = proposer.allocates_much
-    if proposer.writes_to_inputs:
-        return replace(found, obstacle="it writes to an input")
+    call = expressions.with_named_inputs(case.calls[0])
+    original = Original(call, settings, seed)
+    proposed = Proposed(expressions.python_of(call), tuple(let.name for let in call.lets if holds(let, T)))
+    if original.has_setup or not proposed.names:
+        return replace(proposed, obstacle="it has no inputs that could be changed")
+    traced = _TracedCall(original, call)
+    proposed.settings = settings_for(traced.trace, settings)
+    proposed.allocates_much = traced.allocates_much
+    if traced.writes_to_inputs:
+        return replace(proposed, obstacle="it writes to an input")
     if not original.is_steady:
-        return replace(found, obstacle="it draws random numbers; a let would draw an input only once")
+        return replace(proposed, obstacle="it draws random numbers; a let would draw an input only once")
     known = {call}
-    for guesses in (proposer.rewritten(rules), proposer.by_transforms()):
-        end = time.monotonic() + _SECONDS
+    for guesses in (_rewritten(original, traced, rules), traced.transformed()):
+        deadline = time.monotonic() + _SECONDS
         for guess, idea in guesses:
-            found.proposals += [] if guess in known else _proposals(original, case, guess, idea)
-            known.add(guess)
-            if time.monotonic() > end:
+            if guess not in known:
+                known.add(guess)
+                proposed.proposals += _proposals(original, case, guess, idea)
+            if time.monotonic() > deadline:
                 break
-    if found.allocates_much:
-        found.reusing = [*_reusing(original, case, proposer)]
-    return found
+    if proposed.allocates_much:
+        proposed.reusing = [*_reusing_proposals(original, case, traced)]
+    return proposed
 
 
 def audit(rules: Sequence[RewriteRule], settings: Settings) -> list[str]:
-    """A line for each one that does not replace its own example."""
-    found = []
-    for one in rules:
+    """Return a warning for each rule that does not replace its own example."""
+    warnings = []
+    for rule in rules:
         try:
-            original = Original(expressions.with_named_inputs(one.example_call), replace(settings, dtype="float32"), 0)
-            if any(_Proposer(original).rewritten([one])):
+            original = Original(expressions.with_named_inputs(rule.example_call), replace(settings, dtype="float32"), 0)
+            if _TracedCall(original, original.call).is_rewritten_by(rule):
                 continue
             fault = original.objection or "it uses a name that the example does not give, or leaves out a tensor"
         except Exception as error:
             fault = f"the example does not run: {describe(error)}"
-        found.append(f"the rewrite {one.instead!r} does not replace {one.example!r}: {one_line(fault, 200)}")
-    return found
+        warnings.append(f"the rewrite {rule.instead!r} does not replace {rule.example!r}: {one_line(fault, 200)}")
+    return warnings
 
 
-def _proposals(original: Original, case: Case, call: Call, idea: Idea) -> Iterator[Proposal]:
-    """If the result has other strides, also with a copy that mends them."""
-    if not (tried := original.tried(call, idea.lowers_precision)):
+def _rewritten(original: Original, traced: _TracedCall, rules: Sequence[RewriteRule]) -> Guesses:
+    """Yield the rewrites of the call as it is written, and then those inside functions such as `F.normalize`."""
+    yield from traced.rewritten(rules)
+    with contextlib.suppress(UsageError):  # an operator inside has an argument that a call cannot state
+        inlined = traced.inlined()
+        if inlined and original.tried(inlined):
+            yield from _TracedCall(original, inlined).rewritten(rules)
+
+
+def _case_with(case: Case, call: Call) -> Case:
+    """Return the case with another call, as a command would read it. Raises UsageError if that nests too deeply."""
+    return selection.identify(replace(case, calls=(parse_call(str(call)),), label=None, op=""))
+
+
+def _proposals(original: Original, case: Case, guess: Call, idea: Idea) -> Iterator[Proposal]:
+    """Yield the guess if it gives the original's values. If it has lost their contiguity, yield it with a copy too."""
+    equivalent = original.tried(guess, idea.lowers_precision)
+    if not equivalent:
         return
-    with contextlib.suppress(UsageError):  # too deep for a command
-        other = selection.identify(replace(case, calls=(parse_call(str(call)),), label=None, op=""))
-        keeps, python = original.has_strides_of(tried[1]), expressions.python_of(other.calls[0])
+    with contextlib.suppress(UsageError):
+        other = _case_with(case, guess)
+        python = expressions.python_of(other.calls[0])
         if SuggestionKind.NATIVE in idea.kinds:
             device = str(original.settings.device).partition(":")[0]
             python = f"from benchmark import kernels; signed_log1p = kernels.load('signed_log1p', {device!r}); {python}"
-        yield Proposal(other, idea, python, keeps, original.rough_ratio(tried[0]))
-        if (
-            not keeps
-            and isinstance(tried[1], Tensor)
-            and not tried[1].is_contiguous()
-            and original.result.is_contiguous()
-        ):
-            timed = replace(call, lets=())
-            yield from _proposals(
-                original, case, replace(parse_value("x.contiguous()", {"x": timed}), lets=call.lets), idea
-            )
+        result = equivalent.result
+        keeps_strides = original.has_strides_of(result)
+        yield Proposal(other, idea, python, keeps_strides, original.rough_ratio(equivalent.function))
+        if keeps_strides or not (isinstance(result, Tensor) and isinstance(original.result, Tensor)):
+            return
+        if original.result.is_contiguous() and not result.is_contiguous():
+            copied = parse_value("x.contiguous()", {"x": replace(guess, lets=())})
+            yield from _proposals(original, case, replace(copied, lets=guess.lets), idea)
 
 
-def _reusing(original: Original, case: Case, proposer: _Proposer) -> Iterator[Proposal]:
-    for call, idea, setup in proposer.reuser().forms():
-        if original.agrees_on_copies(call := original.on_its_values(call)):
-            with contextlib.suppress(UsageError):  # too deep for a command
-                other = selection.identify(replace(case, calls=(parse_call(str(call)),), label=None, op=""))
-                python = "\n".join(filter(None, [setup, expressions.python_of(other.calls[0])]))
-                yield Proposal(other, idea, python, setup=setup)
+def _reusing_proposals(original: Original, case: Case, traced: _TracedCall) -> Iterator[Proposal]:
+    """Yield the forms of the call that allocate less and give its values."""
+    for guess, idea, setup in traced.reuser().forms():
+        guess = original.on_its_values(guess)
+        if original.agrees_on_copies(guess):
+            with contextlib.suppress(UsageError):
+                other = _case_with(case, guess)
+                python = expressions.python_of(other.calls[0])
+                yield Proposal(other, idea, f"{setup}\n{python}" if setup else python, setup=setup)
 
 
-class _Proposer:
-    def __init__(self, original: Original) -> None:
-        self._original, self._call = original, original.call
-        self._timed = replace(self._call, lets=())
-        self._noted: dict[int, _Noted] = {}  # by the id of what is written
-        self._wrapped: dict[str, Named] = {}
-        self.trace, self._spent_us = FunctionTrace(original.device), 0.0
-        register(_NOTING, self._note)
+@dataclass
+class _Evaluated:
+    """An expression of the call's text, and what it gave when the call was traced."""
+
+    expression: Any
+    value: Any = None
+    node: fx.Node | None = None  # for several tensors, the operator that has made them
+    own_us: float = 0.0  # without the expressions inside it
+
+
+class _TracedCall:
+    """A call that has run once on the original's inputs, with each expression of its text tied to its trace."""
+
+    def __init__(self, original: Original, call: Call) -> None:
+        self._original = original
+        self._call = call
+        self._timed = replace(call, lets=())
+        self._evaluated: dict[int, _Evaluated] = {}  # by the id of the expression
+        self._recording_names: dict[str, Named] = {}
+        self._recorded_us = 0.0
+        self.trace = FunctionTrace(original.device)
+
+        register(_RECORDER, self._record)
         try:
-            prepared = original.prepared(replace(self._noting(self._timed), lets=self._call.lets))
+            prepared = original.prepared(replace(self._with_recorders(self._timed), lets=call.lets))
         finally:
-            del USER_RULES[_NOTING]
-        frame = prepared.bind(0, prepared.inputs[0])
-        self._result = self.trace.run(lambda: prepared.function(*frame), prepared.inputs[0])
-        self._editor, given = Editor(self.trace.graph), self.trace.nodes[: len(prepared.inputs[0])]
-        self.writes_to_inputs = self._editor.writes_to(given, self.trace.nodes[0], self.trace.nodes[-1])
+            del USER_RULES[_RECORDER]
+        inputs = prepared.inputs[0]
+        arguments = prepared.bind(0, inputs)
+        self._result = self.trace.run(lambda: prepared.function(*arguments), inputs)
 
-    def _noting(self, node: Any) -> Any:
-        """A copy in which each expression of the inputs reports its value."""
-        if not holds(node, T):
-            return node
-        if type(node) is Named:
-            if node.name not in self._wrapped:
-                self._wrapped[node.name] = Named(node.name, self._reporting(node, self._noting(node.value)))
-            return self._wrapped[node.name]
-        if isinstance(node, Let):
-            return self._reporting(node, node)
-        made = with_children(node, [*map(self._noting, children(node))])
-        return self._reporting(node, made) if isinstance(node, Call) and node.form not in _UNNOTED else made
+        nodes = self.trace.nodes
+        self._editor = Editor(self.trace.graph)
+        self.writes_to_inputs = self._editor.writes_to(nodes[: len(inputs)], nodes[0], nodes[-1])
+        self._calls = self._expressions_by_node(Call)  # these can be replaced
+        self._operands = self._expressions_by_node(object)  # these can be used in a replacement
 
-    def _reporting(self, written: Any, made: Any) -> Call:
-        self._noted.setdefault(id(written), _Noted(written))
-        return Call(_NOTING, (made, id(written)))
+    # Tying the text to the trace
 
-    def _note(self, value: Any, key: int) -> Any:
-        noted = self._noted[key]
-        noted.value, noted.own_us, self._spent_us = value, self.trace.spent_us - self._spent_us, self.trace.spent_us
+    def _with_recorders(self, expression: Any) -> Any:
+        """Return a copy in which each expression that depends on an input passes its value through `_record`."""
+        if not holds(expression, T):
+            return expression
+        if isinstance(expression, Let):
+            return self._recorder(expression, expression)
+        if isinstance(expression, Named):
+            if expression.name not in self._recording_names:
+                value = self._recorder(expression, self._with_recorders(expression.value))
+                self._recording_names[expression.name] = Named(expression.name, value)
+            return self._recording_names[expression.name]
+        copy = with_children(expression, [*map(self._with_recorders, children(expression))])
+        if isinstance(expression, Call) and expression.form not in _FORMS_WITHOUT_VALUE:
+            return self._recorder(expression, copy)
+        return copy
+
+    def _recorder(self, expression: Any, copy: Any) -> Call:
+        """Return a call that evaluates `copy`, and records the value as that of `expression`."""
+        self._evaluated.setdefault(id(expression), _Evaluated(expression))
+        return Call(_RECORDER, (copy, id(expression)))
+
+    def _record(self, value: Any, key: int) -> Any:
+        """Note an expression's value, its node and its time, and pass the value on."""
+        evaluated = self._evaluated[key]
+        evaluated.value = value
+        evaluated.own_us = self.trace.spent_us - self._recorded_us
+        self._recorded_us = self.trace.spent_us
         if isinstance(value, Tensor):
-            noted.node = self.trace.node_of(value)
+            evaluated.node = self.trace.node_of(value)
         elif tensors := outputs.tensors_in(value):
-            noted.node = next(iter(self.trace.node_of(tensors[0]).all_input_nodes), None)
+            evaluated.node = next(iter(self.trace.node_of(tensors[0]).all_input_nodes), None)
         return value
 
-    def _written_as(self, kind: type) -> dict[fx.Node | None, Any]:
-        """Each node of the trace as the outermost expression that gives it. A name goes before what it names."""
-        found = sorted(self._noted.values(), key=lambda one: isinstance(one.written, Named))
-        return {
-            one.node: one.written for one in found if isinstance(one.written, kind) and isinstance(one.value, Tensor)
-        }
+    def _expressions_by_node(self, kind: type) -> dict[fx.Node, Any]:
+        """Return, for each node, the outermost expression of this kind that gives it. A name beats what it names.
 
-    def rewritten(self, rules: Sequence[RewriteRule]) -> Iterator[tuple[Call, Idea]]:
-        roots, written, done = self._written_as(Call), self._written_as(object), set[object]()
-        for root in (node for node in self.trace.nodes[::-1] if node in roots):
-            for subgraph, template, idea, rule in patterns.rewrites(root, rules):
-                if rule in done or not (written.keys() >= set(subgraph.inputs) and subgraph.is_sound(self._editor)):
-                    continue
-                values = {let.name: written[node] for node, let in subgraph.lets.items()}
-                made = expressions.substituted(template, values, expressions.free_names(self._call))
-                if self._original.tried(
-                    call := expressions.replaced(self._call, roots[root], made), idea.lowers_precision
-                ):
-                    done |= {rule} - {None}
-                    yield call, idea
+        An operator with several results counts if more than one of them is used.
+        """
+        by_node = {}
+        for evaluated in sorted(self._evaluated.values(), key=lambda item: isinstance(item.expression, Named)):
+            node = evaluated.node
+            if node and isinstance(evaluated.expression, kind):
+                gives_several = isinstance(node.meta["val"], tuple) and len(node.users) > 1
+                if isinstance(evaluated.value, Tensor) or gives_several:
+                    by_node[node] = evaluated.expression
+        return by_node
+
+    # Rewrites
+
+    def rewritten(self, rules: Sequence[RewriteRule]) -> Guesses:
+        """Yield the call under each rewrite that gives the original's values, starting from its last operator."""
+        roots = [node for node in reversed(self.trace.nodes) if node in self._calls]
+        single = (rewrite for root in roots for rewrite in patterns.rewrites(root, rules))
+        return self._equivalents(itertools.chain(single, rewriting.joint_rewrites(roots, rules)))
+
+    def is_rewritten_by(self, rule: RewriteRule) -> bool:
+        """Return whether this one rule gives an equivalent. Rewrites that need no rule do not count."""
+        roots = [node for node in reversed(self.trace.nodes) if node in self._calls]
+        single = (rewrite for root in roots for rewrite in rewriting.rewrites(root, [rule]))
+        return any(self._equivalents(itertools.chain(single, rewriting.joint_rewrites(roots, [rule]))))
+
+    def _equivalents(self, rewrites: Iterator[Rewrite]) -> Guesses:
+        """Put each rewrite into the call, and yield those that give the original's values."""
+        solved_groups: set[object] = set()
+        known = {self._call}
+        for subgraph, template, idea, group in rewrites:
+            is_written = self._operands.keys() >= set(subgraph.inputs)
+            if group in solved_groups or not is_written or not subgraph.is_sound(self._editor):
+                continue
+            guess = expressions.replaced(self._call, self._replacements(subgraph, template))
+            if guess in known:
+                continue
+            known.add(guess)
+            if self._original.tried(guess, idea.lowers_precision):
+                if group is not None:
+                    solved_groups.add(group)
+                yield guess, idea
+
+    def _replacements(self, subgraph: Subgraph, template: Call) -> dict[Call, Any]:
+        """Return the expressions that give the subgraph's results, each with what the template puts in its place."""
+        names = expressions.free_names(self._call)
+        expression = self._on_operands(subgraph, template, names)
+        results = dict(enumerate(subgraph.joint_results))
+        if not results and isinstance(expression, tuple) and isinstance(subgraph.root.meta["val"], tuple):
+            # A plain tuple has no fields such as `.values`, so the expressions that take a result are replaced.
+            results = {user.args[1]: user for user in subgraph.root.users}  # type: ignore[misc]
+        if not results or not all(node in self._calls for node in results.values()):
+            return {self._calls[subgraph.root]: expression}
+        if not isinstance(expression, tuple):
+            whole = {"x": Named(next(names), expression)}
+            expression = tuple(parse_value(f"x[{position}]", whole) for position in results)
+        return {self._calls[results[position]]: item for position, item in enumerate(expression) if position in results}
+
+    def _on_operands(self, subgraph: Subgraph, template: Call, names: Iterator[str]) -> Any:
+        """Return a template with the call's own expressions in the place of the subgraph's lets."""
+        values = {let.name: self._operands[node] for node, let in subgraph.lets.items()}
+        return expressions.substituted(template, values, names)
+
+    def inlined(self) -> Call | None:
+        """Return the call with one of torch's composite functions written out as its operators, or None if it has none.
+
+        That is the costliest function that runs several operators, as `F.normalize` does.
+        """
+        for evaluated in sorted(self._evaluated.values(), key=lambda item: -item.own_us):
+            call: Any = evaluated.expression
+            if not (isinstance(call, Call) and call.form is CallForm.FUNCTION) or operators.is_users(call.op):
+                continue
+            if evaluated.node and isinstance(evaluated.value, Tensor) and self._calls.get(evaluated.node) is call:
+                subgraph = self._own_subgraph(evaluated.node)
+                is_composite = sum(not is_view(node) for node in subgraph.operators) > 1
+                if is_composite and self._operands.keys() >= set(subgraph.inputs) and subgraph.is_sound(self._editor):
+                    expression = self._on_operands(subgraph, subgraph.call, expressions.free_names(self._call))
+                    return expressions.replaced(self._call, {call: expression})
+        return None
+
+    def _own_subgraph(self, root: fx.Node) -> Subgraph:
+        """Return the root with all operators before it that have no expression of their own."""
+        subgraph = Subgraph([root])
+        while more := [node for node in subgraph.inputs if node.op == "call_function" and node not in self._operands]:
+            subgraph = Subgraph.of([*subgraph.nodes, *more])
+        return subgraph
+
+    # Forms that allocate less
 
     @property
     def allocates_much(self) -> bool:
         """Whether an operator of the call makes a tensor that is large enough to take page faults."""
-        made = (node.meta.get("val") for node in self.trace.nodes if is_operator(node) and not is_view(node))
-        dense = (tensor for tensor in outputs.tensors_in([*made]) if tensor.layout == torch.strided)
+        results = [node.meta.get("val") for node in self.trace.nodes if is_operator(node) and not is_view(node)]
+        dense = (tensor for tensor in outputs.tensors_in(results) if tensor.layout == torch.strided)
         return self._original.device.type == "cpu" and any(tensor.nbytes >= _LARGE_BYTES for tensor in dense)
 
     def reuser(self) -> Reuser:
-        def is_a_view(written: Any) -> bool:
-            node = self._noted[id(written)].node if id(written) in self._noted else None
+        """Return the writer of the call's forms that work in place, or into a given tensor."""
+
+        def may_be_a_view(expression: Any) -> bool:
+            evaluated = self._evaluated.get(id(expression))
+            node = evaluated.node if evaluated else None
             return node is None or not is_operator(node) or is_view(node)
 
-        return Reuser(self._call, self._timed, {key: noted.value for key, noted in self._noted.items()}, is_a_view)
+        values = {key: evaluated.value for key, evaluated in self._evaluated.items()}
+        return Reuser(self._call, self._timed, values, may_be_a_view)
 
-    def by_transforms(self) -> Iterator[tuple[Call, Idea]]:
-        calls = [one for one in self._noted.values() if isinstance(one.written, Call) and one.node]
-        calls = [one for one in calls if one.node and not is_view(one.node)]
+    # Transforms
+
+    def transformed(self) -> Guesses:
+        """Yield the call with each transform applied: to all of it, and to each of its costliest subcalls."""
         lets = [node for node in walk(self._timed) if isinstance(node, Let)]
-        parts = [self._part(self._timed, lets, self._result, None)]
-        for one in sorted(calls, key=lambda one: -one.own_us)[:_MOST_PARTS]:
-            items = [
-                item for child in children(one.written) for item in (child if isinstance(child, list) else [child])
-            ]
-            parts.append(self._part(one.written, items, one.value, one.node))
-        for part in parts:
-            for made, idea in transforms.transformed(part) if isinstance(part.result, Tensor | tuple | list) else ():
-                yield expressions.replaced(self._call, part.call, made), idea
+        subcalls = [self._subcall(self._timed, lets, self._result, None)]
+        working = [
+            evaluated
+            for evaluated in self._evaluated.values()
+            if isinstance(evaluated.expression, Call) and evaluated.node and not is_view(evaluated.node)
+        ]
+        for evaluated in sorted(working, key=lambda item: -item.own_us)[:_MOST_SUBCALLS]:
+            operands = []
+            for argument in children(evaluated.expression):
+                operands += argument if isinstance(argument, list) else [argument]
+            subcalls.append(self._subcall(evaluated.expression, operands, evaluated.value, evaluated.node))
+        for subcall in subcalls:
+            if isinstance(subcall.result, Tensor | tuple | list):
+                for expression, idea in transforms.transformed(subcall):
+                    yield expressions.replaced(self._call, {subcall.call: expression}), idea
 
-    def _part(self, call: Call, operands: Sequence[Any], result: Any, node: fx.Node | None) -> transforms.Subcall:
-        values = [(one, self._noted[id(one)].value) for one in operands if id(one) in self._noted]
-        values = [(one, value) for one, value in values if isinstance(value, Tensor) and value.layout == torch.strided]
+    def _subcall(self, call: Call, operands: Sequence[Any], result: Any, node: fx.Node | None) -> transforms.Subcall:
+        """Return a call with the values of its dense operands, and the axis that its node works on."""
+        dense = []
+        for operand in operands:
+            evaluated = self._evaluated.get(id(operand))
+            if evaluated and isinstance(evaluated.value, Tensor) and evaluated.value.layout == torch.strided:
+                dense.append((operand, evaluated.value))
         dim = arguments_of(node).get("dim") if node and is_operator(node) else None
-        dim = dim[0] if isinstance(dim, list | tuple) and len(dim) == 1 else dim
+        if isinstance(dim, list | tuple) and len(dim) == 1:
+            dim = dim[0]
         names = functools.partial(expressions.free_names, self._call)
-        return transforms.Subcall(call, values, result, names, dim if isinstance(dim, int) else None)
+        return transforms.Subcall(call, dense, result, names, dim if isinstance(dim, int) else None)

@@ -1,4 +1,8 @@
-"""The table of rewrite rules, applied to a part of a trace."""
+"""Applies the table of rewrite rules to parts of a trace.
+
+A rule is not matched against a subgraph node by node, since people write one formula in many ways. It is tried
+wherever its example's telling operators occur, with the subgraph's inputs in every order. The values then decide.
+"""
 
 from __future__ import annotations
 
@@ -6,12 +10,13 @@ import contextlib
 import inspect
 import itertools
 import math
+import operator
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import fx
+from torch import Tensor, fx
 
 from benchmark.base.errors import UsageError
 from benchmark.base.vocabulary import SuggestionKind
@@ -24,89 +29,203 @@ from benchmark.commands.advise.worker.subgraphs import Rewrite, Subgraph, growin
 from benchmark.commands.advise.worker.tracing import arguments_of, name_of
 from benchmark.rules.rewrites import TENSOR_NAMES, RewriteRule
 
-_DRESSING = re.compile(r"^(\w+\.)*(linalg_|special_)?(vector_)?|_$")
-_SAME_WORK = {"mm": "matmul", "inv": "inverse", "index": "getitem", "masked_fill": "where"}
-_EVERYWHERE = {*OPERATORS, "square", "sqrt", "float", "getitem"} - {"matmul"}  # they say little of an example
-_MOST_NUMBERS = 4
+# What sets names of one operator apart, as in `torch.linalg.vector_norm`, `linalg_vector_norm` and `norm`.
+_AFFIXES = re.compile(r"^(\w+\.)*(linalg_|special_)?(vector_)?|(_with_indices|_)$")
+_SYNONYMS = {
+    "mm": "matmul",
+    "inv": "inverse",
+    "index": "getitem",
+    "masked_fill": "where",
+    "_unique2": "unique",
+    "unique_dim": "unique",
+    "msort": "sort",
+    "argsort": "sort",
+}
+_COMMON_OPERATORS = {*OPERATORS, "square", "sqrt", "float", "getitem"} - {"matmul"}  # they say little of an example
+_SELECTING_VIEWS = ("slice", "select", "narrow")
+_MOST_NUMBERS = 5  # values of `c` that are tried
+_MOST_JOINED = 8  # results on one tensor that are tried in pairs
 _names_in = cache(names_in)
 
 
-def _plain(name: str) -> str:
-    name = _DRESSING.sub("", name)
-    return _SAME_WORK.get(name, name)
+class _Signature(NamedTuple):
+    """What a subgraph must have for a rule to be tried on it."""
+
+    names: frozenset[str]  # one of these operators; empty for an example with a user's function, which may be anything
+    may_be_single: bool  # it may have exactly one operator
+    may_be_several: bool
+    is_joint: bool  # the example is a pair, so the subgraph must have two results
 
 
-@cache
-def _signs(rule: RewriteRule) -> tuple[frozenset[str], bool]:
-    """The operators of which a subgraph must have one, and whether it is to have no others."""
-    calls = [one for one in walk(rule.example_call) if isinstance(one, Call) and one.form is not CallForm.ATTRIBUTE]
-    if any(operators.is_users(one.op) for one in calls):
-        return frozenset(), False
-    names = {_plain(one.op) for one in calls}
-    return frozenset(names - _EVERYWHERE - {"matmul"} or names - _EVERYWHERE or names), len(calls) == 1
+class _Variables(NamedTuple):
+    """What a rule's text may use beside the tensors. `rules.rewrites` lists them."""
 
-
-def _variables(subgraph: Subgraph) -> tuple[dict[str, Any], list[float]]:
-    """The named ones, and the values of `c`."""
-    named: dict[str, Any] = {}
-    numbers: list[float] = []
-    for node in subgraph.operators[::-1]:  # the first operator that has a name gives its value
-        for name, value in arguments_of(node).items():
-            is_one = isinstance(value, list | tuple) and len(value) == 1
-            value = value[0] if is_one else list(value) if isinstance(value, list | tuple) else value
-            if isinstance(value, float | int) and name in ("self", "other", "value") and math.isfinite(value):
-                numbers += [value, *([1 / value] if value and name_of(node) == "div" else [])]
-            if isinstance(value, int | float | None) or (isinstance(value, list) and {*map(type, value)} <= {int}):
-                named[name] = value
-            if name == "dim" and name_of(node) not in ("transpose", "unsqueeze"):
-                source = node.args[0]
-                shape = source.meta["val"].shape if isinstance(source, fx.Node) else ()
-                dims = range(len(shape)) if value in (None, []) else value if isinstance(value, list) else [value]
-                named["count"] = math.prod(shape[dim] for dim in dims if -len(shape) <= dim < len(shape))
-    if subgraph.inputs:
-        named["shape"] = list(subgraph.inputs[0].meta["val"].shape)
-    return named, list(dict.fromkeys([*numbers, 1.0]))[-_MOST_NUMBERS - 1 :]
-
-
-def _text(rule: RewriteRule, named: dict[str, Any]) -> str | None:
-    if isinstance(rule.instead, str):
-        return rule.instead
-    wanted = inspect.signature(rule.instead).parameters
-    if any(name not in named and one.default is one.empty for name, one in wanted.items()):
-        return None
-    return rule.instead(**{name: named[name] for name in wanted if name in named})
+    named: dict[str, Any]
+    numbers: list[float]  # the values to try for `c`
 
 
 def rewrites(root: fx.Node, rules: Sequence[RewriteRule]) -> Iterator[Rewrite]:
+    """Yield what the rules make of each subgraph that ends in `root`."""
     for subgraph in growing(root):
-        if not 0 < len(subgraph.inputs) <= len(TENSOR_NAMES) or not all(map(_is_tensor, subgraph.inputs)):
-            continue
-        present, (named, numbers) = {_plain(name_of(node)) for node in subgraph.operators}, _variables(subgraph)
+        present = _operator_names(subgraph)
+        is_single = len(subgraph.operators) == 1
+        fitting = []
         for rule in rules:
-            signs, is_single = _signs(rule)
-            if signs and (signs.isdisjoint(present) or is_single != (len(subgraph.operators) == 1)):
-                continue
-            with contextlib.suppress(UsageError):  # it names an argument that these operators lack
-                yield from _filled(rule, subgraph, named, numbers)
+            signature = _signature(rule)
+            has_its_size = signature.may_be_single if is_single else signature.may_be_several
+            if not signature.names or (signature.names & present and has_its_size and not signature.is_joint):
+                fitting.append(rule)
+        yield from _applied(fitting, subgraph)
 
 
-def _is_tensor(node: fx.Node) -> bool:
-    return hasattr(node.meta.get("val"), "shape")
+def joint_rewrites(results: Iterable[fx.Node], rules: Sequence[RewriteRule]) -> Iterator[Rewrite]:
+    """Yield rewrites that give two of `results` at once, as `aminmax` does for `min` and `max` of one tensor."""
+    joint_rules = [rule for rule in rules if _signature(rule).is_joint]
+    names = {name for rule in joint_rules for name in _signature(rule).names}
+    chains_by_input: dict[fx.Node, list[list[fx.Node]]] = {}
+    tensors = [result for result in results if isinstance(result.meta["val"], Tensor)]
+    for chain in map(_with_its_operator, tensors):
+        if _plain_name(name_of(chain[0])) in names and chain[0].all_input_nodes:
+            chains_by_input.setdefault(chain[0].all_input_nodes[0], []).append(chain)
+    for chains in chains_by_input.values():
+        for first, second in itertools.permutations(chains[:_MOST_JOINED], 2):
+            are_alike = first[-1].meta["val"].shape == second[-1].meta["val"].shape
+            if are_alike and first[-1] not in second and second[-1] not in first:
+                subgraph = Subgraph.of(first + second, joint_results=(first[-1], second[-1]))
+                present = {_plain_name(name_of(chain[0])) for chain in (first, second)}
+                yield from _applied([rule for rule in joint_rules if _signature(rule).names == present], subgraph)
 
 
-def _filled(rule: RewriteRule, subgraph: Subgraph, named: dict[str, Any], numbers: list[float]) -> Iterator[Rewrite]:
-    if not (text := _text(rule, named)):
+def _with_its_operator(result: fx.Node) -> list[fx.Node]:
+    """Return the operator that has computed a result, followed by the nodes that only pick from what it gave."""
+    chain = [result]
+    while chain[0].target is operator.getitem or name_of(chain[0]) in _SELECTING_VIEWS:
+        chain.insert(0, chain[0].all_input_nodes[0])
+    return chain
+
+
+# Where a rule is tried
+
+
+def _plain_name(name: str) -> str:
+    """Return the name that an operator has both in an example and in a trace."""
+    name = _AFFIXES.sub("", name)
+    return _SYNONYMS.get(name, name)
+
+
+def _operator_names(subgraph: Subgraph) -> set[str]:
+    return {_plain_name(name_of(node)) for node in subgraph.operators}
+
+
+@cache
+def _signature(rule: RewriteRule) -> _Signature:
+    example = rule.example_call
+    untraced_forms = (CallForm.ATTRIBUTE, CallForm.STATEMENTS)
+    calls = [node for node in walk(example) if isinstance(node, Call) and node.form not in untraced_forms]
+    if any(operators.is_users(call.op) for call in calls):
+        return _Signature(frozenset(), may_be_single=True, may_be_several=True, is_joint=False)
+    names = {_plain_name(call.op) for call in calls}
+    telling = names - _COMMON_OPERATORS - {"matmul"} or names - _COMMON_OPERATORS or names
+    # In `f(x)[0]`, the subscript is no operator if `f` has several results.
+    picks_a_result = example.form is CallForm.SUBSCRIPT and isinstance(example.args[1].key, int)
+    may_be_single = len(calls) == 1 or (len(calls) == 2 and picks_a_result)
+    is_joint = example.form is CallForm.STATEMENTS and isinstance(example.args[-1], tuple)
+    return _Signature(frozenset(telling), may_be_single, len(calls) > 1, is_joint)
+
+
+# What a rule may use
+
+
+def _variables(subgraph: Subgraph) -> _Variables:
+    """Return the arguments of the subgraph's operators. If several have one name, the first operator gives it."""
+    named: dict[str, Any] = {}
+    numbers: list[float] = []
+    for node in reversed(subgraph.operators):
+        if _is_whole_slice(node):
+            continue
+        for name, value in arguments_of(node).items():
+            if isinstance(value, list | tuple):
+                value = value[0] if len(value) == 1 else list(value)
+            if name in ("self", "other", "value") and isinstance(value, float | int) and math.isfinite(value):
+                numbers.append(value)
+                if value and name_of(node) == "div":
+                    numbers.append(1 / value)
+            if isinstance(value, int | float | str | None) or (
+                isinstance(value, list) and {*map(type, value)} <= {int}
+            ):
+                named[name] = value
+            if name == "dim" and name_of(node) not in ("transpose", "unsqueeze"):
+                named["count"] = _count_along(node, value)
+    named["stable"] = any(arguments_of(node).get("stable") for node in subgraph.operators)  # no sort's may be hidden
+    named["shape"] = list(subgraph.inputs[0].meta["val"].shape)
+    if isinstance(result := subgraph.root.meta["val"], Tensor):
+        named["result_shape"] = list(result.shape)
+    return _Variables(named, list(dict.fromkeys([*numbers, 1.0]))[-_MOST_NUMBERS:])
+
+
+def _is_whole_slice(node: fx.Node) -> bool:
+    """Return whether the node is a `:` that takes a whole axis."""
+    return name_of(node) == "slice" and node.meta["val"].shape == node.all_input_nodes[0].meta["val"].shape
+
+
+def _count_along(node: fx.Node, dim: Any) -> int:
+    """Return how many elements the node's first argument has along one axis, several, or all if `dim` names none."""
+    source = node.args[0]
+    shape = source.meta["val"].shape if isinstance(source, fx.Node) else ()
+    if dim in (None, []):
+        return math.prod(shape)
+    axes = dim if isinstance(dim, list) else [dim]
+    return math.prod(shape[axis] for axis in axes if -len(shape) <= axis < len(shape))
+
+
+# Filling a rule in
+
+
+def _applied(rules: Sequence[RewriteRule], subgraph: Subgraph) -> Iterator[Rewrite]:
+    """Yield the rewrites that each of the rules makes of one subgraph."""
+    if not rules or not 0 < len(subgraph.inputs) <= len(TENSOR_NAMES) or not subgraph.takes_only_tensors:
         return
-    text = text if named.get("keepdim", True) else text.replace(", keepdim)", ")")
+    variables = _variables(subgraph)
+    for rule in rules:
+        with contextlib.suppress(UsageError):  # it names an argument that these operators lack
+            yield from _filled_in(rule, subgraph, variables)
+
+
+def _replacement_text(rule: RewriteRule, named: dict[str, Any]) -> str | None:
+    """Return what the rule puts in a subgraph's place. None if its function declines, or lacks an argument."""
+    if isinstance(rule.instead, str):
+        return rule.instead
+    parameters = inspect.signature(rule.instead).parameters
+    preset = getattr(rule.instead, "keywords", {})  # by the table, with `partial`
+    if any(name not in named and parameter.default is parameter.empty for name, parameter in parameters.items()):
+        return None
+    try:
+        return rule.instead(**{name: named[name] for name in parameters if name in named and name not in preset})
+    except (TypeError, IndexError):  # an argument is that of another operator, whose values the function does not take
+        return None
+
+
+def _filled_in(rule: RewriteRule, subgraph: Subgraph, variables: _Variables) -> Iterator[Rewrite]:
+    """Yield the rule's text with the subgraph's inputs in every order, and with every value of `c`."""
+    text = _replacement_text(rule, variables.named)
+    if not text:
+        return
+    if not variables.named.get("keepdim", True):  # as people would write it
+        text = text.replace(", keepdim)", ")")
+    if variables.named.get("dim", 0) is None:
+        text = text.replace("(dim)", "()")
     used = _names_in(text)
-    if len(tensors := [name for name in TENSOR_NAMES if name in used]) != len(subgraph.inputs):
+    tensor_names = [name for name in TENSOR_NAMES if name in used]
+    if len(tensor_names) != len(subgraph.inputs):
         return
-    kinds, changes = (
-        ((SuggestionKind.NATIVE,), (("backend", "native"),)) if rule.is_native else ((SuggestionKind.SPELLING,), ())
-    )
-    idea, own = Idea(kinds, (rule.caveat,) if rule.caveat else (), changes=changes), object()
-    for lets, number in itertools.product(
-        itertools.permutations(subgraph.lets.values()), numbers if "c" in used else [0]
-    ):
-        values = {name: value for name, value in (named | {"c": number}).items() if name in used}
-        yield Rewrite(subgraph, parse_call(text, values | dict(zip(tensors, lets, strict=True))), idea, own)
+    caveats = (rule.caveat,) if rule.caveat else ()
+    if rule.is_native:
+        idea = Idea((SuggestionKind.NATIVE,), caveats, changes=(("backend", "native"),))
+    else:
+        idea = Idea((SuggestionKind.SPELLING,), caveats)
+    group = object()
+    numbers = variables.numbers if "c" in used else [0]
+    for lets, number in itertools.product(itertools.permutations(subgraph.lets.values()), numbers):
+        values = {name: value for name, value in (variables.named | {"c": number}).items() if name in used}
+        values |= dict(zip(tensor_names, lets, strict=True))
+        yield Rewrite(subgraph, parse_call(text, values), idea, group)

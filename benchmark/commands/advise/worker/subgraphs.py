@@ -1,4 +1,8 @@
-"""Parts of a trace that have one result, and the calls that spell them."""
+"""Parts of a trace that another call could stand for, and their operators written as a call.
+
+In the trace of `(x * x.sigmoid()).sum()`, the nodes `sigmoid` and `mul` are a subgraph with the input `x` and the root
+`mul`. Nothing outside it uses the sigmoid, so `F.silu(x)` can take its place.
+"""
 
 from __future__ import annotations
 
@@ -22,26 +26,35 @@ from benchmark.models.worker.recording import ArgumentWriter
 from benchmark.models.worker.rewrite.editor import Editor
 from benchmark.rules.rewrites import TENSOR_NAMES
 
-_MOST_OPERATORS = 16
-_LAYERS = ("linear", "addmm", "embedding", "matmul", "mm", "conv1d", "conv2d", "conv3d")
-_NO_METHODS = ("where", "conv2d")  # with the operator's arguments in the same order
-_ENDLESS = 2**62
+# Writes one node as an expression, given the expressions of its arguments and keywords.
+NodeWriter = Callable[[fx.Node, list[Any], dict[str, Any]], Any]
+
+_MOST_OPERATORS = 16  # of a subgraph that rules are tried on; the longest example has about ten
+_LAYERS = ("linear", "addmm", "embedding", "matmul", "mm", "conv1d", "conv2d", "conv3d")  # if they read a weight
+_NO_METHODS = ("where", "conv2d")  # `Tensor` has none that takes the operator's arguments in the same order
+_OPEN_END = 2**62  # a slice without an end is traced with one beyond this
 
 
 class Rewrite(NamedTuple):
+    """A guess at a call that can stand for a subgraph."""
+
     subgraph: Subgraph
     call: Call  # of the subgraph's lets
     idea: Idea
-    rule: object = None  # once one of a rule's rewrites has the right values, its others need not be tried
+    group: object = None  # once one rewrite of a group has given the right values, its others need not be tried
 
 
 @dataclass
 class Subgraph:
-    nodes: list[fx.Node]  # in the trace's order; only the last is used outside them
+    """Some nodes of a trace. It has one result, its last node, unless `joint_results` lists several."""
+
+    nodes: list[fx.Node]  # in the trace's order
+    joint_results: tuple[fx.Node, ...] = ()  # in the order in which a rewrite gives them
 
     @classmethod
-    def of(cls, nodes: Iterable[fx.Node]) -> Subgraph:
-        return cls(sorted(set(nodes), key=lambda node: node.meta["number"]))
+    def of(cls, nodes: Iterable[fx.Node], joint_results: tuple[fx.Node, ...] = ()) -> Subgraph:
+        """Return the subgraph of nodes that come in any order, and may be repeated."""
+        return cls(sorted(set(nodes), key=lambda node: node.meta["number"]), joint_results)
 
     @property
     def root(self) -> fx.Node:
@@ -49,24 +62,33 @@ class Subgraph:
 
     @cached_property
     def operators(self) -> list[fx.Node]:
+        """Its nodes, without those that only take one of an operator's results."""
         return [*filter(is_operator, self.nodes)]
 
     @cached_property
     def inputs(self) -> list[fx.Node]:
+        """The nodes outside that it reads, in the order of their first use."""
         own = set(self.nodes)
-        return list(dict.fromkeys(one for node in self.nodes for one in node.all_input_nodes if one not in own))
+        read = (source for node in self.nodes for source in node.all_input_nodes)
+        return list(dict.fromkeys(source for source in read if source not in own))
+
+    @property
+    def takes_only_tensors(self) -> bool:
+        return all(isinstance(node.meta.get("val"), Tensor) for node in self.inputs)
 
     @cached_property
     def lets(self) -> dict[fx.Node, Let]:
-        """Raises UsageError for a tensor that `T` cannot describe."""
-        found = {}
+        """A let for each input, named `x`, `y` and so on. Raises UsageError for a tensor that `T` cannot describe."""
+        lets = {}
         for number, node in enumerate(self.inputs):
-            name, tensor = TENSOR_NAMES[number] if number < len(TENSOR_NAMES) else f"x{number}", node.meta["val"]
-            found[node] = Let(name, ArgumentWriter([tensor], [True]).value(tensor, name))
-        return found
+            name = TENSOR_NAMES[number] if number < len(TENSOR_NAMES) else f"x{number}"
+            tensor = node.meta["val"]
+            lets[node] = Let(name, ArgumentWriter([tensor], [True]).value(tensor, name))
+        return lets
 
     @property
     def site(self) -> CallSite:
+        """The numbers of its nodes and inputs, by which it is found in another trace of the same call."""
         return CallSite(*(tuple(node.meta["number"] for node in nodes) for nodes in (self.nodes, self.inputs)))
 
     @property
@@ -74,24 +96,34 @@ class Subgraph:
         return sum(node.meta["us"] for node in self.operators)
 
     def is_sound(self, editor: Editor) -> bool:
-        """Another call could stand at its root: it writes only to what it makes, and nothing else to what it reads."""
+        """Return whether another call could take its place.
+
+        Only its results may be used outside it. It must draw no random numbers, and nothing may write to its inputs
+        while it runs.
+        """
         own = set(self.nodes)
+        inner = own.difference(self.joint_results or [self.root])
         return (
-            all(isinstance(node.meta["val"], Tensor) for node in self.inputs)
-            and all(own.issuperset(node.users) for node in self.nodes[:-1])
+            self.takes_only_tensors
+            and all(own.issuperset(node.users) for node in inner)
             and not any(torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) for node in self.nodes)
             and not editor.writes_to(self.inputs, self.nodes[0], self.root)
         )
 
     def with_lets(self, call: Call) -> Call:
+        """Return an expression of the subgraph's inputs as a call that can run by itself."""
         return replace(call, lets=tuple(self.lets.values()))
 
     @cached_property
     def call(self) -> Call:
+        """Its own operators, as a call that can run by itself."""
         return self.with_lets(self.expression_of(self.root, self.lets))
 
     def expression_of(self, root: fx.Node, given: Mapping[fx.Node, Any], write: NodeWriter | None = None) -> Any:
-        """The expression of `root`, down to the nodes that are `given`."""
+        """Return the expression that computes `root` from the nodes whose expressions are `given`.
+
+        `write` stands in for `call_of`. A node that is used twice gets a name.
+        """
         known = dict(given)
 
         def visit(value: Any) -> Any:
@@ -100,32 +132,38 @@ class Subgraph:
             if not isinstance(value, fx.Node):
                 return ArgumentWriter([], []).value(value, "")
             if value not in known:
-                made = (write or call_of)(value, visit(value.args), {k: visit(v) for k, v in value.kwargs.items()})
-                uses = sum(torch_private.pytree.tree_leaves((u.args, u.kwargs)).count(value) for u in value.users)
-                is_shared = uses > 1 and value is not root and isinstance(made, Call)
-                known[value] = Named(f"t{self.nodes.index(value)}", made) if is_shared else made
+                args = visit(value.args)
+                kwargs = {name: visit(item) for name, item in value.kwargs.items()}
+                expression = (write or call_of)(value, args, kwargs)
+                is_shared = _use_count(value) > 1 and value is not root and isinstance(expression, Call)
+                known[value] = Named(f"t{self.nodes.index(value)}", expression) if is_shared else expression
             return known[value]
 
         return visit(root)
 
 
-NodeWriter = Callable[[fx.Node, list[Any], dict[str, Any]], Any]
+def _use_count(node: fx.Node) -> int:
+    """Return how many arguments the node is. In `x * x`, that is two for one user."""
+    return sum(torch_private.pytree.tree_leaves((user.args, user.kwargs)).count(node) for user in node.users)
 
 
 def call_of(node: fx.Node, args: list[Any], kwargs: dict[str, Any], name: str | None = None) -> Call:
-    """As people write it. torch's built-in functions and methods take their operator's arguments."""
-    name, first = name or name_of(node), node.args[0] if node.args else None
+    """Return a node as people write it: with a sign, a subscript or a method if it has one, and else as a function.
+
+    `name` gives another operator than the node's. torch's built-in functions and methods take the same arguments as
+    their operators.
+    """
+    name = name or name_of(node)
+    first = node.args[0] if node.args else None
     if node.target is operator.getitem:
         return Call("getitem", (args[0], Index(args[1])), form=CallForm.SUBSCRIPT)
     if name == "rsub" and len(args) == 2 and not kwargs:
-        name, args = "sub", args[::-1]
+        name = "sub"
+        args = args[::-1]
     if name in OPERATORS and not kwargs and len(args) == (1 if OPERATORS[name].precedence == SIGNING else 2):
         return Call(name, tuple(args), form=CallForm.OPERATOR)
     if name == "slice" and isinstance(first, fx.Node) and not kwargs:
-        dim, start, end, step = map(arguments_of(node).__getitem__, ("dim", "start", "end", "step"))
-        part = slice(start or None, None if end is None or end >= _ENDLESS else end, None if step == 1 else step)
-        key = (*[slice(None)] * (dim % first.meta["val"].dim()), part)
-        return Call("getitem", (args[0], Index(key)), form=CallForm.SUBSCRIPT)
+        return Call("getitem", (args[0], _slice_index(node, first.meta["val"].dim())), form=CallForm.SUBSCRIPT)
     if name in operators.PROPERTIES:
         return Call(name, tuple(args), form=CallForm.ATTRIBUTE)
     method = operators.tensor_members().get(name)
@@ -137,44 +175,58 @@ def call_of(node: fx.Node, args: list[Any], kwargs: dict[str, Any], name: str | 
     return Call(str(node.target), tuple(args), kwargs)
 
 
+def _slice_index(node: fx.Node, rank: int) -> Index:
+    """Return the subscript of a `slice` node, such as `[:, 2:]`."""
+    arguments = arguments_of(node)
+    end = arguments["end"]
+    if end is not None and end >= _OPEN_END:
+        end = None
+    step = None if arguments["step"] == 1 else arguments["step"]
+    whole_axes = [slice(None)] * (arguments["dim"] % rank)
+    return Index((*whole_axes, slice(arguments["start"] or None, end, step)))
+
+
 def is_view(node: fx.Node) -> bool:
-    """A cast or a reshape may be one, or a copy."""
-    value, sources = node.meta.get("val"), [one.meta.get("val") for one in node.all_input_nodes]
+    """Return whether the node's result shares an input's memory. Only the values tell, for a cast or a reshape."""
     if node.target is operator.getitem:
         return is_view(node.all_input_nodes[0])
     if not isinstance(node.target, torch_private.OpOverload) or torch_private.written_parameters(node.target):
         return False
-    ours, theirs = torch_private.tree_tensors(value), torch_private.tree_tensors(sources)
-    return any(torch_private.is_alias_of(one, other) for one in ours[:1] for other in theirs)
+    results = torch_private.tree_tensors(node.meta.get("val"))
+    sources = torch_private.tree_tensors([source.meta.get("val") for source in node.all_input_nodes])
+    return bool(results) and any(torch_private.is_alias_of(results[0], source) for source in sources)
 
 
 def with_producer(node: fx.Node) -> list[fx.Node]:
+    """Return the node. If it takes one of an operator's several results, that operator comes before it."""
     return [*node.all_input_nodes, node] if node.target is operator.getitem else [node]
 
 
 def _is_layer(node: fx.Node) -> bool:
-    return name_of(node) in _LAYERS and any(one.op == "get_attr" for one in node.all_input_nodes)
+    return name_of(node) in _LAYERS and any(source.op == "get_attr" for source in node.all_input_nodes)
 
 
-def _leads_on(node: fx.Node, inputs: Iterable[fx.Node]) -> bool:
-    """A pattern starts after a layer, and after the views that arrange its heads."""
+def _may_join(node: fx.Node, inputs: Iterable[fx.Node]) -> bool:
+    """Return whether a subgraph with these inputs may grow by one of them.
+
+    A pattern starts after a model's layer, and after the views that arrange that layer's result into heads.
+    """
     if node.op != "call_function" or _is_layer(node):
         return False
     if not is_view(node):
         return True
     source = node.all_input_nodes[0]
-    return source in inputs or (len(source.users) == 1 and _leads_on(source, inputs))
+    return source in inputs or (len(source.users) == 1 and _may_join(source, inputs))
 
 
 def growing(root: fx.Node) -> Iterator[Subgraph]:
-    """Ever larger ones, each with the latest node that only the one before it uses."""
+    """Yield ever larger subgraphs that end in `root`. Each adds the latest input that nothing else uses."""
     subgraph = Subgraph.of(with_producer(root))
     while len(subgraph.operators) <= _MOST_OPERATORS:
         yield subgraph
         own = set(subgraph.nodes)
-        next_ones = [
-            node for node in subgraph.inputs if own.issuperset(node.users) and _leads_on(node, subgraph.inputs)
-        ]
-        if not next_ones:
+        private = [node for node in subgraph.inputs if own.issuperset(node.users) and _may_join(node, subgraph.inputs)]
+        if not private:
             return
-        subgraph = Subgraph.of([*own, *with_producer(max(next_ones, key=lambda node: node.meta["number"]))])
+        latest = max(private, key=lambda node: node.meta["number"])
+        subgraph = Subgraph.of([*own, *with_producer(latest)])

@@ -1,4 +1,4 @@
-"""Runs calls on equal inputs, to see whether they agree and roughly how long they take."""
+"""Runs a call and the guesses for it on equal inputs, to see whether they agree and roughly how long they take."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 import time
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,56 +24,81 @@ from benchmark.process.messages import CaseFacts
 from benchmark.process.worker import process_state
 from benchmark.process.worker.devices import device_for
 
-_SECONDS_BY_TURN = (0.3, 0.15, 0.02, 0.02, 0.02, 0.02, 0)  # spent so far, with which another turn is still taken
+# A rough timing calls both sides once for each of these, and stops early when it has taken more seconds than that.
+# So slow calls run once or twice, and quick ones seven times.
+_SECONDS_AFTER_EACH_PAIR = (0.3, 0.15, 0.02, 0.02, 0.02, 0.02, 0)
+
+
+class Equivalent(NamedTuple):
+    """A guess that has given the original's values."""
+
+    function: Callable[[], Any]  # runs it again
+    result: Any
 
 
 class Original:
+    """The call to be replaced, with its inputs and its result, against which guesses are tried."""
+
     def __init__(self, call: Call, settings: Settings, seed: int) -> None:
-        self.call, self.settings, self.seed = call, settings, seed
+        self.call = call
+        self.settings = settings
+        self.seed = seed
         self.specs = tensors_of(resolve.resolve(call, settings))
         self.device = device_for(str(settings.device))
-        self.has_setup = (prepared := self.prepared(call)).has_setup
-        self._own = self._bound(prepared)
-        self._latest: tuple[Call, tuple[Callable[[], Any], Any]] | None = None
-        self.objection: str | None = None  # to the last call that was tried in vain
-        self.result = self._own()
-        rounding = settings.rounding or ("float16" if work.may_use_tf32(self.device, self._own) else None)
+        self.objection: str | None = None  # why the latest guess that failed did so
+        self._latest: tuple[Call, Equivalent] | None = None  # the latest that agreed
+
+        prepared = self.prepared(call)
+        self.has_setup = prepared.has_setup
+        self._run = self._as_function(prepared)
+        self.result = self._run()
+
+        rounding = settings.rounding
+        if not rounding and work.may_use_tf32(self.device, self._run):
+            rounding = "float16"  # which has as many digits as TF32
         eager = FreshPass(prepared, "forward", process_state.forward_mode(settings, "off")).answers
         self._expected = Expected(outputs.plain(self.result), eager, rounding=[rounding])
         self._coarsely_expected = Expected(outputs.plain(self.result), eager, rounding=["bfloat16"])
 
     def prepared(self, call: Call) -> PreparedCall:
-        """On the original's own tensors."""
+        """Return a call ready to run on the original's own tensors."""
         return PreparedCall([with_tensors(call, self.specs)], self.settings, self.seed, CaseFacts(mutated=()))
 
-    def _bound(self, prepared: PreparedCall) -> Callable[[], Any]:
-        frame, mode = prepared.bind(0, prepared.inputs[0]), process_state.forward_mode(self.settings, "off")
+    def _as_function(self, prepared: PreparedCall) -> Callable[[], Any]:
+        """Return a function that runs the call on its first set of inputs, without gradients."""
+        arguments = prepared.bind(0, prepared.inputs[0])
+        mode = process_state.forward_mode(self.settings, "off")
 
         def run() -> Any:
             with mode():
-                return prepared.function(*frame)
+                return prepared.function(*arguments)
 
         return run
 
     def agrees(self, result: Any, is_coarse: bool = False) -> bool:
+        """Return whether a result equals the original's within rounding. With `is_coarse`, that is bfloat16's."""
         expected = self._coarsely_expected if is_coarse else self._expected
         return not expected.difference(outputs.plain(result)).problem
 
     @property
     def is_steady(self) -> bool:
-        """Neither random, nor writing to its inputs."""
-        return self.agrees(self._own())
+        """Whether a second run gives the same result, so that the call is neither random nor writes to its inputs."""
+        return self.agrees(self._run())
 
-    def tried(self, call: Call, is_coarse: bool = False) -> tuple[Callable[[], Any], Any] | None:
-        """The call as a function, and its result, if that agrees. Asking again at once costs nothing."""
+    def tried(self, call: Call, is_coarse: bool = False) -> Equivalent | None:
+        """Run a guess. Return None if it raises, warns or gives other values, and keep the reason as `objection`.
+
+        To try the same guess again at once costs nothing.
+        """
         if self._latest and self._latest[0] is call:
             return self._latest[1]
         try:
             with warnings.catch_warnings(action="error"):
-                function = self._bound(self.prepared(call))
-                if self.agrees(result := function(), is_coarse):
-                    self._latest = call, (function, result)
-                    return function, result
+                function = self._as_function(self.prepared(call))
+                result = function()
+                if self.agrees(result, is_coarse):
+                    self._latest = call, Equivalent(function, result)
+                    return self._latest[1]
             self.objection = "it gives other values"
         except Exception as error:  # it is only a guess
             self.objection = describe(error)
@@ -81,9 +106,10 @@ class Original:
 
     def on_its_values(self, call: Call) -> Call:
         """Return the call with the original's ranges of values written out, where its own operators have others."""
-        written, own = tensors_of(call), tensors_of(resolve.resolve(call, self.settings))
+        written = tensors_of(call)
+        resolved = tensors_of(resolve.resolve(call, self.settings))
         for number, spec in enumerate(self.specs):
-            if own[number].values != spec.values:
+            if resolved[number].values != spec.values:
                 written[number] = written[number]._with(values=spec.values)
         return with_tensors(call, written)
 
@@ -91,24 +117,30 @@ class Original:
         """Return whether a call that may write to its inputs gives the original's result."""
         try:
             with warnings.catch_warnings(action="error"):
-                return self.agrees(self._bound(PreparedCall([call], self.settings, self.seed, CaseFacts()))())
+                return self.agrees(self._as_function(PreparedCall([call], self.settings, self.seed, CaseFacts()))())
         except Exception:  # it is only a guess
             return False
 
     def has_strides_of(self, result: Any) -> bool:
+        """Return whether each tensor of a result is laid out as the original's is."""
         return [*map(_strides, outputs.tensors_in(result))] == [*map(_strides, outputs.tensors_in(self.result))]
 
     def rough_ratio(self, function: Callable[[], Any]) -> float:
-        least, spent = [math.inf, math.inf], 0.0
-        for most in _SECONDS_BY_TURN:
-            for side, one in enumerate((self._own, function)):
-                seconds = calling(one, 0)([()], time.perf_counter, self.device.wait)
-                least[side], spent = min(least[side], seconds), spent + seconds
-            if spent > most:
+        """Return a function's least time over the original's, from a few alternating calls."""
+        least = [math.inf, math.inf]
+        spent = 0.0
+        for most_seconds in _SECONDS_AFTER_EACH_PAIR:
+            for side, run in enumerate((self._run, function)):
+                seconds = calling(run, 0)([()], time.perf_counter, self.device.wait)
+                least[side] = min(least[side], seconds)
+                spent += seconds
+            if spent > most_seconds:
                 break
         return least[1] / least[0]
 
 
 def _strides(tensor: Tensor) -> list[int]:
-    is_dense = tensor.layout == torch.strided and not tensor.is_nested
-    return [step for step, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1] if is_dense else []
+    """Return the strides that matter: those of a dense tensor's axes with more than one element."""
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return []
+    return [stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]

@@ -1,0 +1,41 @@
+"""Which values set a proposal apart from its original. Nothing here is timed."""
+
+import pytest
+
+import benchmark
+from benchmark.calls.cases import Case
+from benchmark.calls.parser import parse_call
+from benchmark.commands.advise import calls, command
+from benchmark.commands.advise.messages import Idea
+from benchmark.commands.advise.vetting import vet
+from benchmark.correctness.harness import Harness
+from benchmark.correctness.matches import CallMatch
+
+ROWS = "x=T([16, 128])"
+FACTORS = "x=T([32]), y=T([32, 24])"
+# An original, a proposal, their inputs, and the values on which the proposal must be found to differ.
+PAIRS = [
+    ("x.argsort(1)[:, :4]", "x.topk(4, 1, False).indices", ROWS, None),
+    ("x.argsort(1, True)[:, 0]", "x.argmax(1)", ROWS, None),
+    ("x.sort(1).indices[:, 40]", "x.kthvalue(41, 1).indices", ROWS, None),
+    ("x.argsort(1)[:, 0]", "x.argmin(1)", ROWS, "NaN"),
+    ("x.argsort(dim=1, stable=True)[:, :4]", "x.topk(4, 1, False).indices", ROWS, "ties"),
+    ("x.diag() @ y", "x.unsqueeze(1) * y", FACTORS, "NaN"),
+    ("x.diag() @ y", "x.unsqueeze(1) * y + (y * 0).sum(0)", FACTORS, None),
+]
+
+
+@pytest.mark.slow
+def test_any_order_of_open_ties_is_right_and_nan_counts_in_every_input(monkeypatch):
+    differences = []
+
+    def vet_all(bench, target, compiles):
+        for *texts, lets, _ in PAIRS:
+            match = CallMatch(*(Case((parse_call(f"{text} with {lets}"),)) for text in texts))
+            differences.append(vet(Harness(bench.pool, match, bench.launch, bench.settings, bench.plan), Idea()))
+        return calls.CallAdvice(target)
+
+    monkeypatch.setattr(command, "search", vet_all)
+    benchmark.advise("T([4]).exp()", threads=1)
+    for (_, proposal, _, expected), vetted in zip(PAIRS, differences, strict=True):
+        assert expected in vetted.differs_on if expected else vetted.differs_on is None, (proposal, vetted)
