@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 
 from benchmark.base.files import is_installed
 
-_LEFT_ALONE = {"torch", "numpy", "triton", "benchmark", "pytest", "_pytest", *sys.stdlib_module_names}
+LEFT_ALONE = {"torch", "numpy", "triton", "benchmark", "pytest", "_pytest", *sys.stdlib_module_names}
 _SCALARS = (bool, int, float, complex, str, bytes, type(None))
 _MOST_ITEMS = 256  # of a container in an installed package; a larger one is a table or a cache
 
@@ -92,7 +92,7 @@ def _is_trained(value: Any) -> bool:
 
 def _is_followed(module: str | None) -> bool:
     """Return whether a module's state is carried over: it is imported, and not of a package that is left alone."""
-    return module in sys.modules and str(module).partition(".")[0] not in _LEFT_ALONE
+    return module in sys.modules and str(module).partition(".")[0] not in LEFT_ALONE
 
 
 def _is_installed(module: str | None) -> bool:
@@ -100,12 +100,12 @@ def _is_installed(module: str | None) -> bool:
     return is_installed(Path(getattr(sys.modules.get(str(module)), "__file__", None) or ""))
 
 
-def _names_in(code: types.CodeType) -> set[str]:
+def names_in(code: types.CodeType) -> set[str]:
     """Return the globals and attributes that code names, also in the functions inside it."""
     names = set(code.co_names)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            names |= _names_in(constant)
+            names |= names_in(constant)
     return names
 
 
@@ -156,7 +156,7 @@ def _attributes_named_by(function: types.FunctionType) -> Iterator[tuple[Any, st
     home = function.__globals__.get("__name__")
     if not _is_followed(home) and home != "__main__":
         return
-    names = _names_in(function.__code__)
+    names = names_in(function.__code__)
     named = [function.__globals__.get(name) for name in names] + [sys.modules.get(name) for name in names]
     named += closure_values(function)
     modules = [sys.modules[str(home)], *filter(inspect.ismodule, named)]
@@ -179,7 +179,8 @@ def _may_have_changed(module: str, name: str, value: Any) -> bool:
         return False
     value = getattr(value, "__func__", value) if isinstance(value, staticmethod | classmethod) else value
     if isinstance(value, type | types.FunctionType):
-        is_at_home = value.__module__ == module and value.__name__ == name
+        # A compiled extension's class may claim to be a builtin, and then no copy of it can be made.
+        is_at_home = value.__module__ in (module, "builtins") and value.__name__ == name
         is_made_on_import = "<" in value.__qualname__ and _is_installed(value.__module__)
         return not (is_at_home or is_made_on_import)
     is_of_torch = type(value).__module__.partition(".")[0] in ("torch", "triton")
