@@ -142,6 +142,7 @@ class Flag(Term):
         " memory, and a long one, with page faults, if glibc returns that memory to the system",
     )
     FRESH_VALUES = "fresh-values", "it is faster on values that it has just seen, so it was timed on changing values"
+    REWOUND = "rewound", "it changes state, such as a cache, which was put back before each call, outside the timing"
     IN_STEP = (
         "in-step",
         "it was timed as it runs in its model: with its own weights, and between the model's other calls",

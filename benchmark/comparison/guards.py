@@ -51,6 +51,11 @@ def find_mismatch(a: SideRecord, b: SideRecord, direction: str, names: Sequence[
         left_intact = set(other.facts.inputs if other.facts else ()) - _overwritten_inputs(other)
         if direction == "forward" and (overwritten := sorted(_overwritten_inputs(suspect) & left_intact)):
             return f"{name} overwrites {overwritten[0]}, and {other_name} does not"
+        if suspect.facts and suspect.facts.state_steers_results and other.facts and not other.facts.rewound:
+            state = suspect.facts.rewound[0]
+            return (
+                f"{name} gives another answer when it is called again, as it changes {state}, and {other_name} does not"
+            )
         if has_same_precision and _ignores_new_values(suspect.passes[direction], other.passes[direction]):
             return f"{name} keeps its answer when the values of its inputs change, and {other_name} does not"
     return None

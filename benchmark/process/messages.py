@@ -79,7 +79,10 @@ class CaseFacts:
 
     resolved: str = ""  # the call's text with every default filled in
     mutated: tuple[int, ...] | None = None  # the numbers of the inputs that the call writes to; None: not yet known
-    reshaped: bool = False  # the call changes an input's shape or strides, not just its values
+    reshaped: bool = False  # the call changes more than its inputs' values: a shape, strides, or a list of them
+    has_state: bool = False  # it changes objects that outlive it, so each worker has to watch its own first call
+    rewound: tuple[str, ...] = ()  # the names of the variables among those that are put back before each call
+    state_steers_results: bool = False  # see `CallState.steers_results`
     grads: tuple[int, ...] | None = None  # the numbers of the inputs that get a gradient; None: not yet known
     made_grads: tuple[str, ...] = ()  # the text of those among `grads` that a --let made
     inputs: tuple[str, ...] = ()  # a name for each, which is the same for the same input of another side
@@ -88,6 +91,11 @@ class CaseFacts:
     is_random: bool = False  # it draws from torch's generator, which is why only shapes can agree
     runs_users_code: bool = False  # which, unlike torch's operators, may have costs that only some calls pay
     flags: list[Flag] = field(default_factory=list)
+
+    @property
+    def changes_arguments(self) -> bool:
+        """Whether a call leaves its arguments unfit for the next."""
+        return bool(self.mutated) or self.reshaped
 
     @property
     def rounding(self) -> str | None:

@@ -18,8 +18,9 @@ from torch import Tensor
 
 from benchmark.base.errors import UsageError
 from benchmark.base.settings import Settings
-from benchmark.calls.worker import prepared, set_up
-from benchmark.calls.worker.borrowed import BorrowedTensor, tensors_held_by
+from benchmark.calls.worker import prepared, set_up, state
+from benchmark.calls.worker.borrowed import BorrowedTensor
+from benchmark.calls.worker.snapshot import Snapshot
 from benchmark.process import requests
 from benchmark.process.messages import ResolvedSettings
 from benchmark.process.worker import loading, process_state, switches
@@ -40,7 +41,7 @@ class CallersProcess:
     """The `Host` of a `LocalPool`.
 
     `rules` and `tensors` are the caller's functions and tensors, by the names that its cases use. `others` are further
-    objects, such as modules, whose tensors have to be restored too.
+    objects, such as modules, whose state has to be restored too.
     """
 
     def __init__(self, rules: Mapping[str, Rule], tensors: Mapping[str, Tensor], others: Sequence[Any]) -> None:
@@ -64,7 +65,9 @@ class CallersProcess:
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             stack.enter_context(process_state.left_to_users_code())
             borrowed_tensors = {name: BorrowedTensor(tensor) for name, tensor in self._tensors.items()}
-            for tensor in (*borrowed_tensors.values(), *map(BorrowedTensor, tensors_held_by(self._others))):
+            stack.callback(Snapshot(self._others, self._tensors.values(), is_complete=True).restore, keeps_logs=True)
+            stack.callback(state.forget_all)
+            for tensor in borrowed_tensors.values():
                 stack.callback(tensor.give_back)
             stack.enter_context(patch.dict(loading.TENSORS, borrowed_tensors))
             stack.callback(_forget_rules, self._rules)

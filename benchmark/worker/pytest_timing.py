@@ -191,7 +191,7 @@ def _time(fixture: Any, workload: Workload, stretch: int = 1) -> Any:
         return frame, {}
 
     target = function if wait is None else synchronised
-    if workload.restore is not None or workload.cold:
+    if workload.restore or workload.rewind or workload.cold:
         return _time_with_setup(fixture, target, prepare, stretch)
     if workload.rotates_inputs:
         frames = itertools.cycle(workload.frames)

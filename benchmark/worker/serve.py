@@ -23,6 +23,7 @@ from benchmark.base.vocabulary import Status
 from benchmark.base.worker import torch_private
 from benchmark.calls.cases import Case
 from benchmark.calls.worker import coverage, outputs, prepared, resolve, selection, values
+from benchmark.calls.worker.state import rewind_all
 from benchmark.commands.advise.requests import AuditRewriteRules, Propose, SurveyStep
 from benchmark.commands.advise.worker.proposing import audit, propose
 from benchmark.commands.advise.worker.surveying import survey
@@ -247,6 +248,7 @@ class Slots(dict[int, Subject]):
             return self.failure(error)
         finally:
             switches.restore()
+            rewind_all()
 
     def prepare(self, request: requests.Prepare) -> None:
         """Build a case's subject, and put it into its slot."""

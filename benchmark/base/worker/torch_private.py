@@ -185,6 +185,23 @@ def set_version(tensor: torch.Tensor, version: int) -> None:
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default  # behind `item()` and `bool()`
 
 
+def has_loaded_compiler() -> bool:
+    """Return whether `torch.compile` has been imported, which takes seconds."""
+    return "torch._dynamo" in sys.modules
+
+
+GROUPED_MM = torch.ops.aten._grouped_mm
+no_torch_function = torch._C._disabled_torch_function_impl
+make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
+
+
+def with_all_dispatch_keys() -> Any:
+    """Return a context in which operators dispatch as they do in plain code, even inside `__torch_dispatch__`."""
+    keys = torch._C.DispatchKey
+    included = torch._C.DispatchKeySet(keys.BackendSelect).add(keys.ADInplaceOrView)
+    return torch._C._ForceDispatchKeyGuard(included, torch._C.DispatchKeySet(keys.AutocastCPU).add(keys.AutocastCUDA))
+
+
 def fake_tensors() -> Any:
     """Return a mode in which new tensors have no memory, and real ones may be mixed in."""
     from torch._subclasses.fake_tensor import FakeTensorMode

@@ -2,16 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Iterable
-from functools import partial
-from typing import Any
-
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from benchmark.base.worker import torch_private
-from benchmark.process.module_state import closure_values
 
 _MOST_STORAGE_FACTOR = 4  # a smaller part of a storage is copied, since guards write to whole storages
 
@@ -35,8 +29,9 @@ class BorrowedTensor:
             and storage.nbytes() <= _MOST_STORAGE_FACTOR * max(tensor.nbytes, 1)
             and not tensor.is_inference()
         )
-        self._geometry = (tensor.shape, tensor.stride(), tensor.storage_offset()) if self._can_be_shared else None
-        self._first_version = torch_private.version_of(tensor) if self._can_be_shared else 0
+        self._geometry = (tensor.shape, tensor.stride(), tensor.storage_offset()) if storage is not None else None
+        self._first_version = self._version()
+        self._had_history = tensor.grad_fn is not None
 
     def itself(self) -> Tensor | None:
         """Return the caller's tensor with its first values, or None if a copy has to stand for it."""
@@ -47,52 +42,41 @@ class BorrowedTensor:
     def give_back(self) -> None:
         """Restore the tensor's values, and its version too, which a graph of the caller's checks in backward."""
         if self._can_be_shared:
-            self._restore_values()
-            torch_private.set_version(self._tensor, self._first_version)
+            self.undo_writes(with_version=True)
+
+    def has_changed(self, with_version: bool) -> bool:
+        """Return whether a dense tensor's shape or any bit of its values is not what it was, or else its version."""
+        if with_version and self._version() != self._first_version:
+            return True
+        now, before = (
+            tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
+            for tensor in (self._tensor, self.original)
+        )
+        if self._tensor.shape != self.original.shape or now.dtype != before.dtype:
+            return True
+        return not torch.equal(*(flat.as_strided(flat.shape, [1]).view(torch.uint8) for flat in (now, before)))
+
+    def _version(self) -> int:
+        return 0 if self._tensor.is_inference() else torch_private.version_of(self._tensor)
+
+    def undo_writes(self, with_version: bool) -> None:
+        """Restore a dense tensor's values, and its lack of a history.
+
+        Without `with_version` the version stays as it is now, so that a graph which the last call recorded can be run.
+        """
+        tensor = self._tensor
+        version = self._first_version if with_version else self._version()
+        if tensor.grad_fn is not None and not self._had_history and not torch_private.is_view(tensor):
+            tensor.detach_()
+        self._restore_values()
+        if not tensor.is_inference():
+            torch_private.set_version(tensor, version)
 
     def _restore_values(self) -> None:
         """Give the tensor its first shape, strides and values again."""
         assert self._geometry is not None
-        with torch.no_grad():
+        with torch.inference_mode(self._tensor.is_inference()), torch.no_grad():
             if (self._tensor.shape, self._tensor.stride(), self._tensor.storage_offset()) != self._geometry:
                 self._tensor.as_strided_(*self._geometry)
             distinct = without_repeats(self._tensor)
             self._tensor[distinct].copy_(self.original[distinct])
-
-
-def tensors_held_by(objects: Iterable[Any]) -> list[Tensor]:
-    """Return the tensors that a call may change through the caller's objects, so that they can be restored too.
-
-    Those are the tensors inside the objects' lists and dictionaries, and the buffers of any module that is among the
-    objects or that a function among them names.
-    """
-    tensors: dict[int, Tensor] = {}
-    pending = [(value, True) for value in objects]
-    seen = set()
-    while pending:
-        value, is_argument = pending.pop()
-        if (id(value), is_argument) in seen:
-            continue
-        seen.add((id(value), is_argument))
-        if isinstance(value, nn.Module):
-            tensors |= {id(buffer): buffer for buffer in value.buffers() if not nn.parameter.is_lazy(buffer)}
-        elif isinstance(value, Tensor) and is_argument and type(value) is Tensor and not value.is_nested:
-            tensors[id(value)] = value
-        elif isinstance(value, dict | list | tuple) and is_argument:
-            items = value.values() if isinstance(value, dict) else value
-            pending += [(item, True) for item in items]
-        else:
-            pending += [(item, False) for item in _named_by(value)]
-    return [*tensors.values()]
-
-
-def _named_by(function: Any) -> list[Any]:
-    """Return the objects that a function can reach by name: its globals, closure, defaults and bound arguments."""
-    if isinstance(function, partial):
-        return [function.func, *function.args, *function.keywords.values()]
-    if inspect.ismethod(function):
-        return [function.__self__]
-    if not inspect.isfunction(function):
-        return []
-    named = [function.__globals__.get(name) for name in function.__code__.co_names]
-    return [*named, *closure_values(function), *(function.__defaults__ or ())]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmark.base.worker.torch_private import version_of
+from benchmark.base.worker.torch_private import pytree, version_of
 from benchmark.calls.worker.inputs import duplicate, memory_of
 from benchmark.calls.worker.program import Frame
 
@@ -39,6 +39,18 @@ class MutationWatch:
     def reshaped(self) -> bool:
         """Return whether any tensor's shape, strides or storage size has changed."""
         return any(geometry_of(tensor) != geometry for tensor, _, geometry, _ in self._before)
+
+
+class ListWatch:
+    """Remembers what the lists and dictionaries among a call's arguments hold, to tell later if that has changed."""
+
+    def __init__(self, frame: Frame) -> None:
+        self._frame = frame
+        self._before = pytree.tree_leaves(frame)
+
+    def changed(self) -> bool:
+        """Return whether an item has been added, removed or replaced."""
+        return [*map(id, pytree.tree_leaves(self._frame))] != [*map(id, self._before)]
 
 
 def geometry_of(tensor: Tensor) -> tuple[Any, ...]:

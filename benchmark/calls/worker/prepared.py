@@ -21,9 +21,10 @@ from benchmark.calls.tensor_spec import T, storage_bytes, strides_of
 from benchmark.calls.tree import Call, rotation_text, tensors_of, walk, with_tensors
 from benchmark.calls.worker import backward, inputs, operators
 from benchmark.calls.worker.outputs import tensors_in
-from benchmark.calls.worker.program import Frame, Input, Program, define
+from benchmark.calls.worker.program import Frame, Input, Program, Ready, define
 from benchmark.calls.worker.resolve import resolve
 from benchmark.calls.worker.set_up import SetUp
+from benchmark.calls.worker.state import CallState
 from benchmark.process.messages import CaseFacts
 from benchmark.process.worker import heap
 from benchmark.process.worker.devices import Device, device_for
@@ -76,6 +77,19 @@ class PreparedCall:
         if self.has_setup:  # the rule's function only builds what is timed, and `bind` puts that in the frame
             self.function, self.loop = define("step()", ["step"], {})
         self.require_memory(copies=1, what="the case")
+
+    @cached_property
+    def state(self) -> CallState:
+        """What the call carries over in the user's functions and objects. Torch's own operators have no such state."""
+        nodes = [node for call in self.calls for node in walk(call) if isinstance(node, Call)]
+        if self.has_setup or not any(operators.is_users(node.op) for node in nodes):
+            return CallState([])
+        made = [node.value for set_up in self._set_ups for node in walk(set_up.timed) if isinstance(node, Ready)]
+        return CallState([*self.program.source[2].values(), *made])
+
+    def call_on_copies(self) -> Any:
+        """Make the first call of the rotation, on copies of the inputs that it mutates, and return its result."""
+        return self.function(*self.bind(0, self.expendable(self.inputs[0])))
 
     @cached_property
     def inputs(self) -> list[list[Tensor]]:

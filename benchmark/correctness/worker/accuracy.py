@@ -48,6 +48,7 @@ class FreshPass:
         if alter:
             prepared.require_memory(COPIES, "the check")
         if alter and prepared.modules:
+            prepared.state.rewind()
             expression, parameters, names = prepared.program.source
             weights, names = altered_copy(prepared.modules, (weights, names), alter)
             function = define(expression, parameters, names)[0]
@@ -85,6 +86,7 @@ class FreshPass:
 
     def _bind(self, tensors: list[Tensor], alter: Alteration | None) -> Any:
         """Return the call's arguments for these tensors. Raises ValueError if altered ones make another call of it."""
+        self.prepared.state.rewind()
         torch.manual_seed(self.prepared.seed)
         state = torch.get_rng_state()
         frame = self.prepared.bind(self.turn, tensors)

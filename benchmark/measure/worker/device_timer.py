@@ -41,7 +41,7 @@ def time_on_device(workload: Workload, calls: int) -> DeviceTime | None:
 
 def _time_in_graph(device: Accelerator, workload: Workload, calls: int, launch_us: float) -> float | None:
     """Return a call's time in a replayed graph, or None if a graph does not hold all of its work."""
-    if workload.restore or workload.cold:
+    if workload.restore or workload.rewind or workload.cold:
         return None
 
     def launch_all() -> None:

@@ -65,6 +65,7 @@ class Workload:
     position: int = 0  # of the next frame
     maps_blocks: bool = False  # a call allocates 32 MB or more at once
     rotates_inputs: bool = False  # `frames` hold several sets of inputs
+    rewind: Callable[[], None] | None = None  # puts back the state that each call changes, such as a cache
 
     def bursts(self, calls: int, singly: bool = False) -> Iterator[Iterable[Frame]]:
         """Yield the frames of so many calls in bursts, and do the untimed work before each.
@@ -73,7 +74,7 @@ class Workload:
         """
         heap.HEAP.prepare_for(self.maps_blocks)
         count = len(self.frames)
-        singly = singly or self.cold
+        singly = singly or self.cold or self.rewind is not None
         if self.restore is None and not singly:
             yield itertools.repeat(self.frames[0], calls) if count == 1 else self._next_frames(calls)
             return
@@ -84,9 +85,13 @@ class Workload:
             size = 1 if singly else min(calls, count - start)
             self.position = (start + size) % count
             calls -= size
+            if self.rewind is not None:
+                self.rewind()
             if self.cold:
                 self.device.flush_cache()
             yield self.frames[start : start + size]
+        if self.rewind is not None:  # for another side that reads the same state
+            self.rewind()
 
     def _next_frames(self, calls: int) -> list[Frame]:
         """Return the frames of the next calls, starting over at the end, and move on by as many."""

@@ -32,6 +32,7 @@ from benchmark.calls.worker import operators
 from benchmark.calls.worker.inputs import build, duplicate, placed, torch_dtype
 from benchmark.calls.worker.program import Frame
 from benchmark.calls.worker.resolve import filled
+from benchmark.calls.worker.state import CallState
 from benchmark.models.cases import GivenModel, ModelCase
 from benchmark.models.worker import hub
 from benchmark.process.worker.loading import MODULES
@@ -48,6 +49,11 @@ class LoadedModel:
         self._arguments = arguments
         self.inputs = [list({id(tensor): tensor for tensor in tree_tensors(args)}.values()) for args in arguments]
         self._buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
+        self.state = CallState([module, arguments])
+
+    def call_on_copies(self) -> Any:
+        """Call the module on copies of the first turn's inputs, and return its result."""
+        return self.module(*self.fresh_frame())
 
     def bind(self, turn: int, tensors: Sequence[Tensor]) -> Frame:
         """Return the arguments of one turn, with `tensors` in the place of its inputs."""
@@ -59,7 +65,8 @@ class LoadedModel:
         return self.bind(turn, [duplicate(tensor) for tensor in self.inputs[turn]])
 
     def rewind(self) -> None:
-        """Give the buffers their first values back, so that a result does not depend on the calls before it."""
+        """Put the buffers and any other state back, so that a result does not depend on the calls before it."""
+        self.state.rewind()
         for name, buffer in self.module.named_buffers():
             if name in self._buffers and self._buffers[name].shape == buffer.shape:
                 with torch.inference_mode(buffer.is_inference()):
@@ -94,13 +101,18 @@ def load_model(name: str, variables: Mapping[str, Any], device: str, dtype: str,
     return load_turns(name, [variables], device, dtype, seed)[0]
 
 
-def load_turns(name: str, turns: Sequence[Mapping[str, Any]], device: str, dtype: str, seed: int) -> list[Loaded]:
-    """Return the module and its arguments for each turn of a rotation, as `load_model` does for one."""
+def load_turns(
+    name: str, turns: Sequence[Mapping[str, Any]], device: str, dtype: str, seed: int, has_weights: bool = True
+) -> list[Loaded]:
+    """Return the module and its arguments for each turn of a rotation, as `load_model` does for one.
+
+    Only an hf: model can be built without weights.
+    """
     if name.endswith(".pt2"):
         return [_from_file(name, variables, device, torch_dtype(dtype)) for variables in turns]
     if name.startswith("hf:"):
         _seed(seed)
-        module, inputs = hub.load(name.removeprefix("hf:"), turns, seed)
+        module, inputs = hub.load(name.removeprefix("hf:"), turns, seed, has_weights)
     else:
         module, args = _from_function(name, turns[0], seed)
         inputs = [args]

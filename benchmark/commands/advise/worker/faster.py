@@ -18,6 +18,7 @@ from benchmark.base.worker.torch_private import pytree, tree_tensors
 from benchmark.calls.tree import Let, rebuild
 from benchmark.calls.worker.inputs import duplicate, place, placed
 from benchmark.calls.worker.program import Input, Program
+from benchmark.calls.worker.snapshot import Snapshot
 from benchmark.commands.advise.messages import CallSite, Edits, Replacement
 from benchmark.commands.advise.worker import shortcuts
 from benchmark.commands.advise.worker.module_calls import ModuleCall, ModuleTrace
@@ -54,15 +55,13 @@ def edited_given(given: GivenModel, edits: Edits, dtype: str) -> nn.Module:
 
 
 def _trace_without_effects(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> ModuleTrace:
-    """Trace one call of the module, and leave its inputs and buffers as they were."""
+    """Trace one call of the module, and leave its inputs, buffers and other state as they were."""
     copies = {id(tensor): duplicate(tensor) for tensor in tree_tensors((args, kwargs))}
     args, kwargs = pytree.tree_map_only(Tensor, lambda tensor: copies[id(tensor)], (tuple(args), dict(kwargs)))
-    buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
+    before = Snapshot([module, args, kwargs], copies.values(), is_complete=True)
     trace = ModuleTrace(module)
     trace.run(lambda: module(*args, **kwargs), [*copies.values()])
-    for name, buffer in module.named_buffers():
-        if name in buffers and buffers[name].shape == buffer.shape:
-            buffer.copy_(buffers[name])
+    before.restore()
     return trace
 
 

@@ -15,7 +15,7 @@ from benchmark.base.errors import UsageError, describe
 from benchmark.base.settings import Settings
 from benchmark.calls.worker import outputs
 from benchmark.calls.worker.backward import roots_of
-from benchmark.calls.worker.mutation import MutationWatch
+from benchmark.calls.worker.mutation import ListWatch, MutationWatch
 from benchmark.calls.worker.program import calling
 from benchmark.commands.model.worker.tracer import Tracer, operator_names
 from benchmark.commands.model.worker.training_steps import profile_function
@@ -67,7 +67,9 @@ def _profile(steps: _Steps, sampling: ProfileOptions) -> ModelProfile:
     """Warm up, and then time and profile steps in turn."""
     warmup = _WARMING_STEPS if sampling.warmup is None else max(sampling.warmup, 1)
     step_us = min(steps.workload.time(1) for _ in range(warmup))
-    per_trace = 1 if sampling.runs else min(math.ceil(_TRACE_US / max(step_us, 1)), _MOST_STEPS_A_TRACE)
+    per_trace = min(math.ceil(_TRACE_US / max(step_us, 1)), _MOST_STEPS_A_TRACE)
+    if sampling.runs or steps.workload.rewind:  # rewinding between two steps would show in their trace
+        per_trace = 1
     count = sampling.runs or min(max(int(_SAMPLING_US / max(step_us * per_trace, 1)), _LEAST_TRACES), _MOST_TRACES)
     counts_faults = sampling.save_cases and not sampling.train and steps.device.type == "cpu"
     page_faults = _page_faults_of_a_step(steps) if counts_faults else 0  # before the profiler changes the heap
@@ -86,6 +88,7 @@ def _profile(steps: _Steps, sampling: ProfileOptions) -> ModelProfile:
     if sampling.save_cases:
         # After this, the calls take page faults where the heap grows, as they do whenever glibc has trimmed it.
         heap.return_pages()
+        steps.model.state.rewind()
         profile.calls, profile.left_out, growing = record_calls(
             steps.model.module, steps.model.fresh_frame(), sampling.train
         )
@@ -118,11 +121,13 @@ class _Steps:
         module.train(sampling.train)
         frame = self.model.fresh_frame()
         watch = MutationWatch(outputs.tensors_in(frame))
-        with mode(), stopping_at_a_step():
+        lists = ListWatch(frame)
+        with mode(), self.model.state.watching(self.model.call_on_copies, self.model.inputs[0]), stopping_at_a_step():
             result = module(*frame)
-        self.mutates = bool(watch.mutated())
+        self.mutates = bool(watch.mutated()) or lists.changed()
         step = self._training(case, result) if sampling.train else module
         self.workload = Workload(step, calling(step, len(frame)), [frame], self.device, mode=mode)
+        self.workload.rewind = self.model.state.rewinder
         if self.mutates:
             self.workload.restore = self._renew
 
@@ -150,6 +155,7 @@ class _Steps:
     def _frames(self, steps: int) -> list[Any]:
         """Return the arguments for so many steps. Equal seeds make a random model take the same way each time."""
         torch.manual_seed(self.seed)
+        self.model.state.rewind()
         if not self.mutates:
             return self.workload.frames * steps
         return [self.model.fresh_frame() for _ in range(steps)]

@@ -25,6 +25,7 @@ from benchmark.calls.worker import backward, values
 from benchmark.calls.worker.inputs import memory_of
 from benchmark.calls.worker.mutation import Copies
 from benchmark.calls.worker.program import Frame, Loop, calling, define
+from benchmark.calls.worker.state import CallState
 from benchmark.correctness.worker.perturbations import Alteration
 from benchmark.measure.worker.limits import work
 from benchmark.measure.worker.timer import Workload
@@ -197,6 +198,14 @@ class Subject(ABC, Generic[CaseType]):
         self.direction = direction
         self.lowering = None
 
+    def _note_state(self, state: CallState) -> None:
+        """Record what the first call has shown of the state that calls carry over."""
+        self.facts.has_state = state.was_changed
+        self.facts.rewound = state.names
+        self.facts.state_steers_results = state.steers_results
+        if state.names:
+            self.facts.flags.append(Flag.REWOUND)
+
     def _note_tf32(self, call: Callable[[], Any]) -> None:
         """Flag the case if the device may compute this call's float32 products in TF32."""
         with self.no_grad():
@@ -271,7 +280,7 @@ class Subject(ABC, Generic[CaseType]):
         most_calls = None
         if self.workload.cold:
             most_calls = 1
-        elif self.workload.restore:
+        elif self.workload.restore or self.workload.rewind:
             most_calls = _MOST_RESTORED_CALLS
         compiled = self.lowering.report() if self.lowering and self.settings.backend != "eager" else None
         return Opened(first_us, self.facts, most_calls, self.rotation_calls, compiled)

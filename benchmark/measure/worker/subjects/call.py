@@ -29,7 +29,7 @@ from benchmark.calls.cases import Case
 from benchmark.calls.tree import tensors_of
 from benchmark.calls.worker import backward, forecast, input_sets, operators, outputs, selection
 from benchmark.calls.worker.inputs import gradient_for, memory_of, torch_dtype
-from benchmark.calls.worker.mutation import Copies, MutationWatch
+from benchmark.calls.worker.mutation import Copies, ListWatch, MutationWatch
 from benchmark.calls.worker.prepared import PreparedCall
 from benchmark.calls.worker.program import Frame
 from benchmark.correctness.worker import accuracy
@@ -70,6 +70,8 @@ class CallSubject(Subject[Case]):
         self._backend_has_run = False
         self._sets = (1, 1)
         discovery_us = self._discover() if self.facts.mutated is None else None
+        if self.facts.has_state:
+            self.prepared.state.learn(self._call_untimed, self.prepared.inputs[0])
         first_us = self._open_forward(discovery_us) if direction == "forward" else self._open_backward()
         self.facts.resolved = self.prepared.resolved()
         self.facts.made_grads = self.prepared.made_inputs(self.facts.grads or ())
@@ -78,6 +80,7 @@ class CallSubject(Subject[Case]):
     def _lower_call(self, examples: Sequence[Frame], training: bool) -> Lowering:
         """Hand the call to the settings' backend, with these frames as examples."""
         self._backend_has_run = True
+        self.prepared.state.rewind()
         source = None if self.prepared.has_setup else backends.Source(*self.prepared.program.source)
         return self._lower(self.prepared.function, examples, training=training, source=source)
 
@@ -96,16 +99,24 @@ class CallSubject(Subject[Case]):
         watch = MutationWatch(prepared.inputs[0])
         frame = prepared.bind(0, prepared.inputs[0])
         random_state = self.device.random_state()
-        with self.no_grad():
-            result, first_us = self._call_and_time(prepared.function, frame)
-        facts.mutated, facts.reshaped = watch.mutated(), watch.reshaped()
-        self._note_result(result, self.device.has_drawn_since(random_state))
-        del result, frame, watch
-        self._note_tf32(lambda: prepared.function(*prepared.bind(0, prepared.expendable(prepared.inputs[0]))))
+        lists = ListWatch(frame)
+        with prepared.state.watching(self._call_untimed, prepared.inputs[0]):
+            with self.no_grad():
+                result, first_us = self._call_and_time(prepared.function, frame)
+            facts.mutated, facts.reshaped = watch.mutated(), watch.reshaped() or lists.changed()
+            self._note_result(result, self.device.has_drawn_since(random_state))
+            del result, frame, watch, lists
+        self._note_state(prepared.state)
+        self._note_tf32(prepared.call_on_copies)
         facts.runs_users_code = self._calls_users_code or self._calls_custom_operator or self._has_users_backend
         prepared.share_inputs()
         facts.inputs, facts.fixed = prepared.input_names(), prepared.fixed_inputs()
         return first_us
+
+    def _call_untimed(self) -> Any:
+        """Make a call as the very first one was made, and return its result."""
+        with self.no_grad():
+            return self.prepared.call_on_copies()
 
     def _note_result(self, result: Any, has_drawn: bool) -> None:
         """Record how the first call's result can be compared, and flag what is odd about it.
@@ -171,8 +182,9 @@ class CallSubject(Subject[Case]):
             if lowering.lowered.convert:
                 frames = make_frames()
             function, loop = lowering.lowered.function, lowering.loop(len(frames[0]))
-        restore = self._copies.restore if self._copies and self.facts.mutated else None
+        restore = self._copies.restore if self._copies and self.facts.changes_arguments else None
         self.workload = self._make_workload(function, loop, frames, mode=self.grad_mode, restore=restore)
+        self.workload.rewind = prepared.state.rewinder
         return self._time_first_call(discovery_us)
 
     def _forward_copies(self, sets: Sequence[Sequence[Tensor]]) -> Copies:
@@ -236,6 +248,7 @@ class CallSubject(Subject[Case]):
         self, turn: int, grads: Sequence[int], function: Callable[..., Any], tensors: Sequence[Tensor] | None = None
     ) -> Frame | None:
         """Run one turn forward, and return the autograd engine's arguments for it, or None if it has no gradient."""
+        self.prepared.state.rewind()
         with self.recording():
             graph = self._new_graph(turn, grads, tensors)
             return graph.frame(function(*self.prepared.bind(turn, graph.inputs)), self.seed)
@@ -355,7 +368,7 @@ class CallSubject(Subject[Case]):
         """Return the open pass on these sets of inputs, one rotation after another, and its copies of mutated ones."""
         if self.direction == "forward":
             copies = self._forward_copies(sets)
-            restore = copies.restore if self.facts.mutated else None
+            restore = copies.restore if self.facts.changes_arguments else None
             return replace(
                 self.workload, frames=copies.frames, restore=restore, position=0, rotates_inputs=True
             ), copies
@@ -442,7 +455,9 @@ class CallSubject(Subject[Case]):
         # On frames of its own, since a backend's may hold arrays.
         fresh = (prepared.tracked(prepared.expendable(tensors)) for tensors in prepared.inputs)
         frames = [prepared.bind(turn, tensors) for turn, tensors in enumerate(fresh)]
-        return self._make_workload(prepared.function, prepared.loop, frames, mode=self.workload.mode)
+        return self._make_workload(
+            prepared.function, prepared.loop, frames, mode=self.workload.mode, rewind=self.workload.rewind
+        )
 
     def fails_only_by_dtype(self, error: BaseException) -> bool:
         """Return whether the call works in float32 on the CPU, and has no floating dtype of its own that may clash."""

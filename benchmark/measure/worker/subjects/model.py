@@ -15,7 +15,7 @@ from benchmark.base.vocabulary import Agreement, Flag
 from benchmark.calls.worker import outputs
 from benchmark.calls.worker.backward import roots_of
 from benchmark.calls.worker.inputs import duplicate
-from benchmark.calls.worker.mutation import Copies, MutationWatch
+from benchmark.calls.worker.mutation import Copies, ListWatch, MutationWatch
 from benchmark.calls.worker.program import Frame, calling
 from benchmark.correctness.messages import ProblemCase
 from benchmark.correctness.worker.distance import worst
@@ -54,6 +54,8 @@ class ModelSubject(Subject[ModelCase]):
         self._copies = None
         vars(self).pop("workload", None)  # frees the last pass's frames
         discovery_us = self._discover() if self.facts.mutated is None else None
+        if self.facts.has_state:
+            self.model.state.learn(self._call_untimed, self.model.inputs[0])
         if direction == "forward":
             self._open_forward()
         elif not self._open_backward():
@@ -71,19 +73,28 @@ class ModelSubject(Subject[ModelCase]):
             results.append(self.model.module(*arguments))
 
         frame = self.model.bind(0, tensors)
-        first_us = self._make_workload(call, calling(call, len(frame)), [frame], mode=self.no_grad).time(1)
-        self.facts.mutated, self.facts.reshaped = watch.mutated(), watch.reshaped()
+        lists = ListWatch(frame)
+        with self.model.state.watching(self._call_untimed, self.model.inputs[0]):
+            first_us = self._make_workload(call, calling(call, len(frame)), [frame], mode=self.no_grad).time(1)
+        self._note_state(self.model.state)
+        self.facts.mutated, self.facts.reshaped = watch.mutated(), watch.reshaped() or lists.changed()
         self.facts.inputs = tuple(f"input {number}" for number in range(len(tensors)))
         self.facts.is_random = self.device.has_drawn_since(random_state)
         self.facts.agreement = Agreement.SHAPE if self.facts.is_random else Agreement.VALUES
         if not outputs.is_finite(results):
             self.facts.flags.append(Flag.NOT_FINITE)
-        self._note_tf32(lambda: self.model.module(*self.model.fresh_frame()))
+        self._note_tf32(self.model.call_on_copies)
         return first_us
+
+    def _call_untimed(self) -> Any:
+        """Make a call as the very first one was made, and return its result."""
+        with self.no_grad():
+            return self.model.call_on_copies()
 
     def _lower_model(self, training: bool) -> None:
         """Hand the model to the settings' backend, unless that is eager."""
         if self.settings.backend != "eager":
+            self.model.state.rewind()
             examples = [self.model.fresh_frame(turn) for turn in range(self._turns_to_lower())]
             self._lower(self.model.module, examples, training=training)
 
@@ -106,9 +117,10 @@ class ModelSubject(Subject[ModelCase]):
         renew = self.facts.reshaped or recording
         self._copies = copies = Copies(model.inputs, mutated, bind, single=False, renew=renew)
         frames = copies.frames
-        restore = copies.restore if mutated else None
+        restore = copies.restore if self.facts.changes_arguments else None
         loop = calling(self._function, len(frames[0]))
         self.workload = self._make_workload(self._function, loop, frames, mode=self.grad_mode, restore=restore)
+        self.workload.rewind = model.state.rewinder
 
     def _open_backward(self) -> bool:
         """Set `workload` to the backward pass, and return whether the model has one."""
@@ -117,6 +129,7 @@ class ModelSubject(Subject[ModelCase]):
             return False
 
         def record(turn: int = 0) -> Frame:
+            self.model.state.rewind()
             with self.recording():
                 return *roots_of(self._function(*self.model.fresh_frame(turn)), self.seed), weights
 
