@@ -19,6 +19,7 @@ _FUNCTION = re.compile(r"(?!(?:aten|torch|Tensor|nn|F|linalg|fft|special|sparse|
 OPTIMIZER_LABEL = "Optimizer.step#opperf"
 CLOSURE_LABEL = "opperf closure"
 WORK_LABEL = "opperf work "  # and a number, inside an operator: an index into `StepTrace.works`
+HUB_TASKS = ("body", "loss", "prefill", "decode", "generate")  # the values of an hf: model's variable `task`
 
 
 @dataclass(frozen=True)

@@ -237,9 +237,10 @@ def _address(tensor: Tensor) -> int | None:
 
 
 def _keeps_changing(works: Sequence[Hashable]) -> bool:
-    """Return whether the work of successive calls moves on, and does not just come back to the same after a while."""
+    """Return whether the work of successive calls moves on. It does not if it recurs, or changes only once."""
+    kinds = len(set(works))
     quarter = max(len(works) // 4, 1)
-    return 2 * len(set(works)) > len(works) + 1 or set(works[:quarter]).isdisjoint(works[-quarter:])
+    return kinds > 2 and (2 * kinds > len(works) or set(works[:quarter]).isdisjoint(works[-quarter:]))
 
 
 def _are_equal(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:

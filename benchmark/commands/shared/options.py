@@ -30,7 +30,7 @@ from benchmark.measure.counting import require_counter
 from benchmark.measure.plan import Plan
 from benchmark.measure.sampling import TimeLimits
 from benchmark.measure.verbose import shown_on_standard_error
-from benchmark.models.cases import ModelCase, ScriptCase, model_cases
+from benchmark.models.cases import HUB_TASKS, ModelCase, ScriptCase, model_cases
 from benchmark.process import module_state
 from benchmark.process.messages import UserObjects
 from benchmark.process.pool import Pool
@@ -123,6 +123,17 @@ class SweepOptions(LoadOptions):
     batch: int | None = option(
         None, "Set a model's variable batch, the number of samples (default for hf: models: 1).", "N", _read_size
     )
+    task: str | None = option(
+        None,
+        "What an hf: model runs: its body without a head (the default), its language-model loss, the prefill of a"
+        " prompt, one decode step after that prompt, or all of generate.",
+        choices=HUB_TASKS,
+    )
+    new_tokens: int | None = option(
+        None,
+        "With --task generate, produce this many tokens (default: 16).",
+        "N",
+    )
     seq_len: int | None = option(
         None,
         "Set a model's variable seq_len, the number of tokens (default for hf: text models: 128).",
@@ -132,8 +143,9 @@ class SweepOptions(LoadOptions):
 
     @cached_property
     def swept(self) -> Variables:
-        """The values of each swept variable. --batch and --seq-len count as sweeps of one value."""
-        sizes = {name: [size] for name, size in (("batch", self.batch), ("seq_len", self.seq_len)) if size}
+        """The values of each swept variable. Options such as --batch count as sweeps of one value."""
+        given = {name: getattr(self, name) for name in ("task", "batch", "seq_len", "new_tokens")}
+        sizes = {name: [value] for name, value in given.items() if value}
         if given_twice := sizes.keys() & (self.sweep or {}).keys():
             name = min(given_twice)
             raise UsageError(f"give {self.options[name].flag} or --sweep {name}=..., not both")
