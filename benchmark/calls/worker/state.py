@@ -246,7 +246,7 @@ def _keeps_changing(works: Sequence[Hashable]) -> bool:
 def _are_equal(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
     """Return whether two calls' results agree, but for the rounding by which a device's runs may differ."""
     return _form(first) == _form(second) and all(
-        torch.allclose(a.cdouble(), b.cdouble(), rtol=1e-2, atol=1e-4, equal_nan=True)
+        torch.allclose(a.to(torch.complex128), b.to(torch.complex128), rtol=1e-2, atol=1e-4, equal_nan=True)
         for a, b in zip(first, second, strict=True)
     )
 

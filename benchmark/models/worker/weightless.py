@@ -56,7 +56,7 @@ class _Same(NamedTuple):
 class Hollow(Tensor):
     """A floating tensor without memory. Operators on it give results of the right form, and compute nothing."""
 
-    __torch_function__ = torch_private.no_torch_function
+    __torch_function__ = torch_private.no_torch_function  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls, form: _Form) -> Hollow:
@@ -64,11 +64,11 @@ class Hollow(Tensor):
             cls, form.shape, form.stride, form.offset, dtype=form.dtype, device=form.device
         )
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"Hollow({list(self.shape)})"
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func.overloadpacket in (_aten.item, _aten.is_nonzero) or func is torch_private.READ_SCALAR:
             assumptions.add("numbers that the model reads from its tensors are 0")
             return False if func.overloadpacket is _aten.is_nonzero else 0.0
