@@ -232,6 +232,11 @@ class Flag(Term):
         "makes-inputs",
         "the time includes making its random inputs; write them as T([64, 64]), or name them with --let",
     )
+    WHOLE_STEP = (
+        "whole-step",
+        "it is a training step. Its forward, backward and optimizer are timed as one, with gradients on, and listed as"
+        " forward",
+    )
     UNCONVERTED = (
         "unconverted",
         "no input or output has the run's dtype and device. Only arguments are converted, not tensors that a"

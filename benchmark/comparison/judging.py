@@ -40,7 +40,7 @@ from benchmark.measure.trust import WITHHELD
 from benchmark.measure.verbose import explain
 
 # Those among the flags of a side's first call that bear on a ratio.
-_FLAGS_OF_THE_CALL = (Flag.MAKES_INPUTS, Flag.UNCONVERTED, Flag.TF32, Flag.REWOUND)
+_FLAGS_OF_THE_CALL = (Flag.MAKES_INPUTS, Flag.UNCONVERTED, Flag.WHOLE_STEP, Flag.TF32, Flag.REWOUND)
 
 
 class Criteria(NamedTuple):

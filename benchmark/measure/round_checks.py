@@ -69,6 +69,8 @@ def _difference_from_first(workers: JobWorkers, side: int) -> Difference | None:
     assert reference.facts and candidate.facts
     if workers.direction == "backward" and reference.facts.made_grads != candidate.facts.made_grads:
         return None  # the gradients are of other tensors
+    if reference.facts.is_step != candidate.facts.is_step:
+        return Difference(None, "only one side does a training step")
     agreements = reference.facts.agreement, candidate.facts.agreement
     agreement = Agreement.MAGNITUDES if Agreement.MAGNITUDES in agreements else Agreement.VALUES
     if agreements[0] == Agreement.SHAPE and not _lacks_randomness(workers, side, reference.facts, candidate.facts):

@@ -89,6 +89,7 @@ class CaseFacts:
     fixed: tuple[int, ...] = ()  # inputs that cannot be drawn again: they were given, or something was made from them
     agreement: Agreement = Agreement.VALUES  # how closely two right results can be expected to agree
     is_random: bool = False  # it draws from torch's generator, which is why only shapes can agree
+    is_step: bool = False  # it does a whole training step
     runs_users_code: bool = False  # which, unlike torch's operators, may have costs that only some calls pay
     flags: list[Flag] = field(default_factory=list)
 

@@ -22,6 +22,7 @@ from benchmark.base.errors import UsageError, describe, needs_extra
 from benchmark.base.vocabulary import Status
 from benchmark.base.worker import torch_private
 from benchmark.calls.cases import Case
+from benchmark.calls.parser import parse_call
 from benchmark.calls.worker import coverage, outputs, prepared, resolve, selection, values
 from benchmark.calls.worker.state import rewind_all
 from benchmark.commands.advise.requests import AuditRewriteRules, Propose, SurveyStep
@@ -42,8 +43,12 @@ from benchmark.measure.worker.held import HeldPasses
 from benchmark.measure.worker.limits import peaks
 from benchmark.measure.worker.subjects.base import Subject
 from benchmark.measure.worker.subjects.range import save_range
+from benchmark.measure.worker.subjects.step import StepSubject
 from benchmark.measure.worker.subjects.test import TestSubject
+from benchmark.models.cases import ModelCase
 from benchmark.models.worker import capture
+from benchmark.models.worker.models import is_bare_step
+from benchmark.models.worker.training import IsTrainingStep
 from benchmark.process import requests
 from benchmark.process.channel import Channel
 from benchmark.process.messages import (
@@ -200,7 +205,15 @@ def _all_rewrite_rules(given: Sequence[RewriteRule]) -> list[RewriteRule]:
 
 def _identify(request: requests.IdentifyCases) -> list[Case]:
     """Have each case's class of subject check and name it, and keep those that the selection matches."""
-    return selection.narrow([SUBJECTS[type(case)].identify(case) for case in request.cases], request.selection)
+    cases = map(_as_call_if_step, request.cases)
+    return selection.narrow([SUBJECTS[type(case)].identify(case) for case in cases], request.selection)
+
+
+def _as_call_if_step(case: Case) -> Case:
+    """Return `train.step()` for `train.step`, if that does a training step. The bare name reads as a model's."""
+    if type(case) is ModelCase and is_bare_step(case.name, case.turns[0]):
+        return Case((parse_call(f"{case.name}()"),))
+    return case
 
 
 def _why_unknown(case: Case) -> str | None:
@@ -255,14 +268,19 @@ class Slots(dict[int, Subject]):
         process_state.apply(request.settings, request.seed)
         if request.is_private and not self:
             prepared.stop_sharing()
-        self[request.slot] = SUBJECTS[type(request.case)](request.case, request.settings, request.seed, request.facts)
+        kind = StepSubject if request.facts and request.facts.is_step else SUBJECTS[type(request.case)]
+        self[request.slot] = kind(request.case, request.settings, request.seed, request.facts)
         if isinstance(subject := self[request.slot], TestSubject):
             _pytest_session().run_test(subject)
 
     def open(self, request: requests.OpenPass) -> Opened | None:
         """Open a pass. On an accelerator, add to the reply what it costs to wait for the device."""
-        self.opening = self[request.slot]
-        opened = self.opening.open(request.direction)
+        subject = self.opening = self[request.slot]
+        try:
+            opened = subject.open(request.direction)
+        except IsTrainingStep:  # which only its first call can show
+            self.opening = self[request.slot] = StepSubject(subject.case, subject.settings, subject.seed)
+            opened = self.opening.open(request.direction)
         if opened and self.opening.device.wait:
             return opened._replace(wait_us=self.opening.workload.wait_us)
         return opened
@@ -296,16 +314,19 @@ class Slots(dict[int, Subject]):
     def compare_outputs(self, request: requests.CompareOutputs) -> Difference:
         """Judge the outputs of another slot or process against those of the request's slot."""
         subject = self[request.slot]
+        if isinstance(subject, StepSubject):
+            return subject.difference_from(self._outputs_of(request.actual), request.rounding)
         wanted = _copied(subject.outputs())
-        if isinstance(request.actual, int):
-            actual = _copied(self[request.actual].outputs())
-        else:
-            actual = outputs.unpack(request.actual)
+        actual = self._outputs_of(request.actual)
         is_backward = subject.direction == "backward"
         expected = Expected(
             wanted, subject.eager_outputs, request.agreement, request.rounding, request.any_dtype, is_backward
         )
         return expected.difference(actual)
+
+    def _outputs_of(self, side: int | bytes) -> list[Any]:
+        """Return the outputs of another slot, or those that another process has packed."""
+        return _copied(self[side].outputs()) if isinstance(side, int) else outputs.unpack(side)
 
     def is_repeatable(self, request: requests.IsRepeatable) -> bool:
         """Return whether two calls give the same outputs."""

@@ -84,8 +84,13 @@ class PreparedCall:
         nodes = [node for call in self.calls for node in walk(call) if isinstance(node, Call)]
         if self.has_setup or not any(operators.is_users(node.op) for node in nodes):
             return CallState([])
+        return CallState(self.roots)
+
+    @property
+    def roots(self) -> list[Any]:
+        """The functions and objects that the call uses, apart from its inputs."""
         made = [node.value for set_up in self._set_ups for node in walk(set_up.timed) if isinstance(node, Ready)]
-        return CallState([*self.program.source[2].values(), *made])
+        return [*self.program.source[2].values(), *made]
 
     def call_on_copies(self) -> Any:
         """Make the first call of the rotation, on copies of the inputs that it mutates, and return its result."""

@@ -65,13 +65,16 @@ class Snapshot:
 
     The tensors in `ignored` are left out. So is what training changes (weights, their gradients, the statistics of
     norms, optimizers) and the tensors' versions, unless the snapshot `is_complete`.
+    With `trains`, the code is known to train, whatever its names suggest.
     `opaque` names the objects whose state cannot be read.
     """
 
-    def __init__(self, roots: Iterable[Any], ignored: Iterable[Tensor] = (), is_complete: bool = False) -> None:
+    def __init__(
+        self, roots: Iterable[Any], ignored: Iterable[Tensor] = (), is_complete: bool = False, trains: bool = False
+    ) -> None:
         self.opaque: list[str] = []
         self._is_complete = is_complete
-        self._trains = False
+        self._trains = trains
         self._weights: list[tuple[str, Tensor]] = []
         self._checks: list[Callable[[], Iterable[Change]]] = []
         self._copied_bytes = 0

@@ -106,7 +106,11 @@ class CallState:
         rewind_all()
         inputs = list(inputs)
         start = Snapshot(self._roots, inputs)
-        yield
+        try:
+            yield
+        except BaseException:  # another side may share what the unfinished call has changed
+            start.restore()
+            raise
         if changes := start.changes():
             self.was_changed = True
             self._changes = self._choose(start, changes, call, inputs)

@@ -3,6 +3,7 @@
 A name is one of:
 
     mine.NAME      a function in a loaded file, which returns (module, example_args)
+    mine.NAME(...) a call of a function in a loaded file, which does a whole training step
     FILE.pt2       a program that torch.export.save has written
     hf:ORG/NAME    a transformers model; see hub.py
 """
@@ -18,6 +19,7 @@ import sys
 import weakref
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,16 +29,23 @@ from torch import Tensor, nn
 from benchmark.base.errors import UsageError, describe, unknown
 from benchmark.base.settings import Settings
 from benchmark.base.worker.torch_private import map_tensors_of_module, pytree, tree_tensors
+from benchmark.calls.parser import parse_call
 from benchmark.calls.tensor_spec import T
 from benchmark.calls.worker import operators
 from benchmark.calls.worker.inputs import build, duplicate, placed, torch_dtype
+from benchmark.calls.worker.prepared import PreparedCall
 from benchmark.calls.worker.program import Frame
 from benchmark.calls.worker.resolve import filled
 from benchmark.calls.worker.state import CallState
 from benchmark.models.cases import GivenModel, ModelCase
 from benchmark.models.worker import hub
+from benchmark.models.worker.training import IsTrainingStep, noting_backward, stopping_at_a_step
+from benchmark.process import module_state
+from benchmark.process.messages import CaseFacts
 from benchmark.process.worker.loading import MODULES
 from benchmark.rules.user_rules import USER_RULES
+
+_STEP_HINT = "; if it does a training step, write its call, as in '{}(T([8, 32]))'"
 
 Loaded = tuple[nn.Module, tuple[Any, ...]]  # a module and its positional arguments
 
@@ -113,6 +122,8 @@ def load_turns(
     if name.startswith("hf:"):
         _seed(seed)
         module, inputs = hub.load(name.removeprefix("hf:"), turns, seed, has_weights)
+    elif "(" in name and name.partition("(")[0].rpartition(".")[0] in MODULES:
+        return [_from_call(name, variables, Settings(device, dtype), seed) for variables in turns]
     else:
         module, args = _from_function(name, turns[0], seed)
         inputs = [args]
@@ -164,13 +175,13 @@ def _move_to_device(module: nn.Module, inputs: list[tuple[Any, ...]], device: st
 
 def _find_function(name: str, variables: Mapping[str, Any]) -> Callable[..., Any]:
     """Return the user's function that builds a model, after checking that it takes these variables."""
-    prefix = name.rpartition(".")[0]
+    prefix = name.partition("(")[0].rpartition(".")[0]
     if prefix not in MODULES and name not in USER_RULES:
         is_plain = prefix.isidentifier() and not name.endswith((".py", ".pt", ".pth", ".onnx", ".safetensors"))
         hint = f"pass --load {prefix}.py" if is_plain else "write mine.NAME (with --load), FILE.pt2 or hf:ORG/NAME"
         raise UsageError(f"unknown model {name!r}; {hint}")
     if "(" in name:
-        raise UsageError(f"a model is no call; name a function in {prefix}.py that returns (module, example_args)")
+        raise _no_call(prefix)
     function = operators.find(name)
     if function is None:
         members = vars(MODULES[prefix]).items()
@@ -180,7 +191,7 @@ def _find_function(name: str, variables: Mapping[str, Any]) -> Callable[..., Any
     try:
         inspect.signature(function).bind(**variables)
     except TypeError as error:
-        raise UsageError(f"cannot call {name}{inspect.signature(function)}: {error}") from None
+        raise UsageError(f"cannot call {name}{inspect.signature(function)}: {error}{_STEP_HINT.format(name)}") from None
     return function
 
 
@@ -189,17 +200,59 @@ def _from_function(name: str, variables: Mapping[str, Any], seed: int) -> Loaded
     function = _find_function(name, variables)
     _seed(seed)
     try:
-        made = function(**variables)
+        with noting_backward() as passes:
+            made = function(**variables)
     except (Exception, SystemExit) as error:
         raise UsageError(f"{name} failed: {describe(error)}") from None
     if isinstance(made, GivenModel):
         return _with_positional_args(made.function, *with_tensors_made(made, seed))
     if not isinstance(made, tuple | list) or len(made) != 2 or not isinstance(made[0], nn.Module):
+        if passes:  # it is a training step that needs no arguments
+            return _Adapter(partial(function, **variables), ()), ()
         raise UsageError(f"{name} must return (module, example_args), not {type(made).__name__}")
     module, args = made
     if isinstance(args, Mapping):
         return _with_positional_args(module, (), args)
     return module, tuple(args) if isinstance(args, tuple | list) else (args,)
+
+
+def _no_call(prefix: str) -> UsageError:
+    return UsageError(
+        f"a model is no call, unless it does a training step; name a function in {prefix}.py that returns"
+        " (module, example_args)"
+    )
+
+
+def _from_call(text: str, variables: Mapping[str, Any], settings: Settings, seed: int) -> Loaded:
+    """Return the call of a training step as a module, with its arguments."""
+    prepared = PreparedCall([parse_call(text, variables)], settings, seed, CaseFacts())
+    frame = prepared.bind(0, prepared.inputs[0])
+    try:
+        with torch.no_grad(), stopping_at_a_step():
+            prepared.function(*prepared.bind(0, [duplicate(tensor) for tensor in prepared.inputs[0]]))
+    except IsTrainingStep:
+        return _Adapter(prepared.function, ()), frame
+    raise _no_call(text.partition("(")[0].rpartition(".")[0])
+
+
+def is_bare_step(name: str, variables: Mapping[str, Any]) -> bool:
+    """Return whether a name is that of a function which does a training step, and builds no model.
+
+    Only a function that may be one, by the names in its code, is called to find out.
+    """
+    function = operators.find(name)
+    if variables or not inspect.isfunction(function) or not any(map(_names_backward, [function, *_callees(function)])):
+        return False
+    module, _ = _from_function(name, variables, 0)
+    return isinstance(module, _Adapter) and getattr(module.model, "func", None) is function
+
+
+def _callees(function: Callable[..., Any]) -> list[Any]:
+    return [value for _, _, value in module_state.reads([function]) if inspect.isfunction(value)]
+
+
+def _names_backward(function: Any) -> bool:
+    return "backward" in module_state.names_in(function.__code__)
 
 
 def with_tensors_made(given: GivenModel, seed: int) -> tuple[tuple[Any, ...], dict[str, Any]]:

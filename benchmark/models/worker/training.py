@@ -81,6 +81,18 @@ def stopping_at_a_step(at_any_backward: bool = True) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def noting_backward() -> Iterator[list[None]]:
+    """Yield a list that gains an item for each call of `backward` in the block."""
+    passes: list[None] = []
+
+    def backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        passes.append(original(*args, **kwargs))
+
+    with wrapped(torch.autograd, "backward", backward):
+        yield passes
+
+
 def weights_of(optimizer: Optimizer) -> list[Tensor]:
     """Return the tensors that an optimizer updates."""
     return [weight for group in optimizer.param_groups for weight in group["params"]]

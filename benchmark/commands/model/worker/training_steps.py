@@ -172,7 +172,7 @@ class _Stages:
     def _module_names(self) -> dict[int, str]:
         """Return the path of each submodule by its `id`. Among several models, it starts with its model's class."""
         models = self._training.modules
-        names = {}
+        names: dict[int, str] = {}
         for model in models:
             prefix = f"{type(model).__name__}." if len(models) > 1 else ""
             names |= {key: name if key == id(model) else prefix + name for key, name in module_names(model).items()}

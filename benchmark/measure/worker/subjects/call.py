@@ -9,6 +9,7 @@ the graph of one forward call, and then runs only the autograd engine on it, aga
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -37,6 +38,7 @@ from benchmark.correctness.worker.perturbations import Alteration
 from benchmark.measure.worker.limits import work
 from benchmark.measure.worker.subjects.base import Change, Lowering, Subject
 from benchmark.measure.worker.timer import Workload
+from benchmark.models.worker.training import stopping_at_a_step
 from benchmark.process.messages import CaseFacts, Difference, Opened
 from benchmark.process.worker.failures import is_clash, lacks_derivative
 from benchmark.process.worker.loading import MODULES
@@ -94,14 +96,20 @@ class CallSubject(Subject[Case]):
         return result, (time.perf_counter_ns() - start) / 1000
 
     def _discover(self) -> float:
-        """Make the very first call, eagerly, and record the facts that it shows. Return its time in microseconds."""
+        """Make the very first call, eagerly, and record the facts that it shows. Return its time in microseconds.
+
+        It raises `IsTrainingStep` for a function that trains, which is a case for `StepSubject`.
+        """
         prepared, facts = self.prepared, self.facts
         watch = MutationWatch(prepared.inputs[0])
         frame = prepared.bind(0, prepared.inputs[0])
         random_state = self.device.random_state()
         lists = ListWatch(frame)
         with prepared.state.watching(self._call_untimed, prepared.inputs[0]):
-            with self.no_grad():
+            with (
+                self.no_grad(),
+                stopping_at_a_step(at_any_backward=False) if self._calls_users_code else contextlib.nullcontext(),
+            ):
                 result, first_us = self._call_and_time(prepared.function, frame)
             facts.mutated, facts.reshaped = watch.mutated(), watch.reshaped() or lists.changed()
             self._note_result(result, self.device.has_drawn_since(random_state))

@@ -1,0 +1,123 @@
+"""Judges whether two training steps do the same: by what they return, and by how they move each weight.
+
+The weights themselves would agree whatever a step did, since it moves them so little. And their changes cannot be
+compared element by element: Adam scales a gradient that is only rounding noise up to a full step. So the reference
+runs again from weights that are off by a few roundings, and a tensor's change must agree with the reference's within
+
+    8 × the distance between those runs  +  0.1% of the change  +  the rounding of the weights themselves
+
+where each is a sum of absolute values.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from benchmark.base.units import plural
+from benchmark.process.messages import Difference
+
+_NOISE_FACTOR = 8
+_SHARE = 1e-3  # of a change; it allows for the few elements that cross a kink, such as ReLU's
+_MOST_NOISE = 0.5  # of all changes together; beyond it, a step that does nothing would pass
+
+
+class Outcome(NamedTuple):
+    """What some steps have done."""
+
+    before: list[Tensor]  # the weights that they have moved or given a gradient
+    changes: list[Tensor]  # of each; its gradient, if the steps move no weight
+    results: list[Tensor]  # that each step has returned
+
+    def flattened(self) -> list[Tensor]:
+        """Return it as one list of tensors, as a subject's outputs are."""
+        return [torch.tensor(len(self.before)), *self.before, *self.changes, *self.results]
+
+    @classmethod
+    def unflattened(cls, tensors: Sequence[Tensor]) -> Outcome:
+        count = int(tensors[0])
+        return cls(list(tensors[1 : 1 + count]), list(tensors[1 + count : 1 + 2 * count]), [*tensors[1 + 2 * count :]])
+
+
+def are_identical(first: Outcome, second: Outcome) -> bool:
+    """Return whether two outcomes agree exactly, which spares the perturbed runs."""
+    a, b = first.flattened(), second.flattened()
+    return _shapes(a) == _shapes(b) and not any(map(_distance, a, b))
+
+
+def difference(reference: Outcome, perturbed: Sequence[Outcome], candidate: Outcome, epsilon: float) -> Difference:
+    """Return how a candidate's steps differ from the reference's. `epsilon` is that of the coarsest dtype in use."""
+    if sorted(_shapes(candidate.before)) != sorted(_shapes(reference.before)):
+        counts = plural(len(reference.before), "tensor"), len(candidate.before)
+        return Difference(None, "the steps train different weights: the first {}, and the second {}".format(*counts))
+    order = _pair_up(reference.before, candidate.before)
+    if order is None:
+        return Difference(None, "the steps start from different weights; give both one model, or seed each alike")
+    worst = total_noise = total_change = 0.0
+    for number, (weight, change) in enumerate(zip(reference.before, reference.changes, strict=True)):
+        other = candidate.changes[order[number]]
+        noise = max(_distance(change, outcome.changes[number]) for outcome in perturbed)
+        rounding = _epsilon(weight, candidate.before[order[number]]) * _size(weight * (change != 0))
+        distance = _distance(change, other)
+        if not distance <= _NOISE_FACTOR * noise + _SHARE * _size(change) + 2 * rounding:
+            amount = f"{distance / _size(change):.2%} of its change" if _size(change) else "though it should stay"
+            problem = f"the steps change a weight of shape {list(weight.shape)} differently, by {amount}"
+            return Difference(_largest_error(change, other), problem)
+        worst = max(worst, _largest_error(change, other))
+        total_noise += _NOISE_FACTOR * noise
+        total_change += _size(change)
+    returns_alike = _shapes(reference.results) == _shapes(candidate.results)
+    if not returns_alike and not total_change:  # beside an equal update, one may also return its accuracy
+        return Difference(None, "the steps return tensors of different shapes")
+    if returns_alike:
+        for number, (result, other) in enumerate(zip(reference.results, candidate.results, strict=True)):
+            noise = max(_distance(result, outcome.results[number]) for outcome in perturbed)
+            if not _distance(result, other) <= _NOISE_FACTOR * noise + max(_SHARE, epsilon) * _size(result):
+                error = _largest_error(result, other)
+                return Difference(error, f"what the steps return differs, by up to {error:.3g}")
+    if total_noise > _MOST_NOISE * total_change and worst:
+        return Difference(worst, "rounding alone changes the first step too much to compare it; pass --no-check")
+    return Difference(worst, None)
+
+
+def _pair_up(reference: Sequence[Tensor], candidate: Sequence[Tensor]) -> list[int] | None:
+    """Return the candidate's weight for each of the reference's: the first that has its values. None if one lacks."""
+    unpaired = list(range(len(candidate)))
+    order = []
+    for weight in reference:
+        for number in unpaired:
+            other = candidate[number]
+            if other.shape == weight.shape and _distance(weight, other) <= _epsilon(weight, other) * _size(weight):
+                unpaired.remove(number)
+                order.append(number)
+                break
+        else:
+            return None
+    return order
+
+
+def _shapes(tensors: Sequence[Tensor]) -> list[tuple[int, ...]]:
+    return [tuple(tensor.shape) for tensor in tensors]
+
+
+def _epsilon(*tensors: Tensor) -> float:
+    return max(torch.finfo(tensor.dtype).eps for tensor in tensors)
+
+
+def _precise(tensor: Tensor) -> Tensor:
+    return tensor.cpu().to(torch.complex128 if tensor.is_complex() else torch.float64)
+
+
+def _size(tensor: Tensor) -> float:
+    return float(_precise(tensor).abs().sum())
+
+
+def _distance(first: Tensor, second: Tensor) -> float:
+    return _size(_precise(first) - _precise(second))
+
+
+def _largest_error(first: Tensor, second: Tensor) -> float:
+    return float((_precise(first) - _precise(second)).abs().max()) if first.numel() else 0.0
