@@ -21,7 +21,19 @@ from benchmark.base.errors import UsageError, one_line
 from benchmark.base.settings import Settings
 from benchmark.calls.forms import CallForm
 from benchmark.calls.tensor_spec import T
-from benchmark.calls.tree import Call, Let, Named, Symbol, children, holds, tensors_of, value_text, walk, with_children
+from benchmark.calls.tree import (
+    SCALING_CONSTANTS,
+    Call,
+    Let,
+    Named,
+    Symbol,
+    children,
+    holds,
+    tensors_of,
+    value_text,
+    walk,
+    with_children,
+)
 from benchmark.calls.worker import constructors, inputs, members, operators
 from benchmark.calls.worker.mutation import MutationWatch
 from benchmark.calls.worker.program import Input, Program, Ready
@@ -45,7 +57,9 @@ def builds_module(node: Any) -> bool:
 
 def names_variable(node: Any) -> bool:
     """Return whether the node is a variable of a loaded file, such as `train.x`."""
-    return isinstance(node, Symbol) and "." in node.name and not node.name.startswith("nn.") and not _is_code(node.name)
+    if not isinstance(node, Symbol) or node.name in SCALING_CONSTANTS:
+        return False
+    return "." in node.name and not node.name.startswith("nn.") and not _is_code(node.name)
 
 
 def _is_code(name: str) -> bool:
