@@ -62,6 +62,8 @@ def _edit_elements(tensor: Tensor, fresh: Tensor, edit: Edit, place: int) -> Non
     if edit is Edit.SWAP:
         tensor[first], tensor[second] = tensor[second].clone(), tensor[first].clone()
         return
+    if fresh.is_floating_point() and fresh.itemsize == 1:  # float8 has no min and max
+        fresh = fresh.float()
     low, high = (fresh[first], fresh[second]) if fresh.is_complex() else (fresh.min(), fresh.max())
     old = tensor[first].item()
     tensor[first] = low if abs(old - low.item()) > abs(old - high.item()) else high

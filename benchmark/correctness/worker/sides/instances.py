@@ -242,6 +242,8 @@ def _value_range(tensor: Tensor) -> Values | None:
     """Return a range from which values like a real tensor's can be drawn, in the form of `T(values=...)`."""
     if tensor.layout != torch.strided or tensor.is_complex():
         return None
+    if tensor.is_floating_point() and tensor.itemsize == 1:  # float8 has no min and max
+        tensor = tensor.float()
     finite = tensor[tensor.isfinite()]
     if not finite.numel():
         return None
