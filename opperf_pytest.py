@@ -20,7 +20,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption(
         "--opperf-preset",
         metavar="NAME",
-        help="Run this preset's cases in benchmark.pytest_suite: quick, default or large (default: default).",
+        help="Run this preset's cases in benchmark.pytest_suite: quick, default, large or llm (default: default).",
     )
     group.addoption(
         "--opperf-ctx",

@@ -84,6 +84,15 @@ def _mask_function(is_causal: bool, window: int | None) -> Callable[..., Tensor]
     return is_visible
 
 
+def _flex_flops(call: Call) -> int:
+    """Count the operations of both products for the scores that the mask leaves visible."""
+    query, key, value = (shape_of(call, n, name) for n, name in enumerate(("query", "key", "value")))
+    window = call.kwargs.get("window") or max(query[-2], key[-2])
+    ahead = 1 if call.kwargs.get("is_causal") else window
+    scores = sum(len(range(max(row - window + 1, 0), min(row + ahead, key[-2]))) for row in range(query[-2]))
+    return 2 * math.prod(query[:-2]) * scores * (query[-1] + value[-1])
+
+
 @_attention.composite(
     written_out(
         _product(1, 2, 128, 128, 16, is_causal=True),
@@ -94,6 +103,8 @@ def _mask_function(is_causal: bool, window: int | None) -> Callable[..., Tensor]
         ],
     ),
     setup=True,
+    can_be_watched=False,
+    flops=_flex_flops,
 )
 def flex_attention(
     query: Tensor,

@@ -30,7 +30,7 @@ _EXCLUSIONS = {
         (get|set|is)_[a-z]\w* autocast_\w+_nesting clear_autocast_cache are_deterministic_algorithms_enabled
         use_deterministic_algorithms compiled_with_cxx11_abi init_num_threads (initial_|manual_)?seed
         thread_safe_generator can_cast promote_types result_type masked\.is_masked_tensor sdpa_kernel
-        \w+_flash_attention_impls?
+        \w+_flash_attention_impls? read_vitals vitals_enabled
     """,
     "it reads or changes a tensor's description, and touches no element": r"""
         (dense_|sparse_)?dim dim_order ndimension nelement numel size stride storage_offset element_size has_names
@@ -63,7 +63,7 @@ _EXCLUSIONS = {
     """,
     "it is deprecated, removed, or an older form of another": r"""
         chain_matmul range frobenius_norm nuclear_norm upsample resize resize_as reinforce eig symeig lstsq solve
-        matrix_rank vander dsmm hsmm saddmm spmm
+        matrix_rank vander dsmm hsmm saddmm spmm create_nested_block_mask
     """,
     "it belongs to torch's deprecated quantised tensors and their observers": r"""
         quantized_\w+ empty_quantized int_repr choose_qparams_optimized fused_moving_avg_obs_fake_quant

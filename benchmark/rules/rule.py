@@ -89,6 +89,7 @@ class Rule:
     # a function of no arguments. A module's parameters get gradients if they require them.
     setup: bool = False
     dispatches: bool = True  # false: no operator reaches the dispatcher, so the profiler sees nothing
+    can_be_watched: bool = True  # false: it refuses a dispatch mode, so its work is its tensors' size and its `flops`
     # How two right answers agree: in their values, up to sign and phase (singular vectors), or only in shape and
     # dtype (uninitialised memory). Random operators are recognised without being marked.
     agreement: Agreement = Agreement.VALUES

@@ -51,12 +51,11 @@ def audit(rule):
     subject.open("forward")
     check_inputs(subject, call)
     check_pass(subject, rule)
-    if rule.name == "flex_attention":  # its backward exists only on accelerators
-        with pytest.raises(NotImplementedError, match="backward on CPU") as raised:
-            subject.open("backward")
-        assert classify(raised.value).status == Status.SKIPPED
+    try:
+        has_backward = subject.open("backward") is not None
+    except NotImplementedError as error:  # torch 2.13 has this one backward only on accelerators
+        assert (rule.name, classify(error).status) == ("flex_attention", Status.SKIPPED)
         return
-    has_backward = subject.open("backward") is not None
     assert has_backward == rule.backward, "the rule's `backward` is wrong"
     if has_backward:
         check_pass(subject, rule)

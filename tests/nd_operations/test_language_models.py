@@ -19,6 +19,7 @@ from benchmark.calls.tensor_spec import T, strides_of
 from benchmark.calls.tree import Symbol, tensors_of
 from benchmark.calls.worker import inputs, operators, outputs
 from benchmark.calls.worker.resolve import resolve
+from benchmark.correctness.worker.sides import editing
 from benchmark.measure.worker.subjects.call import CallSubject
 from benchmark.nd_operations.decoder_operators import sample_top_k, sample_top_p
 from benchmark.rules.llm_params import llm_cases
@@ -177,11 +178,13 @@ def test_sampling_draws_only_the_likeliest_tokens(sample, limit, tokens):
 
 def test_flex_attention_equals_attention_with_its_mask_and_cap():
     text = "T([1, 4, 32, 16]), T([1, 2, 32, 16]), T([1, 2, 32, 16]), is_causal=True, window=5, softcap=0.5"
-    (query, key, value), (result,) = inputs_and_outputs(f"flex_attention({text}, enable_gqa=True)")
+    subject = opened(f"flex_attention({text}, enable_gqa=True)")
+    (query, key, value), (result,) = subject.prepared.inputs[0], subject.outputs()
     scores = 0.5 * torch.tanh(query @ key.repeat_interleave(2, dim=1).mT / 4 / 0.5)
     hidden = torch.ones(32, 32).tril().triu(-4) == 0
     expected = scores.masked_fill(hidden, -math.inf).softmax(-1) @ value.repeat_interleave(2, dim=1)
     torch.testing.assert_close(result, expected)
+    assert subject.work().flops == 4 * int((~hidden).sum()) * 2 * (16 + 16)
 
 
 @pytest.mark.parametrize("chunked", [False, True])
@@ -210,3 +213,9 @@ def test_a_recipe_is_written_as_in_torch():
     assert str(parse_call("f(F.ScalingType.RowWise, torch.nn.functional.SwizzleType.NO_SWIZZLE)")) == (
         "f(ScalingType.RowWise, SwizzleType.NO_SWIZZLE)"
     )
+
+
+def test_verify_can_edit_a_float8_input():
+    tensor, fresh = (torch.tensor(values).to(torch.float8_e5m2) for values in ([1.0, 1.0], [-2.0, 0.5]))
+    editing._edit_elements(tensor, fresh, next(edit for edit in editing.Edit if edit is not editing.Edit.SWAP), 0)
+    assert sorted(tensor.tolist()) == [-2, 1]

@@ -69,6 +69,12 @@ def with_formula(work: Work, prepared: PreparedCall) -> Work:
     return work._replace(flops=total or None)
 
 
+def of_unwatched(prepared: PreparedCall, results: Sequence[Tensor]) -> Work:
+    """Return the forward work of an operator that runs under no dispatch mode: its tensors, and its rule's FLOPs."""
+    moved = sum(region_of(tensor).size for tensor in (*prepared.inputs[0], *results))
+    return with_formula(Work(moved, None, 0, None, None, moved, 1, ("opaque",)), prepared)
+
+
 def _work_of_call(function: Callable[..., Any], frame: Sequence[Any], may_be_empty: bool = False) -> Work:
     """Make one call and return its work. Raise LookupError if it works where the dispatcher cannot see it."""
     watcher, result = _watch(function, frame)

@@ -446,6 +446,8 @@ class CallSubject(Subject[Case]):
         return self.workload.mode if self.direction == "forward" else self.recording
 
     def work(self) -> Work | None:
+        if self.direction == "forward" and self.prepared.rule and not self.prepared.rule.can_be_watched:
+            return work.of_unwatched(self.prepared, self.outputs())
         try:
             counted = work.count(self._eager_workload(), may_be_empty="empty" in self.case.text)
         except Exception:  # whatever cannot be watched has been timed all the same
