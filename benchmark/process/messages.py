@@ -283,6 +283,23 @@ class TrainingFacts:
     is_complete: bool = False  # if not, the script has to run again
 
 
+class GenerationTime(NamedTuple):
+    """The time of one call of transformers' `generate`, without the profiler."""
+
+    first_token_us: float
+    decode_us: float  # from the first new token to the end
+    later_tokens: int  # that each sequence has gained in that time
+
+
+class ListedCalls(NamedTuple):
+    """The reply to `ListCalls`. `calls` and `left_out` are as in a `ModelProfile`."""
+
+    calls: list[tuple[str, str]]
+    left_out: Counter[tuple[str, str, str]]
+    weight_bytes: int  # that the weights would take
+    assumptions: list[str]  # about the values that depend on the weights
+
+
 @dataclass
 class ModelProfile:
     """The reply to `ProfileModel`: the traces of a model's steps, and the calls in them as cases."""
@@ -293,6 +310,7 @@ class ModelProfile:
     launching_us: float | None = None  # on an accelerator: until a step has returned, without a wait for its kernels
     varies: bool = False  # the operators differ from step to step
     work: StepTrace | None = None  # of one step, with the work of each operator
+    generations: list[list[GenerationTime]] = field(default_factory=list)  # of the steps behind each of `wall_us`
     training: TrainingFacts | None = None  # for a script, or a function that does a whole step
     calls: list[tuple[str, str]] = field(default_factory=list)  # in their order: each one's text, and what was assumed
     page_faults: Counter[tuple[str, str]] = field(default_factory=Counter)  # that each of `calls` takes in a step

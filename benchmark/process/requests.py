@@ -344,6 +344,15 @@ class ProfileModel(Request[messages.ModelProfile]):
     sampling: messages.ProfileOptions
 
 
+class ListCalls(Request[messages.ListedCalls]):
+    """Record the calls of an hf: model from its configuration, without its weights."""
+
+    case: ModelCase
+    settings: Settings
+    train: bool
+    seed: int
+
+
 class ProfileScript(Request[messages.ModelProfile]):
     """Run a training script, profile some of its steps, and stop it. The worker ends with it."""
 

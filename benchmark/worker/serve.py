@@ -29,6 +29,7 @@ from benchmark.commands.advise.requests import AuditRewriteRules, Propose, Surve
 from benchmark.commands.advise.worker.proposing import audit, propose
 from benchmark.commands.advise.worker.surveying import survey
 from benchmark.commands.model.worker import steps
+from benchmark.commands.model.worker.listing import list_calls
 from benchmark.commands.model.worker.rewrite_subject import count_rewrites
 from benchmark.commands.model.worker.training_steps import profile_script
 from benchmark.commands.overhead.requests import FindTinyCase, GrowCase, ListUserRungs, ProfileRung
@@ -149,6 +150,9 @@ def handlers(slots: Slots) -> Handlers:
         **requests.Release.handled_by(slots.release),
         **requests.MeasurePeak.handled_by(
             lambda request: peaks.measure(request.settings, request.peak, request.may_profile)
+        ),
+        **requests.ListCalls.handled_by(
+            lambda request: list_calls(request.case, request.settings, request.train, request.seed)
         ),
         **requests.ProfileModel.handled_by(
             lambda request: steps.profile_model(request.case, request.settings, request.sampling)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
 from benchmark.base.errors import UsageError
 from benchmark.base.options import changed, choice, names, option, whole_number
@@ -14,6 +15,7 @@ from benchmark.base.settings import SETTINGS, Settings
 from benchmark.base.units import plural
 from benchmark.base.vocabulary import Status
 from benchmark.commands.model.bounds import MachinePeaks
+from benchmark.commands.model.listing import case_list
 from benchmark.commands.model.rewrite import PLAN, REWRITES, compare_rewrites
 from benchmark.commands.shared.destination import Destination
 from benchmark.commands.shared.options import CountOptions, ModelOptions, SaveCasesOptions, ScriptOptions
@@ -22,9 +24,12 @@ from benchmark.models.cases import ModelCase, ScriptCase, is_script
 from benchmark.process.messages import ModelProfile, ProfileOptions, TrainingFacts
 from benchmark.process.pool import Pool
 from benchmark.process.processes import RequestFailed, Worker
-from benchmark.process.requests import ProfileModel, ProfileScript
+from benchmark.process.requests import ListCalls, ProfileModel, ProfileScript
 from benchmark.results.result import Result
 from benchmark.results.rows.profile import ModelResult
+
+if TYPE_CHECKING:
+    from benchmark.dumps.saved_cases import SavedCases
 
 _MOST_RUNS = 6  # of a short script: one to learn its length, one for each stage, and one to spare
 _MOST_NAMED_FILES = 3
@@ -36,6 +41,8 @@ class Model(CountOptions, SaveCasesOptions, ScriptOptions, ModelOptions):
     opperf model train.py -- --batch-size 8
     opperf model 'train.step(train.x, train.y)' --load train.py
     opperf model hf:microsoft/resnet-50 --batch 8 --train
+    opperf model hf:distilbert/distilgpt2 --task generate
+    opperf model hf:ORG/NAME --no-weights --task generate --save-cases cases.txt
     opperf model mine.net --load mine.py --save-cases cases.txt && opperf run --cases cases.txt
     opperf model recommender.model --load examples/recommender.py --rewrite fuse
     """
@@ -51,6 +58,11 @@ class Model(CountOptions, SaveCasesOptions, ScriptOptions, ModelOptions):
     )
     train: bool = option(
         False, "Profile a model's forward and backward passes, in place of inference.", reproduces=True
+    )
+    weights: bool = option(
+        True,
+        "List the cases of an hf: model from its configuration alone, without loading its weights or timing it.",
+        reproduces=True,
     )
     by: str | None = option(
         None,
@@ -92,6 +104,12 @@ class Model(CountOptions, SaveCasesOptions, ScriptOptions, ModelOptions):
             raise UsageError("--rounds goes with --rewrite; a profile takes --runs")
         if self.train and any(settings.grad_mode != "off" for settings in self.requested_settings):
             raise UsageError("--grad-mode says how inference runs, so it does not go with --train")
+        if self.train and self.task not in (None, "body", "loss"):
+            raise UsageError(f"--task {self.task} is inference; to train a language model, pass --task loss")
+        if not self.weights and not self.model.startswith("hf:"):
+            raise UsageError("--no-weights takes a Hugging Face model: hf:ORG/NAME, or hf:FOLDER with a config.json")
+        if not self.weights and (self.rewrite or self.by or self.runs or self.warmup is not None):
+            raise UsageError("--no-weights times nothing, so it does not go with --rewrite, --by, --runs or --warmup")
         if is_script(self.model):
             self._check_script()
         elif self.script_args:
@@ -124,6 +142,8 @@ class Model(CountOptions, SaveCasesOptions, ScriptOptions, ModelOptions):
         with Pool(self.user_objects(), self.warn) as pool:
             resolved = [pool.resolve_settings(self.launch, settings).settings for settings in self.requested_settings]
             subjects = [Side(case, settings, self.launch) for settings in dict.fromkeys(resolved) for case in cases]
+            if not self.weights:
+                return self._list(pool, subjects)
             if not self.rewrite:
                 return self._profile(pool, subjects)
             plan = self.plan(PLAN).with_rounds(count=self.rounds or PLAN.rounds.count)
@@ -156,11 +176,35 @@ class Model(CountOptions, SaveCasesOptions, ScriptOptions, ModelOptions):
                 saved.order += profile.calls
                 saved.left_out += profile.left_out
                 advance(1)
+        self._save(result, saved)
+        return result
+
+    def _list(self, pool: Pool, subjects: list[Side]) -> Result:
+        """List each model's cases from its configuration, and save them if that is wanted."""
+        from benchmark.dumps.saved_cases import SavedCases  # it imports NumPy, which --help need not
+
+        result = self._new_result()
+        saved = SavedCases()
+        for side in subjects:
+            assert isinstance(side.subject, ModelCase)
+            request = ListCalls(side.subject, side.settings, self.train, self.seed)
+            listed = self._request(pool, pool.worker(side.launch, side.settings), request)
+            environment = result.add_environment(pool.environment(side.launch, side.settings))
+            result.case_lists.append(case_list(listed, side, self.train, environment, self._command_of(side)))
+            saved.cases.update(listed.calls)
+            saved.order += listed.calls
+            saved.left_out += listed.left_out
+        if self.save_cases is None and (lost := saved.left_out.total()):
+            result.notes = [f"{plural(lost, 'call')} cannot be written as cases; the file of --save-cases says why."]
+        self._save(result, saved)
+        return result
+
+    def _save(self, result: ModelResult, saved: SavedCases) -> None:
+        """Write the file of cases, if one is wanted."""
         if self.save_cases is not None:
             result.saved_cases = self.write_cases(saved)
             if lost := saved.left_out.total():
                 result.notes = [f"{plural(lost, 'call')} could not be saved; the file of cases says why."]
-        return result
 
     def _profile_model(self, pool: Pool, side: Side) -> ModelProfile:
         """Profile the model in a process of its own, whose heap is as in any program."""
@@ -197,8 +241,8 @@ class Model(CountOptions, SaveCasesOptions, ScriptOptions, ModelOptions):
                 return profile, profile.training
         raise UsageError(f"{case.short_name} ends too soon to measure; pass it arguments, after --, that make it go on")
 
-    def _request(self, pool: Pool, worker: Worker, request: ProfileModel | ProfileScript) -> ModelProfile:
-        """Return a worker's profile, and end the worker. Any failure is raised as one line."""
+    def _request(self, pool: Pool, worker: Worker, request: ListCalls | ProfileModel | ProfileScript) -> Any:
+        """Return a worker's reply, and end the worker. Any failure is raised as one line."""
         name = request.case.text
         try:
             return pool.request(worker, request, self.timeout)

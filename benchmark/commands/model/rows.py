@@ -125,6 +125,7 @@ def tabulate(
         "inner_copy_share": tidy(sum(reading.inner_copies_us for reading in kept) / total_us) if total_us else None,
         "varies": profile.varies,
     }
+    totals |= _token_times(profile)
     if profile.training:
         totals["timed_steps"] = len(profile.wall_us)
         totals["unusual_steps"] = len(profile.training.times) - len(profile.wall_us)
@@ -135,6 +136,22 @@ def tabulate(
         totals["phases"] = _phase_totals(kept, steps, wall_us, has_kernels, profile.training)
         work = _counted_work(profile.work, profile.training) if profile.work and profile.work.calls else None
     return _mean_rows(kept, steps, by, work, peaks_of), _mean_rows(kept, steps, "shape", work, peaks_of), totals
+
+
+def _token_times(profile: ModelProfile) -> dict[str, float]:
+    """Return the summary's fields for the calls of `generate` in the middle half of the steps, if there are any."""
+    steps = sorted(profile.generations, key=lambda calls: sum(call.first_token_us + call.decode_us for call in calls))
+    calls = [call for step in _middle_half(steps) for call in step]
+    if not calls:
+        return {}
+    later_tokens = sum(call.later_tokens for call in calls)
+    times = {
+        "first_token_us": tidy(statistics.fmean(call.first_token_us for call in calls)),
+        "new_tokens": tidy(1 + later_tokens / len(calls)),
+    }
+    if later_tokens:
+        times["per_token_us"] = tidy(sum(call.decode_us for call in calls) / later_tokens)
+    return times
 
 
 def _middle_half(ordered: Sequence[Item]) -> Sequence[Item]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from benchmark.base.settings import SETTINGS
 from benchmark.base.units import format_time, plural
+from benchmark.commands.model.listing import parts_of
 from benchmark.results.document import (
     Column,
     Document,
@@ -29,6 +30,8 @@ _HIGH_SHARE = 1.1
 
 def document(result: ModelResult) -> Document:
     """Return the tables and charts of each model, under each of its settings."""
+    if result.case_lists:
+        return Document("The cases of a model", [part for cases in result.case_lists for part in parts_of(cases)])
     return Document(
         "Operator times in a model", [part for summary in result.models for part in _parts(result, summary)]
     )
@@ -49,6 +52,7 @@ def _parts(result: ModelResult, summary: ModelSummary) -> Iterator[Part]:
         [
             Figure(format_time(summary.wall_us), "a step, without the profiler"),
             Figure(format_time(summary.sum_us), f"the sum of its {_summed(summary)}"),
+            *_token_figures(summary),
         ]
     )
     yield table(_phase_columns(), summary.phases, "The parts of a step", totals=_sum_of(summary.phases))
@@ -60,6 +64,14 @@ def _parts(result: ModelResult, summary: ModelSummary) -> Iterator[Part]:
         yield Listing([summary.command])
     else:
         yield "The model was given as a Python object, so no command reproduces it."
+
+
+def _token_figures(summary: ModelSummary) -> Iterator[Figure]:
+    """Yield the time to the first token and the time per token, for a step that generates text."""
+    if summary.first_token_us is not None:
+        yield Figure(format_time(summary.first_token_us), "to the first token")
+    if summary.per_token_us is not None:
+        yield Figure(format_time(summary.per_token_us), "for each further token")
 
 
 def _phase_columns() -> list[Column[PhaseTotal]]:
@@ -97,6 +109,13 @@ def _sentences(summary: ModelSummary) -> Iterator[str]:
         f" ({low} to {high} over {plural(summary.timed_steps or summary.steps, 'step')})."
         f" The {_summed(summary)} sum to {format_time(summary.sum_us)}, which is {share:.0%} of that."
     )
+    if summary.first_token_us is not None:
+        yield f"The first token takes {format_time(summary.first_token_us)}."
+    if summary.per_token_us and summary.new_tokens:
+        yield (
+            f"Each of the {summary.new_tokens - 1:g} after it takes {format_time(summary.per_token_us)}, which is"
+            f" {1e6 / summary.per_token_us:,.1f} tokens a second for each sequence."
+        )
     if summary.unusual_steps:
         yield (
             f"That leaves out {plural(summary.unusual_steps, 'step')} that began an epoch or took far longer, as one"
@@ -126,6 +145,13 @@ def _sentences(summary: ModelSummary) -> Iterator[str]:
 
 def records(result: ModelResult) -> list[dict[str, Any]]:
     """Return a flat row for each operator: a profile's columns, with the model and its settings."""
+    if result.case_lists:
+        return [
+            {"model": cases.model, "case": case.case, "count": case.count, "input_bytes": case.input_bytes}
+            | cases.values("train", *SETTINGS)
+            for cases in result.case_lists
+            for case in cases.cases
+        ]
     return [
         {"model": row.model}
         | {name: value for name, value in record.items() if name != "source"}

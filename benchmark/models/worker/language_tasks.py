@@ -134,6 +134,7 @@ class Generate(nn.Module):
 
         super().__init__()
         self.model = model
+        self.vocabulary_size = model.config.get_text_config(decoder=True).vocab_size
         start = {"decoder_start_token_id": 0} if model.config.is_encoder_decoder else {}
         model.generation_config = GenerationConfig(max_new_tokens=new_tokens, do_sample=False, **start)
 

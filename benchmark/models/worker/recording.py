@@ -16,6 +16,7 @@ from benchmark.calls.parser import parse_call
 from benchmark.calls.tensor_spec import CACHE_LINE, T, strides_of
 from benchmark.calls.tree import Call, Named, symbol, tensors_of, with_tensors
 from benchmark.calls.worker import operators
+from benchmark.models.worker.language_tasks import Generate
 from benchmark.process.worker import host
 
 Cases = list[tuple[str, str]]  # each call's text, and what had to be assumed to write it
@@ -35,9 +36,13 @@ class Recorded(NamedTuple):
 
 
 def record_calls(module: nn.Module, arguments: Sequence[Any], train: bool) -> Recorded:
-    """Run the model once, and record its calls. With `train`, cases ask for the gradients that training would."""
+    """Run the model once, and record its calls. With `train`, cases ask for the gradients that training would.
+
+    The task `generate` gets token 0 at each step, so that its cases do not depend on what the weights would choose.
+    """
+    vocabulary_size = module.vocabulary_size if isinstance(module, Generate) else None
     # Autograd's dispatch keys are where composites fall apart; without them `linear` arrives as itself.
-    with torch.set_grad_enabled(train), torch_private.below_autograd(), _Recorder(train) as recorder:
+    with torch.set_grad_enabled(train), torch_private.below_autograd(), _Recorder(train, vocabulary_size) as recorder:
         module(*arguments)
     return Recorded(recorder.cases, recorder.left_out, recorder.page_faults)
 
@@ -48,8 +53,10 @@ class _Recorder(torch_private.TorchDispatchMode):
     It runs below autograd, so it has to work out for itself which tensors would need a gradient.
     """
 
-    def __init__(self, train: bool) -> None:
+    def __init__(self, train: bool, vocabulary_size: int | None) -> None:
         super().__init__()
+        self._vocabulary_size = vocabulary_size
+        self._texts: dict[str, str] = {}  # each call as it was written, and in its usual form
         self.cases: Cases = []
         self.left_out: LeftOut = Counter()
         self.page_faults: Counter[tuple[str, str]] = Counter()
@@ -67,6 +74,8 @@ class _Recorder(torch_private.TorchDispatchMode):
         if len(self.cases) > recorded:
             self.page_faults[self.cases[-1]] += host.page_faults() - faults
         name = func.overloadpacket.__name__
+        if name == "argmax" and args[0].shape[-1:] == (self._vocabulary_size,):
+            result.zero_()
         if name not in _UNTRACKED and not name.endswith("_like") and any(map(self._needs_grad, tensors)):
             for output in torch_private.tree_tensors(result):
                 if output.is_floating_point() or output.is_complex():
@@ -91,7 +100,9 @@ class _Recorder(torch_private.TorchDispatchMode):
             )
             if tensors and func.overloadpacket.__name__.endswith("_") and self._needs_grad(tensors[0]):
                 call = _with_first_gradient(call)
-            self.cases.append((str(parse_call(str(call))), ", ".join(writer.assumed)))
+            if (text := str(call)) not in self._texts:
+                self._texts[text] = str(parse_call(text))
+            self.cases.append((self._texts[text], ", ".join(writer.assumed)))
         except UsageError as reason:
             shapes = ", ".join("nested" if tensor.is_nested else str(list(tensor.shape)) for tensor in tensors)
             self.left_out[str(func), shapes or "[]", str(reason)] += 1
@@ -149,6 +160,9 @@ class ArgumentWriter:
 
         That is the density of a mask, the step of an even sequence, or else the range of the values.
         """
+        if parameter == "offs":  # of a grouped product, whose domain has them in order
+            self.assumed.append("groups of equal size")
+            return {}
         if tensor.dtype == torch.bool:
             return {"density": float(f"{int(tensor.count_nonzero()) / tensor.numel():.2g}")}
         flat = tensor.reshape(-1).long()

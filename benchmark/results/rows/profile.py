@@ -75,11 +75,34 @@ class ModelSummary(Row, kw_only=True):
     varies: bool = False  # the model calls other operators from step to step
     launching_us: Sparse[Amount] = None  # of a step, on an accelerator whose kernels the profiler misses
     phases: IfSet[list[PhaseTotal]] = []
+    # Only for a step that calls transformers' `generate`. Without the profiler, and the mean of those calls.
+    first_token_us: Sparse[Amount] = None
+    per_token_us: Sparse[Amount] = None  # of each later token, for the whole batch
+    new_tokens: Sparse[Amount] = None  # of each sequence
     # Only for a whole training step, of a script or a function.
     timed_steps: Sparse[Count] = None  # behind `wall_us`
     unusual_steps: Sparse[Count] = None  # left out of it, since they held an evaluation or the like
     command: str | None = None
     shapes: list[ProfileRow] = []  # the costliest rows by input shapes
+
+
+class ListedCase(Record, kw_only=True):
+    """One distinct call of a model that was not run."""
+
+    case: str
+    count: Count
+    input_bytes: Count
+
+
+class CaseList(Row, kw_only=True):
+    """The cases of one model, from `--no-weights`."""
+
+    model: str
+    train: bool
+    weight_bytes: Count
+    assumed: list[str] = []  # about the values that depend on the weights
+    cases: list[ListedCase] = []
+    command: str | None = None
 
 
 def model_key(row: ProfileRow | ModelSummary) -> tuple[Any, ...]:
@@ -131,3 +154,4 @@ class ModelResult(ProfileResult, kw_only=True):
 
     kind: str = "model"
     models: list[ModelSummary]
+    case_lists: IfSet[list[CaseList]] = []  # with `--no-weights`, in place of rows and models

@@ -21,10 +21,11 @@ from benchmark.commands.model.worker.tracer import Tracer, operator_names
 from benchmark.commands.model.worker.training_steps import profile_function
 from benchmark.measure.worker.timer import Workload
 from benchmark.models.cases import ModelCase
+from benchmark.models.worker.generation import GenerationWatch
 from benchmark.models.worker.models import LoadedModel, module_names, shared_model, trainable_weights
 from benchmark.models.worker.recording import record_calls
 from benchmark.models.worker.training import IsTrainingStep, stopping_at_a_step
-from benchmark.process.messages import ModelProfile, ProfileOptions, StepTrace
+from benchmark.process.messages import GenerationTime, ModelProfile, ProfileOptions, StepTrace
 from benchmark.process.worker import heap, host, process_state
 from benchmark.process.worker.devices import device_for
 
@@ -43,7 +44,9 @@ def profile_model(case: ModelCase, settings: Settings, sampling: ProfileOptions)
     try:
         model = shared_model(case, settings, sampling.seed)
         try:
-            return _profile(_Steps(case, settings, sampling), sampling)
+            steps = _Steps(case, settings, sampling)
+            with steps.generation.watching():
+                return _profile(steps, sampling)
         except IsTrainingStep:
             return _profile_whole_step(model, settings, sampling)
     except UsageError:
@@ -85,6 +88,7 @@ def _profile(steps: _Steps, sampling: ProfileOptions) -> ModelProfile:
         if not profile.varies and operator_names(trace) != operator_names(described):
             profile.varies, trace = True, steps.trace(per_trace, shapes=True)
         profile.traces.append(trace if profile.varies else trace._replace(calls=described.calls))
+    profile.generations = steps.generation_times[-count:]
     if sampling.save_cases:
         # After this, the calls take page faults where the heap grows, as they do whenever glibc has trimmed it.
         heap.return_pages()
@@ -116,6 +120,8 @@ class _Steps:
         assert settings.device is not None
         self.model, self.seed = shared_model(case, settings, sampling.seed), sampling.seed
         self.device, self._casts = device_for(settings.device), settings.autocast is not None
+        self.generation = GenerationWatch(self.device.wait)
+        self.generation_times: list[list[GenerationTime]] = []  # for each call of `time`
         module = self.model.module
         mode = process_state.forward_mode(settings, "record" if sampling.train else settings.grad_mode)
         module.train(sampling.train)
@@ -163,7 +169,10 @@ class _Steps:
     def time(self, steps: int) -> float:
         """Return the microseconds of so many steps, without the profiler."""
         torch.manual_seed(self.seed)
-        return self.workload.time(steps)
+        self.generation.times.clear()
+        time_us = self.workload.time(steps)
+        self.generation_times.append(list(self.generation.times))
+        return time_us
 
     def time_launching(self) -> float:
         """Return the microseconds until one step returns, while its kernels may still be queued."""
