@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,6 +27,16 @@ def leaves(result: Any) -> list[Any]:
 def tensors_in(result: Any) -> list[Tensor]:
     """Return the tensors among a result's leaves."""
     return [leaf for leaf in leaves(result) if isinstance(leaf, Tensor)]
+
+
+def mapped(value: Any, kind: Any, function: Callable[[Any], Any]) -> Any:
+    """Return nested lists and tuples with the function applied to each item of a kind. Pytrees take far longer."""
+    if isinstance(value, kind):
+        return function(value)
+    if isinstance(value, list | tuple):
+        items = [mapped(item, kind, function) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return value
 
 
 def plain(result: Any) -> list[Tensor]:

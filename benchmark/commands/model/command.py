@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from benchmark.base.errors import UsageError
 from benchmark.base.options import changed, choice, names, option, whole_number
@@ -24,7 +24,7 @@ from benchmark.models.cases import ModelCase, ScriptCase, is_script
 from benchmark.process.messages import ModelProfile, ProfileOptions, TrainingFacts
 from benchmark.process.pool import Pool
 from benchmark.process.processes import RequestFailed, Worker
-from benchmark.process.requests import ListCalls, ProfileModel, ProfileScript
+from benchmark.process.requests import ListCalls, ProfileModel, ProfileScript, Request
 from benchmark.results.result import Result
 from benchmark.results.rows.profile import ModelResult
 
@@ -245,7 +245,7 @@ class Model(CountOptions, SaveCasesOptions, ScriptOptions, ModelOptions):
         """Return a worker's reply, and end the worker. Any failure is raised as one line."""
         name = request.case.text
         try:
-            return pool.request(worker, request, self.timeout)
+            return pool.request(worker, cast("Request[Any]", request), self.timeout)
         except RequestFailed as refusal:
             failure = refusal.failure
         finally:

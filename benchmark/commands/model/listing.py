@@ -40,7 +40,7 @@ def parts_of(listed: CaseList) -> Iterator[Part]:
     yield (
         f"{listed.model}, {'training' if listed.train else 'inference'}, from its configuration:"
         f" {plural(len(listed.cases), 'case')} for {plural(calls, 'call')}. Its weights would take"
-        f" {format_bytes(listed.weight_bytes)} in {listed.dtype}."
+        f" {format_bytes(listed.weight_bytes)} in {listed.value('dtype')}."
     )
     columns = [
         number_column("calls", lambda case: case.count, "{:,.0f}".format),

@@ -32,24 +32,30 @@ def build(task: str, model: Any, prompts: Sequence[Tensor], new_tokens: int) -> 
     return module, [(prompt,) for prompt in prompts]
 
 
-class Loss(nn.Module):
-    """The model's own loss, with the tokens as their labels."""
+class LanguageTask(nn.Module):
+    """A module that runs one task of `model`."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
+
+
+class Loss(LanguageTask):
+    """The model's own loss, with the tokens as their labels."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
         self._options = _if_accepted(model, use_cache=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.model(input_ids=tokens, labels=tokens, **self._options).loss
 
 
-class Prefill(nn.Module):
+class Prefill(LanguageTask):
     """The first pass of `generate`, which computes logits only for the prompt's last position."""
 
     def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model = model
+        super().__init__(model)
         self._options = _if_accepted(model, logits_to_keep=1)
 
     def all_outputs(self, prompt: Tensor) -> Any:
@@ -61,12 +67,11 @@ class Prefill(nn.Module):
         return self.all_outputs(prompt).logits
 
 
-class DecodeStep(nn.Module):
+class DecodeStep(LanguageTask):
     """One token's pass through the model. It takes that token, any encoder's output, and the cache's tensors."""
 
     def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model = model
+        super().__init__(model)
         names = _if_accepted(model, cache=None, past_key_values=None, cache_params=None)  # by version and by model
         if not names:
             raise UsageError(f"a {model.config.model_type} model keeps no cache, so it has no decode step")
@@ -126,20 +131,19 @@ def _rebuilt(value: Any, replace: Callable[[Any], Any], device: torch.device | N
     return copy
 
 
-class Generate(nn.Module):
+class Generate(LanguageTask):
     """Greedy generation of a fixed number of tokens. The model's own settings for generation are not used."""
 
     def __init__(self, model: Any, new_tokens: int) -> None:
         from transformers import GenerationConfig
 
-        super().__init__()
-        self.model = model
+        super().__init__(model)
         self.vocabulary_size = model.config.get_text_config(decoder=True).vocab_size
         start = {"decoder_start_token_id": 0} if model.config.is_encoder_decoder else {}
         model.generation_config = GenerationConfig(max_new_tokens=new_tokens, do_sample=False, **start)
 
     def forward(self, prompt: Tensor) -> Tensor:
-        return self.model.generate(input_ids=prompt, attention_mask=torch.ones_like(prompt))
+        return self.model.generate(prompt)
 
 
 def _if_accepted(model: Any, **options: Any) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,8 +15,9 @@ from benchmark.base.worker import torch_private
 from benchmark.calls.parser import parse_call
 from benchmark.calls.tensor_spec import CACHE_LINE, T, strides_of
 from benchmark.calls.tree import Call, Named, symbol, tensors_of, with_tensors
-from benchmark.calls.worker import operators
-from benchmark.models.worker.language_tasks import Generate
+from benchmark.calls.worker import operators, outputs
+from benchmark.models.worker.hub import HubModel
+from benchmark.models.worker.language_tasks import Generate, LanguageTask
 from benchmark.process.worker import host
 
 Cases = list[tuple[str, str]]  # each call's text, and what had to be assumed to write it
@@ -24,6 +25,7 @@ LeftOut = Counter[tuple[str, str, str]]  # the calls that make no case, by opera
 
 # Operators whose results need no gradient, even if an input does.
 _UNTRACKED = ("detach", "detach_", "lift_fresh", "new_empty", "new_zeros", "new_ones", "new_full")
+_UNINITIALISED = ("empty", "empty_like", "empty_strided", "new_empty")
 IGNORED_NAMESPACES = ("profiler", "prim")
 
 
@@ -38,11 +40,17 @@ class Recorded(NamedTuple):
 def record_calls(module: nn.Module, arguments: Sequence[Any], train: bool) -> Recorded:
     """Run the model once, and record its calls. With `train`, cases ask for the gradients that training would.
 
-    The task `generate` gets token 0 at each step, so that its cases do not depend on what the weights would choose.
+    An hf: model gives the same cases with and without its weights. For that, `generate` gets token 0 at each step, and
+    a dimension of size 1 gets its usual stride, which torch's real and fake operators choose differently.
     """
     vocabulary_size = module.vocabulary_size if isinstance(module, Generate) else None
+    is_of_hub = isinstance(module, HubModel | LanguageTask)
     # Autograd's dispatch keys are where composites fall apart; without them `linear` arrives as itself.
-    with torch.set_grad_enabled(train), torch_private.below_autograd(), _Recorder(train, vocabulary_size) as recorder:
+    with (
+        torch.set_grad_enabled(train),
+        torch_private.below_autograd(),
+        _Recorder(train, vocabulary_size, is_of_hub) as recorder,
+    ):
         module(*arguments)
     return Recorded(recorder.cases, recorder.left_out, recorder.page_faults)
 
@@ -53,10 +61,11 @@ class _Recorder(torch_private.TorchDispatchMode):
     It runs below autograd, so it has to work out for itself which tensors would need a gradient.
     """
 
-    def __init__(self, train: bool, vocabulary_size: int | None) -> None:
+    def __init__(self, train: bool, vocabulary_size: int | None, tidies_strides: bool) -> None:
         super().__init__()
         self._vocabulary_size = vocabulary_size
-        self._texts: dict[str, str] = {}  # each call as it was written, and in its usual form
+        self._tidies_strides = tidies_strides
+        self._known: dict[Hashable, tuple[str, str]] = {}  # the cases so far, since a model repeats its layers
         self.cases: Cases = []
         self.left_out: LeftOut = Counter()
         self.page_faults: Counter[tuple[str, str]] = Counter()
@@ -65,7 +74,7 @@ class _Recorder(torch_private.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        tensors = torch_private.tree_tensors((args, kwargs))
+        tensors = outputs.tensors_in((args, kwargs))
         recorded = len(self.cases)
         if func.namespace not in IGNORED_NAMESPACES:
             self._record(func, args, kwargs, tensors)
@@ -75,6 +84,8 @@ class _Recorder(torch_private.TorchDispatchMode):
             self.page_faults[self.cases[-1]] += host.page_faults() - faults
         name = func.overloadpacket.__name__
         if name == "argmax" and args[0].shape[-1:] == (self._vocabulary_size,):
+            result.zero_()
+        if name in _UNINITIALISED and not result.is_floating_point():  # or its garbage would be a range of values
             result.zero_()
         if name not in _UNTRACKED and not name.endswith("_like") and any(map(self._needs_grad, tensors)):
             for output in torch_private.tree_tensors(result):
@@ -86,12 +97,25 @@ class _Recorder(torch_private.TorchDispatchMode):
         """Return whether this tensor would require a gradient at this point of a training step."""
         return self._train and torch.is_grad_enabled() and (tensor.requires_grad or tensor in self._tracked)
 
+    def _key(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], tensors: list[Tensor]) -> Hashable:
+        """Return all that decides a call's case, or None if the values of its tensors do too."""
+        if not all(t.is_floating_point() and t.layout == torch.strided and not t.is_nested for t in tensors):
+            return None
+        identities = [*map(id, tensors)]
+        forms = [(t.shape, t.stride(), t.storage_offset(), t.dtype, t.device, self._needs_grad(t)) for t in tensors]
+        numbered = outputs.mapped((args, [*kwargs.items()]), Tensor, lambda tensor: {identities.index(id(tensor))})
+        return func, repr(numbered), *forms
+
     def _record(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], tensors: list[Tensor]) -> None:
         """Add a call to `cases`, or to `left_out` if the call language cannot express it."""
+        key = self._key(func, args, kwargs, tensors)
+        if key in self._known:
+            self.cases.append(self._known[key])
+            return
         try:
             if func.namespace == "opperf" or operators.find(str(func)) is None:
                 raise UsageError("a file of cases cannot name this operator")
-            writer = ArgumentWriter(tensors, [self._needs_grad(tensor) for tensor in tensors])
+            writer = ArgumentWriter(tensors, [self._needs_grad(tensor) for tensor in tensors], self._tidies_strides)
             names = [parameter.name for parameter in torch_private.schema_of(func).arguments]
             call = Call(
                 str(func),
@@ -100,9 +124,9 @@ class _Recorder(torch_private.TorchDispatchMode):
             )
             if tensors and func.overloadpacket.__name__.endswith("_") and self._needs_grad(tensors[0]):
                 call = _with_first_gradient(call)
-            if (text := str(call)) not in self._texts:
-                self._texts[text] = str(parse_call(text))
-            self.cases.append((self._texts[text], ", ".join(writer.assumed)))
+            self.cases.append((str(parse_call(str(call))), ", ".join(writer.assumed)))
+            if key is not None:
+                self._known[key] = self.cases[-1]
         except UsageError as reason:
             shapes = ", ".join("nested" if tensor.is_nested else str(list(tensor.shape)) for tensor in tensors)
             self.left_out[str(func), shapes or "[]", str(reason)] += 1
@@ -114,6 +138,16 @@ def _with_first_gradient(call: Call) -> Call:
     return with_tensors(call, [first._with(grad=True), *others])
 
 
+def _tidy_strides(tensor: Tensor) -> tuple[int, ...]:
+    """Return a tensor's strides, where a dimension of size 1 steps over all the dimensions after it."""
+    strides: list[int] = []
+    extent = 1
+    for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
+        strides.insert(0, extent if size == 1 else stride)
+        extent = max(extent, size * strides[0])
+    return tuple(strides)
+
+
 class ArgumentWriter:
     """Turns the real arguments of one call into values of the call language.
 
@@ -121,7 +155,8 @@ class ArgumentWriter:
     exactly.
     """
 
-    def __init__(self, tensors: Sequence[Tensor], grads: Sequence[bool]) -> None:
+    def __init__(self, tensors: Sequence[Tensor], grads: Sequence[bool], tidies_strides: bool = False) -> None:
+        self._tidies_strides = tidies_strides
         self.assumed: list[str] = []
         self._grads = {id(tensor): grad for tensor, grad in zip(tensors, grads, strict=True)}
         repeated = [key for key, count in Counter(map(id, tensors)).items() if count > 1]
@@ -149,8 +184,11 @@ class ArgumentWriter:
             offset=int(tensor.storage_offset()) % (CACHE_LINE // tensor.itemsize),
             device="cpu" if self._on_accelerator and tensor.device.type == "cpu" else None,
         )
-        if tensor.stride() != strides_of(spec):
-            spec = spec._with(stride=tensor.stride())
+        stride = tensor.stride()
+        if self._tidies_strides:
+            stride = strides_of(spec) if tensor.is_contiguous() else _tidy_strides(tensor)
+        if stride != strides_of(spec):
+            spec = spec._with(stride=stride)
         if tensor.is_floating_point() or tensor.is_complex():
             return spec if self._grads[id(tensor)] else spec._with(grad=False)
         return spec._with(**self._value_keywords(tensor, parameter)) if tensor.numel() else spec

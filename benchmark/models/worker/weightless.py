@@ -11,7 +11,6 @@ as the experts that a router picks, cannot be known and are made up; see `_made_
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -19,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from benchmark.base.worker import torch_private
+from benchmark.calls.worker.outputs import mapped
 
 _aten = torch.ops.aten
 
@@ -64,7 +64,7 @@ class Hollow(Tensor):
             cls, form.shape, form.stride, form.offset, dtype=form.dtype, device=form.device
         )
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"Hollow({list(self.shape)})"
 
     @classmethod
@@ -80,7 +80,7 @@ class Hollow(Tensor):
             tensors.append(tensor)
             return _Form.of(tensor)
 
-        described = _mapped((args, tuple((kwargs or {}).items())), Tensor, describe)
+        described = mapped((args, tuple((kwargs or {}).items())), Tensor, describe)
         key = func, repr(described)  # as text, since 1 and 1.0 give results of different dtypes
         if key not in _known_results:
             _known_results[key] = _result_forms(func, described, tensors)
@@ -90,7 +90,7 @@ class Hollow(Tensor):
                 return _reshaped(tensors[form.number], form.form)
             return Hollow(form) if _is_inexact(form.dtype) else _made_up(func, args, form)
 
-        return _mapped(_known_results[key], _Form | _Same, make)
+        return mapped(_known_results[key], _Form | _Same, make)
 
 
 _known_results: dict[tuple[Any, str], Any] = {}  # the forms of each distinct call's results
@@ -122,16 +122,6 @@ def _is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
 
-def _mapped(value: Any, kind: Any, function: Callable[[Any], Any]) -> Any:
-    """Return nested lists and tuples with the function applied to each item of a kind. Pytrees take far longer."""
-    if isinstance(value, kind):
-        return function(value)
-    if isinstance(value, list | tuple):
-        items = [_mapped(item, kind, function) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    return value
-
-
 @cache
 def _fake_mode() -> Any:
     return torch_private.fake_tensors()
@@ -153,8 +143,8 @@ def _result_forms(func: Any, described: Any, tensors: list[Tensor]) -> Any:
 
     # A composite such as attention must fall apart by the rules of its device, which happens at autograd's keys.
     with torch_private.with_all_dispatch_keys(), torch.no_grad(), _fake_mode():
-        args, kwargs = _mapped(described, _Form, fake)
-        return _mapped(func(*args, **dict(kwargs)), Tensor, describe)
+        args, kwargs = mapped(described, _Form, fake)
+        return mapped(func(*args, **dict(kwargs)), Tensor, describe)
 
 
 def _reshaped(tensor: Tensor, form: _Form) -> Tensor:
@@ -176,5 +166,5 @@ def _made_up(func: Any, args: Any, form: _Form) -> Tensor:
         result.copy_(torch.arange(result.numel()).view(result.shape) % choices)
         assumptions.add(EVEN_ROUTING)
     elif func.overloadpacket is not _aten.argmax:  # a chosen token changes no shape
-        assumptions.add(f"{func.overloadpacket.__name__} of computed values gives zeros")
+        assumptions.add("other integers and masks that are computed from the weights are zero")
     return result
