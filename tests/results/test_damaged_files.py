@@ -116,6 +116,12 @@ def test_the_line_names_the_place(opperf):
     assert status == 2 and "bad.json" in told and "rows[0].backward.slices[1].calls" in told
 
 
+def test_null_rows_are_not_taken_for_an_empty_result(opperf):
+    Path("bad.json").write_text(json.dumps(json.loads((FIXTURES / "run.json").read_text()) | {"rows": None}))
+    status, _, told = opperf("report", "bad.json")
+    assert status == 2 and "bad.json" in told and "rows" in told
+
+
 def test_a_fault_in_a_view_is_not_blamed_on_the_file(monkeypatch):
     monkeypatch.setattr(run, "document", lambda result: {}["ours"])
     result = load_result(FIXTURES / "run.json")

@@ -32,7 +32,7 @@ class _DecodedFrame(_Head):
 class _EncodedFrame(_Head):
     """The outline of a result, with its rows left undecoded so that it is quick to read."""
 
-    rows: msgspec.Raw
+    rows: list[msgspec.Raw]
 
 
 def read_unchanged(text: str, keeps_unknown_keys: bool) -> Result | None:
