@@ -43,6 +43,7 @@ def test_commands_have_real_flags_and_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize("name", RUN_WHOLE)
+@pytest.mark.slow
 def test_examples_run(opperf, name):
     statuses = []
     try:

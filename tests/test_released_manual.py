@@ -72,6 +72,7 @@ def test_a_file_of_cases_keeps_its_counts(text, tmp_path):
 
 
 @pytest.mark.parametrize("page", dict.fromkeys(example["page"] for example in EXAMPLES if example.get("quick")))
+@pytest.mark.slow
 def test_a_pages_quick_examples_run(opperf, page):
     try:
         for text, kind in [(e["text"], e["kind"]) for e in EXAMPLES if e["page"] == page and e.get("quick")]:

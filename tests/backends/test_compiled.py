@@ -7,6 +7,8 @@ from benchmark import backends
 from benchmark.base.backend_names import backend_name, split_backend
 from benchmark.base.errors import Unsupported, UsageError
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def runs(mine):

@@ -111,6 +111,7 @@ def test_a_backend_takes_a_graph_with_weights(name, empty_cache):
         torch.testing.assert_close(outputs.plain(lowered.function(*lowered.prepare((-x,)))), [graph(-x)])
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_native_puts_its_kernel_into_a_copy_of_a_graph():
     graph = torch.fx.Graph()
@@ -123,6 +124,7 @@ def test_native_puts_its_kernel_into_a_copy_of_a_graph():
 
 
 @needs_compiler
+@pytest.mark.slow
 def test_aoti_compiles_one_package_for_a_rotation_in_place_and_keeps_it(opened, empty_cache, monkeypatch):
     monkeypatch.setattr(torch._inductor.config.cpp, "vec_isa_ok", False)  # scalar code compiles sooner
     name = "aoti+aot_inductor.precompile_headers=False+aot_inductor.compile_wrapper_opt_level=O0"

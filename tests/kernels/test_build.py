@@ -13,6 +13,8 @@ import torch
 from benchmark.base.errors import Unsupported
 from benchmark.kernels import _build
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def compiler(tmp_path, monkeypatch):

@@ -11,6 +11,8 @@ from benchmark import kernels
 from benchmark.base.errors import Unsupported
 from benchmark.kernels import plain
 
+pytestmark = pytest.mark.slow
+
 NAMES = ["signed_log1p", "stick", "unstick"]
 GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -14,7 +14,7 @@ from benchmark.kernels import _build, plain
 
 ROWS, COLS = 35, 149
 
-pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles from x86-64")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles from x86-64")]
 
 
 def need(program):

@@ -10,6 +10,8 @@ import torch
 from benchmark import kernels
 from benchmark.kernels import plain
 
+pytestmark = pytest.mark.slow
+
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 LAYOUTS = {
     "transposed": lambda x: x.transpose(1, 3),

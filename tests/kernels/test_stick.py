@@ -9,6 +9,8 @@ import torch
 from benchmark import kernels
 from benchmark.kernels import plain
 
+pytestmark = pytest.mark.slow
+
 SHAPES = [
     (2, 64, 128),
     (1, 1, 1),

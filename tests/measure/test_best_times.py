@@ -83,6 +83,7 @@ def test_a_passing_boost_of_the_clock_does_not_make_the_usual_one_a_slow_spell(m
     assert len(machine.workers_of("a")) == 4
 
 
+@pytest.mark.slow
 def test_a_calm_machine_gets_fewer_visits(machine):
     ops, visits = [f"op{number}" for number in range(300)], []
     for spells in (script(), slow_spells):
@@ -326,6 +327,7 @@ MANY = [f"op{number}" for number in range(300)]
 
 
 @pytest.mark.parametrize(("budget", "least", "most"), [(15, 2, 3), (120, 15, 20)])
+@pytest.mark.slow
 def test_a_budget_buys_processes_for_every_case(machine, budget, least, most):
     result = run(*MANY, budget=budget)
     processes = [len({piece["process"] for piece in row["forward"]["slices"]}) for row in result.rows]
@@ -358,6 +360,7 @@ def test_a_long_run_ends_with_one_screen(machine, opperf, terminal):
     assert "op299()" in opperf("report", "a.json")[1]
 
 
+@pytest.mark.slow
 def test_cases_that_began_the_run_in_a_slow_spell_are_measured_again(machine):
     ops = [f"op{number}" for number in range(900)]
     machine.scripts |= dict.fromkeys(ops, script(lambda visit: visit.now < 12, call_us=18, reference_us=36))
@@ -365,6 +368,7 @@ def test_cases_that_began_the_run_in_a_slow_spell_are_measured_again(machine):
     assert [row["op"] for row in rows] == ops and {row["forward"]["best_us"] for row in rows} == {10}
 
 
+@pytest.mark.slow
 def test_with_a_count_of_calls_they_only_get_a_wider_interval(machine):
     ops = [f"op{number}" for number in range(900)]
     machine.scripts |= dict.fromkeys(ops, script(lambda visit: visit.now < 30, call_us=18, reference_us=36))

@@ -73,6 +73,7 @@ def test_work_that_is_left_on_another_stream_fails(on_device, tmp_path):
     assert failed == {calls[1]}
 
 
+@pytest.mark.slow
 def test_a_copy_to_the_host_is_judged_against_the_link(on_device):
     result = benchmark.run("T([4194304]).cpu()", passes="forward", runs=2, **on_device)
     peaks = {peak["limit"]: peak.get("gb_per_s") for peak in result.header["peaks"]}
@@ -95,6 +96,7 @@ def test_checks_go_on_after_the_reference_has_faulted_the_device(on_device):
     assert list(failed) == ["layouts"]
 
 
+@pytest.mark.slow
 def test_a_candidate_with_quicker_kernels_that_sleeps_on_the_host_is_slower(on_device):
     on_device["load"].append(CALLS)
     calls = "device_calls.two_kernels(T([8, 64]))", "device_calls.sleeps_on_the_host(T([8, 64]))"
@@ -110,6 +112,7 @@ def test_autograds_own_thread_is_no_other_work():
     assert row["backward"]["best_us"] and "busy" not in row["flags"]
 
 
+@pytest.mark.slow
 def test_a_kernel_that_a_graph_leaves_out_is_timed_by_events():
     on_queued = ON_QUEUED | {"load": [QUEUED, CALLS]}
     (row,) = benchmark.run("device_calls.on_the_default_stream(T([64]))", passes="forward", runs=6, **on_queued).rows
@@ -124,6 +127,7 @@ def test_a_kernel_that_a_graph_leaves_out_is_timed_by_events():
         (["verify", "neg(T([64]))", "T([64]).neg().clone()", "--only", "values,speed", "--pass", "forward"], 8),
     ],
 )
+@pytest.mark.slow
 def test_few_processes_open_a_context(opperf, monkeypatch, tmp_path, command, most):
     monkeypatch.setenv("CONTEXTS_FILE", str(tmp_path / "contexts"))
     assert opperf(*command, "--ctx", "mydevice", "--load", QUEUED, "--threads", 1)[0] == 0
@@ -150,6 +154,7 @@ def test_a_model_does_not_call_unseen_kernels_python(opperf):
     assert "misses this device's kernels" in " ".join(out.split()) and "as in Python" not in out
 
 
+@pytest.mark.slow
 def test_a_new_devices_operators_are_missing_wrong_on_the_cpu_or_slow(opperf):
     selection = "--op", "sin,cos,tanh,erf,sqrt,log1p,relu,neg,abs", "--preset", "quick"
     sides = "--a", "ctx=cpu", "--b", "ctx=mydevice", "--load", UNFINISHED, "--threads", 1

@@ -113,6 +113,7 @@ def test_without_a_counter_or_on_threads_it_is_refused_at_once(opperf, monkeypat
 
 
 @pytest.mark.skipif(not shutil.which("valgrind"), reason="needs valgrind")
+@pytest.mark.slow
 def test_callgrind_counts_calls_and_a_case_that_it_cannot_count_keeps_its_time(opperf):
     Path("mine.py").write_text(MINE)
     calls = ["mine.not_under_valgrind(T([4]))", *(f"mine.times(T([4]), {count})" for count in (20, 40, 60))]

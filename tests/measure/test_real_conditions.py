@@ -55,6 +55,7 @@ def test_a_block_of_32_mb_takes_its_page_faults_though_an_earlier_case_left_room
     assert large["page_faults"] > 8700 and 0 < large["page_fault_us"] <= large["best_us"]
 
 
+@pytest.mark.slow
 def test_an_allocator_that_the_user_has_tuned_stays_so(monkeypatch):
     monkeypatch.setenv("MALLOC_MMAP_MAX_", "0")
     monkeypatch.setenv("MALLOC_TRIM_THRESHOLD_", str(2**40))
@@ -62,6 +63,7 @@ def test_an_allocator_that_the_user_has_tuned_stays_so(monkeypatch):
     assert large["page_faults"] < 8
 
 
+@pytest.mark.slow
 def test_a_rare_pause_and_the_cost_of_new_values_are_in_the_time(tmp_path):
     (tmp_path / "mine.py").write_text(MINE)
     pauses, learns = forward_passes("mine.pauses(T([4]))", "mine.learns(T([4]))", load=tmp_path / "mine.py")
@@ -72,6 +74,7 @@ def test_a_rare_pause_and_the_cost_of_new_values_are_in_the_time(tmp_path):
 
 
 @in_small_pages
+@pytest.mark.slow
 def test_a_models_saved_cases_carry_its_order_and_page_faults_into_their_replay(opperf, tmp_path):
     (tmp_path / "mine.py").write_text(MINE)
     assert (

@@ -84,6 +84,7 @@ def test_without_transformers_the_extra_is_named(monkeypatch):
         load("hf:some/model")
 
 
+@pytest.mark.slow
 def test_a_text_model_of_transformers_takes_its_sizes_and_never_runs_code_of_its_own(tmp_path):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}

@@ -30,6 +30,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 @pytest.mark.parametrize("rule", RULES.values(), ids=lambda rule: f"{rule.category}-{rule.name}")
+@pytest.mark.slow
 def test_rule(rule):
     if operators.find(rule.name) is None and not torch.__version__.startswith("2.13."):
         pytest.skip(f"torch {torch.__version__} has no {rule.name}")

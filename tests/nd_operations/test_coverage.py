@@ -18,6 +18,7 @@ from benchmark.rules.rule import RULES, Cases, Rule, args
 nd_operations._load_all()
 
 
+@pytest.mark.slow
 def test_the_catalogue_covers_the_installed_torch(opperf, tmp_path):
     status, out, _ = opperf("list", "--uncovered", "-o", "gaps.json")
     result = json.loads((tmp_path / "gaps.json").read_text())

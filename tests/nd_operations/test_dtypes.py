@@ -22,7 +22,7 @@ DTYPES = ["bfloat16", "int32", "bool", "complex64"]
 if os.environ.get("OPPERF_TEST_DTYPES") == "all":
     DTYPES += ["float64", "float16", "int8", "int16", "int64", "uint8", "complex128", "float8_e4m3fn"]
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 
 def outcome(rule, dtype):

@@ -77,6 +77,7 @@ def test_upsampling_bilinear_interpolates_between_pixel_centres():
     assert_allclose(run("upsampling", images, scale=2, sample_type="bilinear"), expected)
 
 
+@pytest.mark.slow
 def test_custom_add_one():
     x = torch.tensor(data(3, 4), requires_grad=True)
     result = run("custom_add_one", x)

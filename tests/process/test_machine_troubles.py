@@ -56,6 +56,7 @@ def test_the_events_of_mps_are_never_used():
     assert devices.Accelerator("mps").event() is None
 
 
+@pytest.mark.slow
 def test_a_killed_build_leaves_no_lock(tmp_path):
     with subprocess.Popen([sys.executable, "-c", BUILD, tmp_path, "600"], stdout=subprocess.PIPE, text=True) as build:
         assert build.stdout.readline() == "True\n"

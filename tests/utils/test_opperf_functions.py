@@ -17,6 +17,7 @@ SIXTEEN = """reset_arrays multi_all_finite multi_sum_sq add_n upsampling custom_
 multi_lars sequence_reverse sequence_last sequence_mask cast_storage cumsum fill_element_0index""".split()  # noqa: SIM905
 
 
+@pytest.mark.slow
 def test_a_category_gives_opperfs_shape():
     found = run_misc_operators_benchmarks(profiler="native", int64_tensor="off", preset="quick", **BRIEF)
     assert sorted(found) == sorted(SIXTEEN)

@@ -107,6 +107,7 @@ def test_the_fixture_works_with_pytest_benchmark_itself(benchmark_op, benchmark,
     assert benchmark.extra_info["case"] == call
 
 
+@pytest.mark.slow
 def test_every_round_holds_a_rare_cost_and_a_call_that_learns_its_values_gets_new_ones(tmp_path):
     (tmp_path / "test_it.py").write_text(
         "import itertools, time, pytest, torch\n"

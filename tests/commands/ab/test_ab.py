@@ -58,6 +58,7 @@ def test_a_crash_between_turns_is_blamed_on_the_right_side(opperf):
     assert [(row["verdict"], row["statuses"]) for row in rows] == [("failed", ["ok", "crashed"])]
 
 
+@pytest.mark.slow
 def test_another_python_that_has_only_torch_runs_in_lock_step(opperf, tmp_path):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", "other"], check=True)
     (packages,) = tmp_path.glob("other/lib/*/site-packages")

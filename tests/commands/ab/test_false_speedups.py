@@ -69,6 +69,7 @@ def test_new_values_reach_both_sides_alike(opperf, words):
     assert status == 0 and json.loads(out)["rows"][0]["max_error"] < 1e-5
 
 
+@pytest.mark.slow
 def test_a_backend_that_keeps_its_answer_has_no_speed_up(opperf):
     backends = "eager,numpy,cheats.remembering"
     words = ["tanh(T([64]))", "--backend", backends, "--load", CHEATS, "--pass", "forward", "-r", 20, "-f", "json"]

@@ -48,6 +48,7 @@ def give_fates(machine, fates):
     budget=st.sampled_from([None, None, 0.4, 1, 3, 20]),
     gate=st.sampled_from([["--fail-on-slower"], ["--fail-on", "slower"]]),
 )
+@pytest.mark.slow
 def test_status_0_means_that_every_case_was_compared_and_none_regressed(opperf, machine, fates, budget, gate):
     machine.workers.clear()
     status, out, err = opperf(*give_fates(machine, fates), *gate, *(["--budget", budget] if budget else []))

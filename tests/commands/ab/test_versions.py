@@ -52,6 +52,7 @@ def project(opperf, repository, monkeypatch):
 @pytest.mark.parametrize(
     ("folder", "install"), [("", None), ("src/", "path"), ("python/", "path"), ("python/", "finder")]
 )
+@pytest.mark.slow
 def test_the_working_tree_is_set_against_the_base_however_it_is_installed(
     opperf, project, tmp_path, monkeypatch, folder, install
 ):
@@ -109,6 +110,7 @@ def swish(x):
 
 
 @pytest.mark.skipif(not shutil.which("cc") or sys.platform != "linux", reason="it needs a C compiler")
+@pytest.mark.slow
 def test_a_compiled_extension_is_built_for_each_side_or_refused(opperf, project):
     project.commit(package("", USES_EXTENSION) | {"ext.c": EXTENSION % 1, ".gitignore": "*.so\n"})
     build = f"cc -shared -fPIC -I{sysconfig.get_path('include')} ext.c -o mylib/_C.so"
@@ -140,6 +142,7 @@ def test_a_build_ends_with_the_command(project, tmp_path, ending):
             time.sleep(0.05)
 
 
+@pytest.mark.slow
 def test_sides_that_load_their_own_files_import_their_own_packages_or_are_refused(opperf, tmp_path, monkeypatch):
     ops = "from mylib import swish\n"
     write(tmp_path, package("base/") | package("", SLOW) | {"base/ops.py": ops, "ops.py": ops})
@@ -189,6 +192,7 @@ def test_no_benchmark():
 """
 
 
+@pytest.mark.slow
 def test_pytest_benchmark_tests_are_paired_unchanged(opperf, project, tmp_path, monkeypatch):
     (markers := tmp_path / "markers").mkdir()
     monkeypatch.setenv("MARKERS", str(markers))
@@ -220,6 +224,7 @@ def test_pytest_benchmark_tests_are_paired_unchanged(opperf, project, tmp_path, 
     assert not list(markers.iterdir()) and not Path(".benchmarks").exists()
 
 
+@pytest.mark.slow
 def test_bisect_follows_a_test_that_was_written_later(opperf, project):
     commits = [project.commit(package("", SLOW if number >= 2 else QUICK) | {"n": str(number)}) for number in range(4)]
     test = "import torch, mylib\ndef test_swish(benchmark):\n    benchmark(mylib.swish, torch.rand(64))\n"

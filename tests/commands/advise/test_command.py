@@ -71,12 +71,14 @@ def test_a_users_spelling_is_confirmed_and_its_command_runs(opperf, tmp_path):
         ("sum()", "x.count_nonzero()", "T([8, 8], u8, values=(0, 2))", "integers"),
     ],
 )
+@pytest.mark.slow
 def test_what_differs_on_any_value_of_its_dtype_is_no_suggestion(opperf, tmp_path, body, instead, inputs, where):
     result = advise(opperf, tmp_path, body, instead, f"mine.slow({inputs})", caveat="a caveat excuses nothing")
     assert "spelling" not in [row["kind"] for row in result["rows"]]
     assert any("is no suggestion" in note and where in note for note in result["notes"])
 
 
+@pytest.mark.slow
 def test_a_trace_of_a_gpu_is_refused_on_a_cpu_unless_that_is_asked_for(opperf, tmp_path):
     with torch.profiler.profile(record_shapes=True) as profile:
         torch.ones(8, 8).tanh()
@@ -90,6 +92,7 @@ def test_a_trace_of_a_gpu_is_refused_on_a_cpu_unless_that_is_asked_for(opperf, t
     assert opperf("advise", "trace.json", "--budget", 0.001, "--ctx", "cpu")[0] == 1
 
 
+@pytest.mark.slow
 def test_a_models_call_is_named_by_its_line_and_confirmed_in_the_whole(opperf, tmp_path):
     rows = {row["kind"]: row for row in advise(opperf, tmp_path, "abs()", "x.abs()", "mine.model")["rows"]}
     assert rows["spelling"]["where"] == "Net (mine.py:7)" and rows["spelling"]["count"] == 1

@@ -43,6 +43,7 @@ def test_the_commit_is_named_and_the_checkout_is_not_touched(opperf, repository,
     assert state_of(repository.folder) == before and not any(cache.iterdir())
 
 
+@pytest.mark.slow
 def test_an_interrupted_search_goes_on_where_it_was(opperf, commits, monkeypatch, tmp_path):
     measure, trials = bench.RevisionBench._measure, []
 
@@ -70,6 +71,7 @@ def test_an_interrupted_search_goes_on_where_it_was(opperf, commits, monkeypatch
     assert len(set(trials)) == len(trials) - 1
 
 
+@pytest.mark.slow
 def test_a_build_makes_the_code_and_an_untracked_benchmark_finds_the_wrong_commit(repository, monkeypatch):
     monkeypatch.chdir(repository.folder)
     sources = [
@@ -94,6 +96,7 @@ def test_a_build_makes_the_code_and_an_untracked_benchmark_finds_the_wrong_commi
         benchmark.bisect("bench.f(T([4]))", load="bench.py", good=made[0], bad=made[1], build="sh make.sh")
 
 
+@pytest.mark.slow
 def test_environments_are_searched_in_their_order(opperf):
     Path("ops.py").write_text("import os\ndef f(x):\n    assert os.environ['AGE'] < '2', 'too new'\n    return x + 1\n")
     for age in "012":

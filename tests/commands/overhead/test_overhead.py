@@ -95,6 +95,7 @@ def test_results_compare_with_intervals(opperf, climbed):
     assert "--pass" not in moved[0]["command"]
 
 
+@pytest.mark.slow
 def test_run_and_ab_work_on_an_out_of_tree_device(opperf):
     calls = ["mm(T([4, 8], layout='transposed'), T([8, 2]))", "add_(T([8]), T([8]))"]
     status, out, err = opperf("run", *calls, *DEVICE, "--threads", 1, "-r", 1, "-f", "json")
@@ -114,6 +115,7 @@ def test_a_gpu_is_the_default_device(opperf):
 
 
 @pytest.mark.skipif(JEMALLOC is None, reason="needs jemalloc (Debian's libjemalloc2)")
+@pytest.mark.slow
 def test_a_preloaded_allocator_is_in_force_and_on_record(opperf):
     words = ["relu(T([4]))", "--ctx", "cpu", "--preload", JEMALLOC, "-p", "python", "--pass", "forward", "-r", 2]
     (row,) = json.loads(opperf("run", *words, "-f", "json")[1])["rows"]

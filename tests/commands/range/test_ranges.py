@@ -13,6 +13,7 @@ def saved(name="out.json"):
     return json.loads(Path(name).read_text())
 
 
+@pytest.mark.slow
 def test_minimize_finds_the_slow_node_despite_a_crash_and_its_file_reproduces_it(opperf):
     backends = "eager,nets.slow_sin_crashing_cos"
     words = ("--backend", backends, "--threshold", "1000%", "--save", "found", "-o", "out.json", "-o", "out.csv")
@@ -42,6 +43,7 @@ def test_minimize_finds_the_first_wrong_node(opperf):
     assert real.shape == (5, 8) and torch.equal(program.module()(real)[0], real.tanh())
 
 
+@pytest.mark.slow
 def test_minimize_names_the_module_that_verify_names(opperf):
     words = ("--backend", "eager,nets.wrong_tanh", "--on", "mismatch", "-o", "out.json")
     out = opperf("minimize", "nets.layered", *NETS, *words)[1]

@@ -81,6 +81,7 @@ def test_a_catalogue_run_saves_itself_and_includes_loaded_rules(opperf):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs glibc")
+@pytest.mark.slow
 def test_the_system_allocator_pays_page_faults_and_the_warm_one_does_not(opperf):
     opperf("neg(T([9000000]))", "--allocator", "warm,system", "--pass", "forward", "--ctx", "cpu", "-o", "out.json")
     warm, system = rows()
@@ -88,6 +89,7 @@ def test_the_system_allocator_pays_page_faults_and_the_warm_one_does_not(opperf)
     assert "allocator" in warm["flags"]
 
 
+@pytest.mark.slow
 def test_rotations_cold_caches_and_shards(opperf):
     opperf("relu(T([n]))", "--rotate", "n=4,8,16", "--no-repeat", "--ctx", "cpu", "-o", "out.json")
     assert {piece["calls"] for piece in rows()[0]["forward"]["slices"]} == {2}  # the first is reported apart
@@ -97,6 +99,7 @@ def test_rotations_cold_caches_and_shards(opperf):
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_after_an_interruption_no_worker_lingers_and_resume_completes(opperf, tmp_path, how):
     # The first case outlasts a batch, so that it is finished before the second hangs.
     words = ["mine.sleeps(T([1]), 2.1)", "mine.waits_for(T([1]), 'go')", "--load", str(MINE), "-o", "out.json"]
@@ -173,6 +176,7 @@ def test_only_workers_import_torch_and_a_users_benchmark_py_does_not_get_in_the_
     assert subprocess.run([sys.executable, "-P", "-c", program], cwd=tmp_path).returncode == 0
 
 
+@pytest.mark.slow
 def test_expressions_over_named_inputs_give_rows_whose_commands_stand_alone(opperf):
     words = ["-x", "F.conv2d(x, w)", "--let", "x=T([2, 4, 8, 8])", "--let", "w=T([4, 4, 3, 3])", "--pass", "forward"]
     assert opperf("run", *words, "-r", "1", "--torch", "mkldnn=on,off", "-o", "first.json")[0] == 0

@@ -24,10 +24,12 @@ def rows_of(opperf, *names, command="run"):
 
 
 @pytest.mark.parametrize("names", [("switching", "undisturbed"), ("hoarding", "needy")])
+@pytest.mark.slow
 def test_what_one_case_leaves_behind_does_not_reach_the_next(opperf, names):
     assert [(row["status"], row["reason"]) for row in rows_of(opperf, *names)] == [("ok", None)] * 2
 
 
+@pytest.mark.slow
 def test_switches_do_not_reach_the_other_side_of_a_pair(opperf):
     assert rows_of(opperf, "switching", "undisturbed", command="ab")[0]["statuses"] == ["ok", "ok"]
 
@@ -37,6 +39,7 @@ def test_a_crash_is_seen_past_a_child_and_quotes_no_other_case(opperf):
     assert quitting["reason"] == "the worker exited with status 0" and forking["status"] == "crashed"
 
 
+@pytest.mark.slow
 def test_the_profiler_never_costs_the_row(opperf, monkeypatch):
     monkeypatch.setattr(job_workers, "_PROFILER_SECONDS", 1)
     (row,) = rows_of(opperf, "unprofilable")
@@ -82,6 +85,7 @@ def test_output_that_does_not_fit_gets_one_line(saved, line):
     assert done.returncode == 2 and done.stderr.startswith("opperf: cannot write") and done.stderr.count("\n") == 1
 
 
+@pytest.mark.slow
 def test_resume_measures_what_the_rows_lack(opperf):
     def resumed(*words):
         opperf("run", "neg(T([4]))", "mm(T([4]), T([4]))", "-r", 3, "-o", "a.json", "--resume", *words)

@@ -48,6 +48,7 @@ def test_torchs_own_function_on_described_tensors_has_a_command():
     assert row["command"].startswith("opperf run 'add(T([4]), 1)'") and "from-python" not in row["flags"]
 
 
+@pytest.mark.slow
 def test_each_candidate_is_checked_against_the_first():
     x = torch.randn(8, 8)
     compiled = torch.compile(lambda a: a + a, backend="eager")
@@ -103,6 +104,7 @@ def test_wrong_objects_get_one_line(call, arguments, message):
         benchmark.run(call, args=arguments)
 
 
+@pytest.mark.slow
 def test_the_magics_in_a_real_kernel(tmp_path):
     from jupyter_client.manager import start_new_kernel
 

@@ -9,6 +9,8 @@ import torch
 
 import benchmark
 
+pytestmark = pytest.mark.slow
+
 FILE = Path(__file__).with_name("as_used.py")
 X = "x=T([8, 16])"
 

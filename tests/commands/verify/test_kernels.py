@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 KERNELS = Path(__file__).with_name("kernels.py")
 EXPECTED, named, calls_of = map(runpy.run_path(str(KERNELS)).get, ("CHECK_OF", "named", "calls_of"))
 

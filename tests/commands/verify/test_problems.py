@@ -47,6 +47,7 @@ def verify(opperf, *words):
     return status, {row["check"]: row for row in json.loads(out)["rows"]}
 
 
+@pytest.mark.slow
 def test_a_problem_for_a_gpu_is_shrunk_and_its_solution_checked_and_timed(opperf, tmp_path):
     write(tmp_path / "problem.py", batch=2**20, factor=4096)
     write(tmp_path / "mine.py", "self.bias + self.linear(x.relu()).view(-1, features)", 2**20, 4096, is_solution=True)
@@ -81,12 +82,14 @@ def test_what_a_pass_leaves_open_is_said(opperf, tmp_path):
 
 
 @pytest.mark.parametrize(("result", "why"), [("x - x", "1%"), ("self.bias + 0 * x", "a constant")])
+@pytest.mark.slow
 def test_a_weak_problem_is_named(opperf, tmp_path, result, why):
     write(tmp_path / "problem.py", result)
     _, rows = verify(opperf, "problem.py", "problem.py", "--only", "values,strength")
     assert rows["strength"]["flags"] == ["too-weak"] and why in rows["strength"]["reason"]
 
 
+@pytest.mark.slow
 def test_folders_give_one_table_and_one_bad_file_costs_only_its_line(opperf, tmp_path):
     for number in (1, 2, 3):
         write(tmp_path / "level1" / f"{number}_Linear.py")
@@ -100,6 +103,7 @@ def test_folders_give_one_table_and_one_bad_file_costs_only_its_line(opperf, tmp
     assert [row["verdict"] for row in records if row["check"] == "outputs"] == ["pass", "fail", "fail"]
 
 
+@pytest.mark.slow
 def test_a_hang_fails_and_ends_the_checks(opperf, tmp_path):
     (tmp_path / "mine.py").write_text("import time\ndef f(x):\n    time.sleep(99 * (x.numel() % 2))\n    return -x\n")
     words = ["neg(T([4]))", "mine.f(T([4]))", "--load", "mine.py", "--timeout", 2, "--only", "shapes,layouts"]
@@ -109,6 +113,7 @@ def test_a_hang_fails_and_ends_the_checks(opperf, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_further_dtypes_are_tried_on_request(opperf):
     calls = "T([64]).tanh()", "T([64]).float().tanh()"
     status, rows = verify(opperf, *calls, "--dtype", "f32,bf16", "--only", "dtypes")
@@ -116,6 +121,7 @@ def test_further_dtypes_are_tried_on_request(opperf):
     assert opperf(*shlex.split(rows["dtypes"]["command"])[1:])[0] == 1
 
 
+@pytest.mark.slow
 def test_an_operators_domain_and_its_sizes_follow_the_shapes(opperf):
     calls = "layer_norm(x, [32])", "(x - x.mean(-1, keepdim=True)) * (x.var(-1, False, True) + 1e-5).rsqrt()"
     status, rows = verify(
@@ -129,6 +135,7 @@ def test_what_a_check_cannot_do_is_not_the_candidates_fault(opperf, call):
     assert verify(opperf, call, call, "--only", "reuse,finished")[0] == 0
 
 
+@pytest.mark.slow
 def test_a_backend_is_a_candidate(opperf):
     status, rows = verify(opperf, "tanh(T([4, 8]))", "--backend", "numpy", "--no-time", "--skip", "repeats")
     assert status == 0 and (rows["values"]["verdict"], rows["gradients"]["verdict"]) == ("pass", "skipped")

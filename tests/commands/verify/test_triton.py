@@ -6,7 +6,10 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is built only for Linux")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is built only for Linux"),
+]
 FILE = Path(__file__).with_name("triton_kernels.py")
 
 

@@ -24,6 +24,8 @@ from benchmark.measure.cluster.packed_files import PackedFiles
 from benchmark.measure.cluster.remote_pool import Machine
 from benchmark.process.messages import ResolvedSettings
 
+pytestmark = pytest.mark.slow
+
 distributed = pytest.importorskip("distributed")
 
 # It logs when and where it runs. Once armed, it kills a Dask worker after a few calls.

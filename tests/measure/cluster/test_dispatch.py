@@ -21,6 +21,8 @@ from benchmark.measure.plan import Plan
 from benchmark.process.messages import ResolvedSettings, UserObjects
 from benchmark.process.pool import Pool
 
+pytestmark = pytest.mark.slow
+
 distributed = pytest.importorskip("distributed")
 
 NO_DASHBOARD = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}

@@ -15,6 +15,8 @@ from benchmark.results.loading import load_result
 from benchmark.results.public import Results
 from tests.dumps.gpu import Program, shapes
 
+pytestmark = pytest.mark.slow
+
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "format1"
 SCALES = {"ns": 1e-3, "µs": 1, "ms": 1e3, "s": 1e6, "%": 0.01}
 CPU = {"device": "cpu", "dtype": "float32", "threads": 1, "environment": "e"}

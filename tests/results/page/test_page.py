@@ -10,6 +10,8 @@ from benchmark.results.document import Chart, Column, Document, number_column, t
 from benchmark.results.page import as_page
 from benchmark.results.public import Results
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = "</script><img src=x onerror=alert(1)><!--<script>$script ${x} &amp; \"'"
 
 
