@@ -281,7 +281,7 @@ class _TracedCall:
         That is the costliest function that runs several operators, as `F.normalize` does.
         """
         for evaluated in sorted(self._evaluated.values(), key=lambda item: -item.own_us):
-            call: Any = evaluated.expression
+            call = evaluated.expression
             if not (isinstance(call, Call) and call.form is CallForm.FUNCTION) or operators.is_users(call.op):
                 continue
             if evaluated.node and isinstance(evaluated.value, Tensor) and self._calls.get(evaluated.node) is call:
@@ -289,7 +289,7 @@ class _TracedCall:
                 is_composite = sum(not is_view(node) for node in subgraph.operators) > 1
                 if is_composite and self._operands.keys() >= set(subgraph.inputs) and subgraph.is_sound(self._editor):
                     expression = self._on_operands(subgraph, subgraph.call, expressions.free_names(self._call))
-                    return expressions.replaced(self._call, {call: expression})
+                    return expressions.replaced(self._call, {self._calls[evaluated.node]: expression})
         return None
 
     def _own_subgraph(self, root: fx.Node) -> Subgraph:
