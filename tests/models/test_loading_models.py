@@ -111,6 +111,7 @@ def test_a_text_model_of_transformers_takes_its_sizes_and_never_runs_code_of_its
         ("VideoMAEModel", "VideoMAEConfig", {"image_size": 32, "num_frames": 4}),
     ],
 )
+@pytest.mark.slow
 def test_an_encoder_alone_and_models_of_characters_or_video_run(tmp_path, kind, config, sizes):
     transformers = pytest.importorskip("transformers")
     small = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
@@ -141,6 +142,7 @@ def test_swept_values_make_cases_and_rotated_ones_turns():
 
 
 @pytest.mark.parametrize("key", ["attn_implementation", "_attn_implementation_internal"])
+@pytest.mark.slow
 def test_a_configuration_that_names_kernels_on_the_hub_is_refused(tmp_path, key):
     pytest.importorskip("transformers")
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "bert", "text_config": {key: "some/kernels"}}))

@@ -9,6 +9,8 @@ from benchmark.base.errors import Unsupported, UsageError
 from benchmark.kernels.plain import stick, unstick
 from benchmark.models.worker.rewrite.passes import capture, rewrite
 
+pytestmark = pytest.mark.slow  # the native kernels are compiled
+
 
 @pytest.fixture(autouse=True, scope="module")
 def native():

@@ -48,6 +48,7 @@ def test_ab_checks_a_model_under_two_settings(opperf):
     assert all(0 < row["max_error"] < 1e-3 for row in rows)
 
 
+@pytest.mark.slow
 def test_a_rewrite_is_measured_for_its_operators_and_for_the_model(opperf):
     try:
         kernels.load("stick")

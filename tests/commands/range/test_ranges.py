@@ -13,7 +13,6 @@ def saved(name="out.json"):
     return json.loads(Path(name).read_text())
 
 
-@pytest.mark.slow
 def test_minimize_finds_the_slow_node_despite_a_crash_and_its_file_reproduces_it(opperf):
     backends = "eager,nets.slow_sin_crashing_cos"
     words = ("--backend", backends, "--threshold", "1000%", "--save", "found", "-o", "out.json", "-o", "out.csv")
