@@ -155,6 +155,7 @@ class ReferenceInfo(NamedTuple):
     is_random: bool
     output_elements: int
     sorts_eigenvalues: bool = False  # so the candidate has to sort its own
+    has_state: bool = False  # it is rewound before each call, and so the candidate's may be too
 
 
 class OutputForm(NamedTuple):

@@ -182,3 +182,23 @@ def test_rewinding_does_not_hide_a_side_that_forgets_to_clear_its_buffer():
 def test_model_rewinds_a_module():
     result = benchmark.model(Static(), args=(X,), runs=2)
     assert "sum" in {row["op"] for row in result.rows}
+
+
+CACHES = """
+import types, torch
+a, b = (types.SimpleNamespace(keys=torch.linspace(0, 1, 1024).view(16, 64)) for _ in range(2))
+def attend(cache, x):
+    assert len(cache.keys) == 16
+    cache.keys = torch.cat([cache.keys, x])
+    return (x @ cache.keys.T).softmax(-1) @ cache.keys
+def reference(x): return attend(a, x)
+def candidate(x): return attend(b, x) + 0
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("words", [("verify", "kv.reference(x)", "kv.candidate(x)"), ("advise", "kv.reference(x)")])
+def test_verify_and_advise_rewind_a_cache(opperf, tmp_path, words):
+    (tmp_path / "kv.py").write_text(CACHES)
+    status, out, err = opperf(*words, "--let", "x=T([1, 64])", "--load", tmp_path / "kv.py")
+    assert status == 0 and "AssertionError" not in out + err, out + err

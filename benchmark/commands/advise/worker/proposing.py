@@ -27,6 +27,7 @@ from benchmark.calls.parser import parse_call, parse_value
 from benchmark.calls.tensor_spec import T
 from benchmark.calls.tree import Call, Let, Named, children, holds, walk, with_children
 from benchmark.calls.worker import operators, outputs, selection
+from benchmark.calls.worker.state import rewind_all
 from benchmark.commands.advise.messages import Idea, Proposal, Proposed
 from benchmark.commands.advise.worker import expressions, patterns, rewriting, transforms
 from benchmark.commands.advise.worker.reusing import Reuser
@@ -167,6 +168,7 @@ class _TracedCall:
             del USER_RULES[_RECORDER]
         inputs = prepared.inputs[0]
         arguments = prepared.bind(0, inputs)
+        rewind_all()
         self._result = self.trace.run(lambda: prepared.function(*arguments), inputs)
 
         nodes = self.trace.nodes

@@ -21,6 +21,7 @@ from benchmark.calls.parser import parse_call
 from benchmark.calls.tree import Call, walk
 from benchmark.calls.worker import operators, selection
 from benchmark.calls.worker.prepared import PreparedCall
+from benchmark.calls.worker.state import CallState
 from benchmark.commands.advise.messages import Survey, Target
 from benchmark.commands.advise.worker import patterns
 from benchmark.commands.advise.worker.faster import obstacle_to
@@ -49,6 +50,7 @@ class _Step(NamedTuple):
     inputs: list[Tensor]
     module_names: dict[int, str]  # by the id of each module
     root: nn.Module  # the calls of the modules inside it are followed
+    state: CallState
 
 
 def settings_for(trace: FunctionTrace, settings: Settings) -> tuple[SuggestionKind, ...]:
@@ -77,7 +79,8 @@ def survey(case: Case, settings: Settings, seed: int, rules: Sequence[RewriteRul
         return None
     for _ in range(2):  # the first run is cold
         trace = ModuleTrace(step.root, device_for(str(settings.device)), step.module_names)
-        trace.run(step.run, step.inputs)
+        with step.state.watching(torch.no_grad()(step.run), step.inputs):
+            trace.run(step.run, step.inputs)
     subgraphs = _subgraphs(trace, Editor(trace.graph), _Comparer(settings, seed), rules)
     pairs = [pair for call in trace.calls if not call.obstacle for pair in foldable_pairs(call).items()]
     return Survey(
@@ -130,14 +133,15 @@ def _step_of(case: Case, settings: Settings, seed: int) -> _Step | None:
     if isinstance(case, ModelCase):
         model = shared_model(case, settings, seed)
         inputs = model.inputs[0]
-        return _Step(lambda: model.module(*model.bind(0, inputs)), inputs, module_names(model.module), model.module)
+        names = module_names(model.module)
+        return _Step(lambda: model.module(*model.bind(0, inputs)), inputs, names, model.module, model.state)
     prepared = PreparedCall(case.calls, settings, seed, CaseFacts())
     calls_users_code = any(isinstance(node, Call) and operators.is_users(node.op) for node in walk(case.calls))
     if not (prepared.modules or calls_users_code):
         return None
     frame = prepared.bind(0, prepared.inputs[0])
     names = {key: name for module in prepared.modules for key, name in module_names(module).items()}
-    return _Step(lambda: prepared.function(*frame), prepared.inputs[0], names, nn.Module())
+    return _Step(lambda: prepared.function(*frame), prepared.inputs[0], names, nn.Module(), prepared.state)
 
 
 class _Comparer:

@@ -17,6 +17,7 @@ from benchmark.calls.tree import Call, tensors_of, with_tensors
 from benchmark.calls.worker import outputs, resolve
 from benchmark.calls.worker.prepared import PreparedCall
 from benchmark.calls.worker.program import calling
+from benchmark.calls.worker.state import rewind_all
 from benchmark.correctness.worker.accuracy import FreshPass
 from benchmark.correctness.worker.expected import Expected
 from benchmark.measure.worker.limits import work
@@ -51,7 +52,8 @@ class Original:
         prepared = self.prepared(call)
         self.has_setup = prepared.has_setup
         self._run = self._as_function(prepared)
-        self.result = self._run()
+        with prepared.state.watching(self._run, prepared.inputs[0]):
+            self.result = self._run()
 
         rounding = settings.rounding
         if not rounding and work.may_use_tf32(self.device, self._run):
@@ -70,6 +72,7 @@ class Original:
         mode = process_state.forward_mode(self.settings, "off")
 
         def run() -> Any:
+            rewind_all()
             with mode():
                 return prepared.function(*arguments)
 

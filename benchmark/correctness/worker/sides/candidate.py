@@ -35,6 +35,8 @@ def run_candidate(side: SideRunner, scenario: Scenario, reference_info: Referenc
     side.expected_writes = reference_info.written
     side.sorts_eigenvalues = reference_info.sorts_eigenvalues
     side.prepare(scenario)
+    if reference_info.has_state:  # otherwise, what a candidate carries over from call to call may be its fault
+        side.find_state()
     run = side.run(scenario, reference_info.gradients)
     tensors = run.tensors
     if scenario.repeats:

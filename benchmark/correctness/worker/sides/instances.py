@@ -18,6 +18,7 @@ from benchmark.calls.tensor_spec import T, Values
 from benchmark.calls.tree import tensors_of, with_tensors
 from benchmark.calls.worker import operators, set_up, values
 from benchmark.calls.worker.prepared import PreparedCall
+from benchmark.calls.worker.state import CallState
 from benchmark.correctness.messages import ProblemCase
 from benchmark.correctness.worker.distance import is_inexact
 from benchmark.correctness.worker.sides import eigenvalues, problems, undefined
@@ -35,6 +36,7 @@ class Instance(ABC):
 
     inputs: dict[str, Tensor]
     modules: list[nn.Module]
+    state: CallState
     free: set[str]  # inputs whose elements do not depend on each other, so that a single one may change
     wants_gradient: set[str]  # inputs whose gradient must be given; any other's need only be right if it is given
     structured: set[str] = set()  # inputs that a candidate may assume something of, such as being triangular
@@ -105,6 +107,7 @@ class _Module(Instance):
         self._lowered: dict[bool, backends.Lowered] = {}  # by whether gradients are on
         self.inputs = _named_inputs(model)
         self.modules = [model.module]
+        self.state = model.state
         self.free = set()
         self.wants_gradient = set()
 
@@ -176,6 +179,7 @@ class _Call(Instance):
         self._numbers = {self._names[number]: number for number in prepared.timed_inputs()}
         self.inputs = {name: prepared.inputs[0][number] for name, number in self._numbers.items()}
         self.modules = prepared.modules
+        self.state = prepared.state
         self.specs = tensors_of(prepared.calls[0])
         self.consumed = [self._names[number] for number in prepared.consumed_inputs()]
         input_specs = {name: prepared.specs[0][number] for name, number in self._numbers.items()}

@@ -46,6 +46,7 @@ class ReferenceRun:
         if side.instance.unchecked_operators:
             with side.restoring(), ArgumentGuard(side.instance.unchecked_operators):
                 side.call()
+        side.find_state()
         if scenario.backward:
             self._answer = self._run_with_gradients()
         else:
@@ -60,6 +61,7 @@ class ReferenceRun:
             is_random=self._answer.is_random,
             output_elements=sum(math.prod(form.shape) for form in self._answer.forms),
             sorts_eigenvalues=side.sorts_eigenvalues,
+            has_state=bool(side.instance.state.names),
         )
 
     def _pack_weights(self) -> bytes | None:

@@ -125,13 +125,20 @@ class SideRunner:
             torch.manual_seed(seed)
 
     def call(self, given: Mapping[str, Tensor] | None = None, seed: int | None = None, with_grad: bool = False) -> Any:
-        """Call the side once and return its result, on its own inputs and seed by default. Nothing is restored."""
+        """Call the side once and return its result, on its own inputs and seed by default. Only state is rewound."""
+        self.instance.state.rewind()
         self._seed_with(self.seed if seed is None else seed)
         if given is None:
             given = self.instance.inputs
         with process_state.forward_mode(self.settings, "record" if with_grad else "off")():
             result = self.instance.call(given, mutates=bool(self.expected_writes))
             return eigenvalues.in_order(result) if self.sorts_eigenvalues else result
+
+    def find_state(self) -> None:
+        """Find what the side carries over from call to call besides its inputs and weights, such as a cache."""
+        if not self.instance.state.is_known:
+            with self.restoring():
+                self.instance.state.learn(self.call, (self.instance.inputs | self.weights).values())
 
     def restoring(self) -> contextlib.AbstractContextManager[Callable[[], list[str]]]:
         """Return a context that undoes any change to the inputs and weights. Its value names those that changed."""
