@@ -13,7 +13,7 @@ from benchmark.rules.user_rules import USER_RULES
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 RUN_WHOLE = ["README.md", "docs/run.md", "docs/operators.md", "docs/calls.md", "docs/compare.md", "docs/mxnet.md"]
-RUN_WHOLE += ["docs/python.md", "docs/verify.md"]
+RUN_WHOLE += ["docs/python.md", "docs/verify.md", "docs/tutorial.md"]
 
 
 def blocks(page):
@@ -21,7 +21,8 @@ def blocks(page):
 
 
 def commands(text):
-    lines = [line for line in text.replace("\\\n", " ").splitlines() if line.startswith("opperf ")]
+    lines = [line.removeprefix("$ ") for line in text.replace("\\\n", " ").splitlines()]
+    lines = [line for line in lines if line.startswith("opperf ")]
     return [shlex.split(re.split(r" [>|] (?![\w.]+\()| >> ", line)[0], comments=True)[1:] for line in lines]
 
 
