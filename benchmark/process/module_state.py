@@ -10,7 +10,6 @@ Python's own library are left as a worker imports them.
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib
 import inspect
 import operator
@@ -26,6 +25,7 @@ from benchmark.base.files import is_installed
 LEFT_ALONE = {"torch", "numpy", "triton", "benchmark", "pytest", "_pytest", *sys.stdlib_module_names}
 _SCALARS = (bool, int, float, complex, str, bytes, type(None))
 _MOST_ITEMS = 256  # of a container in an installed package; a larger one is a table or a cache
+_weights: dict[tuple[int, int], Any] = {}  # see `shared_weight`
 
 
 class Assignment(NamedTuple):
@@ -35,31 +35,22 @@ class Assignment(NamedTuple):
     owner: str  # the qualified name of a class in it, or "" for the module itself
     name: str
     value: bytes  # pickled
-    place: int | None = None  # its index in `value`, if that is a list of values which share their weights
 
 
 def capture(code: Iterable[Any], pickled: Callable[[Any], bytes]) -> list[Assignment]:
     """Return the values that these functions and classes read from modules and classes, where they can be pickled."""
     assignments = []
-    with_weights = {}  # by their places among the assignments
     for owner, name, value in reads(code):
         module, qualname = (owner.__module__, owner.__qualname__) if isinstance(owner, type) else (owner.__name__, "")
         if module != "__main__" and "<locals>" not in qualname and _may_have_changed(module, name, value):
             with contextlib.suppress(ValueError):
                 assignments.append(Assignment(module, qualname, name, pickled(value)))
-                if _holds_weights(value):
-                    with_weights[len(assignments) - 1] = value
-    if len(with_weights) > 1:  # pickled one by one, an optimizer would get other weights than its model
-        together = pickled(list(with_weights.values()))
-        for place, number in enumerate(with_weights):
-            assignments[number] = assignments[number]._replace(value=together, place=place)
     return assignments
 
 
 def assign(assignments: Iterable[Assignment]) -> None:
     """Make the assignments in a worker. An equal value is left alone, so that a sentinel keeps its identity."""
-    load_once = functools.cache(pickle.loads)
-    for module, qualname, name, data, place in assignments:
+    for module, qualname, name, data in assignments:
         import cloudpickle  # another environment needs it only if objects are sent
 
         try:
@@ -68,26 +59,20 @@ def assign(assignments: Iterable[Assignment]) -> None:
                 owner = operator.attrgetter(qualname)(owner)
         except (ImportError, AttributeError):  # the owner was pickled by value, with its state
             continue
-        if place is not None:
-            setattr(owner, name, load_once(data)[place])
-            continue
         value = pickle.loads(data)
+        holds_weights = shared_weight.__name__.encode() in data  # which other objects that were sent may train
         with contextlib.suppress(Exception):
-            if cloudpickle.dumps(vars(owner)[name]) == cloudpickle.dumps(value):
+            if not holds_weights and cloudpickle.dumps(vars(owner)[name]) == cloudpickle.dumps(value):
                 continue
         setattr(owner, name, value)
 
 
-def _holds_weights(value: Any) -> bool:
-    """Return whether a value is a module, an optimizer, a scheduler or a trained tensor, or a container of such."""
-    if type(value) in (list, tuple, dict):
-        items = value.values() if isinstance(value, dict) else value
-        return any(hasattr(type(item), "state_dict") or _is_trained(item) for item in items)
-    return hasattr(type(value), "state_dict") or _is_trained(value)
-
-
-def _is_trained(value: Any) -> bool:
-    return hasattr(type(value), "requires_grad") and bool(value.requires_grad)
+def shared_weight(identity: int, data: bytes) -> Any:
+    """Unpickle a weight, once in a process. So a model and its optimizer share it, though they were pickled apart."""
+    key = identity, hash(data)
+    if key not in _weights:
+        _weights[key] = pickle.loads(data)
+    return _weights[key]
 
 
 def _is_followed(module: str | None) -> bool:

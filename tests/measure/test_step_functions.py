@@ -60,6 +60,16 @@ def test_an_optimizer_keeps_its_models_weights_on_the_way_to_a_worker(trainer):
         assert [row["forward"]["calls"] for row in rows if row["op"] == "sqrt"] == [6]
 
 
+def test_a_second_optimizer_of_an_imported_model_trains_that_model(trainer):
+    fused = torch.optim.AdamW(trainer.net.parameters(), fused=True)
+
+    def step(x, y):
+        return trainer.with_objects(trainer.net, fused, x, y)
+
+    (row,) = benchmark.ab(trainer.step, step, args=(trainer.x, trainer.y), metric="memory", **SETTINGS).rows
+    assert row["verdict"] != "mismatch" and row["ratio"]
+
+
 def test_in_the_callers_process_a_step_trains_nothing(trainer):
     before = {name: tensor.clone() for name, tensor in trainer.net.state_dict().items()}
     (row,) = benchmark.ab(trainer.step, trainer.fused, args=(trainer.x, trainer.y), isolate=False).rows

@@ -1,4 +1,7 @@
-"""`model --rewrite`: a model's graph before and after some passes, in pairs: their operators, and the whole."""
+"""Measures what rewriting a model's graph is worth, for `model --rewrite`.
+
+The graph is compared with its rewritten self, as a whole and by the operators that each rewrite touches.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ from benchmark.process.requests import CountRewrites
 from benchmark.results.rows.comparison import ComparisonResult, ComparisonRow
 
 REWRITES = ("fuse", "layout")
-# A pass is often worth a percent of a model, so the threshold is low and the rounds are long.
+# A rewrite is often worth a percent of a model, so the threshold is low and the rounds are long.
 _THRESHOLD = 0.01
 # The jobs of a model make one batch, in which each worker exports it once.
 PLAN = Plan(("forward",), Rounds(8, slow_count=None, batch_seconds=math.inf), Slices(round_us=1e6), guards=True)
@@ -30,10 +33,13 @@ def compare_rewrites(
     models: Sequence[Side],
     names: tuple[str, ...],
     plan: Plan,
-    line: Callable[[Side], str | None],
+    command_of: Callable[[Side], str | None],
     shows_progress: bool,
 ) -> ComparisonResult:
-    """An `ab` result. Side A is the exported graph as it is, so that both sides pay alike for being a graph."""
+    """Compare each model before and after the named rewrites, and return a result of the kind `ab`.
+
+    Side A is the exported graph as it is, so that both sides pay alike for being a graph.
+    """
     result = ComparisonResult(kind="ab", a=["the exported graph"], b=[f"rewritten by {' and '.join(names)}"])
     result.rewrites = []
     for side in models:
@@ -44,10 +50,10 @@ def compare_rewrites(
         )
         counts = pool.query(side.launch, CountRewrites(whole, side.settings, plan.seed))
         parts = [replace(whole, part=name) for name in names if any(counts[name].values())]
-        rows = _measured(pool, side, [*parts, whole], plan, shows_progress) if parts else []
+        rows = _compare_sides(pool, side, [*parts, whole], plan, shows_progress) if parts else []
         result.add_environment(pool.environment(side.launch, side.settings))
         for row in rows:
-            row.command = line(side)
+            row.command = command_of(side)
             for compared in row.sides:
                 compared.always_write("resolved")
             if row.rewrite:
@@ -61,13 +67,15 @@ def compare_rewrites(
     return result
 
 
-def _measured(
+def _compare_sides(
     pool: Pool, side: Side, subjects: Sequence[RewriteCase], plan: Plan, shows_progress: bool
 ) -> list[ComparisonRow]:
-    """A row for the operators of each pass, and then one for the model."""
+    """Time each subject before and after rewriting, and return its row. The last subject is the whole model."""
     jobs = [
-        Job(tuple(replace(side, subject=replace(one, is_rewritten=after)) for after in (False, True)), Check.FIRST_SIDE)
-        for one in subjects
+        Job(
+            tuple(replace(side, subject=replace(case, is_rewritten=after)) for after in (False, True)), Check.FIRST_SIDE
+        )
+        for case in subjects
     ]
     # Each job is wanted whatever it shows, so nothing is picked for its noise, and one stage is enough.
     stages = Stages(pool, plan, _THRESHOLD, shows_progress=shows_progress, explains=False)
@@ -83,10 +91,11 @@ def _measured(
 
 
 def _note(case: ModelCase, name: str, counts: Mapping[str, int], shares: Sequence[float] | None) -> str:
-    done = ", ".join(f"{what}: {count:,}" for what, count in counts.items() if count)
-    if not done:
+    """Say what one rewrite has changed in a model. `shares` are its operators' part of the time, before and after."""
+    changes = ", ".join(f"{what}: {count:,}" for what, count in counts.items() if count)
+    if not changes:
         return f"{name} finds nothing to rewrite in {case.text}."
-    text = f"{name} in {case.text}: {done}."
-    return text + (
-        f" Timed alone, its operators go from {shares[0]:.2%} to {shares[1]:.2%} of the model's time." if shares else ""
-    )
+    text = f"{name} in {case.text}: {changes}."
+    if shares:
+        text += f" Timed alone, its operators go from {shares[0]:.2%} to {shares[1]:.2%} of the model's time."
+    return text

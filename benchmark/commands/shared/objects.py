@@ -26,6 +26,7 @@ from benchmark.calls.forms import CallForm
 from benchmark.calls.tensor_spec import CACHE_LINE, T
 from benchmark.calls.tree import Call, Index, Let, Named, rebuild, symbol, tensors_of, value_text, walk
 from benchmark.models.cases import GivenModel
+from benchmark.process.module_state import shared_weight
 from benchmark.rules.rule import Rule
 
 AnyCase = TypeVar("AnyCase", bound=Case)
@@ -145,17 +146,22 @@ class Objects:
         label = self.labels.get(case.calls[0].op) if case.calls else None
         return replace(case, label=label and str(label), is_from_python=uses_objects or case.word in names)
 
-    def pickled(self, value: Any, name: str) -> bytes:
+    def pickled(self, value: Any, name: str, shares_weights: bool = False) -> bytes:
         """Pickle a value for the workers, with the code of any module that they could not import.
 
-        `name` is what to call the value if that fails.
+        `name` is what to call the value if that fails. With `shares_weights`, a weight that several such values hold
+        stays one tensor in a worker.
         """
         import cloudpickle
 
         reduce, code, file, unreachable = self.reduce, self.pickled_code, io.BytesIO(), set()
 
+        pickle_alone = partial(self.pickled, name=name)
+
         class Pickler(cloudpickle.Pickler):
             def reducer_override(self, part: Any) -> Any:
+                if shares_weights and is_of_torch(part, "Tensor") and part.requires_grad and part.is_leaf:
+                    return shared_weight, (id(part), pickle_alone(part))
                 is_code = isinstance(part, type | types.FunctionType)
                 if is_code:
                     code.append(part)

@@ -69,9 +69,10 @@ class LoadOptions(Command):
 
     def user_objects(self) -> UserObjects:
         """Pack, for the workers, the rules that this program has registered and the objects that it gave."""
-        rules = {name: self.objects.pickled(rule, name) for name, rule in (USER_RULES | self.objects.rules).items()}
+        pickled = partial(self.objects.pickled, shares_weights=True)
+        rules = {name: pickled(rule, name) for name, rule in (USER_RULES | self.objects.rules).items()}
         code = [*self.objects.pickled_code] if self.runs_own_modules else []
-        state = module_state.capture(code, lambda value: self.objects.pickled(value, "a module's value"))
+        state = module_state.capture(code, lambda value: pickled(value, "a module's value"))
         path = tuple(entry or "." for entry in sys.path) if rules else ()
         return UserObjects(path, rules, self.objects.tensors, tuple(state))
 

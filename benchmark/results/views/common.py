@@ -88,8 +88,10 @@ def settings_text(row: Row, names: Sequence[str] = KEY_SETTINGS) -> str:
 
 def shared_settings(rows: Sequence[Row]) -> str:
     """Describe the settings that all rows have alike."""
-    varying = varying_settings(rows)
-    return settings_text(rows[0], [name for name in KEY_SETTINGS if name not in varying]) if rows else ""
+    left_out = set(varying_settings(rows))
+    if all(Flag.WHOLE_STEP in getattr(row, "flags", ()) for row in rows):
+        left_out.add("grad_mode")  # a training step records gradients, whatever the setting says
+    return settings_text(rows[0], [name for name in KEY_SETTINGS if name not in left_out]) if rows else ""
 
 
 def conditions_namer(result: Result, rows: Sequence[Row]) -> Callable[[Row], str]:

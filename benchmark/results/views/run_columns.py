@@ -174,7 +174,7 @@ def _why_blank(row: RunRow, direction: str) -> str:
     if row.is_withheld and row.in_pass(direction).visits == 0:
         return "withheld"
     if direction == "backward" and row.no_gradient:
-        return "no gradient"
+        return "included" if Flag.WHOLE_STEP in row.flags else "no gradient"
     return "see notes" if direction == row.failed_pass else ""
 
 

@@ -17,7 +17,7 @@ from benchmark.models.worker.rewrite.passes import GraphPart, Rewriting, capture
 
 
 class _Graphs:
-    """All sides of one model's jobs. They share its weights and inputs."""
+    """One model's graph before and after each rewrite. All of them share its weights and inputs."""
 
     def __init__(self, case: RewriteCase, settings: Settings, seed: int) -> None:
         self.model = shared_model(case, settings, seed)
@@ -27,10 +27,12 @@ class _Graphs:
 
     @cached_property
     def whole(self) -> list[LoadedModel]:
+        """The whole graph, before and after all rewrites."""
         frame = self.model.bind(0, self.model.inputs[0])
         return [LoadedModel(module, [frame]) for module in (self.captured, [*self.passes.values()][-1].after)]
 
     def part(self, name: str) -> list[LoadedModel]:
+        """Return the operators that one rewrite touches, before and after it, on their real inputs."""
         if name not in self._parts:
             *sides, values = self.passes[name].parts(self.model.fresh_frame())
             self.model.rewind()
@@ -42,6 +44,7 @@ _latest: dict[str, _Graphs] = {}  # exporting takes seconds, so a worker keeps o
 
 
 def _graphs(case: RewriteCase, settings: Settings, seed: int) -> _Graphs:
+    """Return the case's graphs, and export the model unless it is the latest one."""
     key = repr((case.name, case.fixed, case.rewrites, settings.device, settings.dtype, seed))
     if key not in _latest:
         _latest.clear()
@@ -50,11 +53,13 @@ def _graphs(case: RewriteCase, settings: Settings, seed: int) -> _Graphs:
 
 
 def count_rewrites(case: RewriteCase, settings: Settings, seed: int) -> dict[str, dict[str, int]]:
-    """What each pass does to the model, counted."""
+    """Return, for each rewrite, how many changes of each kind it makes to the model."""
     return {name: dict(+done.editor.counts) for name, done in _graphs(case, settings, seed).passes.items()}
 
 
 class RewriteSubject(ModelSubject):
+    """One side of a rewrite's comparison. A part of a graph is judged by all the values that leave it."""
+
     case: RewriteCase
 
     def _load(self) -> LoadedModel:
