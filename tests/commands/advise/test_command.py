@@ -99,6 +99,7 @@ def test_a_models_call_is_named_by_its_line_and_confirmed_in_the_whole(opperf, t
     assert rows["combined"]["case"] == "mine.model" and rows["combined"]["max_error"] == 0
 
 
+@pytest.mark.slow
 def test_a_python_user_takes_the_faster_module():
     class Net(torch.nn.Module):
         def forward(self, x):

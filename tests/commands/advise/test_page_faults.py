@@ -48,6 +48,7 @@ def test_a_small_call_gets_none():
 
 
 @pytest.mark.skipif(sys.platform != "linux" or host.huge_pages() == "always", reason="needs glibc's page faults")
+@pytest.mark.slow
 def test_a_call_that_is_mostly_page_faults_gets_the_lines_that_avoid_them(monkeypatch):
     fixes = page_faults.allocator_fixes
     monkeypatch.setattr(page_faults, "allocator_fixes", lambda *given: [*fixes(*given)][:1])  # each takes two imports
