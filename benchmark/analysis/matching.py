@@ -86,6 +86,13 @@ def _spread_of_single_value(logs: Sequence[float]) -> Spread | None:
     return spread._replace(variance=spread.variance * len(logs))
 
 
+def ratio_of_normal_intervals(centre: float, *intervals: tuple[float, float]) -> LogRatio:
+    """Return a log ratio with the error of its sides' intervals, which already hold what differs between runs."""
+    quantile = statistics.NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
+    error = math.hypot(*((log(high) - log(low)) / 2 / quantile for low, high in intervals))
+    return LogRatio(centre, error, noise.DEGREES_OF_FREEDOM)
+
+
 def unpaired_ratio(
     centre: float, a: Spread | None, b: Spread | None, between_runs: float = noise.BETWEEN_UNMATCHED_RUNS
 ) -> LogRatio:

@@ -90,7 +90,7 @@ class CountedCalls:
 
         Without peaks, they are the costliest ones.
         """
-        keys = attribution.op[self.span], attribution.backward[self.span], self.signature
+        keys = attribution.op[self.span], attribution.backward[self.span], self.signature, self.bound == _TRANSFER
         _, firsts, group = np.unique(np.column_stack(keys), axis=0, return_index=True, return_inverse=True)
         repeats = np.bincount(group.ravel(), events.repeats(self.calls), len(firsts)).tolist()
         entries = []
@@ -218,7 +218,7 @@ def _add_limits(counted: CountedCalls, events: Events, kernels: Column, dtypes: 
     for dtype, tflop_per_s in peaks.tflop_per_s.items():
         flops_per_ns[dtypes == dtype] = tflop_per_s * 1000
     # A float32 product ran in TF32 if its kernel's name says so, or if it beat the peak of float32.
-    is_tf32 = (dtypes == "f32") & (launches(kernel_kinds.uses_tf32) | (counted.flops > flops_per_ns * counted.time))
+    is_tf32 = (dtypes == "f32") & (launches(kernel_kinds.uses_tf32) | (counted.flops / flops_per_ns > counted.time))
     flops_per_ns[is_tf32] = peaks.tflop_per_s.get("tf32", np.nan) * 1000
 
     real_kernels = kernels[~events.named(kernel_kinds.is_memory_operation, kernels)]

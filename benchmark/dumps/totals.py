@@ -24,6 +24,7 @@ Detail = Callable[[int], Any]  # from a number in `Events.inputs`
 
 NO_SHAPES = "the profile has no input shapes; record it with record_shapes=True"
 
+_EMPTY = "the profile holds no operators and no kernels (a profiler's schedule needs repeat=1 to keep its last cycle)"
 _Z_95 = 1.96
 
 
@@ -43,7 +44,7 @@ def summarise(
     summary = Summary(format, by, [*events.notes, *trace_notes.notes_on(events, attribution)], events.warnings)
     if not len(attribution.spans):
         if not len(attribution.kernels):
-            raise UsageError("; ".join(["the profile holds no operators and no kernels", *events.warnings]))
+            raise UsageError("; ".join([_EMPTY, *events.warnings]))
         summary.warnings.append(
             f"the profile holds {plural(len(attribution.kernels), 'kernel')} and no operators; record it with "
             "ProfilerActivity.CPU as well" + ("" if by == "kernel" else ", or list the kernels with --by kernel")

@@ -45,9 +45,9 @@ def _uncaptured_kernels(events: Events, attribution: Attribution) -> str | None:
     count = int(attribution.uncaptured.sum())
     if not count:
         return None
-    rows = f"The rows (graph: ...) group {plural(count, 'kernel')} of CUDA graphs by kind"
+    rows = f"The rows (graph: ...) group {plural(count, 'kernel')} of CUDA graphs by kind, and count each as a call"
     if events.replays:
-        return f"{rows}, since no operator in a capture is known to have launched them."
+        return f"{rows}. No operator in a capture is known to have launched them."
     return (
         f"{rows}. To see their operators, run torch.profiler.profile(record_shapes=True) around the code that captures "
         "the graph, export its trace, and give that to --capture."

@@ -30,13 +30,13 @@ def changes(parts):
 
 
 def test_like_traces_are_the_same_whatever_their_numbers_of_steps():
-    result = compare(trace(), trace(steps=5, seed=1), threshold=0.15)
+    result = compare(trace(), trace(steps=5, seed=1))
     assert verdicts(result) == {"(step)": "same", "mm": "same", "relu": "same"}
 
 
 @pytest.mark.parametrize("steps", [1, 3])
 def test_tripled_kernels_are_slower_and_account_for_the_step(steps):
-    result = compare(trace(steps), trace(steps, product_us=3000, seed=1), threshold=0.15)
+    result = compare(trace(steps), trace(steps, product_us=3000, seed=1))
     assert verdicts(result) == {"(step)": "slower", "mm": "slower", "relu": "same"}
     account = result.header["account"]
     step = changes([account["step"]])["(step)"]

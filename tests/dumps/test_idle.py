@@ -31,10 +31,10 @@ def test_a_slow_host_is_launch_bound_and_the_result_says_so_first():
     assert (device["device"], device["span_us"], device["busy_us"], device["idle_us"]) == (0, 202, 22, 180)
     assert causes(device) == {"launch": 180}
     assert device["culprits"] == [{"cause": "launch", "op": "relu", "line": None, "idle_us": 180}]
-    opening = " ".join(str(result).split())[:400]
+    opening = " ".join(str(result).split())[:420]
     assert opening.startswith("Device 0 (NVIDIA H100 80GB HBM3) is idle for 89.1% of the 202 µs")
     assert "cannot launch kernels fast enough" in opening
-    assert "save at most 180 µs, and make it 9.2 times as fast" in opening
+    assert "save at most 180 µs, and make it up to 9.2 times as fast" in opening
     assert "CUDA graph" in opening
 
 
@@ -210,3 +210,23 @@ def test_a_long_wait_for_nothing_that_the_trace_shows_promises_no_gain():
     findings = " ".join(parse(program.text).header["findings"])
     assert "one gap of 400 ms in which a kernel waits for its turn" in findings
     assert "could save" not in findings
+
+
+def test_a_stall_without_a_label_or_a_stack_is_placed_before_the_next_operator():
+    program = Program()
+    program.call("mm", 5)
+    program.pause(5000)
+    program.call("relu", 5)
+    assert "above all before relu" in " ".join(parse(program.text).header["findings"])
+
+
+def test_a_slow_allocation_is_named_as_one():
+    program = Program()
+    program.call("mm", 5)
+    with program.label("aten::empty", "cpu_op"):
+        program.pause(5000, "cudaMalloc", "cuda_runtime")
+        program.pause(1)
+    program.call("mm", 5)
+    assert "allocating memory from the driver, above all at cudaMalloc" in " ".join(
+        parse(program.text).header["findings"]
+    )

@@ -124,3 +124,11 @@ def test_the_flops_of_a_real_profile_are_those_of_torchs_counter(name, is_export
         backward.get_total_flops(),
     )
     assert row["forward"]["limit_share"] is None
+
+
+def test_kernels_that_overlap_promise_no_factor_for_the_step():
+    program = product(length=1000)
+    program.call("mm", 1000, stream=8, **SQUARES)
+    findings = " ".join(parse(program.text).header["findings"])
+    assert "kernels overlap" in findings
+    assert "times as fast" not in findings

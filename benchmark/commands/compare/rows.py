@@ -206,6 +206,8 @@ class Comparer:
             if flag:
                 row.flags.append(flag)
             return estimate
+        if self.a.kind == self.b.kind == "parse" and pass_a.op_interval_us and pass_b.op_interval_us:
+            return matching.ratio_of_normal_intervals(raw, pass_a.op_interval_us, pass_b.op_interval_us)
         return matching.unpaired_ratio(raw, _spread(pass_a, metrics[0]), _spread(pass_b, metrics[0]))
 
     def _environments(self, row: ComparisonRow) -> list[Environment]:

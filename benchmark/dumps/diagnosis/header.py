@@ -17,6 +17,9 @@ from benchmark.dumps.roofline import CountedCalls
 from benchmark.dumps.steps import Steps, find_steps
 from benchmark.dumps.summary import Summary
 
+# A note says why rates are missing if less than this share of the kernels' time has them.
+_MOSTLY_COUNTED = 0.8
+
 
 def add_diagnosis(
     summary: Summary, events: Events, attribution: Attribution, work: CountedCalls | None, peaks: GpuPeaks | None
@@ -32,7 +35,12 @@ def add_diagnosis(
         name = next((repr(one_line(device["name"], 60)) for device in timeline if device["name"]), None)
         problem = f"No peaks are known for {name}" if name else "The trace does not name its GPU"
         summary.notes.append(f"{problem}, so rates have no share of a limit. --peaks FILE gives them.")
-    sentences = findings.describe(timeline, limits)
+    if limits and limits["counted_share"] < _MOSTLY_COUNTED:
+        summary.notes.append(
+            f"{1 - limits['counted_share']:.0%} of the kernels' time has no rates: it is communication or custom "
+            "kernels, or the trace lacks some of their arguments."
+        )
+    sentences = findings.describe(timeline, limits, events.length(attribution.kernels).sum() / 1000)
     if not limits and len(attribution.spans) and not (events.inputs >= 0).any():
         sentences.append("For each call's distance from the hardware's limit, profile with record_shapes=True.")
     summary.diagnosis |= {

@@ -57,6 +57,13 @@ class Blame(NamedTuple):
     time: Intervals
     culprit: Column  # the host event that is to blame, or -1
     thread: Column  # where to look for a line of source if there is no such event
+    next_launch: Column  # that of the kernel which ends the gap, or -1
+
+    def within(self, time: Intervals) -> Blame:
+        """Return the pieces, or their parts, that lie in this time."""
+        kept = self.time.overlapping_pairs(time)[0]
+        columns = self.culprit[kept], self.thread[kept], self.next_launch[kept]
+        return Blame(self.cause, self.time.intersection(time), *columns)
 
 
 class Gaps(NamedTuple):
@@ -81,7 +88,7 @@ def explain(events: Events, attribution: Attribution, kernels: Column, gaps: Gap
     thread = np.where(launcher >= 0, events.thread[launcher], main_thread)
     issuer = np.where(gaps.next_kernel >= 0, attribution.issuer[gaps.next_kernel], -1)
     blames = [
-        Blame(cause, devices.select(which), issuer[which], thread[which])
+        Blame(cause, devices.select(which), issuer[which], thread[which], launcher[which])
         for cause, which in ((IdleCause.QUEUED, ~is_unknown & (devices.lengths > 0)), (IdleCause.UNKNOWN, is_unknown))
     ]
     if (is_hosts := hosts.lengths > 0).any():
@@ -141,7 +148,8 @@ class _Host:
             pieces = remaining.intersection(during)
             which = remaining.overlapping_pairs(during)[1]
             culprit = np.full(len(which), -1) if culprits is None else culprits[which]
-            blames.append(Blame(cause, pieces, culprit, thread[gap_of(pieces)]))
+            gaps = gap_of(pieces)
+            blames.append(Blame(cause, pieces, culprit, thread[gaps], launcher[gaps]))
             remaining = remaining.without(during)
 
         blame(IdleCause.PROFILER, Intervals.of(events, profiler_work(events)))
@@ -152,7 +160,7 @@ class _Host:
         blame(IdleCause.PYTHON, self._long_pauses(idle))
         blame(IdleCause.SYNC, self._lost_lead(idle), self._waits)
         gaps = gap_of(remaining)
-        return [*blames, Blame(IdleCause.LAUNCH, remaining, launcher[gaps], thread[gaps])]
+        return [*blames, Blame(IdleCause.LAUNCH, remaining, launcher[gaps], thread[gaps], launcher[gaps])]
 
     def _data_loading(self) -> dict[int, Intervals]:
         """Return the time that each thread spent on fetching batches."""
@@ -206,14 +214,21 @@ def name_culprits(events: Events, attribution: Attribution, blame: Blame) -> Cul
 
     frames = np.flatnonzero(events.source == records.FRAME)
     frame = innermost(events, frames[~events.named(categories.is_loader_frame, frames)], thread, start, end)
+    op = attribution.op_of(culprit)
     if blame.cause in (IdleCause.PYTHON, IdleCause.DATA_LOADING):
         labels = labels_in(events)
-        labels = labels[~events.named(is_step_label, labels)]
-        candidates = labels if blame.cause == IdleCause.DATA_LOADING else np.union1d(labels, attribution.spans)
+        candidates = labels[~events.named(is_step_label, labels)]
+        if blame.cause == IdleCause.PYTHON:
+            runtime_calls = np.flatnonzero(attribution.role == roles.LAUNCH)
+            candidates = np.unique(np.concatenate((candidates, attribution.spans, runtime_calls)))
         culprit = innermost(events, candidates, thread, start, end)
-    names = [*attribution.ops, *events.names, None]
-    op = attribution.op_of(culprit)
-    named = np.where(op >= 0, op, np.where(culprit >= 0, len(attribution.ops) + events.name[culprit], -1))
+        op = np.where(attribution.role[culprit] == roles.LAUNCH, -1, attribution.op_of(culprit))
+    # Each piece is named after the first of these that it has: an operator, another event, or the next operator.
+    names = [*attribution.ops, *events.names, *(f"before {name}" for name in attribution.ops), None]
+    next_op = attribution.op_of(blame.next_launch)
+    has_next = (next_op >= 0) & (frame < 0) & (blame.cause == IdleCause.PYTHON)
+    numbers = [op, len(attribution.ops) + events.name[culprit], len(attribution.ops) + len(events.names) + next_op]
+    named = np.select([op >= 0, culprit >= 0, has_next], numbers, -1)
     lines = [*events.names, None]
     return Culprits(
         [names[number] for number in named.tolist()],

@@ -27,6 +27,13 @@ _CULPRITS_OF_A_CAUSE = 3
 _LARGEST_GAPS = 10
 # The compact timeline has so many equal parts.
 _PARTS = 200
+# The steps are described in place of the span if they are this many times as long.
+_STEPS_TELL_MORE = 1.25
+
+
+def steps_tell_more(steps_time: float, span_time: float) -> bool:
+    """Return whether so much of the steps lies outside the span that a diagnosis must describe them."""
+    return steps_time > _STEPS_TELL_MORE * span_time
 
 
 def timelines(events: Events, attribution: Attribution, steps: Steps | None) -> list[dict[str, Any]]:
@@ -64,7 +71,12 @@ class _Device:
         launchers = attribution.launcher[kernels]
         main_thread = steps.thread if steps else int(events.thread[launchers.max()])
         self._blames = idle.explain(events, attribution, kernels, self._gaps, main_thread)
-        self._culprits = [idle.name_culprits(events, attribution, blame) for blame in self._blames]
+        # Culprits and gaps are those of the time that the opening sentences describe.
+        steps_ns = int(np.diff(self._step_edges).sum())
+        described = self._step_edges if steps_tell_more(steps_ns, self._span[1] - self._span[0]) else self._span
+        self._described = Intervals.between(described[0], described[-1])
+        self._listed = [blame.within(self._described) for blame in self._blames]
+        self._culprits = [idle.name_culprits(events, attribution, blame) for blame in self._listed]
 
     def _find_step_edges(self, steps: Steps) -> Column:
         """Return the start of the first step on this device, and then the end of each."""
@@ -127,7 +139,7 @@ class _Device:
     def _main_culprits(self) -> list[dict[str, Any]]:
         """Return the operators and lines behind most of each cause's idle time."""
         times: dict[IdleCause, Counter[tuple[str | None, str | None]]] = {cause: Counter() for cause in IdleCause}
-        for blame, culprits in zip(self._blames, self._culprits, strict=True):
+        for blame, culprits in zip(self._listed, self._culprits, strict=True):
             for op, line, length in zip(*culprits, blame.time.lengths.tolist(), strict=True):
                 times[blame.cause][op, line] += length
         entries = [
@@ -140,12 +152,12 @@ class _Device:
 
     def _largest_gaps(self) -> list[dict[str, Any]]:
         """Return the longest gaps, each with the cause and the culprit of its longest piece."""
-        gaps = self._gaps.time
+        gaps = self._gaps.time.intersection(self._described)
         entries = []
         for gap in np.argsort(-gaps.lengths, kind="stable")[:_LARGEST_GAPS].tolist():
             time_by_cause = Counter[IdleCause]()
             longest: dict[IdleCause, tuple[int, str | None, str | None]] = {}
-            for blame, culprits in zip(self._blames, self._culprits, strict=True):
+            for blame, culprits in zip(self._listed, self._culprits, strict=True):
                 first, last = np.searchsorted(blame.time.start, [gaps.start[gap], gaps.end[gap]])
                 lengths = blame.time.end[first:last] - blame.time.start[first:last]
                 time_by_cause[blame.cause] += int(lengths.sum())

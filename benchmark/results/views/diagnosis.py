@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from benchmark.base.units import format_number, format_time
@@ -90,8 +91,9 @@ def device_parts(timeline: Sequence[DeviceTimeline]) -> list[Part]:
 
 
 def _idles(device: DeviceTimeline) -> bool:
-    """Return whether a device is idle for long enough, in its span or in a step, to list where."""
-    return any(times.idle_us > _WORTH_LISTING * times.span_us for times in (device, *device.steps))
+    """Return whether a device's longest gaps or main culprits are worth listing."""
+    listed_us = max(sum(entry.idle_us for entry in entries) for entries in (device.culprits, device.gaps))
+    return max(device.idle_us, listed_us) > _WORTH_LISTING * device.span_us
 
 
 def _shares(times: Breakdown) -> list[_Share]:
@@ -129,7 +131,8 @@ def _steps_table(steps: Sequence[Breakdown], device: str) -> Part:
         return number_column(heading, lambda step: time_us(step) or None, format_time)
 
     def idle_column(cause: str) -> Column[Breakdown]:
-        return time_column(f"idle: {cause}", lambda step: step.idle_us_by_cause.get(cause))
+        column = time_column(f"idle: {cause}", lambda step: step.idle_us_by_cause.get(cause))
+        return replace(column, meaning=_CAUSES[cause].meaning)
 
     columns = [
         Column[Breakdown]("step", lambda step: numbers[id(step)]),
@@ -138,7 +141,7 @@ def _steps_table(steps: Sequence[Breakdown], device: str) -> Part:
         time_column("only communicating", lambda step: step.exposed_communication_us),
         *map(idle_column, _CAUSES),
     ]
-    return table(columns, steps, f"The steps on {device}", most=_MOST_STEPS)
+    return table(columns, steps, f"The steps on {device}, each with the time before its first kernel", most=_MOST_STEPS)
 
 
 def rate_columns(rates: Callable[[Any], Rates], prefix: str = "", spare: int = 0) -> list[Column[Any]]:
