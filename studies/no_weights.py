@@ -84,13 +84,16 @@ def compare_token_times(name: str) -> None:
         model.generate(prompt, min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False, pad_token_id=0)
         return (time.perf_counter() - start) * 1000
 
-    first, whole = (statistics.median(plain_ms(tokens) for _ in range(PLAIN_RUNS)) for tokens in (1, NEW_TOKENS))
     print(f"\n| {name} | opperf | plain | ratio |\n|---|--:|--:|--:|")
-    for what, key, plain in (
-        ("first", "first_token_us", first),
-        ("each", "per_token_us", (whole - first) / (NEW_TOKENS - 1)),
-    ):
-        print(f"| {what} token | {summary[key] / 1000:.1f} ms | {plain:.1f} ms | {summary[key] / 1000 / plain:.2f} |")
+    for weights in ("as mapped from the file", "in aligned memory"):
+        first, whole = (statistics.median(plain_ms(tokens) for _ in range(PLAIN_RUNS)) for tokens in (1, NEW_TOKENS))
+        for key, plain in (("first_token_us", first), ("per_token_us", (whole - first) / (NEW_TOKENS - 1))):
+            own = summary[key] / 1000
+            print(
+                f"| {key.removesuffix('_us')}, weights {weights} | {own:.1f} ms | {plain:.1f} ms | {own / plain:.2f} |"
+            )
+        for weight in model.parameters():  # as opperf loads them
+            weight.data = weight.data.clone()
 
 
 if __name__ == "__main__":
