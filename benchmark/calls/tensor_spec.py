@@ -75,7 +75,7 @@ class T:
         self._check()
 
     def _check(self) -> None:
-        """Raise `UsageError` if the fields do not fit together."""
+        """Raise `UsageError` if shape, stride and layout clash, or scale, density or grad is invalid."""
         rank = len(self.shape)
         if self.stride is not None and len(self.stride) != rank:
             raise UsageError(f"T: stride {self.stride} does not fit shape {list(self.shape)}")

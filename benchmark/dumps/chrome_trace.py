@@ -156,6 +156,7 @@ class TraceCollector:
         ]
 
     def _find_uncategorised_kernels(self, events: Events) -> None:
+        """Mark as kernels the events that only the name of their process shows to have run on a device."""
         if any(on_ascend := self.threads_of(_ASCEND_DEVICE)):
             events.source[np.array(on_ascend)[events.thread] & (events.source == UNSORTED)] = KERNEL
         if any(on_legacy_device := self.threads_of(_LEGACY_DEVICE)):
@@ -314,6 +315,7 @@ def _nanoseconds(micros: Column) -> Column:
 
 
 def _decode_inputs(signature: bytes) -> Inputs:
+    """Return the arguments that `_signature` has kept as JSON, or none if they cannot be decoded."""
     try:
         dims, types, *others = msgspec.json.decode(b"[%b]" % signature.decode(errors="replace").encode())
     except msgspec.MsgspecError:

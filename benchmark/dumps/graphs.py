@@ -242,6 +242,7 @@ class _Copier:
         self._processes: Numbering[int] = Numbering()
 
     def add(self, capture: Capture, with_inputs: bool) -> None:
+        """Queue a capture's events. Without `with_inputs`, their arguments become unknown."""
         source, events = capture.events, self._events
         columns = {name: getattr(source, name)[capture.members] for name in DTYPES}
         columns["name"] = np.array([self._names[source.names[number]] for number in columns["name"].tolist()])
@@ -257,6 +258,7 @@ class _Copier:
             self._columns[name].append(column.astype(self._columns[name][0].dtype))
 
     def finish(self) -> None:
+        """Append all that was queued to the trace's columns."""
         events, first_new, new_inputs = self._events, self._first_new_inputs, self._new_inputs
         describe_own = events.describe
         events.describe = lambda number: describe_own(number) if number < first_new else new_inputs[number - first_new]

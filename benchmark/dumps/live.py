@@ -53,6 +53,7 @@ def _details(event: Any) -> tuple[Any, list[Any]]:
 
 
 def _inputs(event: Any) -> Inputs:
+    """Return a live event's arguments in the form that a trace file has them."""
     strides, values = _details(event)
     texts = ["" if value is None else value if isinstance(value, str) else repr(value) for value in values]
     return Inputs.fitting(input_shapes(event), event.dtypes(), strides, texts)

@@ -68,6 +68,7 @@ def label_of(source: Any) -> str:
 
 
 def _is_path(source: object) -> bool:
+    """Return whether the source names a file, as opposed to being a dump's own text."""
     if isinstance(source, str):
         is_json = source.lstrip().startswith(("{", "[")) and '"' in source
         return not (is_json or "\n" in source or "\0" in source)
@@ -134,6 +135,7 @@ def _contents(source: Any, options: DumpOptions) -> Events | Summary:
 
 @contextlib.contextmanager
 def _opened(source: Any) -> Iterator[tuple[IO[Any], int | None]]:
+    """Yield the source as an open file, with its size in bytes if that is known."""
     if isinstance(source, str) and source == "-":
         yield getattr(sys.stdin, "buffer", sys.stdin), None
     elif _is_path(source):
@@ -151,6 +153,7 @@ def _opened(source: Any) -> Iterator[tuple[IO[Any], int | None]]:
 
 
 def _from_file(file: IO[Any], size: int | None, options: DumpOptions) -> Events | Summary:
+    """Return the events of the trace in an open file, or the totals of the table in it."""
     warnings: list[str] = []
     progress = options.progress
     stream = streams.pieces(file, warnings, (lambda done: progress(done, size)) if progress else None)
@@ -215,6 +218,7 @@ def _without(unwanted: re.Pattern[bytes], stream: Iterator[bytes], always: bool)
 
 
 def _from_trace(stream: Iterator[bytes], preamble: bytes, options: DumpOptions) -> Events | Summary:
+    """Return a trace's events, or its totals if it is MXNet's. `preamble` is the text before the events."""
     from benchmark.dumps.chrome_trace import TraceCollector
 
     if options.table not in (None, 1):

@@ -74,6 +74,7 @@ def _stem(event_name: str) -> str:
 
 @functools.lru_cache(maxsize=8192)
 def _family_of(event_name: str) -> _Family | None:
+    """Return the function that gives this operator's output and the bytes that it reads, or None if there is none."""
     name = _stem(event_name)
     if not event_name.startswith("aten::") or not (schemas := schemas_of(name)):
         return None
@@ -144,6 +145,7 @@ def named_arguments(event_name: str, inputs: Inputs) -> dict[str, Any] | None:
 
 
 def _tensor(kind: str, dims: Any, strides: Any) -> _Tensor | None:
+    """Return a recorded argument as a tensor, or None if it is anything else."""
     dtype = "f8" if "Float8" in kind else CPP_DTYPES.get(kind.removeprefix("struct "))
     if dtype and isinstance(dims, list) and all(type(size) is int and size >= 0 for size in dims):
         return _Tensor(tuple(dims), dtype, strides)
@@ -167,12 +169,14 @@ def _all_bytes(arguments: Arguments) -> int:
 
 
 def _operands(name: str, arguments: Arguments) -> list[_Tensor]:
+    """Return the tensors that a product multiplies, without its bias or scales where those come first."""
     if name in flops.MATRIX_OPERANDS:
         return [arguments[operand] for operand in flops.MATRIX_OPERANDS[name]]
     return _tensors(arguments)
 
 
 def _matrix_product(name: str, arguments: Arguments) -> tuple[_Tensor, int]:
+    """Return the output of a matrix product, and the bytes that it reads."""
     left, right = _operands(name, arguments)
     rows = left.shape[1:-1] if name == "addbmm" else left.shape[:-1]
     dtype = {"_int_mm": "i32", "_scaled_mm": "bf16", "_scaled_mm_v2": "bf16"}.get(name, left.dtype)
@@ -180,6 +184,7 @@ def _matrix_product(name: str, arguments: Arguments) -> tuple[_Tensor, int]:
 
 
 def _attention(name: str, arguments: Arguments) -> tuple[_Tensor, int]:
+    """Return a tensor as large as attention's output, or as its three gradients, and the bytes that it reads."""
     query, key, value = arguments["query"], arguments["key"], arguments["value"]
     if "is_causal" not in arguments:
         raise LookupError("the mask halves the work")
@@ -189,6 +194,7 @@ def _attention(name: str, arguments: Arguments) -> tuple[_Tensor, int]:
 
 
 def _convolution(name: str, arguments: Arguments) -> tuple[_Tensor, int]:
+    """Return the output of a convolution, and the bytes that it reads."""
     image, weight = arguments["input"], arguments["weight"]
     sizes = []
     for axis, (size, window) in enumerate(zip(image.shape[2:], weight.shape[2:], strict=True)):
@@ -204,7 +210,7 @@ def _convolution(name: str, arguments: Arguments) -> tuple[_Tensor, int]:
 
 
 def _convolution_backward(name: str, arguments: Arguments) -> tuple[_Tensor, int]:
-    """Each operand is read only for the other's gradient."""
+    """Return a tensor as large as the wanted gradients, and the bytes read: each operand only for the other's."""
     image, weight, gradient = arguments["input"], arguments["weight"], arguments["grad_output"]
     for_image, for_weight, _ = arguments["output_mask"]
     output = image.like(for_image * image.elements + for_weight * weight.elements)
@@ -212,6 +218,7 @@ def _convolution_backward(name: str, arguments: Arguments) -> tuple[_Tensor, int
 
 
 def _pointwise(name: str, arguments: Arguments) -> tuple[_Tensor, int]:
+    """Return the broadcast output of an element-wise operator, and the bytes that it reads."""
     tensors = _tensors(arguments)
     rank = max(len(tensor.shape) for tensor in tensors)
     padded = [(1,) * (rank - len(tensor.shape)) + tensor.shape for tensor in tensors]
@@ -229,6 +236,7 @@ def _pointwise(name: str, arguments: Arguments) -> tuple[_Tensor, int]:
 
 
 def _reduction(name: str, arguments: Arguments) -> tuple[_Tensor, int]:
+    """Return the output of a reduction, and the bytes that it reads."""
     if "other" in arguments:  # max(a, b)
         return _pointwise(name, arguments)
     source = arguments["self"]
@@ -248,7 +256,7 @@ def _overwrite(name: str, arguments: Arguments) -> tuple[_Tensor, int]:
 
 
 def _lookup(name: str, arguments: Arguments) -> tuple[_Tensor, int]:
-    """Only the elements that the indices pick are read."""
+    """Return the output of a lookup, and the bytes that it reads: only those that the indices pick."""
     table, indices = _tensors(arguments)[:2]
     per_index = 1 if name == "gather" else table.elements // table.shape[arguments["dim"] if "self" in arguments else 0]
     output = table.like(indices.elements * per_index)

@@ -58,6 +58,7 @@ def schemas_of(name: str) -> list[Schema]:
 
 
 def _parameters(text: str) -> list[Parameter]:
+    """Return the parameters in the text between a declaration's parentheses."""
     parameters, keyword = [], False
     for match in _PARAMETER.finditer(_ALIASING.sub("", text)):
         if match[0] == "*":

@@ -97,6 +97,7 @@ def waiting_note(us: float) -> str:
 
 
 def no_kernels_note(launches: int) -> str:
+    """Return the note for a profile that has launches, but none of their kernels."""
     return (
         f"Device time is missing: the profile launched {plural(launches, 'kernel')} and recorded none. CPU times are "
         "those of launching, not of the work."

@@ -34,6 +34,7 @@ def notes_on(events: Events, attribution: Attribution) -> list[str]:
 
 
 def _earlier_kernels(events: Events, attribution: Attribution) -> str | None:
+    """Return a note on the kernels that were launched before the profile began, if there are any."""
     earlier = np.flatnonzero(attribution.role == roles.EARLIER)
     if not len(earlier):
         return None
@@ -42,6 +43,7 @@ def _earlier_kernels(events: Events, attribution: Attribution) -> str | None:
 
 
 def _uncaptured_kernels(events: Events, attribution: Attribution) -> str | None:
+    """Return a note on the kernels of graphs whose operators are unknown, if there are any."""
     count = int(attribution.uncaptured.sum())
     if not count:
         return None
@@ -55,6 +57,7 @@ def _uncaptured_kernels(events: Events, attribution: Attribution) -> str | None:
 
 
 def _stray_kernels(events: Events, attribution: Attribution) -> str | None:
+    """Return a note on the kernels that no operator launched, with a label that could own them."""
     stray = np.flatnonzero((attribution.kernel_span < 0) & ~attribution.collective & ~attribution.uncaptured)
     if not len(stray) or not len(attribution.spans):
         return None
@@ -69,6 +72,7 @@ def _stray_kernels(events: Events, attribution: Attribution) -> str | None:
 
 
 def _lost_kernels(events: Events, attribution: Attribution) -> str | None:
+    """Return a note on the launches whose kernels the trace lacks, if there are any."""
     launches = events.having_name(records.launches_kernel, np.flatnonzero(attribution.role == roles.LAUNCH))
     launches = launches[~events.is_copied(launches)]
     # While a graph is captured, launches start no kernels.
@@ -93,6 +97,7 @@ def _waits(events: Events, attribution: Attribution) -> str | None:
 
 
 def _profiler_overhead(events: Events, attribution: Attribution) -> str | None:
+    """Return a note on the profiler's own work inside operators, if there was any."""
     if not attribution.overhead_ns:
         return None
     time = format_time(attribution.overhead_ns / 1000)
@@ -119,6 +124,7 @@ def _engine_time(events: Events, attribution: Attribution) -> str | None:
 
 
 def _orphans(events: Events, attribution: Attribution) -> str | None:
+    """Return a note on the C++ backward nodes whose forward call is unknown, if there are any."""
     if not len(attribution.orphans):
         return None
     return (

@@ -122,7 +122,7 @@ def time_case(fixture: Any, case: Case, settings: Settings, direction: str) -> A
             returned = _time(fixture, subject.workload, stretch)
         if waiting() >= CONTENDED:  # the times are pytest-benchmark's by now, and cannot be withheld
             flags[Flag.BUSY] = True
-            message = f"Other work kept the threads of {case.text} waiting for a core, so its time may be far too long."
+            message = f"Other processes were using the CPU during {case.text}, so its time may be far too long."
             warnings.warn(message, BusyMachineWarning, stacklevel=1)
         if any(flags.values()):
             fixture.extra_info["flags"] = [flag.value for flag, applies in flags.items() if applies]

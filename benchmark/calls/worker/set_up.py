@@ -160,7 +160,10 @@ class SetUp:
         return Ready(made)
 
     def _place(self, module: nn.Module, written: Call) -> nn.Module:
-        """Return a new module on the run's device, and in the run's dtype unless its call names one."""
+        """Return the module on the run's device, and in the run's dtype unless its call names one.
+
+        One that a function returned is copied before it is changed.
+        """
         dtype = "float32" if "dtype" in written.kwargs else self._settings.dtype  # float32 converts nothing
         if inputs.is_in_place(module, self._settings.device, dtype):
             return module

@@ -46,6 +46,7 @@ class _Trace:
         return total / len(self._elapsed_us)
 
     def idle_us(self) -> dict[str, float]:
+        """Return a step's idle time by cause."""
         totals: Counter[str] = Counter()
         for step in self._steps:
             totals.update(step.idle_us_by_cause)
@@ -73,6 +74,7 @@ class _Trace:
         return times | {"(overlapping, or outside the steps)": self.busy_us - sum(times.values())}
 
     def calls(self) -> dict[str, float]:
+        """Return how often each operator was called forward in the whole trace."""
         counts: dict[str, float] = {}
         for row in self.result.rows:
             counts[row.op] = counts.get(row.op, 0) + (row.in_pass("forward").calls or 0)

@@ -90,6 +90,7 @@ class Parse(SaveCasesOptions):
         super().__post_init__()
 
     def execute(self) -> ParseResult:
+        """Read the dump, keep the rows that --op names, and save their calls if asked."""
         from benchmark.dumps import gpu_peaks, reading  # these import NumPy, which --help need not
 
         with _showing_progress() if self.in_shell else contextlib.nullcontext(self.progress) as on_progress:

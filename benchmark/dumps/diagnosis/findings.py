@@ -96,6 +96,7 @@ def _period_of(device: dict[str, Any]) -> tuple[dict[str, Any], str]:
 
 
 def _gain(saved_us: float, elapsed_us: float) -> str:
+    """Return a clause such as "save at most 5 ms, and make it up to 2.0 times as fast"."""
     if saved_us >= elapsed_us:
         return f"save at most {format_time(saved_us)}"
     factor = elapsed_us / (elapsed_us - saved_us)
@@ -111,6 +112,7 @@ def _place(culprit: dict[str, Any] | None, opening: str) -> str:
 
 
 def _on_idle_time(device: dict[str, Any], causes: Counter[str], elapsed_us: float) -> list[str]:
+    """Return the sentences for a device that idles: the main cause, its place, the gain and the fix."""
     cause, idle_us = causes.most_common(1)[0]
     what_happens, fix = _CAUSES[IdleCause(cause)]
     longest = device["gaps"][0]
@@ -139,6 +141,7 @@ def _on_idle_time(device: dict[str, Any], causes: Counter[str], elapsed_us: floa
 
 
 def _on_communication(exposed_us: float, elapsed_us: float) -> list[str]:
+    """Return the sentences for a step that exposed communication limits."""
     return [
         f"Communication limits the step: for {exposed_us / elapsed_us:.1%} of the time it runs with nothing beside it.",
         f"Hiding it could {_gain(exposed_us, elapsed_us)}.",
@@ -148,6 +151,7 @@ def _on_communication(exposed_us: float, elapsed_us: float) -> list[str]:
 
 
 def _on_kernels(limits: dict[str, Any] | None, elapsed_us: float, overlap: bool) -> list[str]:
+    """Return the sentences for a busy device: what its calls could save, and which could save most."""
     sentences = ["Its kernels limit the step, so only faster or fewer kernels can shorten it."]
     if not limits or not limits["calls"] or not (worst := limits["calls"][0])["savable_us"]:
         return sentences

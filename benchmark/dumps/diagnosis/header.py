@@ -65,6 +65,7 @@ def _step_times(
 
 
 def _limits(events: Events, attribution: Attribution, work: CountedCalls, peaks: GpuPeaks | None) -> dict[str, Any]:
+    """Return the header's `limits`: the GPU's peaks, and the calls that are furthest from them."""
     return {
         "peaks": peaks and {"gb_per_s": peaks.gb_per_s, "tflop_per_s": peaks.tflop_per_s, "source": peaks.source},
         "counted_share": round(float(work.time.sum() / max(events.length(attribution.kernels).sum(), 1)), 4),

@@ -96,6 +96,7 @@ class _Device:
         return np.maximum.accumulate(edges)
 
     def _exposed_communication(self) -> Intervals:
+        """Return the time in which a collective ran and no other kernel did. Copies do not hide it."""
         events, own = self._events, self._attribution.kernels[self._kernels]
         communicates = events.named(lambda name: kernel_kinds.kind_of(name) == kernel_kinds.COMMUNICATION, own)
         computes = ~communicates & ~events.named(kernel_kinds.is_memory_operation, own)

@@ -125,6 +125,7 @@ def _timeline(device: DeviceTimeline) -> Timeline:
 
 
 def _steps_table(steps: Sequence[Breakdown], device: str) -> Part:
+    """Return a table of how the device spent each step."""
     numbers = {id(step): number for number, step in enumerate(steps, 1)}
 
     def time_column(heading: str, time_us: Callable[[Breakdown], float | None]) -> Column[Breakdown]:
@@ -221,6 +222,7 @@ def account_parts(account: StepAccount, sides: tuple[str, str]) -> list[Part]:
 
 
 def _signed(time_us: float, plus: str = "") -> str:
+    """Show a time that may be negative. `plus` goes before a positive one."""
     if not time_us:
         return "0"
     return f"{plus if time_us > 0 else '-'}{format_time(abs(time_us))}"

@@ -292,7 +292,7 @@ class CallSubject(Subject[Case]):
             number for number in floating if specs[number].grad is None and number not in mutated and by_default
         ]
         try:
-            return self._try_grads(sorted(required + optional))
+            return self._start_backward(sorted(required + optional))
         except Exception as error:
             if not lacks_derivative(error):
                 raise
@@ -301,20 +301,23 @@ class CallSubject(Subject[Case]):
                 if self.direction == "backward":
                     raise
                 differentiable = []
-        return self._try_grads(sorted(required + differentiable))
+        return self._start_backward(sorted(required + differentiable))
 
     def _has_derivative(self, number: int) -> bool:
         """Return whether torch can differentiate the call by the input with this number."""
         try:
-            self._try_grads([number])
+            self._start_backward([number])
         except Exception as error:
             return not lacks_derivative(error)
         finally:
             self.facts.grads = None
         return True
 
-    def _try_grads(self, grads: Sequence[int]) -> float | None:
-        """Run backward once for these inputs, and record which got a gradient. Return its time, or None if none can."""
+    def _start_backward(self, grads: Sequence[int]) -> float | None:
+        """Make backward for these inputs the workload, and run it once. Return its time, or None without a gradient.
+
+        It records which inputs got a gradient, and flags one that is not finite.
+        """
         frame = self._record(0, grads, self.prepared.function)
         if frame is None:
             self.facts.grads = ()

@@ -90,7 +90,8 @@ class Editor:
     def can_share(self, node: fx.Node, earlier: fx.Node) -> bool:
         """Return whether `node` may be replaced by `earlier`, and so come to share its memory.
 
-        An output of the model must not become an alias of another output, of an input or of a weight.
+        An output of the model must not become an alias of another output, of an input or of a weight. Writes in place
+        are not checked here; see `is_written`.
         """
         storages, earlier_storages = _storages([node]), _storages([earlier])
         if storages == earlier_storages:
