@@ -30,6 +30,7 @@ OUTSIDE = "outside operators"
 
 _OPTIMIZER = PHASES.index("optimizer")
 _ORDER = (*PASSES, *PHASES)
+_LEAST_KEPT = 0.5  # of a part's profiled time; one with many very short events would else be corrected to nothing
 _MOST_EVENT_US = 5.0  # recording an event costs about a microsecond; what is far beyond that has another cause
 # The operators with which a hand-written update ends: those that work in place, and a subtraction into a new tensor.
 _UPDATES = re.compile(
@@ -108,7 +109,9 @@ def phase_totals(
         profiled[OUTSIDE] = max(profiled_us - busy_us, 0)
         added_us = sum(profiled.values()) - (wall_us - loading_us)
         event_us = min(max(added_us, 0) / max(sum(events.values()), 1), _MOST_EVENT_US)
-        times = {name: max(time - event_us * events.get(name, 0), 0) for name, time in profiled.items()}
+        times = {
+            name: max(time - event_us * events.get(name, 0), time * _LEAST_KEPT) for name, time in profiled.items()
+        }
     scale = max(wall_us - loading_us, 0) / (sum(times.values()) or 1)
     times = {name: time * scale for name, time in times.items()}
     if loading_us:

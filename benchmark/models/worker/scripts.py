@@ -33,6 +33,7 @@ import contextlib
 import gc
 import itertools
 import multiprocessing.process
+import multiprocessing.resource_tracker
 import multiprocessing.util
 import os
 import runpy
@@ -189,6 +190,7 @@ class _Script(Training):
         self._pid = os.getpid()
         self._patches = contextlib.ExitStack()
         self._folders = [tempfile.mkdtemp(prefix="opperf-"), multiprocessing.util.get_temp_dir()]
+        self._semaphores: list[str] = []  # the names of those that its processes share
         self._backward_passes = 0
         self._expects_optimizer = False
         self._closer: Hashable = None  # the optimizer, or the line with `backward()`, that ends a step
@@ -205,6 +207,7 @@ class _Script(Training):
         self._patches.enter_context(self.watching())
         self._patches.enter_context(files.diverting())
         self._patches.enter_context(wrapped(multiprocessing.process.BaseProcess, "start", self._start_process))
+        self._patches.enter_context(wrapped(multiprocessing.resource_tracker, "register", self._register))
         error = None
         try:
             runpy.run_path(path, run_name="__main__")
@@ -293,6 +296,12 @@ class _Script(Training):
             )
         original(process)
 
+    def _register(self, original: Callable[..., None], name: str, kind: str) -> None:
+        """Note a new semaphore. Python's tracker, which would remove it in the end, is killed with the script."""
+        if kind == "semaphore":
+            self._semaphores.append(name.lstrip("/"))
+        original(name, kind)
+
     def _fail(self, message: str) -> NoReturn:
         self._stop(Failure(Status.ERROR, message, fatal=True, is_usage=True))
 
@@ -306,6 +315,8 @@ class _Script(Training):
                 os.kill(pid, signal.SIGKILL)
         for folder in self._folders:
             shutil.rmtree(folder, ignore_errors=True)
+        for name in self._semaphores:
+            Path(f"/dev/shm/sem.{name}").unlink(missing_ok=True)  # where Linux keeps it
         self._reply(answer)
 
 
