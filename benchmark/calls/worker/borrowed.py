@@ -30,7 +30,7 @@ class BorrowedTensor:
             and not tensor.is_inference()
         )
         self._geometry = (tensor.shape, tensor.stride(), tensor.storage_offset()) if storage is not None else None
-        self._first_version = self._version()
+        self._first_version = self._present_version()
         self._had_history = tensor.grad_fn is not None
 
     def itself(self) -> Tensor | None:
@@ -46,7 +46,7 @@ class BorrowedTensor:
 
     def has_changed(self, with_version: bool) -> bool:
         """Return whether a dense tensor's shape or any bit of its values is not what it was, or else its version."""
-        if with_version and self._version() != self._first_version:
+        if with_version and self._present_version() != self._first_version:
             return True
         now, before = (
             tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
@@ -56,7 +56,7 @@ class BorrowedTensor:
             return True
         return not torch.equal(*(flat.as_strided(flat.shape, [1]).view(torch.uint8) for flat in (now, before)))
 
-    def _version(self) -> int:
+    def _present_version(self) -> int:
         return 0 if self._tensor.is_inference() else torch_private.version_of(self._tensor)
 
     def undo_writes(self, with_version: bool) -> None:
@@ -65,7 +65,7 @@ class BorrowedTensor:
         Without `with_version` the version stays as it is now, so that a graph which the last call recorded can be run.
         """
         tensor = self._tensor
-        version = self._first_version if with_version else self._version()
+        version = self._first_version if with_version else self._present_version()
         if tensor.grad_fn is not None and not self._had_history and not torch_private.is_view(tensor):
             tensor.detach_()
         self._restore_values()
