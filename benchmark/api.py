@@ -164,16 +164,17 @@ def verify(
 class Advice(Results):
     """What `advise` returns: its `Results`, and a way to apply them to the module."""
 
-    _faster: Callable[[bool], Any] | None = None
+    _faster: Callable[[bool, str | None], Any] | None = None
 
-    def faster(self, lower_precision: bool = False) -> Any:
+    def faster(self, lower_precision: bool = False, weights: str | None = None) -> Any:
         """Return the module with the best changes that were confirmed in it, for inference.
 
-        The original stays as it is. With `lower_precision`, changes that round more coarsely are included.
+        The original stays as it is. With `lower_precision`, calls that round more coarsely are included. The weights
+        keep their dtype unless `weights` names a confirmed change of them, such as "int8", which is then the only one.
         """
         if self._faster is None:
             raise UsageError("faster() needs advice on an nn.Module, as in benchmark.advise(module, args=(x,))")
-        return self._faster(lower_precision)
+        return self._faster(lower_precision, weights)
 
 
 @_with_options_of(Advise)
@@ -182,7 +183,8 @@ def advise(
 ) -> Advice:
     """Find faster ways to get the same result, as `opperf advise` does.
 
-    It takes what `run` takes, or the path of a dump. For a module, the result's `faster()` gives a faster one.
+    It takes what `run` takes, or the path of a dump or a training script. For a module,
+    the result's `faster()` gives a faster one.
     """
     if not (len(calls) == 1 and is_of_torch(calls[0], "nn.Module")):
         return Advice._from_result(_command(Advise, calls, args, kwargs, settings, progress=progress).perform())
@@ -192,9 +194,16 @@ def advise(
     command = Advise.read(objects.on_their_device(settings), calls=(name,), objects=objects, progress=progress)
     advice = Advice._from_result(command.perform())
 
-    def faster(lower_precision: bool) -> Any:
+    def faster(lower_precision: bool, weights: str | None) -> Any:
         from benchmark.commands.advise.worker.faster import edited_given
 
+        if weights is not None:
+            if weights not in command.confirmed_weights:
+                confirmed = ", ".join(map(repr, command.confirmed_weights)) or "none"
+                raise UsageError(
+                    f"weights={weights!r} was not confirmed to be faster here; those that were: {confirmed}"
+                )
+            return edited_given(given, Edits(weights=weights), command.requested_settings[0].dtype)
         if lower_precision not in command.edits:
             warnings.warn("no change of the module was confirmed, so this is a plain copy", stacklevel=3)
         return edited_given(given, command.edits.get(lower_precision, Edits()), command.requested_settings[0].dtype)

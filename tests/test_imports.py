@@ -46,6 +46,7 @@ OWN_PACKAGES |= {
 # With a leading underscore, but no secret of torch's.
 ATEN_OPERATORS = {"_foreach_norm", "_foreach_zero_", "_indices", "_int_mm", "_nnz", "_to_copy", "_values"}
 ATEN_OPERATORS |= {"_grouped_mm", "_make_per_tensor_quantized_tensor"}
+ATEN_OPERATORS |= {"_linear_pointwise", "_reorder_linear_weight", "_weight_int8pack_mm"}  # in advice to paste
 OF_PYTHON = {"_asdict", "_exit", "_fields", "_option_string_actions", "_replace", "_value_"}
 OF_PYTEST_BENCHMARK = {"_disable_gc", "_max_time", "_min_rounds", "_setupstate", "_timer"}  # and of pytest
 OF_TRITON = {"_bench", "_get_np_dtype", "_implicit_cvt", "_init_args_hst"}

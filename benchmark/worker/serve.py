@@ -25,8 +25,9 @@ from benchmark.calls.cases import Case
 from benchmark.calls.parser import parse_call
 from benchmark.calls.worker import coverage, outputs, prepared, resolve, selection, values
 from benchmark.calls.worker.state import rewind_all
-from benchmark.commands.advise.requests import AuditRewriteRules, Propose, SurveyStep
+from benchmark.commands.advise.requests import AuditRewriteRules, Propose, SurveyChanges, SurveyStep, TimeChanges
 from benchmark.commands.advise.worker.proposing import audit, propose
+from benchmark.commands.advise.worker.steps.trials import survey_changes, time_changes
 from benchmark.commands.advise.worker.surveying import survey
 from benchmark.commands.model.worker import steps
 from benchmark.commands.model.worker.listing import list_calls
@@ -168,6 +169,12 @@ def handlers(slots: Slots) -> Handlers:
         **Propose.handled_by(
             lambda request: propose(request.case, request.settings, request.seed, _all_rewrite_rules(request.rules))
         ),
+        **SurveyChanges.handled_by(
+            lambda request: survey_changes(
+                request, _all_rewrite_rules(request.rules), slots.conversation.reply_and_exit
+            )
+        ),
+        **TimeChanges.handled_by(lambda request: time_changes(request, slots.conversation.reply_and_exit)),
         **SurveyStep.handled_by(
             lambda request: survey(request.case, request.settings, request.seed, _all_rewrite_rules(request.rules))
         ),

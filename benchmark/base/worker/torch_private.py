@@ -182,6 +182,8 @@ def set_version(tensor: torch.Tensor, version: int) -> None:
     torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
 
+# The functions of `torch.nn.utils.clip_grad` by which `clip_grad_norm_` takes the norm, and scales the gradients.
+CLIPPING_FUNCTIONS = "_get_total_norm", "_clip_grads_with_norm_"
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default  # behind `item()` and `bool()`
 
 

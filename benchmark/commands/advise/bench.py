@@ -31,7 +31,7 @@ _CLOSE_RIVAL = 2  # a proposal that takes less than so many times the best one's
 _MOST_RIVALS = 6
 # The whole interval of a gain must lie below this ratio. A percent of a model is worth having, and of a call hardly.
 _CALL_RATIO_LIMIT = 0.95
-MODEL_RATIO_LIMIT = 0.99
+_MODEL_RATIO_LIMIT = 0.99
 
 
 class Gain(NamedTuple):
@@ -45,6 +45,16 @@ class Gain(NamedTuple):
     def saved_us(self) -> float:
         """The time that it saves in one forward call, or 0 if other work has disturbed the times."""
         return (self.forward.amounts[0] or 0) - (self.forward.amounts[1] or 0)
+
+    @property
+    def holds_in_training(self) -> bool:
+        """Whether its gradient is the original's, and backward does not lose what forward gains."""
+        if any("gradient" in caveat for caveat in self.proposal.idea.caveats) or self.proposal.idea.lowers_precision:
+            return False
+        if self.backward is None:
+            return True
+        original_us, ratio = self.backward.amounts[0], self.backward.ratio
+        return bool(original_us and ratio and original_us * (ratio - 1) < self.saved_us)
 
 
 @dataclass
@@ -182,4 +192,4 @@ def _is_proved(forward: Comparison, limit: float) -> bool:
 
 def _ratio_limit(case: Case) -> float:
     """Return the ratio below which a change of this case counts as a gain."""
-    return MODEL_RATIO_LIMIT if isinstance(case, ModelCase) else _CALL_RATIO_LIMIT
+    return _MODEL_RATIO_LIMIT if isinstance(case, ModelCase) else _CALL_RATIO_LIMIT

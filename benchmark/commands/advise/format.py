@@ -31,6 +31,8 @@ class AdviceRow(Row, kw_only=True):
     a_bytes: Amount | None = None  # at forward's peak
     b_bytes: Amount | None = None
     max_error: float | None = None  # the largest absolute difference in the outputs
+    # For weights in a narrower dtype: the root mean square of the error, over the outputs' standard deviation.
+    relative_error: Sparse[float] = None
     caveat: str | None = None
     lowers_precision: bool = False
     where: str | None = None  # the modules and source lines to change

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -116,6 +117,7 @@ class Edits(NamedTuple):
     folds: bool = False  # each BatchNorm goes into the convolution before it
     is_channels_last: bool = False
     folds_once: bool = False  # as the advice to paste does; `faster()` has to follow its weights
+    weights: str | None = None  # the name of a recipe for the linear layers
 
 
 @dataclass(frozen=True)
@@ -123,3 +125,57 @@ class EditedCase(ModelCase):
     """A model with some edits, as one side of a comparison."""
 
     edits: Edits = field(default_factory=Edits)
+
+
+@dataclass(frozen=True)
+class StepProposal:
+    """A change of a whole step."""
+
+    name: str  # the same in every process that runs the step
+    group: str  # the changes of one group are alternatives
+    idea: Idea
+    original: str  # the code that it replaces, or what it applies to
+    python: str
+    places: tuple[Place, ...] = ()
+    max_error: float | None = None
+    relative_error: float | None = None  # as in `AdviceRow`
+
+    @property
+    def is_exact(self) -> bool:
+        return not self.idea.lowers_precision
+
+
+@dataclass
+class StepSurvey:
+    """What a running step offers to change."""
+
+    trains: bool
+    device: str
+    threads: int
+    proposals: list[StepProposal] = field(default_factory=list)  # those that have passed their checks
+    refused: list[tuple[StepProposal, str]] = field(default_factory=list)  # the others, each with its problem
+    targets: list[Target] = field(default_factory=list)  # the costly calls of a training step's forward pass
+    notes: list[str] = field(default_factory=list)
+    page_fault_share: float = 0.0  # of a step's time
+
+
+Variant = tuple[str, ...]  # the names of changes that are made together; () is the unchanged step
+
+
+@dataclass
+class StepTimes:
+    """The times of a step and its variants."""
+
+    rounds: list[dict[Variant, float]] = field(default_factory=list)  # the microseconds of a step, in each round
+    failures: dict[Variant, str] = field(default_factory=dict)
+
+    @property
+    def step_us(self) -> float:
+        """The median time of the unchanged step."""
+        return statistics.median(times[()] for times in self.rounds)
+
+    def ratios(self, variant: Variant) -> list[float]:
+        """Return a variant's time over the unchanged step's, in each round. One that has ever failed has none."""
+        if variant in self.failures:
+            return []
+        return [times[variant] / times[()] for times in self.rounds if variant in times]

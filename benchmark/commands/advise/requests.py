@@ -34,3 +34,27 @@ class SurveyStep(Request[messages.Survey | None]):
     settings: Settings
     seed: int
     rules: Sequence[Any]
+
+
+class SurveyChanges(Request[messages.StepSurvey | None]):
+    """Run a whole step, and find and check the changes that apply. The reply is None for a plain operator."""
+
+    case: Case
+    settings: Settings
+    seed: int
+    rules: Sequence[Any]
+
+
+class TimeChanges(Request[messages.StepTimes]):
+    """Run a whole step, and time variants of it in turn with the unchanged one."""
+
+    case: Case
+    settings: Settings
+    seed: int
+    variants: Sequence[messages.Variant]
+    rounds: int
+    seconds: float  # after which no further round begins
+    keeps_pages: bool  # have glibc keep its freed memory, so that no variant takes page faults
+
+
+StepRequest = SurveyChanges | TimeChanges

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from benchmark.analysis.stats import tidy
 from benchmark.base.settings import Settings
 from benchmark.base.units import plural
+from benchmark.calls.cases import Case
 from benchmark.commands.advise.bench import Gain
 from benchmark.commands.advise.calls import CallAdvice
 from benchmark.commands.advise.format import AdviceRow, Searched
 from benchmark.commands.advise.page_faults import variables_of
+from benchmark.commands.advise.steps import StepGain
 from benchmark.commands.shared import comparison_rows
 from benchmark.process.messages import Place
 from benchmark.results.rows.comparison import ComparisonRow
@@ -52,6 +54,31 @@ def row_of(advice: CallAdvice, gain: Gain, settings: Settings, places: Sequence[
         caveat="; ".join(idea.caveats) or None,
         lowers_precision=idea.lowers_precision,
         where=where(places),
+    )
+
+
+def row_of_step(case: Case, gain: StepGain, settings: Settings) -> AdviceRow:
+    """Return the row of a change of a whole step."""
+    proposal = gain.proposal
+    idea = proposal.idea
+    return AdviceRow(
+        **settings.as_dict(),
+        case=case.text,
+        kind=", ".join(idea.kinds),
+        suggestion=proposal.name,
+        original=proposal.original,
+        python=proposal.python,
+        variables=variables_of(idea) or None,
+        ratio=tidy(gain.ratio),
+        interval=(tidy(gain.interval[0]), tidy(gain.interval[1])),
+        a_us=tidy(gain.step_us),
+        b_us=tidy(gain.step_us * gain.ratio),
+        saved_us=tidy(gain.step_us * (1 - gain.ratio)),
+        max_error=proposal.max_error,
+        relative_error=proposal.relative_error and tidy(proposal.relative_error),
+        caveat="; ".join(idea.caveats) or None,
+        lowers_precision=idea.lowers_precision,
+        where=", ".join(place.line for place in proposal.places if place.line) or None,
     )
 
 

@@ -21,6 +21,7 @@ _WIDEST_CELL = 48  # characters of the original code in the table
 _WIDEST_CASE = 240
 _WIDEST_COMMENT = 400
 _KINDS = {kind.value: kind for kind in SuggestionKind}
+_EDITS_OF_LINES = (SuggestionKind.OPTIMIZER, SuggestionKind.SYNCHRONISATION)
 _RATIO = common.ratio_column("the suggestion's time divided by the original's. 0.25 means 4 times faster")
 
 
@@ -107,9 +108,17 @@ def _comments(number: int, row: AdviceRow) -> Iterator[str]:
     facts = []
     if row.max_error is not None:
         facts.append(f"max error {row.max_error:.2g}")
+    if row.relative_error is not None:
+        facts.append(f"typical error {format_number(100 * row.relative_error)}% of the outputs' standard deviation")
     if row.a_bytes is not None and row.b_bytes is not None:
         facts.append(f"peak memory {format_bytes(row.b_bytes)}, where the original takes {format_bytes(row.a_bytes)}")
-    for line in (row.where and f"in {row.where}", "; ".join(facts), _cost_in_training(row), row.caveat):
+    place = row.where and f"in {row.where}"
+    if row.kind in _EDITS_OF_LINES:
+        separator = "; " if row.kind == SuggestionKind.SYNCHRONISATION else " "  # several statements, or one
+        place = f"{place}, in place of: {separator.join(row.original.splitlines())}"
+    elif row.kind == SuggestionKind.WEIGHT_DTYPE:
+        place = f"the weights as {row.suggestion!r}"
+    for line in (place, "; ".join(facts), _cost_in_training(row), row.caveat):
         if line:
             yield one_line(line, _WIDEST_COMMENT)
 
@@ -160,6 +169,7 @@ def records(result: AdviceResult) -> list[dict[str, Any]]:
             **common.ends(row.backward_interval, "backward_ratio_low", "backward_ratio_high"),
             "both_ratio": row.both_ratio,
             **row.values("a_bytes", "b_bytes", "max_error", "caveat", "lowers_precision", "where"),
+            "relative_error": row.relative_error,
             "flags": " ".join(row.flags),
             **row.values(*SETTINGS, *result.keys_among("created"), "command"),
         }

@@ -11,7 +11,7 @@ from benchmark.base.errors import UsageError
 from benchmark.base.options import changed, choice, names, option, whole_number
 from benchmark.base.progress import progress
 from benchmark.base.publishing import public_path, shell_line
-from benchmark.base.settings import SETTINGS, Settings
+from benchmark.base.settings import Settings
 from benchmark.base.units import plural
 from benchmark.base.vocabulary import Status
 from benchmark.commands.model.bounds import MachinePeaks
@@ -121,15 +121,7 @@ class Model(CountOptions, SaveCasesOptions, ScriptOptions, ModelOptions):
         if self.rewrite or self.save_cases:
             flag = "--rewrite" if self.rewrite else "--save-cases"
             raise UsageError(f"{flag} takes a model, not a script; write mine.NAME and pass --load mine.py")
-        if self.swept:
-            raise UsageError("a script has no variables; put its own arguments after --, as in -- --batch-size 8")
-        for settings in self.requested_settings:
-            for name, value in settings.as_dict().items():
-                if name not in ("device", "threads") and value != getattr(Settings(), name):
-                    raise UsageError(
-                        f"a script runs unchanged, so {SETTINGS[name].flag} does not apply; put its own arguments"
-                        " after --"
-                    )
+        self.require_unchanged_script(self.swept, self.requested_settings)
 
     @cached_property
     def destination(self) -> Destination:

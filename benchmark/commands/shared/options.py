@@ -20,7 +20,7 @@ from benchmark.base.errors import UsageError
 from benchmark.base.files import check_writable, write_text
 from benchmark.base.options import choice, names, option, seconds, texts, whole_number
 from benchmark.base.publishing import runnable_path
-from benchmark.base.settings import PASSES, Launch, expand_settings, setting_name
+from benchmark.base.settings import PASSES, SETTINGS, Launch, Settings, expand_settings, setting_name
 from benchmark.base.units import plural
 from benchmark.base.vocabulary import REGRESSIONS, Verdict
 from benchmark.calls.cases import Case, Variables, read_variables
@@ -167,6 +167,18 @@ class ScriptOptions(LoadOptions):
     script_args: tuple[str, ...] = option(
         (), "Pass these arguments to the script. They may also follow --.", "ARGS", _words
     )
+
+    def require_unchanged_script(self, swept: Variables, requested: Iterable[Settings]) -> None:
+        """Refuse the variables and the settings that a script decides for itself."""
+        if swept:
+            raise UsageError("a script has no variables; put its own arguments after --, as in -- --batch-size 8")
+        for settings in requested:
+            for name, value in settings.as_dict().items():
+                if name not in ("device", "threads") and value != getattr(Settings(), name):
+                    raise UsageError(
+                        f"a script runs unchanged, so {SETTINGS[name].flag} does not apply; put its own arguments"
+                        " after --"
+                    )
 
     def script_case(self, path: str) -> ScriptCase:
         """Return the case for a script with these arguments."""

@@ -30,7 +30,7 @@ _LIBRARIES = f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents
 
 
 @cache
-def _file_name(path: str) -> str | None:
+def file_name(path: str) -> str | None:
     """Return the name to show for a source file, or None for code of Python, torch or opperf."""
     _, packages, within_packages = path.rpartition(f"-packages{os.sep}")
     is_pythons = path.startswith(sysconfig.get_path("stdlib")) and not packages
@@ -52,7 +52,7 @@ def users_frame() -> FrameType | None:
     """Return the innermost frame of the user's own code."""
     frame = inspect.currentframe()
     while frame and (
-        _file_name(frame.f_code.co_filename) is None or str(frame.f_globals.get("__name__")).startswith("triton.")
+        file_name(frame.f_code.co_filename) is None or str(frame.f_globals.get("__name__")).startswith("triton.")
     ):
         frame = frame.f_back
     return frame
@@ -60,7 +60,7 @@ def users_frame() -> FrameType | None:
 
 def source_line(frame: FrameType) -> str:
     """Return a frame's position as FILE:NUMBER, or as FUNCTION:NUMBER for code without a file."""
-    file = _file_name(frame.f_code.co_filename)
+    file = file_name(frame.f_code.co_filename)
     return f"{frame.f_code.co_qualname if file == _NAMELESS else file}:{frame.f_lineno}"
 
 
@@ -86,7 +86,7 @@ class PlaceTracker:
         """
         if follows_callers:
             for frame, _ in reversed(list(traceback.walk_stack(inspect.currentframe()))):
-                if _file_name(frame.f_code.co_filename):
+                if file_name(frame.f_code.co_filename):
                     self._stack.append(Place(line=source_line(frame)))
                     frame.f_trace = self._trace_line
         earlier = sys.gettrace()
@@ -107,7 +107,7 @@ class PlaceTracker:
     def _trace_call(self, frame: FrameType, event: str, argument: Any) -> Any:
         """Handle the start of a function: follow it if it is the user's or a `forward`, and note its module."""
         code = frame.f_code
-        if code.co_name != "forward" and _file_name(code.co_filename) is None:
+        if code.co_name != "forward" and file_name(code.co_filename) is None:
             return None
         first = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
         module = self._names.get(id(first), self._stack[-1].module)
@@ -118,7 +118,7 @@ class PlaceTracker:
         """Handle a line or a return in a followed function: update the place, and mark it if it has changed."""
         if event == "return":
             self._stack.pop()
-        elif _file_name(frame.f_code.co_filename):
+        elif file_name(frame.f_code.co_filename):
             self._stack[-1] = self._stack[-1]._replace(line=source_line(frame))
         if self._leaves_marks and self._stack[-1] != self._marked:
             self._marked = self._stack[-1]

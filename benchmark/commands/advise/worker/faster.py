@@ -22,6 +22,7 @@ from benchmark.calls.worker.snapshot import Snapshot
 from benchmark.commands.advise.messages import CallSite, Edits, Replacement
 from benchmark.commands.advise.worker import shortcuts
 from benchmark.commands.advise.worker.module_calls import ModuleCall, ModuleTrace
+from benchmark.commands.advise.worker.steps.linear_weights import RECIPES
 from benchmark.models.cases import GivenModel
 from benchmark.models.worker.models import with_tensors_made
 
@@ -29,6 +30,8 @@ from benchmark.models.worker.models import with_tensors_made
 def edited(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], edits: Edits) -> nn.Module:
     """Return a copy in eval mode. The call sites of `edits` are those of a trace of this call."""
     module = copy.deepcopy(module).eval()
+    if edits.weights:
+        RECIPES[edits.weights].apply(module)
     if edits.is_channels_last:
         assert not edits.replacements, "a replacement has been measured in the usual layout"
         module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]

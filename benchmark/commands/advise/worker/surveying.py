@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -43,14 +44,19 @@ _LEAST_LOOP_CALLS = 16  # so many calls of one operator, on one line of one modu
 _SAMPLED_ELEMENTS = 2**12  # of a tensor are looked at for denormal numbers
 
 
-class _Step(NamedTuple):
-    """What to trace."""
+class Step(NamedTuple):
+    """One step of a model or a function, ready to run."""
 
     run: Callable[[], Any]
     inputs: list[Tensor]
     module_names: dict[int, str]  # by the id of each module
     root: nn.Module  # the calls of the modules inside it are followed
-    state: CallState
+    state: CallState = CallState([])  # what a run changes, such as a key-value cache
+    run_on_copies: Callable[[], Any] = tuple  # the same as `run`, on copies of the inputs
+
+    def learn_state(self) -> None:
+        """Find out what a run changes, so that `state.rewind` can put it back."""
+        self.state.learn(self.run_on_copies, self.inputs)
 
 
 def settings_for(trace: FunctionTrace, settings: Settings) -> tuple[SuggestionKind, ...]:
@@ -75,16 +81,15 @@ def _has_denormals(tensor: Tensor) -> bool:
 
 def survey(case: Case, settings: Settings, seed: int, rules: Sequence[RewriteRule]) -> Survey | None:
     """Trace a case, and return what could be changed inside it. None for a call that shows all its operators itself."""
-    if not (step := _step_of(case, settings, seed)):
+    if not (step := step_of(case, settings, seed)):
         return None
-    for _ in range(2):  # the first run is cold
-        trace = ModuleTrace(step.root, device_for(str(settings.device)), step.module_names)
-        with step.state.watching(torch.no_grad()(step.run), step.inputs):
-            trace.run(step.run, step.inputs)
+    with torch.no_grad():
+        step.learn_state()
+    trace = _warm_trace(step, settings)
     subgraphs = _subgraphs(trace, Editor(trace.graph), _Comparer(settings, seed), rules)
     pairs = [pair for call in trace.calls if not call.obstacle for pair in foldable_pairs(call).items()]
     return Survey(
-        _targets(trace, subgraphs, isinstance(case, ModelCase)),
+        _targets(trace, subgraphs, isinstance(case, ModelCase), trace.spent_us),
         settings_for(trace, settings),
         has_images=any(name_of(node) in ("conv2d", "conv_transpose2d") for node in trace.nodes),
         foldable=[place_of(_operators_of(norm)[-1]) for _, norm in pairs],
@@ -93,7 +98,25 @@ def survey(case: Case, settings: Settings, seed: int, rules: Sequence[RewriteRul
     )
 
 
-def _targets(trace: ModuleTrace, subgraphs: Iterator[Subgraph], is_model: bool) -> list[Target]:
+def costly_calls(
+    step: Step, settings: Settings, seed: int, rules: Sequence[RewriteRule], whole_us: float
+) -> list[Target]:
+    """Trace a model's forward pass, and return the calls that take a notable share of a training step of `whole_us`."""
+    trace = _warm_trace(step, settings)
+    subgraphs = _subgraphs(trace, Editor(trace.graph), _Comparer(settings, seed), rules)
+    return _targets(trace, subgraphs, False, whole_us)
+
+
+def _warm_trace(step: Step, settings: Settings) -> ModuleTrace:
+    """Trace the step twice, since the first run is cold, and return the second trace."""
+    for _ in range(2):
+        trace = ModuleTrace(step.root, device_for(str(settings.device)), step.module_names)
+        trace.run(step.run, step.inputs)
+        step.state.rewind()
+    return trace
+
+
+def _targets(trace: ModuleTrace, subgraphs: Iterator[Subgraph], is_model: bool, whole_us: float) -> list[Target]:
     """Group the subgraphs by the call that they make, and return those calls that take a notable share of the step."""
     operator_count = sum(map(is_operator, trace.nodes))
     targets: dict[Call, Target] = {}
@@ -109,7 +132,7 @@ def _targets(trace: ModuleTrace, subgraphs: Iterator[Subgraph], is_model: bool) 
             target.cost_us += subgraph.cost_us
             target.places += dict.fromkeys(map(place_of, subgraph.operators))
             target.sites.append(subgraph.site)
-    costly = [target for target in targets.values() if target.cost_us >= _LEAST_SHARE * trace.spent_us]
+    costly = [target for target in targets.values() if target.cost_us >= _LEAST_SHARE * whole_us]
     for target in costly:
         target.case = replace(target.case, count=len(target.sites))
         if is_model:
@@ -128,20 +151,22 @@ def _operators_of(call: ModuleCall) -> list[fx.Node]:
     return [step for step in call.steps if isinstance(step, fx.Node)]
 
 
-def _step_of(case: Case, settings: Settings, seed: int) -> _Step | None:
+def step_of(case: Case, settings: Settings, seed: int) -> Step | None:
     """Return how to run a case, or None if it calls neither a module nor a function of the user's."""
     if isinstance(case, ModelCase):
         model = shared_model(case, settings, seed)
         inputs = model.inputs[0]
-        names = module_names(model.module)
-        return _Step(lambda: model.module(*model.bind(0, inputs)), inputs, names, model.module, model.state)
+        module = model.module
+        names = module_names(module)
+        return Step(lambda: module(*model.bind(0, inputs)), inputs, names, module, model.state, model.call_on_copies)
     prepared = PreparedCall(case.calls, settings, seed, CaseFacts())
     calls_users_code = any(isinstance(node, Call) and operators.is_users(node.op) for node in walk(case.calls))
     if not (prepared.modules or calls_users_code):
         return None
     frame = prepared.bind(0, prepared.inputs[0])
     names = {key: name for module in prepared.modules for key, name in module_names(module).items()}
-    return _Step(lambda: prepared.function(*frame), prepared.inputs[0], names, nn.Module(), prepared.state)
+    run = partial(prepared.function, *frame)
+    return Step(run, prepared.inputs[0], names, nn.Module(), prepared.state, prepared.call_on_copies)
 
 
 class _Comparer:
