@@ -171,7 +171,9 @@ def _bound_by_traits(work: Work, nearest: str, share: float) -> tuple[str | None
         bound = "compute" if nearest == "memory" or outlasts_set_up else None
         return bound, None
     if "math" in traits:
-        return "compute", None
+        # A chain of operators on little data also pays for the Python between them, which no limit counts.
+        is_mostly_calls = work.operators > 1 and nearest == "overhead" and share >= _VERY_FAR_SHARE
+        return None if is_mostly_calls else "compute", None
     if share >= _VERY_FAR_SHARE or (traits and nearest == "memory"):
         return nearest, share
     if nearest == "memory":

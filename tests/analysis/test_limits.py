@@ -27,6 +27,7 @@ def work(moved, *traits, products=0, traffic=None, operators=1):
         (work(MB, "algorithm", products=10**8), 100, ("compute", None)),
         (work(MB, "math"), 5000, ("compute", None)),
         (work(8000, "math"), 12, ("compute", None)),
+        (work(8000, "math", operators=5), 18, (None, None)),
         (work(8000, "algorithm"), 30, (None, None)),
         (work(8000, "algorithm"), 100, ("compute", None)),
         (work(8000, "algorithm", products=10**4), 100, (None, None)),

@@ -229,6 +229,8 @@ def _tally(candidates: Sequence[Candidate]) -> str:
         faster = sum(candidate.is_faster for candidate in checked)
         text += f", and {faster:,} ({faster / len(checked):.0%}) {'is' if faster == 1 else 'are'} both right and faster"
     unchecked = len(candidates) - len(checked)
+    if not checked:
+        return f"None of the {plural(unchecked, 'candidate')} could be checked."
     return f"{text}. {unchecked:,} more could not be checked." if unchecked else f"{text}."
 
 
