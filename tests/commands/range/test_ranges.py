@@ -18,7 +18,7 @@ def test_minimize_finds_the_slow_node_despite_a_crash_and_its_file_reproduces_it
     words = ("--backend", backends, "--threshold", "1000%", "--save", "found", "-o", "out.json", "-o", "out.csv")
     status, out, err = opperf("minimize", "nets.net", *NETS, *words)
     (row,), (failed,) = saved()["rows"], saved()["failed"]
-    assert status == 1 and "lowering" in err
+    assert status == 1 and "compiling nodes" in err
     assert (row["range"], row["ops"], row["share"], row["confirmed"]) == ([3, 3], ["sin"], 1, True)
     assert row["inside"]["interval_covers"] == "12 rounds in 4 processes" and saved()["confirming_lowerings"] >= 6
     assert failed["range"] == [6, 6] and "SIGABRT" in failed["reason"] and "SIGABRT" in out
