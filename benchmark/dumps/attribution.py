@@ -21,7 +21,7 @@ import numpy as np
 from benchmark.dumps import records, roles, unnumbered
 from benchmark.dumps.events import Column, Events, Numbering
 from benchmark.dumps.nesting import Nesting, nest
-from benchmark.dumps.summary import ACCUMULATION
+from benchmark.dumps.summary import ACCUMULATION, RECOMPUTATION
 from benchmark.rules import aliases
 
 # Backward passes through backward passes are followed this far to their forward call.
@@ -122,6 +122,7 @@ class _NamedSpans:
 
     def __init__(self, events: Events, role: Column, nesting: Nesting, spans: Column, alias: Mapping[str, str]) -> None:
         self._events, self._spans, self._alias = events, spans, alias
+        self._recomputed = np.concatenate([spans[:0], *nesting.recomputed])
         self.ops: Numbering[str] = Numbering()
         self.backward = nesting.node[spans] >= 0
         self.op = np.zeros(len(spans), np.int32)
@@ -169,19 +170,24 @@ class _NamedSpans:
     def _count_calls(self, node_of_span: Column, is_call: Column) -> None:
         """Count one backward call on the first span of each node that `is_call` marks.
 
-        Communication that a node or its hooks start is a backward call of its own.
+        Communication that a node or its hooks start is a backward call of its own, and so is a recomputed operator.
         """
         in_backward = np.flatnonzero(self.backward)
-        sends = in_backward[self._events.named(roles.is_communication, self._spans[in_backward])]
-        sending_op = self._ops_named(self._spans[sends])
-        is_separate = sending_op != self.op[sends]
-        sends, sending_op = sends[is_separate], sending_op[is_separate]
-        sends_last = np.argsort(np.isin(in_backward, sends), kind="stable")
-        first_span = in_backward[sends_last[np.unique(node_of_span[sends_last], return_index=True)[1]]]
+        is_recomputed = np.isin(self._spans[in_backward], self._recomputed)
+        is_sent = self._events.named(roles.is_communication, self._spans[in_backward])
+        others = in_backward[is_sent | is_recomputed]
+        own_op = np.zeros(len(others), np.int32)
+        if is_recomputed.any():
+            own_op[:] = self.ops[RECOMPUTATION]
+        own_op[is_sent[is_sent | is_recomputed]] = self._ops_named(self._spans[in_backward[is_sent]])
+        is_separate = own_op != self.op[others]
+        others, own_op = others[is_separate], own_op[is_separate]
+        others_last = np.argsort(np.isin(in_backward, others), kind="stable")
+        first_span = in_backward[others_last[np.unique(node_of_span[others_last], return_index=True)[1]]]
         self.calls[first_span] = is_call
-        self.op[sends] = sending_op
-        self.forward[sends] = self._spans[sends]
-        self.calls[sends] = 1
+        self.op[others] = own_op
+        self.forward[others] = self._spans[others]
+        self.calls[others] = 1
 
 
 def _own_times(events: Events, role: Column, nesting: Nesting, spans: Column) -> tuple[Column, int]:

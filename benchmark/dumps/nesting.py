@@ -28,6 +28,7 @@ class Nesting:
     outermost: Column  # the outermost operator or node around the event, which may be the event itself
     node: Column  # for an outermost event in a backward pass: the node that it is, or that it ran for
     lifted: list[tuple[Column, Column]] = field(default_factory=list)  # events, and what each was lifted out of
+    recomputed: list[Column] = field(default_factory=list)  # the lifted events that checkpointing ran again
 
 
 @dataclass
@@ -43,8 +44,8 @@ class _Rules:
 def nest(events: Events, role: Column, open_regions: bool = False) -> Nesting:
     """Nest every thread, and resolve the UNCLEAR roles in place: such an event is an operator if it holds none.
 
-    Communication is lifted out of whatever holds it, and a backward pass out of a compiled region. With `open_regions`,
-    so is every operator in such a region.
+    Communication is lifted out of whatever holds it, recomputed operators out of a node, and a backward pass out of a
+    compiled region. With `open_regions`, so is every operator in such a region.
     """
     nesting = Nesting(np.full(len(events), -1, np.int32), np.full(len(events), -1, np.int32))
     host = np.flatnonzero((role >= ENGINE) & (role <= LAUNCH)).astype(np.int32)
@@ -154,9 +155,35 @@ def _nest_thread(events: Events, role: Column, members: Column, nesting: Nesting
     elif is_node.any():
         _join_by_position(events, tops, is_node, nesting)
 
+    recomputed = _recomputed(events, work, tops[is_node], nesting)
+    if len(recomputed):
+        _lift(events, recomputed, work, launches, nesting)
+        nesting.recomputed.append(nesting.lifted[-1][0])
+
     if rules.is_communication.any():
         inner = work[rules.is_communication[events.name[work]]]
         _lift(events, inner[~rules.is_communication[events.name[nesting.outermost[inner]]]], work, launches, nesting)
+
+
+def _recomputed(events: Events, work: Column, nodes: Column, nesting: Nesting) -> Column:
+    """Return the operators that activation checkpointing ran again, inside the first node that needed their results.
+
+    Only they run with gradients on during backward, so only they have sequence numbers. With `create_graph=True` a
+    node's own operators have them too; but then most nodes hold some, or the nodes that they made run later.
+    """
+    numbered = work[(events.sequence[work] >= 0) & (nesting.outermost[work] != work)]
+    numbered = numbered[nesting.node[nesting.outermost[numbered]] == nesting.outermost[numbered]]
+    holders = np.unique(nesting.outermost[numbered])
+    if not len(holders) or 2 * len(holders) > len(nodes):
+        return holders[:0]
+    made_nodes_that_ran = np.isin(events.sequence[numbered], events.sequence[nodes])
+    # A call carries the number of the next node, which the last ones may leave to the next forward pass.
+    own_holder = np.searchsorted(holders, nesting.outermost[numbered])
+    is_recomputing = 2 * np.bincount(own_holder, made_nodes_that_ran) < np.bincount(own_holder)
+    last_end = np.zeros(len(holders), np.int64)
+    np.maximum.at(last_end, own_holder, events.end[numbered])
+    inner = work[np.isin(nesting.outermost[work], holders[is_recomputing]) & (nesting.outermost[work] != work)]
+    return inner[events.start[inner] < last_end[np.searchsorted(holders, nesting.outermost[inner])]]
 
 
 def _lift(events: Events, inner: Column, work: Column, launches: Column, nesting: Nesting) -> None:

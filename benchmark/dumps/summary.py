@@ -13,6 +13,7 @@ CLOCKS = ("cpu", "device")
 # The rows that are no operator's.
 ACCUMULATION = "(gradient accumulation)"
 COMMUNICATION = "(communication)"
+RECOMPUTATION = "(recomputation)"
 UNATTRIBUTED = "(unattributed)"
 
 

@@ -192,3 +192,20 @@ def test_events_of_a_torch_without_is_python_function_are_read():
     events = session.kineto_results.events()
     records = raw_events(map(Older, events))
     assert records == raw_events(events) and "SumBackward0" in [record[1] for record in records]
+
+
+@pytest.mark.parametrize("use", ["checkpoint", "create_graph", "penalty"])
+def test_only_what_a_checkpoint_runs_again_is_recomputation(use):
+    layers = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU(), torch.nn.Linear(8, 8), torch.nn.Tanh())
+    x = torch.randn(4, 8, requires_grad=True)
+    with torch.profiler.profile(record_shapes=True) as session:
+        for _ in range(2):
+            y = checkpoint(layers, x, use_reentrant=False) if use == "checkpoint" else layers(x)
+            (gradient,) = torch.autograd.grad(y.sum(), [x], create_graph=use != "checkpoint")
+            if use == "penalty":
+                gradient.square().sum().backward()
+    backward = {row["op"]: row["backward"] for row in parse(session).rows if row["backward"]}
+    assert ("(recomputation)" in backward) == (use == "checkpoint")
+    if use == "checkpoint":
+        assert (backward["(recomputation)"]["calls"], backward["tanh"]["calls"]) == (2 * 4, 2)
+        assert backward["tanh"]["bytes_moved"] == 2 * 3 * x.nbytes
