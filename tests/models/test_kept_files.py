@@ -61,3 +61,69 @@ def test_an_existing_file_stays_and_new_ones_come_and_go(tmp_path, monkeypatch, 
         os.remove("scratch")
     assert Path("out/best.pt").read_text() == "old" and str(Path("out/best.pt").resolve()) in files.spared
     assert Path("data").read_text() == "second" and not Path("scratch").exists()
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("out", "stand-ins"):
+        Path(folder).mkdir()
+    Path("out/old.pt").write_text("old")
+    return KeptFiles("stand-ins")
+
+
+def relink():
+    Path("out/latest").unlink()
+    Path("out/latest").symlink_to("new.pt")
+
+
+def replace_by_link():
+    os.symlink("new.pt", "out/tmp")
+    os.replace("out/tmp", "out/latest")
+
+
+def hard_link():
+    os.remove("out/latest")
+    os.link("out/new.pt", "out/latest")
+
+
+def replace_by_file():
+    shutil.copyfile("out/new.pt", "out/tmp")
+    os.replace("out/tmp", "out/latest")
+
+
+@pytest.mark.parametrize("target", ["old.pt", "missing.pt"])
+@pytest.mark.parametrize("change", [relink, replace_by_link, hard_link, replace_by_file])
+def test_an_existing_link_stays_and_the_script_reads_its_own(files, change, target):
+    os.symlink(target, "out/latest")
+    with files.diverting():
+        for text in ("first", "second"):
+            Path("out/new.pt").write_text(text)
+            change()
+            assert Path("out/latest").read_text() == text
+    assert os.readlink("out/latest") == target and Path("out/old.pt").read_text() == "old"
+    assert sorted(os.listdir("out")) == ["latest", "new.pt", "old.pt"]
+    assert [Path(path).name for path in files.spared] == ["latest"]
+
+
+@pytest.mark.parametrize("link", ["link", "symlink"])
+def test_a_new_link_is_no_way_to_change_an_existing_file(files, link):
+    with files.diverting():
+        getattr(os, link)("out/old.pt", "other")
+        Path("other").write_text("new")
+        os.remove("other")
+    assert Path("out/old.pt").read_text() == "old" and not os.path.lexists("other")
+
+
+@pytest.mark.parametrize("moves_aside", [False, True])
+def test_a_folder_that_is_renamed_onto_an_existing_one_is_not_left_behind(files, moves_aside):
+    with files.diverting():
+        for text in ("first", "second"):
+            os.mkdir("tmp")
+            Path("tmp/old.pt").write_text(text)
+            if moves_aside:
+                os.rename("out", "aside")
+            shutil.rmtree("aside" if moves_aside else "out")
+            os.rename("tmp", "out")
+            assert Path("out/old.pt").read_text() == text
+    assert Path("out/old.pt").read_text() == "old" and sorted(os.listdir()) == ["out", "stand-ins"]

@@ -1,7 +1,8 @@
 """Keeps a script from changing the files that existed before it ran, such as the checkpoints of a finished training.
 
 A write to such a file goes to a stand-in in a temporary folder, and the script then reads that back. Removing one does
-nothing. New files are written as usual, so a data set that the script downloads stays.
+nothing. A symbolic link is kept like a file. New files are written as usual, so a data set that the script downloads
+stays.
 
 This covers Python's own functions, `torch.save`, TorchScript and safetensors. It is no sandbox: other native code, and
 programs that the script starts, write where they like.
@@ -18,6 +19,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from functools import partial
 from operator import attrgetter
+from pathlib import PurePath
 from typing import Any
 
 from benchmark.models.worker.training import wrapped
@@ -33,6 +35,7 @@ _NATIVE = (
 # Paths with these parts belong to the system, or to caches and locks that other processes have to see.
 _SHARED_PARTS = ("/.cache/", "/torchinductor_", "/.triton/", "/__pycache__/")
 _SHARED_STARTS = ("/dev/", "/proc/", "/sys/")
+_MOST_LINKS = 40  # in a chain, as on Linux
 
 
 class KeptFiles:
@@ -42,6 +45,7 @@ class KeptFiles:
         self.spared: dict[str, None] = {}  # the files and folders that would have been changed, in order
         self._folder = os.path.realpath(folder)
         self._created: set[str] = set()
+        self._left_unmade: set[str] = set()  # the names that the script believes it has given to kept folders
 
     @contextlib.contextmanager
     def diverting(self) -> Iterator[None]:
@@ -54,6 +58,9 @@ class KeptFiles:
             ("os", "replace", self._rename),
             ("os", "remove", self._remove),
             ("os", "unlink", self._remove),
+            ("os", "symlink", self._make_symlink),
+            ("os", "link", self._make_hard_link),
+            ("os", "truncate", self._truncate),
             ("os", "mkdir", self._make_folder),
             ("shutil", "rmtree", self._remove),
         ]
@@ -70,11 +77,23 @@ class KeptFiles:
             yield
 
     def _is_kept(self, path: str) -> bool:
-        """Return whether a real path is one of the user's that the script did not create."""
+        """Return whether an entry of a folder is one of the user's that the script did not create."""
         is_shared = path.startswith((*_SHARED_STARTS, self._folder)) or path.endswith(".lock")
         if is_shared or path in self._created or any(part in path for part in _SHARED_PARTS):
             return False
-        return os.path.isfile(path) or os.path.isdir(path)
+        if any(str(folder) in self._created for folder in PurePath(path).parents):
+            return False
+        return os.path.isfile(path) or os.path.isdir(path) or os.path.islink(path)
+
+    def _target(self, file: Any) -> str:
+        """Return the entry that a path leads to, through the links as the script believes them to be."""
+        path = _entry(file)
+        for _ in range(_MOST_LINKS):
+            link = self._stand_in(path) if path in self.spared else path
+            if path.startswith(_SHARED_STARTS) or not os.path.islink(link):
+                break
+            path = _entry(os.path.join(os.path.dirname(path), os.readlink(link)))
+        return path
 
     def _stand_in(self, path: str) -> str:
         """Return the path of a file's stand-in. It depends on nothing else, so that forked processes agree on it."""
@@ -84,19 +103,23 @@ class KeptFiles:
         """Return what to open in order to read `file`: its stand-in if it has one."""
         if not self.spared or not _is_path(file):
             return file
-        stand_in = self._stand_in(_real(file))
-        return stand_in if os.path.exists(stand_in) else file
+        path = self._target(file)
+        if os.path.exists(stand_in := self._stand_in(path)):
+            return stand_in
+        return file if path == _real(file) or path.startswith(_SHARED_STARTS) else path
 
     def _to_write(self, file: Any, keeps_contents: bool = False) -> Any:
         """Return what to open in order to write `file`."""
         if not _is_path(file) or os.path.isdir(file):
             return file
-        path = _real(file)
+        path = self._target(file)
+        stand_in = self._stand_in(path)
+        if os.path.exists(stand_in):
+            return stand_in
         if not self._is_kept(path):
             self._created.add(path)
-            return file
-        stand_in = self._stand_in(path)
-        if keeps_contents and not os.path.exists(stand_in):
+            return file if path == _real(file) or path.startswith(_SHARED_STARTS) else path
+        if keeps_contents and os.path.isfile(path):
             shutil.copyfile(path, stand_in)
         self.spared[path] = None
         return stand_in
@@ -128,36 +151,95 @@ class KeptFiles:
         return original(*args, **kwargs)
 
     def _rename(self, original: Callable[..., Any], src: Any, dst: Any, **kwargs: Any) -> None:
-        """Rename what the script has made onto a new name. Anything else is copied, and the original stays."""
-        moves_kept = self._is_kept(_real(src))
-        if kwargs or not (moves_kept or self._is_kept(_real(dst))):
+        """Rename what the script has made onto a new name. What is kept is copied, and replaced only by a stand-in."""
+        source, destination = _entry(src), _entry(dst)
+        if any(kwargs.values()) or source == destination or not (self._is_kept(source) or self._is_kept(destination)):
             self._note_if_new(dst)
             original(src, dst, **kwargs)
-        elif os.path.isdir(src):
-            self.spared[_real(src if moves_kept else dst)] = None
+            return
+        if os.path.isdir(source) and not os.path.islink(source):
+            self._move_folder(source, destination)
+            return
+        self._spare(destination)
+        stand_in = self._stand_in(source)
+        current = stand_in if os.path.lexists(stand_in) else source
+        if os.path.islink(current):
+            if not self._is_kept(destination) and os.path.lexists(destination):
+                os.remove(destination)
+            os.symlink(os.readlink(current), destination)
         else:
-            shutil.copyfile(src, dst)  # which opens both by way of `_open`
-            os.remove(src)
+            shutil.copyfile(current, self._to_write(destination))
+        os.remove(source)
+
+    def _move_folder(self, source: str, destination: str) -> None:
+        """Turn the files of a new folder into stand-ins for those of a kept one. A kept folder stays where it is."""
+        if self._spare(source):
+            self._left_unmade.add(destination)
+            return
+        self._spare(destination)
+        for folder, _, names in os.walk(source):
+            for name in names:
+                file = os.path.join(folder, name)
+                shutil.move(file, self._stand_in(destination + file.removeprefix(source)))
+        shutil.rmtree(source)
 
     def _remove(self, original: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> None:
-        if kwargs.get("dir_fd") is None and self._is_kept(_real(path)) and not os.path.islink(path):
-            self.spared[_real(path)] = None
+        if kwargs.get("dir_fd") is None:
+            entry = _entry(path)
+            if self._spare(entry) or (entry in self._left_unmade and not os.path.lexists(entry)):
+                return
+        original(path, *args, **kwargs)
+
+    def _spare(self, entry: str) -> bool:
+        """Return whether an entry that the script removes or replaces is kept. If so, it no longer counts as a link."""
+        if not self._is_kept(entry):
+            return False
+        self.spared[entry] = None
+        if os.path.islink(stand_in := self._stand_in(entry)):
+            os.remove(stand_in)
+        return True
+
+    def _make_symlink(self, original: Callable[..., Any], src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
+        """Make a symbolic link, as a stand-in if it replaces what the script believes it has removed."""
+        if kwargs.get("dir_fd") is None and (entry := _entry(dst)) in self.spared:
+            dst = self._stand_in(entry)
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(dst)
+        self._note_if_new(dst)
+        original(src, dst, *args, **kwargs)
+
+    def _make_hard_link(self, original: Callable[..., Any], src: Any, dst: Any, **kwargs: Any) -> None:
+        """Make a hard link, or a copy if either end is kept: a write to the new name would change the kept file."""
+        is_copied = _entry(dst) in self.spared or (self._is_kept(self._target(src)) and not os.path.lexists(dst))
+        if is_copied and kwargs.get("src_dir_fd") is None and kwargs.get("dst_dir_fd") is None:
+            self._spare(_entry(dst))
+            shutil.copyfile(self._to_read(src), self._to_write(dst))
         else:
-            original(path, *args, **kwargs)
+            self._note_if_new(dst)
+            original(src, dst, **kwargs)
+
+    def _truncate(self, original: Callable[..., Any], path: Any, length: int) -> None:
+        original(self._to_write(path, keeps_contents=True), length)
 
     def _make_folder(self, original: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> None:
         """Make a folder, unless it is one that the script believes it has removed."""
-        if _real(path) not in self.spared:
+        if _entry(path) not in self.spared:
             self._note_if_new(path)
             original(path, *args, **kwargs)
 
     def _note_if_new(self, file: Any) -> None:
-        if _is_path(file) and not os.path.exists(file):
-            self._created.add(_real(file))
+        if _is_path(file) and not os.path.lexists(file):
+            self._created.add(_entry(file))
 
 
 def _is_path(file: Any) -> bool:
     return isinstance(file, str | bytes | os.PathLike)
+
+
+def _entry(path: Any) -> str:
+    """Return the absolute path of a folder's entry, which for a symbolic link is the link itself."""
+    folder, name = os.path.split(os.fsdecode(path))
+    return _real(path) if name in ("", ".", "..") else os.path.join(_real(folder), name)
 
 
 def _real(path: Any) -> str:
