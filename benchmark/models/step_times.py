@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-# A step that works this many times as long as the median one has done something else too, such as an evaluation.
+# A step that other work than loading makes this many times as long as usual holds more, such as an evaluation.
 _UNUSUAL_FACTOR = 1.5
 
 
@@ -21,11 +21,21 @@ class StepTime(NamedTuple):
 def ordinary(steps: Sequence[StepTime]) -> list[StepTime]:
     """Return the steps that hold no change of epoch, evaluation or checkpoint. What every step does is ordinary.
 
-    A long wait for data is ordinary too: several workers deliver their batches in bursts.
+    A long wait for data is ordinary too: workers deliver their batches in bursts, and a data set may read a shard at a
+    time. The work after such a wait is slower, since the caches have gone cold. So extra work is measured against the
+    usual work plus the waiting. A step with a long wait that still works too long stays, with only the usual work.
     """
     within_epochs = [step for step in steps if not step.starts_loader] or steps
     usual_us = statistics.median_low(step.wall_us - step.loading_us for step in within_epochs)
-    return [step for step in within_epochs if step.wall_us - step.loading_us <= _UNUSUAL_FACTOR * max(usual_us, 0)]
+    mean_wait_us = statistics.fmean(step.loading_us for step in within_epochs)
+    kept = []
+    for step in within_epochs:
+        extra_us = step.wall_us - step.loading_us - usual_us
+        if extra_us <= (_UNUSUAL_FACTOR - 1) * (max(usual_us, 0) + max(step.loading_us, mean_wait_us)):
+            kept.append(step)
+        elif step.loading_us > _UNUSUAL_FACTOR * mean_wait_us:
+            kept.append(step._replace(wall_us=step.wall_us - extra_us))
+    return kept
 
 
 def typical_us(steps: Sequence[StepTime]) -> float:

@@ -27,3 +27,8 @@ def test_an_accelerator_waits_for_data_only_while_it_is_idle():
 def test_an_evaluation_is_left_out_and_a_burst_of_waiting_for_data_is_not():
     steps = [StepTime(10), StepTime(10), StepTime(40, 30), StepTime(500), StepTime(90, 80, starts_loader=True)]
     assert typical_us(steps) == 20
+
+
+def test_a_wait_for_data_counts_even_if_the_work_after_it_is_slow():
+    assert typical_us([StepTime(2)] * 9 + [StepTime(206, 200)]) == pytest.approx(22.4)
+    assert typical_us([StepTime(2)] * 9 + [StepTime(5000, 200)]) == pytest.approx(22)
