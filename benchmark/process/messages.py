@@ -280,6 +280,7 @@ class TrainingFacts:
     spared_files: list[str] = field(default_factory=list)  # that the script was kept from changing
     script_steps: int | None = None  # after which the script ends, if it has been seen to
     stages_done: int = 0
+    later_failure: str | None = None  # why the script failed when it was run again, so that stages are missing
     is_complete: bool = False  # if not, the script has to run again
 
 

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from benchmark.dumps.saved_cases import SavedCases
 
 _MOST_RUNS = 6  # of a short script: one to learn its length, one for each stage, and one to spare
-_MOST_NAMED_FILES = 3
+_MOST_NAMED_FILES = 10
 
 
 class Model(CountOptions, SaveCasesOptions, ScriptOptions, ModelOptions):
@@ -225,10 +225,25 @@ class Model(CountOptions, SaveCasesOptions, ScriptOptions, ModelOptions):
 
     def _run_script(self, pool: Pool, case: ScriptCase, settings: Settings) -> tuple[ModelProfile, TrainingFacts]:
         """Run a script until its profile is complete, which takes several runs if it has only a few steps."""
-        profile = None
-        for _ in range(_MOST_RUNS):
+        profile: ModelProfile | None = None
+        for run in range(1, _MOST_RUNS + 1):
+            length = profile.training.script_steps if profile and profile.training else None
+            if length is not None and self.warmup is not None and self.warmup >= length:
+                raise UsageError(f"the script makes only {length} steps; lower --warmup")
             request = ProfileScript(case, settings, self._sampling, profile)
-            profile = self._request(pool, pool.plain_worker(self.launch), request)
+            try:
+                profile = cast(ModelProfile, self._request(pool, pool.plain_worker(self.launch), request))
+            except UsageError as error:
+                if profile is None or profile.training is None:
+                    raise
+                if profile.traces:
+                    profile.training.later_failure = str(error)
+                    return profile, profile.training
+                raise UsageError(
+                    f"{case.short_name} ran well, but its {profile.training.script_steps} steps are too few to measure,"
+                    f" so opperf started it again, with the files that it had made still there. Run {run} failed"
+                    f" ({error}). Pass it arguments, after --, that make it go on, so that one run is enough"
+                ) from None
             if profile.training and profile.training.is_complete:
                 return profile, profile.training
         raise UsageError(f"{case.short_name} ends too soon to measure; pass it arguments, after --, that make it go on")
@@ -262,7 +277,12 @@ class Model(CountOptions, SaveCasesOptions, ScriptOptions, ModelOptions):
 
 def _notes_on(facts: TrainingFacts) -> Iterator[str]:
     """Yield what the user should know of how a training loop was measured."""
-    if facts.script_steps is not None:
+    if facts.later_failure:
+        yield (
+            f"The script ends after {facts.script_steps} steps, so opperf started it again to record more, and that run"
+            f" failed ({facts.later_failure}). The times are from before that; shapes, places or rates are missing."
+        )
+    elif facts.script_steps is not None:
         yield (
             f"The script ends after {facts.script_steps} steps, so it was run more than once, and its warm-up may have"
             " been too short."
@@ -273,4 +293,7 @@ def _notes_on(facts: TrainingFacts) -> Iterator[str]:
         named = [public_path(path) for path in facts.spared_files[:_MOST_NAMED_FILES]]
         if more := len(facts.spared_files) - len(named):
             named.append(f"{more} more")
-        yield f"The script was kept from changing what existed before it ran: {', '.join(named)}."
+        yield (
+            f"The script was kept from changing what existed before it ran: {', '.join(named)}. Any new files that it"
+            " made are still there."
+        )

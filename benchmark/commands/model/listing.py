@@ -14,6 +14,8 @@ from benchmark.process.messages import ListedCalls
 from benchmark.results.document import Listing, Part, field_column, number_column, table
 from benchmark.results.rows.profile import CaseList, ListedCase
 
+_MOST_SHOWN = 30  # cases of a model; generation has hundreds
+
 
 def case_list(listed: ListedCalls, side: Side, train: bool, environment: str, command: str | None) -> CaseList:
     """Return a model's distinct calls, with those whose inputs add up to most first."""
@@ -34,8 +36,8 @@ def case_list(listed: ListedCalls, side: Side, train: bool, environment: str, co
     )
 
 
-def parts_of(listed: CaseList) -> Iterator[Part]:
-    """Yield what is shown of one model's cases."""
+def parts_of(listed: CaseList, is_saved: bool) -> Iterator[Part]:
+    """Yield what is shown of one model's cases. `is_saved` says whether they have been written to a file."""
     calls = sum(case.count for case in listed.cases)
     yield (
         f"{listed.model}, {'training' if listed.train else 'inference'}, from its configuration:"
@@ -47,9 +49,14 @@ def parts_of(listed: CaseList) -> Iterator[Part]:
         number_column("inputs", lambda case: case.input_bytes, format_bytes, meaning="the memory of one call's inputs"),
         field_column("case"),
     ]
-    yield table(columns, listed.cases)
+    yield table(columns, listed.cases[:_MOST_SHOWN])
+    if len(listed.cases) > _MOST_SHOWN:
+        yield f"These are the {_MOST_SHOWN} cases whose inputs add up to most. A file of cases, CSV and JSON have all."
     if listed.assumed:
         yield f"Without weights, this had to be assumed: {'; '.join(listed.assumed)}."
-    yield "Nothing was timed. To time these, pass --save-cases FILE, and then run opperf run --cases FILE."
+    if is_saved:
+        yield "Nothing was timed. To time the saved cases, pass their file to opperf run --cases."
+    else:
+        yield "Nothing was timed. To time these, pass --save-cases FILE, and then run opperf run --cases FILE."
     if listed.command:
         yield Listing([listed.command])

@@ -31,7 +31,8 @@ _HIGH_SHARE = 1.1
 def document(result: ModelResult) -> Document:
     """Return the tables and charts of each model, under each of its settings."""
     if result.case_lists:
-        return Document("The cases of a model", [part for cases in result.case_lists for part in parts_of(cases)])
+        parts = [part for cases in result.case_lists for part in parts_of(cases, result.saved_cases is not None)]
+        return Document("The cases of a model", parts)
     return Document(
         "Operator times in a model", [part for summary in result.models for part in _parts(result, summary)]
     )
@@ -118,9 +119,11 @@ def _sentences(summary: ModelSummary) -> Iterator[str]:
         )
     if summary.unusual_steps:
         yield (
-            f"That leaves out {plural(summary.unusual_steps, 'step')} that began an epoch or took far longer, as one"
-            " with an evaluation does."
+            f"Another {plural(summary.unusual_steps, 'step')} began an epoch or worked far longer than usual, as in an"
+            " evaluation, and did not count toward these times."
         )
+    if summary.clock != "device" and any(part.name == "optimizer" for part in summary.phases):
+        yield 'The optimizer\'s part holds only its operators; its Python is under "outside operators".'
     if summary.launching_us is not None:
         yield (
             "The profiler misses this device's kernels, so the rows show only the host's time for launching them."

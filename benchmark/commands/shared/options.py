@@ -134,6 +134,7 @@ class SweepOptions(LoadOptions):
         None,
         "With --task generate, produce this many tokens (default: 16).",
         "N",
+        _read_size,
     )
     seq_len: int | None = option(
         None,

@@ -21,7 +21,6 @@ from typing import Any, NoReturn
 
 import torch
 
-from benchmark.base.errors import UsageError
 from benchmark.commands.model.worker.tracer import Tracer, operator_names
 from benchmark.models.step_times import ordinary, typical_us
 from benchmark.models.worker.models import module_names
@@ -104,10 +103,8 @@ class _Stages:
             yield from self._training.warm_up(self._warmup)
         elif self._warmup is None:
             yield from self._training.warm_up(int(length * _WARMING_SHARE))
-        elif self._warmup < length:
-            yield from self._training.warm_up(self._warmup)
         else:
-            raise UsageError(f"the script makes only {length} steps; lower --warmup")
+            yield from self._training.warm_up(self._warmup)
 
     def _time(self) -> Steps[None]:
         least = int(min(self._runs or _LEAST_TIMED, self._steps_left))
