@@ -86,10 +86,10 @@ def settings_text(row: Row, names: Sequence[str] = KEY_SETTINGS) -> str:
     return ", ".join(_PHRASES[name](value) for name in names if (value := row.value(name)))
 
 
-def shared_settings(rows: Sequence[Row]) -> str:
-    """Describe the settings that all rows have alike."""
+def shared_settings(rows: Sequence[Row], are_steps: bool = False) -> str:
+    """Describe the settings that all rows have alike. `are_steps` marks whole steps whose rows have no flags."""
     left_out = set(varying_settings(rows))
-    if all(Flag.WHOLE_STEP in getattr(row, "flags", ()) for row in rows):
+    if are_steps or all(Flag.WHOLE_STEP in getattr(row, "flags", ()) for row in rows):
         left_out.add("grad_mode")  # a training step records gradients, whatever the setting says
     return settings_text(rows[0], [name for name in KEY_SETTINGS if name not in left_out]) if rows else ""
 

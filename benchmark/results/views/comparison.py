@@ -12,7 +12,7 @@ from typing import Any
 
 from benchmark.analysis.metrics import AMOUNTS, INSTRUCTIONS, MEMORY, METRICS, OP, WALL, Metric
 from benchmark.base.units import format_change, format_ratio, format_time, plural
-from benchmark.base.vocabulary import Verdict
+from benchmark.base.vocabulary import Flag, Verdict
 from benchmark.results import charts, winners
 from benchmark.results.charts import Axis, Guide, Link, Plot, PlotSeries, Point
 from benchmark.results.document import (
@@ -150,7 +150,8 @@ def _conditions(result: ComparisonResult) -> Iterator[str]:
         described = zip(result.side_names, (result.a, result.b), strict=True)
         yield " ".join(f"{name}: {', '.join(words or ['unchanged'])}." for name, words in described)
     machines = list(dict.fromkeys(map(common.machine, result.environments.values())))
-    settings = common.shared_settings([side for row in result.rows for side in row.sides])
+    are_steps = all(Flag.WHOLE_STEP in row.flags for row in result.rows)
+    settings = common.shared_settings([side for row in result.rows for side in row.sides], are_steps)
     if shared := common.joined([len(machines) == 1 and machines[0], settings], "; "):
         yield shared
     texts = common.machines(result.environments)

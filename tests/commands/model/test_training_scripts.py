@@ -82,3 +82,15 @@ def test_a_short_script_is_run_again(opperf):
 def test_what_cannot_be_profiled_gets_one_line(opperf, words, message):
     status, out, err = opperf("model", LOOPS, *words)
     assert (status, out) == (2, "") and message in err.splitlines()[-1]
+
+
+@pytest.mark.parametrize(("steps", "is_measured"), [(4, False), (5, True)])
+def test_a_failure_of_a_later_run_is_not_blamed_on_the_script(opperf, steps, is_measured):
+    Path("once.py").write_text(
+        "import os, torch\nos.mkdir('run')\nweight = torch.ones(4, requires_grad=True)\n"
+        f"for _ in range({steps}):\n    weight.sum().backward()\n"
+    )
+    status, out, err = opperf("model", "once.py", *(["--warmup", 1, "-r", 1] if is_measured else []))
+    assert (status == 0) == is_measured and ("The parts of a step" in out) == is_measured
+    text = " ".join((out + err).split())
+    assert "opperf started it again" in text and "FileExistsError" in text
