@@ -82,3 +82,14 @@ def test_an_optimizer_of_other_weights_is_refused(trainer):
     stray = torch.optim.SGD(torch.nn.Linear(2, 2).parameters())
     (row,) = benchmark.run(trainer.with_objects, args=(trainer.net, stray, trainer.x, trainer.y), **SETTINGS).rows
     assert row["status"] == "error" and "holds other weights than its model" in row["reason"]
+
+
+def test_a_schedule_with_an_end_does_not_run_out(opperf):
+    Path("cycle.py").write_text(
+        "import torch\nweight = torch.ones(4, requires_grad=True)\nsgd = torch.optim.SGD([weight])\n"
+        "schedule = torch.optim.lr_scheduler.OneCycleLR(sgd, 0.1, total_steps=10)\n"
+        "def step():\n    sgd.zero_grad()\n    weight.sum().backward()\n    sgd.step()\n    schedule.step()\n"
+    )
+    status, out, err = opperf("ab", "cycle.step()", "cycle.step()", "-r", 40, "--load", "cycle.py", *LOAD[2:-2])
+    assert status == 0 and "Tried to step" not in out, err + out
+    assert "whole-step" in out and "grad mode" not in out

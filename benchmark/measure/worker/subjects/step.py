@@ -10,12 +10,13 @@ from __future__ import annotations
 import contextlib
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import OneCycleLR
 
 from benchmark.base.errors import Unsupported, UsageError
 from benchmark.base.settings import Settings
@@ -29,6 +30,7 @@ from benchmark.calls.worker.program import Frame, calling
 from benchmark.calls.worker.snapshot import Snapshot
 from benchmark.correctness.worker import updates
 from benchmark.measure.worker.subjects.base import Subject
+from benchmark.measure.worker.timer import Workload
 from benchmark.models.worker.training import StepWatch, leaves_of, weights_of, wrapped
 from benchmark.process.messages import CaseFacts, Difference, Opened
 
@@ -36,6 +38,19 @@ _MOST_CALLS = 32  # in a slice
 _COMPARED_STEPS = 3  # so that momentum shows
 _PERTURBED_RUNS = 2
 _ROUNDINGS = 2  # by which a perturbed run's weights are off
+
+
+@dataclass
+class _ScheduledWorkload(Workload):
+    """Steps under a schedule that refuses to go past its end. A longer series of them starts over before that."""
+
+    steps_left: int = 1  # in the schedule, after the first step
+
+    def _times_us(self, calls: int, singly: bool) -> list[float]:
+        times_us = []
+        for made in range(0, calls, self.steps_left):
+            times_us += super()._times_us(min(self.steps_left, calls - made), singly)
+        return times_us
 
 
 class _FirstStep(StepWatch):
@@ -46,6 +61,7 @@ class _FirstStep(StepWatch):
         self.weights: dict[int, Tensor] = {}  # by id
         self.optimizers: list[Optimizer] = []
         self.snapshots: list[Snapshot] = []
+        self.steps_left: list[int] = []  # in each schedule that has an end
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -53,8 +69,14 @@ class _FirstStep(StepWatch):
             super().watching(),
             wrapped(torch.autograd, "backward", self._see),
             wrapped(torch.autograd, "grad", self._see),
+            wrapped(OneCycleLR, "get_lr", self._see_schedule),
         ):
             yield
+
+    def _see_schedule(self, original: Any, schedule: OneCycleLR) -> Any:
+        """Note how many steps a schedule has left, and return its learning rates."""
+        self.steps_left.append(schedule.total_steps - schedule.last_epoch)
+        return original(schedule)
 
     def _see(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         """Note the leaves of a backward pass, and then run it."""
@@ -82,6 +104,7 @@ class StepSubject(Subject[Case]):
         self._as_found: list[Snapshot] = []
         self._after_first: Snapshot | None = None
         self._weights: list[Tensor] = []
+        self._steps_left: int | None = None  # after the first, if a schedule limits them
 
     def open(self, direction: str) -> Opened | None:
         if direction == "backward":
@@ -97,6 +120,8 @@ class StepSubject(Subject[Case]):
             mode=self._from_second_step,
             restore=self._copies.restore if mutated else None,
         )
+        if self._steps_left:
+            self.workload = _ScheduledWorkload(**vars(self.workload), steps_left=self._steps_left)
         return self._describe_opened(self._time_first_call(first_us))._replace(most_calls=self._most_calls)
 
     @property
@@ -130,6 +155,7 @@ class StepSubject(Subject[Case]):
             with first.watching():
                 first_us = self._make_workload(call, calling(call, len(frame)), [frame], mode=self.recording).time(1)
             _require_gradients(first)
+            self._steps_left = min(first.steps_left, default=None)
             given = {id(tensor) for tensor in outputs.tensors_in(frame)}
             trained = {id(weight): weight for optimizer in first.optimizers for weight in weights_of(optimizer)}
             self._weights = [weight for key, weight in (trained | first.weights).items() if key not in given]
