@@ -208,4 +208,4 @@ def test_only_what_a_checkpoint_runs_again_is_recomputation(use):
     assert ("(recomputation)" in backward) == (use == "checkpoint")
     if use == "checkpoint":
         assert (backward["(recomputation)"]["calls"], backward["tanh"]["calls"]) == (2 * 4, 2)
-        assert backward["tanh"]["bytes_moved"] == 2 * 3 * x.nbytes
+        assert backward["tanh"]["bytes_moved"] == 2 * (2 * x.nbytes + 4)  # the gradient of a sum is one number
