@@ -1,4 +1,4 @@
-"""From a ratio of B over A and its confidence interval to a verdict.
+"""Turns a ratio of B over A and its confidence interval into a verdict.
 
 A change must be both real (its interval excludes 1) and large enough to matter (its ratio lies beyond the threshold).
 `same` needs the whole interval within the threshold. Anything else is `unsure`. At a threshold of 3%:

@@ -63,7 +63,7 @@ class CountedCalls:
 
     def _sums(self, group: Column, count: int) -> list[tuple[float, float, dict[str, Any]]]:
         """Return the time, the time that could be saved, and the rates, for each of so many groups of calls."""
-        columns = self.time, self.flops, self.bytes_moved, self.least_time, np.maximum(self.time - self.least_time, 0)
+        columns = self.time, self.flops, self.bytes_moved, self.least_time, self.savable_time
         sums = [np.bincount(group, column, count).tolist() for column in columns]
         # Products hold nearly all of a row's FLOPs, so beside them it does not matter that some are not defined.
         known_flops = np.bincount(group, np.nan_to_num(self.flops), count).tolist()
@@ -113,15 +113,16 @@ class CountedCalls:
         return entries[:_MOST_RANKED]
 
     @property
-    def savable_ns(self) -> float:
-        return float(np.nansum(np.maximum(self.time - self.least_time, 0)))
+    def savable_time(self) -> Column:
+        """The ns that each call would save at its limit; NaN where the peak is unknown."""
+        return np.maximum(self.time - self.least_time, 0)
 
 
 def count_work(events: Events, attribution: Attribution, peaks: GpuPeaks | None) -> CountedCalls | None:
     """Return the calls whose work is known, with their distance from the peaks. Return None if there are none."""
     calls = np.flatnonzero((attribution.role == roles.OPERATOR) & (events.inputs >= 0) & (attribution.outermost >= 0))
     calls = events.having_name(recorded_work.has_formula, calls)
-    keys = events.name[calls].astype(np.int64) << 32 | events.inputs[calls]
+    keys = _name_and_inputs(events, calls)
     distinct = np.unique(keys)
     works = [recorded_work.work_of(events.names[key >> 32], events.describe(key % 2**32)) for key in distinct.tolist()]
     calls = calls[np.array([work is not None for work in works], bool)[np.searchsorted(distinct, keys)]]
@@ -131,18 +132,18 @@ def count_work(events: Events, attribution: Attribution, peaks: GpuPeaks | None)
     call_of_kernel = _calls_of_kernels(events, attribution, calls)
     if len(attribution.kernels):
         # The others worked on the CPU's tensors.
-        launching, call_of_kernel[call_of_kernel >= 0] = np.unique(
-            call_of_kernel[call_of_kernel >= 0], return_inverse=True
-        )
+        has_call = call_of_kernel >= 0
+        launching, renumbered = np.unique(call_of_kernel[has_call], return_inverse=True)
+        call_of_kernel[has_call] = renumbered
         calls = calls[launching]
         time = _sum_over_kernels(call_of_kernel, events.length(attribution.kernels), len(calls))
-        uncounted = events.length(attribution.kernels) * ((call_of_kernel < 0) & ~attribution.collective)
+        uncounted = events.length(attribution.kernels) * (~has_call & ~attribution.collective)
         uncounted_time = _sum_over_kernels(attribution.kernel_span, uncounted, len(attribution.spans))
     else:
         time = events.length(calls).astype(float)
         uncounted_time = _uncounted_cpu_time(events, attribution, calls)
 
-    signature = np.searchsorted(distinct, events.name[calls].astype(np.int64) << 32 | events.inputs[calls])
+    signature = np.searchsorted(distinct, _name_and_inputs(events, calls))
     repeats = events.repeats(calls)
     flops = np.array([np.nan if work is None or work.flops is None else work.flops for work in works], float)
     bytes_moved = np.array([work.bytes_moved if work else 0 for work in works], float)
@@ -162,6 +163,11 @@ def count_work(events: Events, attribution: Attribution, peaks: GpuPeaks | None)
         dtypes = np.array([(work and work.product_dtype) or "" for work in works])[signature]
         _add_limits(counted, events, attribution.kernels, dtypes, peaks)
     return counted
+
+
+def _name_and_inputs(events: Events, calls: Column) -> Column:
+    """Return one number for each call, with its name's in the upper 32 bits and its inputs' in the lower."""
+    return events.name[calls].astype(np.int64) << 32 | events.inputs[calls]
 
 
 def _calls_of_kernels(events: Events, attribution: Attribution, calls: Column) -> Column:

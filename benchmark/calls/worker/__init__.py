@@ -1,4 +1,4 @@
-"""From a `Call` to something that runs. `prepared` puts the steps together:
+"""Turns a `Call` into something that runs. `prepared` puts the steps together:
 
 resolve     fills in the dtypes and ranges of values that the call leaves open
 set_up      makes its lets and modules, outside the timing

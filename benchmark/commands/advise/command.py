@@ -107,7 +107,7 @@ class Advise(CompileOptions, ScriptOptions, CaseOptions):
 
     @cached_property
     def _dumped(self) -> dict[str, tuple[list[Case], bool]]:
-        """For the path of each dump, its calls and whether it is from a GPU."""
+        """The calls in each profiler dump, and whether they ran on a GPU, by the dump's path."""
         return {path: _read_dump(Path(path)) for path in self._dumps}
 
     def _require_like_device(self, settings: Settings) -> None:

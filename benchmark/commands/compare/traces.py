@@ -36,6 +36,7 @@ class _Trace:
     def __init__(self, result: ParseResult, elapsed_us: list[float]) -> None:
         self.result = result
         self._elapsed_us = elapsed_us
+        self.step_count = len(elapsed_us)
         self.is_marked = bool(result.steps and result.steps.marked_by)
         self.step_us = statistics.fmean(elapsed_us)
         device = max(result.timeline, key=lambda entry: entry.busy_us, default=None)
@@ -43,7 +44,7 @@ class _Trace:
         self.busy_us = self._per_step(sum(step.busy_us for step in self._steps))
 
     def _per_step(self, total: float) -> float:
-        return total / len(self._elapsed_us)
+        return total / self.step_count
 
     def idle_us(self) -> dict[str, float]:
         """Return a step's idle time by cause."""
@@ -87,8 +88,7 @@ class _Trace:
         """
         host_us = self.step_us - self.busy_us
         between = math.hypot(noise.BETWEEN_TRACES["device"] * self.busy_us, noise.BETWEEN_TRACES["cpu"] * host_us)
-        count = len(self._elapsed_us)
-        within = statistics.stdev(self._elapsed_us) / math.sqrt(count) if count > 1 else 0
+        within = statistics.stdev(self._elapsed_us) / math.sqrt(self.step_count) if self.step_count > 1 else 0
         return math.hypot(between, within) / self.step_us
 
 
@@ -113,9 +113,7 @@ class StepComparison:
         if self._a.is_marked and self._b.is_marked:
             return True
         a_calls, b_calls = self._a.calls(), self._b.calls()
-        a_steps, b_steps = (
-            len(trace.result.steps.elapsed_us) if trace.result.steps else 1 for trace in (self._a, self._b)
-        )
+        a_steps, b_steps = self._a.step_count, self._b.step_count
         shared = [op for op in a_calls.keys() & b_calls.keys() if a_calls[op] and b_calls[op]]
         return 2 * sum(a_calls[op] * b_steps == b_calls[op] * a_steps for op in shared) >= len(shared)
 

@@ -69,7 +69,7 @@ def _limits(events: Events, attribution: Attribution, work: CountedCalls, peaks:
     return {
         "peaks": peaks and {"gb_per_s": peaks.gb_per_s, "tflop_per_s": peaks.tflop_per_s, "source": peaks.source},
         "counted_share": round(float(work.time.sum() / max(events.length(attribution.kernels).sum(), 1)), 4),
-        "savable_us": round(work.savable_ns / 1000, 3) if peaks else None,
+        "savable_us": round(float(np.nansum(work.savable_time)) / 1000, 3) if peaks else None,
         "calls": work.ranking(events, attribution),
     }
 

@@ -30,7 +30,7 @@ class OperatorChange(Record):
 
 
 class OtherTime(Record, kw_only=True):
-    """On an accelerator, the comparison by whichever time has not given the verdict: elapsed, or the kernels'."""
+    """A row's second comparison on an accelerator: by the elapsed or the kernels' time, whichever did not decide."""
 
     metric: str
     verdict: Verdict
