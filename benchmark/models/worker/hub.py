@@ -46,6 +46,7 @@ def load(
 ) -> tuple[nn.Module, list[tuple[Any, ...]]]:
     """Return a model, and its inputs for each turn of a rotation. `source` is a name on the hub, or a folder.
 
+    The weights stay where `from_pretrained` leaves them, as in the user's program: often unaligned, in the mapped file.
     Unless it `has_weights`, only its configuration is read, and its weights take no memory.
     """
     task = _same_in_all(turns, "task", "body")
@@ -65,9 +66,6 @@ def load(
         )
     sizes = [{name: size for name, size in turn.items() if name not in ("task", "new_tokens")} for turn in turns]
     inputs = [_random_inputs(model, variables, seed, added_tokens) for variables in sizes]
-    if has_weights:
-        for tensor in (*model.parameters(), *model.buffers()):  # out of the mapped file, where they lie unaligned
-            tensor.data = tensor.data.clone()
     if task == "body":
         return HubModel(model, list(inputs[0])), [tuple(named.values()) for named in inputs]
     return language_tasks.build(task, model, [named["input_ids"] for named in inputs], new_tokens)

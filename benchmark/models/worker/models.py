@@ -30,7 +30,7 @@ from benchmark.base.errors import UsageError, describe, unknown
 from benchmark.base.settings import Settings
 from benchmark.base.worker.torch_private import map_tensors_of_module, pytree, tree_tensors
 from benchmark.calls.parser import parse_call
-from benchmark.calls.tensor_spec import T
+from benchmark.calls.tensor_spec import CACHE_LINE, T
 from benchmark.calls.worker import operators
 from benchmark.calls.worker.inputs import build, duplicate, placed, torch_dtype
 from benchmark.calls.worker.prepared import PreparedCall
@@ -100,6 +100,14 @@ def shared_model(case: ModelCase, settings: Settings, seed: int) -> LoadedModel:
 def trainable_weights(module: nn.Module) -> list[Tensor]:
     """Return the parameters that require a gradient."""
     return [weight for weight in module.parameters() if weight.requires_grad]
+
+
+def has_unaligned_weights(module: nn.Module) -> bool:
+    """Return whether most of a module's weights on the CPU start within a cache line, as in a mapped file."""
+    weights = [weight for weight in module.parameters() if weight.is_cpu and type(weight.data) is Tensor]
+    dense = [weight for weight in weights if weight.layout == torch.strided]
+    unaligned_bytes = sum(weight.nbytes for weight in dense if weight.untyped_storage().data_ptr() % CACHE_LINE)
+    return 2 * unaligned_bytes > sum(weight.nbytes for weight in dense)
 
 
 def load_model(name: str, variables: Mapping[str, Any], device: str, dtype: str, seed: int) -> Loaded:

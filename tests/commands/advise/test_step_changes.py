@@ -145,6 +145,9 @@ def language_model():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Embedding(70, 40), Conv1D(33, 40), nn.Linear(33, 40), nn.Linear(40, 70, bias=False))
     model[3].weight = model[0].weight
+    for weight in model.parameters():  # one byte off, as in a mapped safetensors file
+        memory = torch.frombuffer(bytearray(weight.nbytes + 1), dtype=weight.dtype, offset=1)
+        weight.data = memory.view_as(weight).copy_(weight.data)
     return model.eval()
 
 
@@ -165,6 +168,19 @@ def test_the_pasted_code_of_a_recipe_has_the_error_that_is_shown(name):
     assert float((run()[0] - expected).abs().max()) == pytest.approx(max_error, abs=1e-5)
     assert torch.equal(model[0].weight, table)
     assert RECIPES[name].keeps_layers or not any(isinstance(layer, nn.Linear | Conv1D) for layer in model)
+
+
+def test_aligned_weights_are_tried_in_training_and_put_back_with_their_new_values():
+    model, tokens = language_model(), torch.arange(12).view(3, 4)
+    seen = observed(lambda: model(tokens).sum().backward())
+    (change,) = [change for change in layouts.changes(seen) if change.proposal.name.startswith("aligned")]
+    weight = model[2].weight
+    address = weight.data_ptr()
+    with change.applied():
+        assert weight.data_ptr() % 64 == 0
+        assert not any(other.proposal.name.startswith("aligned") for other in layouts.changes(seen))
+        weight.data.fill_(3)
+    assert weight.data_ptr() == address and bool((weight == 3).all())
 
 
 def test_weights_that_ruin_the_outputs_are_refused():

@@ -1,4 +1,4 @@
-"""Changes of how a model's weights lie in memory during training: channels_last, and transposed linear layers.
+"""Changes of how a model's weights lie in memory during training: channels_last, aligned, or transposed.
 
 Each is checked on a copy of the model, which must give the same outputs and gradients on the step's own batch.
 """
@@ -22,7 +22,7 @@ from benchmark.calls.worker import outputs
 from benchmark.calls.worker.backward import roots_of
 from benchmark.commands.advise.messages import Idea, StepProposal
 from benchmark.commands.advise.worker.steps.change import Change
-from benchmark.commands.advise.worker.steps.linear_weights import RECIPES, linear_share
+from benchmark.commands.advise.worker.steps.linear_weights import RECIPES
 from benchmark.commands.advise.worker.steps.observing import ModelCall, Observation
 from benchmark.correctness.worker.distance import worst
 from benchmark.correctness.worker.expected import Expected
@@ -44,7 +44,7 @@ def changes(seen: Observation) -> Iterator[Change]:
             name = f"channels_last for model {number}"
             yield _Layout(StepProposal(name, name, idea, original, python), call, [*seen.optimizers], _channels_last)
         for recipe in RECIPES.values():
-            if recipe.keeps_layers and recipe.suits(call.module) and linear_share(call.module) > recipe.least_share:
+            if recipe.keeps_layers and recipe.suits(call.module):
                 idea = Idea((recipe.kind,), (_BEFORE_TRAINING, *recipe.caveats))
                 name = f"{recipe.name} weights for model {number}"
                 proposal = StepProposal(name, f"weights {number}", idea, original, recipe.python([call.name]))
@@ -56,7 +56,7 @@ def _channels_last(model: nn.Module) -> None:
 
 
 class _Layout(Change):
-    """Other strides for a model's weights, which their gradients and their optimizer's state follow."""
+    """Other memory for a model's weights, which their gradients and their optimizer's state follow."""
 
     def __init__(
         self,
@@ -73,14 +73,16 @@ class _Layout(Change):
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         model = self._call.module
-        strides = [tensor.stride() for tensor in (*model.parameters(), *model.buffers())]
+        before = [tensor.data for tensor in (*model.parameters(), *model.buffers())]
         self._convert(model)
         self._follow_weights()
+        pairs = zip((*model.parameters(), *model.buffers()), before, strict=True)
+        moved = [(tensor, earlier) for tensor, earlier in pairs if not tensor.is_set_to(earlier)]
         try:
             yield
         finally:
-            for tensor, earlier in zip((*model.parameters(), *model.buffers()), strides, strict=True):
-                _set_strides(tensor, earlier)
+            for tensor, earlier in moved:
+                tensor.data = earlier.copy_(tensor.data)  # training has changed the values since
             self._follow_weights()
 
     def _follow_weights(self) -> None:

@@ -1,4 +1,4 @@
-"""Changes of the linear layers' weights for inference: transposed, packed, or in bfloat16 or int8.
+"""Changes of the linear layers' weights for inference: aligned, transposed, packed, or in bfloat16 or int8.
 
 A decode step reads every weight once and does little with it, so its time follows the weights' bytes and layout.
 `recipes.py` has the code, and this module says where each recipe applies and what it costs.
@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -23,12 +23,17 @@ from benchmark.commands.advise.worker.steps.change import Change
 from benchmark.commands.advise.worker.steps.observing import Observation
 from benchmark.correctness.worker.expected import Expected
 from benchmark.correctness.worker.perturbations import Alteration
+from benchmark.models.worker.models import has_unaligned_weights
 from benchmark.process.messages import Difference
 
 _LINEAR_CLASSES = ("Linear", "Conv1D")
+_LEAST_LINEAR_SHARE = 0.3
 _MOST_RELATIVE_ERROR = 0.5  # beyond this, the outputs have little to do with the model's
 _INFERENCE_ONLY = "for inference only, and after the weights are loaded"
 _NOT_CONTIGUOUS = "the weights are no longer contiguous, which safetensors needs in order to save them"
+_NOT_SHARED = "after the weights are loaded; processes that mapped the same file no longer share their memory"
+_NOT_SAVED = "the model cannot be saved"
+_ONE_SCALE = "activations are rounded too, by one scale for a whole batch"
 _DEPRECATED = "torch has deprecated its quantized tensors"
 
 
@@ -36,73 +41,78 @@ class Recipe(NamedTuple):
     """One way to store the weights."""
 
     name: str  # as `faster(weights=...)` takes it
-    target: Any  # the class name of the layers to transpose, or what replaces a linear layer
-    caveats: tuple[str, ...]
+    function: Callable[..., None]  # of recipes.py, which changes a model in place
+    arguments: tuple[Any, ...]  # after the model: a class's name, or what replaces a linear layer
+    suits: Callable[[nn.Module], bool]  # whether a model has weights that it changes, and none that it would break
+    caveats: tuple[str, ...] = ()
     lowers_precision: bool = False
-    needs_cpu_float32: bool = False
-    least_share: float = 0.3  # of a model's weights that its linear layers must hold for a try
 
     @property
     def keeps_layers(self) -> bool:
-        """Whether only the weights' strides change, so that the model can still be trained."""
-        return isinstance(self.target, str)
+        """Whether only the weights' places in memory change, so that the model can still be trained."""
+        return self.function is not recipes.replace_linears
 
     @property
     def kind(self) -> SuggestionKind:
         return SuggestionKind.WEIGHT_DTYPE if self.lowers_precision else SuggestionKind.WEIGHT_LAYOUT
 
-    def suits(self, model: nn.Module) -> bool:
-        """Return whether the model has layers that the recipe changes, and none that it would break."""
-        layers = _linear_layers(model)
-        if self.keeps_layers:
-            return any(type(layer).__name__ == self.target and layer.weight.is_contiguous() for layer in layers)
-        if any(map(torch_private.has_forward_hooks, layers)) or layers in ([], [model]):
-            return False
-        weights = [layer.weight for layer in layers]
-        if self.needs_cpu_float32:
-            return all(weight.is_cpu and weight.dtype == torch.float32 for weight in weights)
-        return self.target is not recipes.Bfloat16Linear or all(weight.itemsize > 2 for weight in weights)
-
     def apply(self, model: nn.Module) -> None:
         """Change the model in place."""
-        if self.keeps_layers:
-            recipes.transpose_weights(model, self.target)
-        else:
-            recipes.replace_linears(model, self.target)
+        self.function(model, *self.arguments)
 
     def python(self, variables: Sequence[str]) -> str:
         """Return the code that does what `apply` does to the models in these variables."""
-        if self.keeps_layers:
-            definitions: list[Any] = [recipes.transpose_weights]
-            calls = [f"transpose_weights({variable}, {self.target!r})" for variable in variables]
-        else:
-            definitions = [self.target, recipes.replace_linears]
-            calls = [f"replace_linears({variable}, {self.target.__name__})" for variable in variables]
-        return "\n".join([*map(inspect.getsource, definitions), *calls])
+        definitions = [inspect.getsource(item) for item in (*self.arguments, self.function) if callable(item)]
+        written = [argument.__name__ if callable(argument) else repr(argument) for argument in self.arguments]
+        calls = [f"{self.function.__name__}({', '.join([variable, *written])})" for variable in variables]
+        return "\n".join([*definitions, *calls])
+
+
+def _can_transpose(class_name: str, model: nn.Module) -> bool:
+    return _is_mostly_linear(model) and any(
+        type(layer).__name__ == class_name and layer.weight.is_contiguous() for layer in _linear_layers(model)
+    )
+
+
+def _can_replace(model: nn.Module) -> bool:
+    """Return whether the model's linear layers are worth replacing, and can be without losing a hook."""
+    layers = _linear_layers(model)
+    return _is_mostly_linear(model) and layers != [model] and not any(map(torch_private.has_forward_hooks, layers))
+
+
+def _can_replace_cpu_float32(model: nn.Module) -> bool:
+    return _can_replace(model) and all(
+        layer.weight.is_cpu and layer.weight.dtype == torch.float32 for layer in _linear_layers(model)
+    )
+
+
+def _can_replace_wide(model: nn.Module) -> bool:
+    return _can_replace(model) and all(layer.weight.itemsize > 2 for layer in _linear_layers(model))
+
+
+def _transposing(name: str, class_name: str) -> Recipe:
+    return Recipe(
+        name, recipes.transpose_weights, (class_name,), partial(_can_transpose, class_name), (_NOT_CONTIGUOUS,)
+    )
+
+
+def _replacing(
+    name: str, layer: Any, suits: Callable[[nn.Module], bool], *caveats: str, lowers_precision: bool = True
+) -> Recipe:
+    return Recipe(name, recipes.replace_linears, (layer,), suits, (_INFERENCE_ONLY, *caveats), lowers_precision)
 
 
 RECIPES = {
     recipe.name: recipe
     for recipe in (
-        Recipe("transposed", "Linear", (_NOT_CONTIGUOUS,)),
-        Recipe("transposed-conv1d", "Conv1D", (_NOT_CONTIGUOUS,)),
-        Recipe("packed", recipes.PackedLinear, (_INFERENCE_ONLY, "the model cannot be saved"), needs_cpu_float32=True),
-        Recipe("bfloat16", recipes.Bfloat16Linear, (_INFERENCE_ONLY,), lowers_precision=True),
-        Recipe("int8-weight-only", recipes.Int8WeightLinear, (_INFERENCE_ONLY,), lowers_precision=True),
-        Recipe(
-            "int8",
-            recipes.int8_linear,
-            (_INFERENCE_ONLY, "activations are rounded too, by one scale for a whole batch", _DEPRECATED),
-            lowers_precision=True,
-            needs_cpu_float32=True,
-        ),
-        Recipe(
-            "int8-split",
-            recipes.SplitInt8Linear,
-            (_INFERENCE_ONLY, _DEPRECATED),
-            lowers_precision=True,
-            needs_cpu_float32=True,
-        ),
+        Recipe("aligned", recipes.align_weights, (), has_unaligned_weights, (_NOT_SHARED,)),
+        _transposing("transposed", "Linear"),
+        _transposing("transposed-conv1d", "Conv1D"),
+        _replacing("packed", recipes.PackedLinear, _can_replace_cpu_float32, _NOT_SAVED, lowers_precision=False),
+        _replacing("bfloat16", recipes.Bfloat16Linear, _can_replace_wide),
+        _replacing("int8-weight-only", recipes.Int8WeightLinear, _can_replace),
+        _replacing("int8", recipes.int8_linear, _can_replace_cpu_float32, _ONE_SCALE, _DEPRECATED),
+        _replacing("int8-split", recipes.SplitInt8Linear, _can_replace_cpu_float32, _DEPRECATED),
     )
 }
 
@@ -112,23 +122,18 @@ def _linear_layers(model: nn.Module) -> list[Any]:
     return [layer for layer in model.modules() if type(layer) is nn.Linear or hasattr(layer, "nf")]
 
 
-def linear_share(model: nn.Module) -> float:
-    """Return the share of a model's weights that is in linear layers. An embedding is not counted: little is read."""
+def _is_mostly_linear(model: nn.Module) -> bool:
+    """Return whether linear layers hold much of a model's weights. An embedding is not counted: little is read."""
     embedded = {layer.weight for layer in model.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag)}
     linear = {layer.weight for layer in _linear_layers(model) if type(layer).__name__ in _LINEAR_CLASSES}
     read = {*model.parameters()} - embedded | linear
-    return sum(weight.numel() for weight in linear) / max(sum(weight.numel() for weight in read), 1)
+    return sum(weight.numel() for weight in linear) > _LEAST_LINEAR_SHARE * sum(weight.numel() for weight in read)
 
 
 def changes(seen: Observation, run: Callable[[], list[Tensor]]) -> Iterator[Change]:
     """Yield a change for each recipe that suits the step's models. `run` makes the step and returns its outputs."""
     for recipe in RECIPES.values():
-        calls = [
-            call
-            for call in seen.models.values()
-            if linear_share(call.module) > recipe.least_share and recipe.suits(call.module)
-        ]
-        if calls:
+        if calls := [call for call in seen.models.values() if recipe.suits(call.module)]:
             yield _Weights(recipe, [call.module for call in calls], [call.name for call in calls], run)
 
 

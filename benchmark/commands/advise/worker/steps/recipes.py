@@ -10,6 +10,12 @@ from collections.abc import Callable
 import torch
 
 
+def align_weights(model: torch.nn.Module) -> None:
+    for weight in model.parameters():
+        if weight.data_ptr() % 64:  # as in a mapped safetensors file
+            weight.data = weight.data.clone()
+
+
 def transpose_weights(model: torch.nn.Module, class_name: str) -> None:
     for layer in model.modules():
         if type(layer).__name__ == class_name:
