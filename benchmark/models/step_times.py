@@ -16,6 +16,7 @@ class StepTime(NamedTuple):
     wall_us: float
     loading_us: float = 0.0  # the part of it that was spent in a `DataLoader`
     starts_loader: bool = False  # a loop over a `DataLoader` began in it, as between two epochs
+    optimizer_us: float = 0.0  # the part of it that the host spent in optimizers' steps, without their closures
 
 
 def ordinary(steps: Sequence[StepTime]) -> list[StepTime]:
@@ -27,6 +28,7 @@ def ordinary(steps: Sequence[StepTime]) -> list[StepTime]:
     """
     within_epochs = [step for step in steps if not step.starts_loader] or steps
     usual_us = statistics.median_low(step.wall_us - step.loading_us for step in within_epochs)
+    usual_optimizer_us = statistics.median_low(step.optimizer_us for step in within_epochs)
     mean_wait_us = statistics.fmean(step.loading_us for step in within_epochs)
     kept = []
     for step in within_epochs:
@@ -34,7 +36,7 @@ def ordinary(steps: Sequence[StepTime]) -> list[StepTime]:
         if extra_us <= (_UNUSUAL_FACTOR - 1) * (max(usual_us, 0) + max(step.loading_us, mean_wait_us)):
             kept.append(step)
         elif step.loading_us > _UNUSUAL_FACTOR * mean_wait_us:
-            kept.append(step._replace(wall_us=step.wall_us - extra_us))
+            kept.append(step._replace(wall_us=step.wall_us - extra_us, optimizer_us=usual_optimizer_us))
     return kept
 
 

@@ -310,6 +310,7 @@ class ModelProfile:
     wall_us: list[float] = field(default_factory=list)  # of an unprofiled step, before each trace
     launching_us: float | None = None  # on an accelerator: until a step has returned, without a wait for its kernels
     varies: bool = False  # the operators differ from step to step
+    has_unaligned_weights: bool = False
     work: StepTrace | None = None  # of one step, with the work of each operator
     generations: list[list[GenerationTime]] = field(default_factory=list)  # of the steps behind each of `wall_us`
     training: TrainingFacts | None = None  # for a script, or a function that does a whole step

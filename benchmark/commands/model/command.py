@@ -33,6 +33,11 @@ if TYPE_CHECKING:
 
 _MOST_RUNS = 6  # of a short script: one to learn its length, one for each stage, and one to spare
 _MOST_NAMED_FILES = 10
+_UNALIGNED = (
+    "The weights lie unaligned in memory, as they do in any program that maps their file. That can slow products;"
+    " opperf advise measures what copying them gains."
+)
+_CASES_ARE_ALIGNED = " The saved cases get aligned weights, so they may add up to less than the model."
 
 
 class Model(CountOptions, SaveCasesOptions, ScriptOptions, ModelOptions):
@@ -196,7 +201,10 @@ class Model(CountOptions, SaveCasesOptions, ScriptOptions, ModelOptions):
         if self.save_cases is not None:
             result.saved_cases = self.write_cases(saved)
             if lost := saved.left_out.total():
-                result.notes = [f"{plural(lost, 'call')} could not be saved; the file of cases says why."]
+                result.notes = [
+                    *result.notes,
+                    f"{plural(lost, 'call')} could not be saved; the file of cases says why.",
+                ]
 
     def _profile_model(self, pool: Pool, side: Side) -> ModelProfile:
         """Profile the model in a process of its own, whose heap is as in any program."""
@@ -268,7 +276,10 @@ class Model(CountOptions, SaveCasesOptions, ScriptOptions, ModelOptions):
 
         environment = result.add_environment(pool.environment(side.launch, side.settings))
         add_profile(result, profile, side, self.train, environment, command, MachinePeaks(pool, side))
-        if profile.training and (notes := list(_notes_on(profile.training))):
+        notes = list(_notes_on(profile.training)) if profile.training else []
+        if profile.has_unaligned_weights:
+            notes.append(_UNALIGNED + (_CASES_ARE_ALIGNED if self.save_cases else ""))
+        if notes:
             result.notes = list(dict.fromkeys([*result.notes, *notes]))
 
     def has_failed(self, result: Result) -> bool:

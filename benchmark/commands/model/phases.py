@@ -5,6 +5,9 @@ profiled and an unprofiled step is taken off each part by its number of events. 
 under the profiler, and that the optimizer has a quarter of the events: its 4 ms become 3.5 ms. A difference that the
 events cannot explain is the machine's noise, and is taken off all parts in proportion.
 
+Two stretches of a training step need no such estimate, since a clock has timed them in the unprofiled steps: loading
+data, and on a CPU the optimizer's `step()`. They are taken out of both steps before the rest is split.
+
 The totals thus add up by construction. Each keeps its time under the profiler beside it.
 """
 
@@ -13,6 +16,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,6 +27,7 @@ from benchmark.dumps.events import Column, Events
 from benchmark.dumps.intervals import surrounding
 from benchmark.dumps.steps import PHASES, phases_of
 from benchmark.models.cases import CLOSURE_LABEL, OPTIMIZER_LABEL
+from benchmark.models.step_times import StepTime
 from benchmark.results.rows.profile import PhaseTotal
 
 LOADING = "loading data"
@@ -38,6 +43,35 @@ _UPDATES = re.compile(
 )
 
 
+class OptimizerSteps(NamedTuple):
+    """What optimizers' steps hold under the profiler, without their closures."""
+
+    length_us: float = 0.0
+    operators_us: float = 0.0
+
+
+def _labels(events: Events, name: str) -> Column:
+    return np.flatnonzero(events.named(name.__eq__))
+
+
+def _is_inside(events: Events, spans: Column, label: str) -> Column:
+    labels = _labels(events, label)
+    return surrounding(events, labels, spans) >= 0 if len(labels) else np.zeros(len(spans), bool)
+
+
+def _is_optimizers_own(events: Events, attribution: Attribution) -> Column:
+    """Return whether each span lies in an optimizer's step, and not in its closure."""
+    spans = attribution.spans
+    return _is_inside(events, spans, OPTIMIZER_LABEL) & ~_is_inside(events, spans, CLOSURE_LABEL)
+
+
+def optimizer_steps(events: Events, attribution: Attribution) -> OptimizerSteps:
+    """Return the profiled time of the stretches that the optimizers' clock covers."""
+    steps_ns, closures_ns = (events.length(_labels(events, name)).sum() for name in (OPTIMIZER_LABEL, CLOSURE_LABEL))
+    operators_ns = events.length(attribution.spans[_is_optimizers_own(events, attribution)]).sum()
+    return OptimizerSteps(float(steps_ns - closures_ns) / 1000, float(operators_ns) / 1000)
+
+
 def training_phases(events: Events, attribution: Attribution, begins_with_update: bool) -> Column:
     """Return the index into PHASES of each span of a whole training step, or -1.
 
@@ -45,14 +79,9 @@ def training_phases(events: Events, attribution: Attribution, begins_with_update
     gradients. Without an optimizer, it is the hand-written update that follows backward.
     """
     spans = attribution.spans
-
-    def is_inside(label: str) -> Column:
-        labels = np.flatnonzero(events.named(label.__eq__))
-        return surrounding(events, labels, spans) >= 0 if len(labels) else np.zeros(len(spans), bool)
-
     phase = phases_of(events, attribution)
-    in_optimizer = is_inside(OPTIMIZER_LABEL)
-    is_own_work = in_optimizer & ~is_inside(CLOSURE_LABEL) & ~attribution.backward
+    in_optimizer = _is_inside(events, spans, OPTIMIZER_LABEL)
+    is_own_work = _is_optimizers_own(events, attribution) & ~attribution.backward
     phase[is_own_work] = _OPTIMIZER
     ends_update = is_own_work if in_optimizer.any() else events.named(_UPDATES.fullmatch, spans)
     is_forward = np.isin(spans, attribution.forward[attribution.backward])
@@ -75,27 +104,30 @@ def part_name(phase: str | None, direction: str) -> str:
     return phase or direction
 
 
-def events_by_part(attribution: Attribution, phase: Column) -> Counter[str]:
-    """Count the events whose recording has slowed each part. Half the cost of an outermost one lies outside it."""
+def events_by_part(events: Events, attribution: Attribution, phase: Column) -> Counter[str]:
+    """Count the events whose recording has slowed each part, outside the optimizers' steps.
+
+    Half the cost of an outermost event lies outside it.
+    """
     inner = attribution.outermost[attribution.outermost >= 0]
     counts = np.bincount(np.searchsorted(attribution.spans, inner), minlength=len(attribution.spans)) - 0.5
-    events: Counter[str] = Counter({OUTSIDE: len(attribution.spans) / 2})
+    is_counted = ~_is_optimizers_own(events, attribution)
+    by_part: Counter[str] = Counter({OUTSIDE: is_counted.sum() / 2})
     for number, name in [(-1, None), *enumerate(PHASES)]:
         for is_backward, direction in enumerate(PASSES):
-            events[part_name(name, direction)] += counts[
-                (phase == number) & (attribution.backward == is_backward)
-            ].sum()
-    return events
+            is_of_part = (phase == number) & (attribution.backward == is_backward)
+            by_part[part_name(name, direction)] += counts[is_of_part & is_counted].sum()
+    return by_part
 
 
 def phase_totals(
     operators_us: Mapping[str, float],
     events: Mapping[str, float],
-    wall_us: float,
-    loading_us: float,
+    step: StepTime,
     profiled_us: float | None,
+    profiled_optimizer: OptimizerSteps | None = None,
 ) -> list[PhaseTotal]:
-    """Return the parts of a step of `wall_us`, of which `loading_us` went to loading data.
+    """Return the parts of an unprofiled step.
 
     `operators_us` and `events` are by part, under the profiler. `profiled_us` is the length of a profiled step without
     loading. It is None for an accelerator's kernels, which the profiler does not slow: the rest is then idle time.
@@ -103,25 +135,35 @@ def phase_totals(
     profiled = {name: operators_us[name] for name in _ORDER if name in operators_us}
     busy_us = sum(profiled.values())
     if profiled_us is None:
-        loading_us = min(loading_us, max(wall_us - busy_us, 0))
-        times = profiled | {OUTSIDE: max(wall_us - loading_us - busy_us, 0)}
+        clocked = {LOADING: min(step.loading_us, max(step.wall_us - busy_us, 0))}
+        times = profiled | {OUTSIDE: max(step.wall_us - clocked[LOADING] - busy_us, 0)}
     else:
-        profiled[OUTSIDE] = max(profiled_us - busy_us, 0)
-        added_us = sum(profiled.values()) - (wall_us - loading_us)
-        event_us = min(max(added_us, 0) / max(sum(events.values()), 1), _MOST_EVENT_US)
-        times = {
-            name: max(time - event_us * events.get(name, 0), time * _LEAST_KEPT) for name, time in profiled.items()
-        }
-    scale = max(wall_us - loading_us, 0) / (sum(times.values()) or 1)
-    times = {name: time * scale for name, time in times.items()}
-    if loading_us:
-        times[LOADING] = loading_us
+        optimizer = profiled_optimizer or OptimizerSteps()
+        clocked = {"optimizer": step.optimizer_us, LOADING: step.loading_us}
+        profiled[OUTSIDE] = max(profiled_us - busy_us - (optimizer.length_us - optimizer.operators_us), 0)
+        rest = dict(profiled)
+        if "optimizer" in rest:
+            rest["optimizer"] = max(rest["optimizer"] - optimizer.operators_us, 0)
+        times = _without_overhead(rest, events, step.wall_us - sum(clocked.values()))
+    scale = max(step.wall_us - sum(clocked.values()), 0) / (sum(times.values()) or 1)
+    times = {
+        name: times.get(name, 0) * scale + clocked.get(name, 0)
+        for name in (*_ORDER, OUTSIDE, LOADING)
+        if name in times or clocked.get(name)
+    }
     return [
         PhaseTotal(
             name=name,
             wall_us=tidy(time),
-            share=tidy(time / wall_us),
+            share=tidy(time / step.wall_us),
             profiled_us=tidy(profiled[name]) if name in profiled else None,
         )
         for name, time in times.items()
     ]
+
+
+def _without_overhead(profiled: Mapping[str, float], events: Mapping[str, float], wall_us: float) -> dict[str, float]:
+    """Take what the profiler has added to `wall_us` off the parts, as far as their events explain it."""
+    added_us = max(sum(profiled.values()) - wall_us, 0)
+    event_us = min(added_us / max(sum(events.values()), 1), _MOST_EVENT_US)
+    return {name: max(time - event_us * events.get(name, 0), time * _LEAST_KEPT) for name, time in profiled.items()}

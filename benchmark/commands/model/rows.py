@@ -23,7 +23,7 @@ from benchmark.dumps.summary import RowKey, Summary, shape_label
 from benchmark.dumps.totals import summarise
 from benchmark.measure.jobs import Side
 from benchmark.models.cases import WORK_LABEL
-from benchmark.models.step_times import ordinary
+from benchmark.models.step_times import StepTime, ordinary
 from benchmark.process.messages import ModelProfile, Place, StepTrace, TrainingFacts
 from benchmark.results.rows.profile import ModelResult, ModelSummary, PhaseTotal, ProfileRow
 from benchmark.results.rows.records import from_json
@@ -62,6 +62,7 @@ class _Reading(NamedTuple):
     moving_us: float
     inner_copies_us: float
     events: Counter[str]  # by the part of the step
+    optimizer: phases.OptimizerSteps
     wall_us: float | None  # of the profiled steps
 
 
@@ -186,7 +187,8 @@ def _read(trace: StepTrace, on_device: bool, training: TrainingFacts | None) -> 
         total_us=summary.total(clock) or 0.0,
         moving_us=sum(cell[f"{clock}_us"] or 0 for cell in moving),
         inner_copies_us=_inner_copies_us(events, attribution, on_device),
-        events=phases.events_by_part(attribution, phase),
+        events=phases.events_by_part(events, attribution, phase),
+        optimizer=phases.optimizer_steps(events, attribution),
         wall_us=trace.wall_us,
     )
 
@@ -219,9 +221,18 @@ def _phase_totals(
                 times[phases.part_name(key.phase, direction)] += time / steps
         for name, count in reading.events.items():
             events[name] += count / steps
-    loading_us = statistics.fmean(step.loading_us for step in ordinary(training.times)) if training else 0.0
+    timed = ordinary(training.times) if training else [StepTime(wall_us)]
+    mean_step = StepTime(
+        wall_us,
+        loading_us=statistics.fmean(step.loading_us for step in timed),
+        optimizer_us=statistics.fmean(step.optimizer_us for step in timed),
+    )
+    optimizer = phases.OptimizerSteps(
+        length_us=sum(reading.optimizer.length_us for reading in readings) / steps,
+        operators_us=sum(reading.optimizer.operators_us for reading in readings) / steps,
+    )
     profiled_us = None if on_device else sum(reading.wall_us or 0 for reading in readings) / steps
-    return phases.phase_totals(times, events, wall_us, loading_us, profiled_us)
+    return phases.phase_totals(times, events, mean_step, profiled_us, optimizer)
 
 
 def _counted_work(trace: StepTrace, training: TrainingFacts | None) -> dict[tuple[RowKey, str], _CountedPass]:

@@ -79,7 +79,8 @@ def _phase_columns() -> list[Column[PhaseTotal]]:
     """Return the columns of the table of a step's parts."""
     meaning = (
         "the time of a part of the step as the profiler saw it, which is what the operators' rows add up to. For the"
-        " time beside it, the profiler's overhead is taken off, so that the parts add up to an unprofiled step"
+        " time beside it, the profiler's overhead is taken off, so that the parts add up to an unprofiled step. On a"
+        " CPU, the optimizer's time also holds the Python of its step()"
     )
     return [
         field_column("name", "part"),
@@ -122,8 +123,6 @@ def _sentences(summary: ModelSummary) -> Iterator[str]:
             f"Another {plural(summary.unusual_steps, 'step')} began an epoch or worked far longer than usual, as in an"
             " evaluation, and did not count toward these times."
         )
-    if summary.clock != "device" and any(part.name == "optimizer" for part in summary.phases):
-        yield 'The optimizer\'s part holds only its operators; its Python is under "outside operators".'
     if summary.launching_us is not None:
         yield (
             "The profiler misses this device's kernels, so the rows show only the host's time for launching them."

@@ -46,7 +46,7 @@ import traceback
 from collections import Counter
 from collections.abc import Callable, Generator, Hashable
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -129,30 +129,41 @@ class Training(StepWatch):
         An accelerator is not made to wait between them: its own events mark their ends.
         """
         end = time.monotonic() + seconds
-        readings = [(self._read_clock(), self.loading_ns, self.loaders_started)]
+        readings = [self._read_clocks()]
         while len(readings) <= count or (len(readings) <= most and time.monotonic() < end):
             yield
-            readings.append((self._read_clock(), self.loading_ns, self.loaders_started))
-        return [
-            StepTime(_elapsed_us(before[0], after[0]), (after[1] - before[1]) / 1000, after[2] > before[2])
-            for before, after in itertools.pairwise(readings)
-        ]
+            readings.append(self._read_clocks())
+        return [after.since(before) for before, after in itertools.pairwise(readings)]
 
-    def _read_clock(self) -> Any:
-        """Return the present moment: in nanoseconds, or as an event in the accelerator's queue."""
-        if self.device.type == "cpu":
-            return time.perf_counter_ns()
-        event = torch.Event(self.device, enable_timing=True)
-        event.record(torch.accelerator.current_stream(self.device))
-        return event
+    def _read_clocks(self) -> _Clocks:
+        now: Any = time.perf_counter_ns()
+        if self.device.type != "cpu":
+            now = torch.Event(self.device, enable_timing=True)
+            now.record(torch.accelerator.current_stream(self.device))
+        return _Clocks(now, self.loading_ns, self.loaders_started, self.optimizer_ns)
 
 
-def _elapsed_us(start: Any, end: Any) -> float:
-    """Return the time between two readings of `Training._read_clock`."""
-    if isinstance(start, int):
-        return (end - start) / 1000
-    end.synchronize()
-    return start.elapsed_time(end) * 1000
+class _Clocks(NamedTuple):
+    """A moment between two steps, and the totals of `StepWatch` at it."""
+
+    now: Any  # in nanoseconds, or as an event in the accelerator's queue
+    loading_ns: int
+    loaders_started: int
+    optimizer_ns: int
+
+    def since(self, before: _Clocks) -> StepTime:
+        """Return the time of the step that began at `before`."""
+        if isinstance(self.now, int):
+            wall_us = (self.now - before.now) / 1000
+        else:
+            self.now.synchronize()
+            wall_us = before.now.elapsed_time(self.now) * 1000
+        return StepTime(
+            wall_us,
+            loading_us=(self.loading_ns - before.loading_ns) / 1000,
+            starts_loader=self.loaders_started > before.loaders_started,
+            optimizer_us=(self.optimizer_ns - before.optimizer_ns) / 1000,
+        )
 
 
 def _instances(kind: type[Kind]) -> list[Kind]:

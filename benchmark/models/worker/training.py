@@ -118,10 +118,12 @@ class StepWatch:
 
     def __init__(self) -> None:
         self.loading_ns = 0  # spent in `DataLoader`s so far
+        self.optimizer_ns = 0  # spent in optimizers' steps so far, without their closures
         self.loaders_started = 0  # how often a loop over a `DataLoader` has begun
         self.leaves_labels = False  # mark optimizers' steps and their closures for the profiler
         self._depth = 0
         self._loading_depth = 0
+        self._optimizer_start_ns = 0
         self._label = contextlib.ExitStack()
 
     def after_backward(self, roots: list[Tensor]) -> None:
@@ -148,21 +150,34 @@ class StepWatch:
             yield
 
     def _enter_optimizer(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        """Open the label of an optimizer's step, and give its closure one, since that runs forward and backward."""
+        """Start the clock and the label of an optimizer's step. Its closure runs forward and backward: watch it."""
         self.before_optimizer(optimizer)
         self._depth += 1
-        if self._depth > 1 or not self.leaves_labels:
+        if self._depth > 1:
             return None
-        self._label.enter_context(profiler.record_function(OPTIMIZER_LABEL))
+        if self.leaves_labels:
+            self._label.enter_context(profiler.record_function(OPTIMIZER_LABEL))
 
-        def labelled(argument: Any) -> Any:
-            return profiler.record_function(CLOSURE_LABEL)(argument) if callable(argument) else argument
+        def watched(argument: Any) -> Any:
+            return functools.partial(self._run_closure, argument) if callable(argument) else argument
 
-        return tuple(map(labelled, args)), {name: labelled(value) for name, value in kwargs.items()}
+        arguments = tuple(map(watched, args)), {name: watched(value) for name, value in kwargs.items()}
+        self._optimizer_start_ns = time.perf_counter_ns()
+        return arguments
+
+    def _run_closure(self, closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call an optimizer's closure under a label of its own, while the optimizer's clock stands still."""
+        start_ns = time.perf_counter_ns()
+        try:
+            with profiler.record_function(CLOSURE_LABEL) if self.leaves_labels else contextlib.nullcontext():
+                return closure(*args, **kwargs)
+        finally:
+            self._optimizer_start_ns += time.perf_counter_ns() - start_ns
 
     def _leave_optimizer(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self._depth -= 1
         if not self._depth:
+            self.optimizer_ns += time.perf_counter_ns() - self._optimizer_start_ns
             self._label.close()
             self.after_optimizer(optimizer)
 

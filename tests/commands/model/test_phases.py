@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmark.commands.model.phases import LOADING, OUTSIDE, phase_totals
+from benchmark.commands.model.phases import LOADING, OUTSIDE, OptimizerSteps, phase_totals
 from benchmark.models.step_times import StepTime, typical_us
 
 
@@ -11,17 +11,27 @@ def times(*arguments):
 
 
 def test_the_profilers_overhead_is_taken_off_by_the_number_of_events():
-    parts = times({"forward": 6000, "optimizer": 4000}, {"forward": 100, "optimizer": 900, OUTSIDE: 0}, 11e3, 1e3, 12e3)
+    parts = times(
+        {"forward": 6000, "optimizer": 4000}, {"forward": 100, "optimizer": 900, OUTSIDE: 0}, StepTime(11e3, 1e3), 12e3
+    )
     assert parts == pytest.approx({"forward": 5800, "optimizer": 2200, OUTSIDE: 2000, LOADING: 1000})
 
 
 def test_a_difference_that_few_events_cannot_explain_is_shared_in_proportion():
-    parts = times({"forward": 9e5, "optimizer": 3e5}, {"forward": 1, "optimizer": 9}, 1e6, 0, 12e5)
+    parts = times({"forward": 9e5, "optimizer": 3e5}, {"forward": 1, "optimizer": 9}, StepTime(1e6), 12e5)
     assert parts == pytest.approx({"forward": 75e4, "optimizer": 25e4, OUTSIDE: 0}, rel=1e-3)
 
 
+def test_the_optimizer_gets_its_clock_and_the_clipping_before_it():
+    step, profiled = StepTime(1000, optimizer_us=500), OptimizerSteps(length_us=900, operators_us=300)
+    parts = times({"forward": 400, "optimizer": 350}, {"forward": 100}, step, 1500, profiled)
+    assert parts == pytest.approx({"forward": 300, "optimizer": 550, OUTSIDE: 150})
+
+
 def test_an_accelerator_waits_for_data_only_while_it_is_idle():
-    assert times({"forward": 900}, {}, 1000, 400, None) == pytest.approx({"forward": 900, OUTSIDE: 0, LOADING: 100})
+    assert times({"forward": 900}, {}, StepTime(1000, 400, optimizer_us=300), None) == pytest.approx(
+        {"forward": 900, OUTSIDE: 0, LOADING: 100}
+    )
 
 
 def test_an_evaluation_is_left_out_and_a_burst_of_waiting_for_data_is_not():

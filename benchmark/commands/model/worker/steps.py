@@ -22,7 +22,13 @@ from benchmark.commands.model.worker.training_steps import profile_function
 from benchmark.measure.worker.timer import Workload
 from benchmark.models.cases import ModelCase
 from benchmark.models.worker.generation import GenerationWatch
-from benchmark.models.worker.models import LoadedModel, module_names, shared_model, trainable_weights
+from benchmark.models.worker.models import (
+    LoadedModel,
+    has_unaligned_weights,
+    module_names,
+    shared_model,
+    trainable_weights,
+)
 from benchmark.models.worker.recording import record_calls
 from benchmark.models.worker.training import IsTrainingStep, stopping_at_a_step
 from benchmark.process.messages import GenerationTime, ModelProfile, ProfileOptions, StepTrace
@@ -82,6 +88,7 @@ def _profile(steps: _Steps, sampling: ProfileOptions) -> ModelProfile:
     # Recording shapes slows small operators, so they come from a trace of their own wherever the operators repeat.
     described = steps.trace(per_trace, shapes=True)
     profile = ModelProfile(per_trace, launching_us=launching_us)
+    profile.has_unaligned_weights = has_unaligned_weights(steps.model.module)
     for _ in range(count):
         profile.wall_us.append(untraced.pop() if untraced else steps.time(per_trace) / per_trace)
         trace = steps.trace(per_trace, shapes=profile.varies)

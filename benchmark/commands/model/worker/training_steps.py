@@ -16,14 +16,15 @@ from __future__ import annotations
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
+from torch import nn
 
 from benchmark.commands.model.worker.tracer import Tracer, operator_names
 from benchmark.models.step_times import ordinary, typical_us
-from benchmark.models.worker.models import module_names
+from benchmark.models.worker.models import has_unaligned_weights, module_names
 from benchmark.models.worker.scripts import ScriptEnded, Steps, Training, run_function, run_script
 from benchmark.process.messages import ModelProfile, ProfileOptions, StepTrace, TrainingFacts
 from benchmark.process.requests import ProfileScript
@@ -129,11 +130,14 @@ class _Stages:
         If the steps differ too much for that, traces that have their own shapes take their place.
         """
         profile = self._profile
+        models = self._training.modules
+        profile.has_unaligned_weights = any(map(has_unaligned_weights, models))
+        paths = _module_paths(models)
         names = [operator_names(trace) for trace in profile.traces]
         counts = Counter(names)
         described: list[StepTrace] = []
         while len(described) < _DESCRIBING_TRIES and self._steps_left > 0:
-            described += yield from self._traced(1, shapes=True, module_names=self._module_names())
+            described += yield from self._traced(1, shapes=True, module_names=paths)
             usual = operator_names(described[-1])
             if counts[usual] >= len(names) / 2:
                 alike = [trace for trace, own in zip(profile.traces, names, strict=True) if own == usual]
@@ -142,11 +146,12 @@ class _Stages:
         profile.varies = True
         count = int(min(len(names), self._steps_left))
         if count > 0:
-            described = yield from self._traced(count, shapes=True, module_names=self._module_names())
+            described = yield from self._traced(count, shapes=True, module_names=paths)
         profile.traces = described
 
     def _count_work(self) -> Steps[None]:
-        (self._profile.work,) = yield from self._traced(1, shapes=True, module_names=self._module_names(), work=True)
+        paths = _module_paths(self._training.modules)
+        (self._profile.work,) = yield from self._traced(1, shapes=True, module_names=paths, work=True)
 
     def _traced(self, count: int, **options: Any) -> Steps[list[StepTrace]]:
         """Profile the next steps in one session, with the options of `Tracer`."""
@@ -166,14 +171,14 @@ class _Stages:
             wait()
         return tracer.traces_of_steps()
 
-    def _module_names(self) -> dict[int, str]:
-        """Return the path of each submodule by its `id`. Among several models, it starts with its model's class."""
-        models = self._training.modules
-        names: dict[int, str] = {}
-        for model in models:
-            prefix = f"{type(model).__name__}." if len(models) > 1 else ""
-            names |= {key: name if key == id(model) else prefix + name for key, name in module_names(model).items()}
-        return names
+
+def _module_paths(models: Sequence[nn.Module]) -> dict[int, str]:
+    """Return the path of each submodule by its `id`. Among several models, it starts with its model's class."""
+    names: dict[int, str] = {}
+    for model in models:
+        prefix = f"{type(model).__name__}." if len(models) > 1 else ""
+        names |= {key: name if key == id(model) else prefix + name for key, name in module_names(model).items()}
+    return names
 
 
 @contextlib.contextmanager
