@@ -85,15 +85,10 @@ def compare_token_times(name: str) -> None:
         return (time.perf_counter() - start) * 1000
 
     print(f"\n| {name} | opperf | plain | ratio |\n|---|--:|--:|--:|")
-    for weights in ("as mapped from the file", "in aligned memory"):
-        first, whole = (statistics.median(plain_ms(tokens) for _ in range(PLAIN_RUNS)) for tokens in (1, NEW_TOKENS))
-        for key, plain in (("first_token_us", first), ("per_token_us", (whole - first) / (NEW_TOKENS - 1))):
-            own = summary[key] / 1000
-            print(
-                f"| {key.removesuffix('_us')}, weights {weights} | {own:.1f} ms | {plain:.1f} ms | {own / plain:.2f} |"
-            )
-        for weight in model.parameters():  # as opperf loads them
-            weight.data = weight.data.clone()
+    first, whole = (statistics.median(plain_ms(tokens) for _ in range(PLAIN_RUNS)) for tokens in (1, NEW_TOKENS))
+    for key, plain in (("first_token_us", first), ("per_token_us", (whole - first) / (NEW_TOKENS - 1))):
+        own = summary[key] / 1000
+        print(f"| {key.removesuffix('_us')} | {own:.1f} ms | {plain:.1f} ms | {own / plain:.2f} |")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ python studies/training_scripts.py 'examples/dcgan/main.py --dataset fake' 'exam
 Each argument is a script with its own arguments, and runs in the script's folder. The plain run uses nothing of opperf:
 it reads a clock around `Tensor.backward` and each optimizer's step, and is killed after --seconds, so give it a copy of
 the script whose checkpoints do not matter. Its step is the median time between two steps of the last optimizer, or else
-between two backward passes. Its parts include the Python between their operators, which opperf lists apart, and its
+between two backward passes. Its backward includes the Python between its operators, which opperf lists apart, and its
 optimizer lacks clipping and hand-written updates.
 """
 

@@ -275,6 +275,8 @@ class TrainingFacts:
     times: list[StepTime] = field(default_factory=list)  # of consecutive steps, without the profiler
     device: str = "cpu"
     threads: int = 1
+    ranks: int = 1  # that train together; this is the first of them
+    is_as_under_torchrun: bool = False  # it was given the variables of a single rank
     begins_with_update: bool = False  # it has no optimizer, so its steps end with backward
     is_too_long: bool = False  # a step has too many events to record its shapes and work
     spared_files: list[str] = field(default_factory=list)  # that the script was kept from changing
@@ -311,6 +313,7 @@ class ModelProfile:
     launching_us: float | None = None  # on an accelerator: until a step has returned, without a wait for its kernels
     varies: bool = False  # the operators differ from step to step
     has_unaligned_weights: bool = False
+    page_fault_us: float = 0.0  # about what an unprofiled step on the CPU spends in page faults
     work: StepTrace | None = None  # of one step, with the work of each operator
     generations: list[list[GenerationTime]] = field(default_factory=list)  # of the steps behind each of `wall_us`
     training: TrainingFacts | None = None  # for a script, or a function that does a whole step

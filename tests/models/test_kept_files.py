@@ -127,3 +127,17 @@ def test_a_folder_that_is_renamed_onto_an_existing_one_is_not_left_behind(files,
             os.rename("tmp", "out")
             assert Path("out/old.pt").read_text() == text
     assert Path("out/old.pt").read_text() == "old" and sorted(os.listdir()) == ["out", "stand-ins"]
+
+
+def test_an_existing_file_keeps_its_mode_and_time_and_an_empty_folder_stays(files):
+    os.mkdir("empty")
+    before = os.stat("out/old.pt")
+    with files.diverting():
+        os.utime("out/old.pt", (0, 0))
+        Path("new.pt").write_text("new")
+        os.chmod("new.pt", 0o700)
+        shutil.copy2("new.pt", "out/old.pt")
+        os.rmdir("empty")
+    after = os.stat("out/old.pt")
+    assert (after.st_mode, after.st_mtime_ns) == (before.st_mode, before.st_mtime_ns) and os.path.isdir("empty")
+    assert os.stat("new.pt").st_mode & 0o777 == 0o700

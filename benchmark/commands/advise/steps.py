@@ -28,6 +28,7 @@ from benchmark.commands.advise.format import Searched
 from benchmark.commands.advise.messages import Idea, StepProposal, StepSurvey, StepTimes, Variant
 from benchmark.commands.advise.requests import SurveyChanges, TimeChanges
 from benchmark.models.cases import ScriptCase
+from benchmark.models.step_times import LARGE_FAULT_SHARE
 from benchmark.process.processes import RequestFailed
 from benchmark.process.requests import Request
 from benchmark.rules.rewrites import USER_REWRITE_RULES
@@ -40,7 +41,6 @@ _SCREENING_SHARE = 0.35  # of the time that is left
 _CONFIRMING_ROUNDS = 24
 _ROUNDS_A_PROCESS = 12
 _LEAST_ROUNDS = 4  # for an interval
-_LARGE_FAULT_SHARE = 0.1  # other allocators are tried if page faults take this share of a step
 _ALLOCATOR_PROCESSES = 5  # for each side, after the one that screens
 
 
@@ -180,7 +180,7 @@ class StepSearch:
 
     def try_allocators(self, bench: ProposalBench, survey: StepSurvey) -> None:
         """Try other ways to start Python, if page faults take much of a step. Each time needs a process of its own."""
-        if survey.device != "cpu" or survey.page_fault_share < _LARGE_FAULT_SHARE:
+        if survey.device != "cpu" or survey.page_fault_share < LARGE_FAULT_SHARE:
             return
         fixes = {
             replace(bench.launch, env=fix.idea.variables, preload=fix.idea.preload): fix

@@ -298,6 +298,10 @@ def _notes_on(facts: TrainingFacts) -> Iterator[str]:
             f"The script ends after {facts.script_steps} steps, so it was run more than once, and its warm-up may have"
             " been too short."
         )
+    if facts.ranks > 1:
+        yield f"This is rank 0 of {facts.ranks}. Its waits for the others count as outside operators."
+    if facts.is_as_under_torchrun:
+        yield "The script needs torchrun, so it ran as that runs a single process, with no other rank to wait for."
     if facts.is_too_long:
         yield "A step calls too many operators to record their shapes, places and work, so the rows have only times."
     if facts.spared_files:

@@ -127,6 +127,8 @@ def tabulate(
         "varies": profile.varies,
     }
     totals |= _token_times(profile)
+    if profile.page_fault_us:
+        totals["page_fault_us"] = tidy(min(profile.page_fault_us, wall_us))
     if profile.training:
         totals["timed_steps"] = len(profile.wall_us)
         totals["unusual_steps"] = len(profile.training.times) - len(profile.wall_us)

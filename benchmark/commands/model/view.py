@@ -8,6 +8,7 @@ from typing import Any
 from benchmark.base.settings import SETTINGS
 from benchmark.base.units import format_time, plural
 from benchmark.commands.model.listing import parts_of
+from benchmark.models.step_times import LARGE_FAULT_SHARE
 from benchmark.results.document import (
     Column,
     Document,
@@ -122,6 +123,11 @@ def _sentences(summary: ModelSummary) -> Iterator[str]:
         yield (
             f"Another {plural(summary.unusual_steps, 'step')} began an epoch or worked far longer than usual, as in an"
             " evaluation, and did not count toward these times."
+        )
+    if (fault_share := (summary.page_fault_us or 0) / summary.wall_us) >= LARGE_FAULT_SHARE:
+        yield (
+            f"Page faults take about {fault_share:.0%} of the step, inside the operators that write to fresh memory,"
+            " whatever their bound says; opperf advise tries other allocators."
         )
     if summary.launching_us is not None:
         yield (

@@ -4,8 +4,8 @@ A write to such a file goes to a stand-in in a temporary folder, and the script 
 nothing. A symbolic link is kept like a file. New files are written as usual, so a data set that the script downloads
 stays.
 
-This covers Python's own functions, `torch.save`, TorchScript and safetensors. It is no sandbox: other native code, and
-programs that the script starts, write where they like.
+This covers Python's own functions, `torch.save`, TorchScript and safetensors, also in the processes of
+`multiprocessing`. It is no sandbox: other native code, and programs that the script starts, write where they like.
 """
 
 from __future__ import annotations
@@ -16,7 +16,9 @@ import importlib
 import importlib.util
 import os
 import shutil
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
 from pathlib import PurePath
@@ -36,15 +38,16 @@ _NATIVE = (
 _SHARED_PARTS = ("/.cache/", "/torchinductor_", "/.triton/", "/__pycache__/")
 _SHARED_STARTS = ("/dev/", "/proc/", "/sys/")
 _MOST_LINKS = 40  # in a chain, as on Linux
+_UNTIL_EXIT = contextlib.ExitStack()
 
 
 class KeptFiles:
     """Diverts changes of existing files into `folder`, while its `diverting` block lasts."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, created: Iterable[str] = ()) -> None:
         self.spared: dict[str, None] = {}  # the files and folders that would have been changed, in order
         self._folder = os.path.realpath(folder)
-        self._created: set[str] = set()
+        self._created = set(created)
         self._left_unmade: set[str] = set()  # the names that the script believes it has given to kept folders
 
     @contextlib.contextmanager
@@ -62,7 +65,12 @@ class KeptFiles:
             ("os", "link", self._make_hard_link),
             ("os", "truncate", self._truncate),
             ("os", "mkdir", self._make_folder),
+            ("os", "rmdir", self._remove),
+            ("os", "chmod", self._set_metadata),
+            ("os", "chown", self._set_metadata),
+            ("os", "utime", self._set_metadata),
             ("shutil", "rmtree", self._remove),
+            ("multiprocessing.spawn", "get_preparation_data", self._prepare_child),
         ]
         for module, name, *path_argument in _NATIVE:
             if importlib.util.find_spec(module.partition(".")[0]):
@@ -221,6 +229,19 @@ class KeptFiles:
     def _truncate(self, original: Callable[..., Any], path: Any, length: int) -> None:
         original(self._to_write(path, keeps_contents=True), length)
 
+    def _set_metadata(self, original: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> None:
+        """Set the mode, owner or times of a new file or a stand-in. Programs find the newest checkpoint by its time."""
+        if _is_path(path) and kwargs.get("dir_fd") is None:
+            path = self._to_read(path)
+            if self._is_kept(target := self._target(path)):
+                self.spared[target] = None
+                return
+        original(path, *args, **kwargs)
+
+    def _prepare_child(self, original: Callable[..., dict[str, Any]], name: str) -> dict[str, Any]:
+        """Return what a spawned process reads first, with an item that makes it keep the files too."""
+        return original(name) | {"opperf": _ChildsFiles(self._folder, self._created)}
+
     def _make_folder(self, original: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> None:
         """Make a folder, unless it is one that the script believes it has removed."""
         if _entry(path) not in self.spared:
@@ -230,6 +251,23 @@ class KeptFiles:
     def _note_if_new(self, file: Any) -> None:
         if _is_path(file) and not os.path.lexists(file):
             self._created.add(_entry(file))
+
+
+@dataclass
+class _ChildsFiles:
+    """Unpickling this calls `keep_from_now_on`, before a spawned process has its path or has imported the script."""
+
+    folder: str
+    created: set[str]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        code = f"import sys; sys.path[:] = path; import {__name__} as files; files.keep_from_now_on(folder, created)"
+        return exec, (code, {"path": [*sys.path], "folder": self.folder, "created": {*self.created}})
+
+
+def keep_from_now_on(folder: str, created: set[str]) -> None:
+    """Divert changes for the rest of this process's life. `created` holds the files that its parent has made."""
+    _UNTIL_EXIT.enter_context(KeptFiles(folder, created).diverting())
 
 
 def _is_path(file: Any) -> bool:

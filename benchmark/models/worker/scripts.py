@@ -12,7 +12,7 @@ make one more step, and what the generator returns is the answer.
         return typical_us(before) / typical_us(after)
 
     run_function(lambda: step(x, y), driver)                      # returns the answer
-    run_script(case, driver, slots.conversation.reply_and_exit)   # sends it to the parent, and ends the worker
+    run_script(case, settings, driver, reply_and_exit)            # sends it to the parent, and ends the worker
 
 In the parent, `models.cases.is_script` recognises a script, `ScriptCase` describes it, and `Pool.plain_worker` gives
 the process for it. `training.stopping_at_a_step` recognises a step function. If a script ends early, `ScriptEnded` is
@@ -24,7 +24,7 @@ If that turns out to be another than was thought, the driver is closed and start
 step ends with `backward()`.
 
 A script is never unwound. The worker answers from inside it and exits, so no `finally` or `atexit` saves a checkpoint.
-Until then, `kept_files` protects the files that exist.
+Until then, `kept_files` protects the files that exist. `script_processes` handles the processes that it starts.
 """
 
 from __future__ import annotations
@@ -32,15 +32,13 @@ from __future__ import annotations
 import contextlib
 import gc
 import itertools
-import multiprocessing.process
-import multiprocessing.resource_tracker
 import multiprocessing.util
 import os
 import runpy
 import shutil
-import signal
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from collections import Counter
@@ -53,14 +51,18 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from benchmark.base.errors import UsageError, describe, one_line
+from benchmark.base.settings import Settings
 from benchmark.base.units import plural
 from benchmark.base.vocabulary import Status
 from benchmark.models.cases import ScriptCase
 from benchmark.models.step_times import StepTime
 from benchmark.models.worker.kept_files import KeptFiles
 from benchmark.models.worker.places import source_line, users_frame
-from benchmark.models.worker.training import StepWatch, weights_of, wrapped
+from benchmark.models.worker.script_processes import ONLY_THIS_PROCESS, ScriptProcesses
+from benchmark.models.worker.training import StepWatch, weights_of
 from benchmark.process.messages import Failure
+from benchmark.process.worker import host
+from benchmark.process.worker.devices import hide_gpus
 
 Answer = TypeVar("Answer")
 Kind = TypeVar("Kind")
@@ -91,6 +93,7 @@ class Training(StepWatch):
         self.optimizers: list[Optimizer] = []  # those that have stepped, in the order of their first steps
         self.device = torch.device("cpu")  # of the weights
         self.ends_with_backward = False  # so that a step begins with the update that follows the one before
+        self.is_as_under_torchrun = False  # a script was given the variables of a single rank
         self.spared_files: dict[str, None] = {}  # that a script has tried to change
 
     @property
@@ -140,16 +143,17 @@ class Training(StepWatch):
         if self.device.type != "cpu":
             now = torch.Event(self.device, enable_timing=True)
             now.record(torch.accelerator.current_stream(self.device))
-        return _Clocks(now, self.loading_ns, self.loaders_started, self.optimizer_ns)
+        return _Clocks(now, self.loading_ns, self.loaders_started, self.optimizer_ns, host.page_faults())
 
 
 class _Clocks(NamedTuple):
-    """A moment between two steps, and the totals of `StepWatch` at it."""
+    """A moment between two steps, and what had been counted until then."""
 
     now: Any  # in nanoseconds, or as an event in the accelerator's queue
     loading_ns: int
     loaders_started: int
     optimizer_ns: int
+    page_faults: int
 
     def since(self, before: _Clocks) -> StepTime:
         """Return the time of the step that began at `before`."""
@@ -163,6 +167,7 @@ class _Clocks(NamedTuple):
             loading_us=(self.loading_ns - before.loading_ns) / 1000,
             starts_loader=self.loaders_started > before.loaders_started,
             optimizer_us=(self.optimizer_ns - before.optimizer_ns) / 1000,
+            page_faults=self.page_faults - before.page_faults,
         )
 
 
@@ -184,8 +189,16 @@ def run_function(step: Callable[[], Any], driver: Driver[Answer]) -> Answer:
                 return finished.value
 
 
-def run_script(case: ScriptCase, driver: Driver[Any], reply: Callable[[Any], NoReturn]) -> NoReturn:
-    """Run a script as `python SCRIPT ARGUMENTS` would, and pass the driver's answer or a `Failure` to `reply`."""
+def run_script(case: ScriptCase, settings: Settings, driver: Driver[Any], reply: Callable[[Any], NoReturn]) -> NoReturn:
+    """Run a script as `python SCRIPT ARGUMENTS` would, and pass the driver's answer or a `Failure` to `reply`.
+
+    Of the settings, it starts with the threads, and on the CPU without a GPU in sight.
+    """
+    if settings.threads:
+        torch.set_num_threads(settings.threads)
+        os.environ["OMP_NUM_THREADS"] = str(settings.threads)  # for its other ranks
+    if settings.device == "cpu":
+        hide_gpus()
     _Script(case, driver, reply).run()
 
 
@@ -201,7 +214,8 @@ class _Script(Training):
         self._pid = os.getpid()
         self._patches = contextlib.ExitStack()
         self._folders = [tempfile.mkdtemp(prefix="opperf-"), multiprocessing.util.get_temp_dir()]
-        self._semaphores: list[str] = []  # the names of those that its processes share
+        self._processes = ScriptProcesses(lambda reason: self._fail(f"{case.short_name} {reason}"))
+        self._stopping = threading.Lock()
         self._backward_passes = 0
         self._expects_optimizer = False
         self._closer: Hashable = None  # the optimizer, or the line with `backward()`, that ends a step
@@ -211,14 +225,25 @@ class _Script(Training):
     def run(self) -> NoReturn:
         """Run the script until the driver has its answer, or until the script ends."""
         path = os.path.abspath(self._case.name)
-        sys.argv = [self._case.name, *self._case.arguments]
         sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
         files = KeptFiles(self._folders[0])
         self.spared_files = files.spared
         self._patches.enter_context(self.watching())
         self._patches.enter_context(files.diverting())
-        self._patches.enter_context(wrapped(multiprocessing.process.BaseProcess, "start", self._start_process))
-        self._patches.enter_context(wrapped(multiprocessing.resource_tracker, "register", self._register))
+        self._patches.enter_context(self._processes.watching())
+        error = self._run_to_its_end(path)
+        if error and not self._backward_passes and self._processes.imitate_torchrun_after(error):
+            self.is_as_under_torchrun = True
+            error = self._run_to_its_end(path)
+        is_failure = bool(error.code) if isinstance(error, SystemExit) else error is not None
+        ended = ScriptEnded(self._why_ended(error), is_failure)
+        if self._driven is not None:
+            self._advance(lambda steps: steps.throw(ended))
+        self._fail(str(ended))
+
+    def _run_to_its_end(self, path: str) -> BaseException | None:
+        """Run the script as the main module, and return what it raises, unless the driver stops it first."""
+        sys.argv = [self._case.name, *self._case.arguments]
         error = None
         try:
             runpy.run_path(path, run_name="__main__")
@@ -226,11 +251,7 @@ class _Script(Training):
             error = raised
         if os.getpid() != self._pid:  # a fork of the script's own
             os._exit(0)
-        is_failure = bool(error.code) if isinstance(error, SystemExit) else error is not None
-        ended = ScriptEnded(self._why_ended(error), is_failure)
-        if self._driven is not None:
-            self._advance(lambda steps: steps.throw(ended))
-        self._fail(str(ended))
+        return error
 
     def _why_ended(self, error: BaseException | None) -> str:
         """Say in one line how the script ended."""
@@ -247,6 +268,8 @@ class _Script(Training):
             return f"{name} failed {when}{where}: {describe(error)}"
         if self.steps:
             return f"{name} ended {when}, which is too few to measure; pass it arguments, after --, that make it go on"
+        if self._processes.has_started_any:
+            return f"{name} ended without a training step that could be seen. {ONLY_THIS_PROCESS}"
         return (
             f"{name} ended without a training step: it called neither backward() nor an optimizer's step(). For a"
             f" model or a function in it, write {Path(name).stem}.NAME and pass --load {name}"
@@ -296,53 +319,17 @@ class _Script(Training):
         except Exception as error:
             self._fail(f"{self._case.short_name} cannot be measured: {describe(error)}")
 
-    def _start_process(self, original: Callable[..., None], process: Any) -> None:
-        """Start a process of the script's, unless it is one that trains, which would be out of reach."""
-        given = vars(process)
-        is_spawned = getattr(given.get("_target"), "__module__", "") == "torch.multiprocessing.spawn"
-        if is_spawned or any(isinstance(argument, nn.Module) for argument in given.get("_args", ())):
-            self._fail(
-                f"{self._case.short_name} trains in other processes, whose steps cannot be seen; pass it arguments,"
-                " after --, that keep it in one"
-            )
-        original(process)
-
-    def _register(self, original: Callable[..., None], name: str, kind: str) -> None:
-        """Note a new semaphore. Python's tracker, which would remove it in the end, is killed with the script."""
-        if kind == "semaphore":
-            self._semaphores.append(name.lstrip("/"))
-        original(name, kind)
-
     def _fail(self, message: str) -> NoReturn:
         self._stop(Failure(Status.ERROR, message, fatal=True, is_usage=True))
 
     def _stop(self, answer: Any) -> NoReturn:
         """End what the script has started, remove the temporary files, and send the answer."""
+        self._stopping.acquire()  # never released, so that a second thread which gets here sends no second answer
+        self._processes.end_all()
         self._patches.close()
-        with contextlib.suppress(ValueError):  # off the main thread
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # a DataLoader's handler would raise
-        for pid in _descendants(self._pid):
-            with contextlib.suppress(OSError):
-                os.kill(pid, signal.SIGKILL)
         for folder in self._folders:
             shutil.rmtree(folder, ignore_errors=True)
-        for name in self._semaphores:
-            Path(f"/dev/shm/sem.{name}").unlink(missing_ok=True)  # where Linux keeps it
         self._reply(answer)
-
-
-def _descendants(pid: int) -> list[int]:
-    """Return all processes below this one on Linux, even those that have left the process group that the parent ends.
-
-    torch's manager of shared memory is left out: it cleans up and ends by itself.
-    """
-    processes = []
-    with contextlib.suppress(OSError):
-        for listing in Path(f"/proc/{pid}/task").glob("*/children"):
-            for child in map(int, listing.read_text().split()):
-                if not Path(f"/proc/{child}/comm").read_text().startswith("torch_shm"):
-                    processes += [child, *_descendants(child)]
-    return processes
 
 
 def _last_printed_line() -> str:

@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import math
 import mmap
 import os
 import platform
@@ -158,8 +159,11 @@ class _Heap:
 HEAP = _Heap()
 
 
-def page_fault_us(limit_us: float) -> float:
-    """Measure what one page fault adds to an operator, with the unmapping of its page."""
+def page_fault_us(limit_us: float = math.inf) -> float:
+    """Measure what one page fault adds to an operator, with the unmapping of its page.
+
+    It waits a while for the reference loop to take less than `limit_us`.
+    """
     return min(_measure_page_fault_us(limit_us) for _ in range(_FAULT_TRIES))
 
 

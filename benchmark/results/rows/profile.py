@@ -74,6 +74,7 @@ class ModelSummary(Row, kw_only=True):
     inner_copy_share: Signed | None = None  # of the copies that other operators make inside
     varies: bool = False  # the model calls other operators from step to step
     launching_us: Sparse[Amount] = None  # of a step, on an accelerator whose kernels the profiler misses
+    page_fault_us: Sparse[Amount] = None  # about how much of `wall_us` page faults take, on a CPU
     phases: IfSet[list[PhaseTotal]] = []
     # Only for a step that calls transformers' `generate`. Without the profiler, and the mean of those calls.
     first_token_us: Sparse[Amount] = None

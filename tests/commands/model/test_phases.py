@@ -42,3 +42,8 @@ def test_an_evaluation_is_left_out_and_a_burst_of_waiting_for_data_is_not():
 def test_a_wait_for_data_counts_even_if_the_work_after_it_is_slow():
     assert typical_us([StepTime(2)] * 9 + [StepTime(206, 200)]) == pytest.approx(22.4)
     assert typical_us([StepTime(2)] * 9 + [StepTime(5000, 200)]) == pytest.approx(22)
+
+
+@pytest.mark.parametrize("lengths", [[10, 10, 10, 30, 30] * 4, [4, 6, 7, 9, 10, 12, 14, 17, 22, 35]])
+def test_batches_of_varying_length_all_count_and_an_evaluation_among_them_does_not(lengths):
+    assert typical_us([*map(StepTime, lengths), StepTime(2000)]) == pytest.approx(sum(lengths) / len(lengths))

@@ -9,6 +9,7 @@ import pytest
 pytestmark = pytest.mark.slow
 
 LOOPS = Path(__file__).parents[2] / "fixtures" / "scripts" / "loops.py"
+RANKS = LOOPS.with_name("ranks.py")
 
 
 def profile(opperf, *arguments, runs=3):
@@ -94,3 +95,38 @@ def test_a_failure_of_a_later_run_is_not_blamed_on_the_script(opperf, steps, is_
     assert (status == 0) == is_measured and ("The parts of a step" in out) == is_measured
     text = " ".join((out + err).split())
     assert "opperf started it again" in text and "FileExistsError" in text
+
+
+def test_rank_0_of_a_spawned_script_is_profiled_and_no_rank_changes_a_file(opperf):
+    for name in ("settings.txt", "rank1.pt"):
+        Path(name).write_text("old")
+    status, out, err = opperf("model", RANKS, "-r", 3, "--threads", 1, "-f", "json", "--", 2)
+    assert status == 0, err
+    result = json.loads(out)
+    assert "rank 0 of 2" in result["notes"][0]
+    assert any(row["shape"].startswith("[8, 16], [4, 16]") for row in result["models"][0]["shapes"])
+    assert [Path(name).read_text() for name in ("settings.txt", "rank1.pt")] == ["old", "old"]
+
+
+def test_a_script_for_torchrun_runs_as_one_rank(opperf):
+    status, out, err = opperf("model", RANKS, "-r", 3)
+    assert status == 0 and "allreduce" in out and "needs torchrun" in out, err
+
+
+@pytest.mark.parametrize(
+    ("command", "arguments", "message"),
+    [("model", ["--failing"], "failed in rank 1: ValueError: no second shard"), ("advise", [], "in 2 processes")],
+)
+def test_what_goes_wrong_with_ranks_gets_one_line(opperf, command, arguments, message):
+    status, _, err = opperf(command, RANKS, "--threads", 1, "--", 2, *arguments)
+    assert status == 2 and message in err.splitlines()[-1]
+
+
+def test_the_time_of_page_faults_is_given(opperf):
+    Path("large.py").write_text(
+        "import torch\nweight = torch.ones(2**24, requires_grad=True)\nwhile True:\n    weight.neg().sum().backward()\n"
+    )
+    status, out, err = opperf("model", "large.py", "-r", 2, "--warmup", 1, "-f", "json")
+    assert status == 0, err
+    (summary,) = json.loads(out)["models"]
+    assert 0 < summary["page_fault_us"] <= summary["wall_us"]

@@ -80,14 +80,14 @@ def _profile(steps: _Steps, sampling: ProfileOptions) -> ModelProfile:
     if sampling.runs or steps.workload.rewind:  # rewinding between two steps would show in their trace
         per_trace = 1
     count = sampling.runs or min(max(int(_SAMPLING_US / max(step_us * per_trace, 1)), _LEAST_TRACES), _MOST_TRACES)
-    counts_faults = sampling.save_cases and not sampling.train and steps.device.type == "cpu"
-    page_faults = _page_faults_of_a_step(steps) if counts_faults else 0  # before the profiler changes the heap
+    page_faults = _page_faults_of_a_step(steps, step_us)  # before the profiler changes the heap
     # The profiler stays attached to a GPU, and slows its launches.
     untraced = [steps.time(per_trace) / per_trace for _ in range(count if steps.device.wait else 0)]
     launching_us = statistics.median(steps.time_launching() for _ in untraced) if untraced else None
     # Recording shapes slows small operators, so they come from a trace of their own wherever the operators repeat.
     described = steps.trace(per_trace, shapes=True)
     profile = ModelProfile(per_trace, launching_us=launching_us)
+    profile.page_fault_us = page_faults * heap.page_fault_us() if page_faults else 0.0
     profile.has_unaligned_weights = has_unaligned_weights(steps.model.module)
     for _ in range(count):
         profile.wall_us.append(untraced.pop() if untraced else steps.time(per_trace) / per_trace)
@@ -103,17 +103,19 @@ def _profile(steps: _Steps, sampling: ProfileOptions) -> ModelProfile:
         profile.calls, profile.left_out, growing = record_calls(
             steps.model.module, steps.model.fresh_frame(), sampling.train
         )
-        share = page_faults / max(growing.total(), 1)
+        share = 0 if sampling.train else page_faults / max(growing.total(), 1)
         profile.page_faults = Counter({case: round(count * share) for case, count in growing.items()})
     with contextlib.suppress(Exception):  # a model that cannot be watched has been timed all the same
         profile.work = steps.trace(1, shapes=True, work=True)
     return profile
 
 
-def _page_faults_of_a_step(steps: _Steps) -> float:
-    """Return how many page faults a step usually takes."""
+def _page_faults_of_a_step(steps: _Steps, step_us: float) -> float:
+    """Return how many page faults a step on the CPU usually takes. An accelerator's kernels take none."""
+    if steps.device.type != "cpu":
+        return 0
     counts = []
-    for _ in range(_STEPS_FOR_FAULTS):
+    for _ in range(min(math.ceil(_SAMPLING_US / max(step_us, 1)), _STEPS_FOR_FAULTS)):
         before = host.page_faults()
         steps.time(1)
         counts.append(host.page_faults() - before)

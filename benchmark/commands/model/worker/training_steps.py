@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import statistics
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
@@ -25,10 +26,12 @@ from torch import nn
 from benchmark.commands.model.worker.tracer import Tracer, operator_names
 from benchmark.models.step_times import ordinary, typical_us
 from benchmark.models.worker.models import has_unaligned_weights, module_names
+from benchmark.models.worker.script_processes import rank_count
 from benchmark.models.worker.scripts import ScriptEnded, Steps, Training, run_function, run_script
 from benchmark.process.messages import ModelProfile, ProfileOptions, StepTrace, TrainingFacts
 from benchmark.process.requests import ProfileScript
-from benchmark.process.worker.devices import device_for, hide_gpus
+from benchmark.process.worker import heap
+from benchmark.process.worker.devices import device_for
 
 _TIMING_SECONDS = 3.0
 _LEAST_TIMED = 3  # so that a step with an evaluation in it stands out
@@ -49,12 +52,9 @@ def profile_function(step: Callable[[], Any], sampling: ProfileOptions) -> Model
 
 def profile_script(request: ProfileScript, reply: Callable[[Any], NoReturn]) -> NoReturn:
     """Profile a script's steps, and pass the `ModelProfile` to `reply`."""
-    if request.settings.threads:
-        torch.set_num_threads(request.settings.threads)
-    if request.settings.device == "cpu":
-        hide_gpus()
     run_script(
         request.case,
+        request.settings,
         lambda script: _Stages(script, request.sampling.runs, request.sampling.warmup, request.begun).run(),
         reply,
     )
@@ -86,6 +86,7 @@ class _Stages:
             facts.script_steps = training.steps
         facts.is_complete = facts.stages_done == len(stages)
         facts.device = str(training.device)
+        facts.is_as_under_torchrun = training.is_as_under_torchrun
         facts.threads = torch.get_num_threads()
         facts.begins_with_update = training.ends_with_backward
         facts.spared_files = list(dict.fromkeys([*facts.spared_files, *training.spared_files]))
@@ -111,7 +112,12 @@ class _Stages:
         least = int(min(self._runs or _LEAST_TIMED, self._steps_left))
         most = int(min(self._runs or _MOST_TIMED, self._steps_left))
         self._facts.times = yield from self._training.time_steps(least, _TIMING_SECONDS, most)
-        self._profile.wall_us = [step.wall_us for step in ordinary(self._facts.times)]
+        self._facts.ranks = rank_count()
+        counted = ordinary(self._facts.times)
+        self._profile.wall_us = [step.wall_us for step in counted]
+        page_faults = statistics.fmean(step.page_faults for step in counted)
+        if page_faults and self._training.device.type == "cpu":
+            self._profile.page_fault_us = page_faults * heap.page_fault_us()
 
     def _trace(self) -> Steps[None]:
         """Profile one step, to see how large a trace is, and then as many more as there is time and room for."""

@@ -22,7 +22,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from benchmark.base.errors import describe
+from benchmark.base.errors import UsageError, describe
 from benchmark.base.settings import Settings
 from benchmark.calls.worker import outputs
 from benchmark.commands.advise.messages import StepSurvey, StepTimes, Target, Variant
@@ -33,17 +33,17 @@ from benchmark.commands.advise.worker.steps.change import Change
 from benchmark.commands.advise.worker.steps.observing import Observation
 from benchmark.models.cases import ScriptCase
 from benchmark.models.worker.models import module_names
+from benchmark.models.worker.script_processes import rank_count
 from benchmark.models.worker.scripts import ScriptEnded, Steps, Training, run_function, run_script
 from benchmark.models.worker.training import IsTrainingStep, stopping_at_a_step
 from benchmark.process.messages import Difference
 from benchmark.process.worker import heap, host, process_state
-from benchmark.process.worker.devices import Device, device_for, hide_gpus
+from benchmark.process.worker.devices import Device, device_for
 from benchmark.rules.rewrites import RewriteRule
 
 _WARMING_STEPS = 2  # few, since a script may be short; each slice has a step of warm-up too
 _SLICE_SECONDS = 0.06
 _SURVEYED_STEPS = 3
-_MOST_SAMPLED_FAULTS = 2**12  # to find what one costs
 _MOST_SLICE_STEPS = 50
 _LEAST_QUEUED_STEPS = 4  # in a slice on an accelerator, so that the host can run ahead of it
 _HOPELESS_RATIO = 1.5  # a variant that has never been below this is not timed again
@@ -78,11 +78,7 @@ class _Loop:
         """Make steps for as long as the driver wants, and return its answer. That of a script goes to `reply`."""
         case, settings = self.request.case, self.request.settings
         if isinstance(case, ScriptCase):
-            if settings.threads:
-                torch.set_num_threads(settings.threads)
-            if settings.device == "cpu":
-                hide_gpus()
-            run_script(case, partial(driver, self), reply)
+            run_script(case, settings, partial(driver, self), reply)
         process_state.apply(settings, self.request.seed)
         if not (step := surveying.step_of(case, settings, self.request.seed)):
             return None
@@ -125,14 +121,18 @@ class _Loop:
 
     def survey(self, training: Training, rules: Sequence[RewriteRule]) -> Steps[StepSurvey]:
         """Find the changes and check each, and for training also find the costly calls in the models."""
+        if (ranks := rank_count()) > 1:
+            raise UsageError(
+                f"the script trains in {ranks} processes, and advise can change only one; pass it arguments, after --,"
+                " that make it start one rank"
+            )
         yield from training.warm_up(_WARMING_STEPS)
         device = self.device(training)
         step_us, page_faults = yield from _measure_steps(device)  # first, since observing changes the heap
         seen, changes = yield from self.observe(training)
         survey = StepSurvey(self.infer is None, device.name, torch.get_num_threads(), notes=[*syncs.notes(seen)])
         if page_faults and device.type == "cpu":
-            sample = min(page_faults, _MOST_SAMPLED_FAULTS)
-            survey.page_fault_share = heap.take_page_faults(sample) * page_faults / sample / step_us
+            survey.page_fault_share = page_faults * heap.page_fault_us() / step_us
         with contextlib.suppress(ScriptEnded):
             yield  # a tensor that the next step overwrites fails its check
         for change in changes:
