@@ -177,6 +177,9 @@ class StepSearch:
             self._reason = f"{len(candidates) - len(gains)} looked faster at first, but not beyond doubt on fresh data"
             if bench.is_over:
                 self._reason = "the budget ended"
+        if bench.is_over and gains and (unproven := [variant for variant in candidates if variant not in gains]):
+            names = ", ".join(f'"{" with ".join(variant)}"' for variant in unproven)
+            self.notes.append(f"These looked faster too, but were not confirmed within the budget: {names}.")
 
     def try_allocators(self, bench: ProposalBench, survey: StepSurvey) -> None:
         """Try other ways to start Python, if page faults take much of a step. Each time needs a process of its own."""
@@ -196,6 +199,11 @@ class StepSearch:
                 proposal = StepProposal(fix.python, "allocator", fix.idea, "python your_script.py", fix.python)
                 if gain := _gain(proposal, ratio_across_layouts(ratios), unchanged, len(promising)):
                     self.gains.append(gain)
+        if bench.is_over and any(len(ratios) < _LEAST_ROUNDS for ratios in (confirmed or screened).values()):
+            self.notes.append(
+                f"Page faults take about {min(survey.page_fault_share, 1):.0%} of the step, but the budget ended before"
+                " other allocators were judged; raise --budget."
+            )
 
     def _compare_launches(
         self, bench: ProposalBench, launches: list[Launch], processes: int

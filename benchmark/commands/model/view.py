@@ -140,6 +140,11 @@ def _sentences(summary: ModelSummary) -> Iterator[str]:
         yield "For the rest of the step, the device is idle."
     elif share < _LOW_SHARE:
         yield "The rest is spent between operators, as in Python code or loading data."
+    elif share > _HIGH_SHARE and summary.varies and summary.timed_steps:
+        yield (
+            "The profiler adds time to every call. Its steps also came after the timed ones, and may have done more"
+            " work, so go by the rows' shares and not by their times."
+        )
     elif share > _HIGH_SHARE:
         yield "The profiler adds time to every call, so small operators look costlier than they are."
     if summary.copy_share is not None and summary.inner_copy_share is not None:

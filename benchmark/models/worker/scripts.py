@@ -270,9 +270,10 @@ class _Script(Training):
             return f"{name} ended {when}, which is too few to measure; pass it arguments, after --, that make it go on"
         if self._processes.has_started_any:
             return f"{name} ended without a training step that could be seen. {ONLY_THIS_PROCESS}"
+        printed = f' Its last line was "{line}".' if (line := _last_printed_line()) else ""
         return (
-            f"{name} ended without a training step: it called neither backward() nor an optimizer's step(). For a"
-            f" model or a function in it, write {Path(name).stem}.NAME and pass --load {name}"
+            f"{name} ended without a training step: it called neither backward() nor an optimizer's step().{printed}"
+            f" For a model or a function in it, write {Path(name).stem}.NAME and pass --load {name}"
         )
 
     def after_backward(self, roots: list[Tensor]) -> None:
@@ -334,7 +335,9 @@ class _Script(Training):
 
 def _last_printed_line() -> str:
     """Return the last line in the worker's log, such as argparse's complaint."""
-    sys.stderr.flush()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(ValueError):  # the script has closed it
+            stream.flush()
     with contextlib.suppress(OSError):
         tail = os.pread(2, _LOG_TAIL_BYTES, max(os.fstat(2).st_size - _LOG_TAIL_BYTES, 0))
         return one_line(tail.decode(errors="replace").strip().rpartition("\n")[2])

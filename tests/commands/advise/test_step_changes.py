@@ -221,3 +221,18 @@ def test_only_a_value_that_is_collected_is_left_on_the_device(tmp_path, code, ed
 def test_a_tensor_that_is_overwritten_later_must_be_read_at_once(tmp_path):
     change, _ = deferred(tmp_path, "means.append(mean.item())", Read("item", torch.tensor(3.0), 2.0))
     assert "differs" in change.check().problem
+
+
+def test_the_optimizer_of_an_installed_trainer_is_changed_in_the_users_own_line(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text("options = TrainingArguments('out', optim='adamw_torch')\nTrainer(model, options).train()\n")
+    model = nn.Linear(8, 8)
+    seen = observed(training(model, torch.optim.AdamW(model.parameters()), torch.randn(2, 8)))
+    stack = [
+        Line("/site-packages/transformers/trainer.py", 9, "transformers/trainer.py"),
+        Line(str(script), 2, "train.py"),
+    ]
+    seen.optimizers = {key: call._replace(stack=stack) for key, call in seen.optimizers.items()}
+    changes = by_name(optimizers.changes(seen))
+    assert changes["fused"].proposal.python == "options = TrainingArguments('out', optim='adamw_torch_fused')"
+    assert [changes[name].proposal.places[0].line for name in ("fused", "foreach")] == ["train.py:1", "train.py:2"]

@@ -95,7 +95,11 @@ def _constructor_edit(call: OptimizerCall, flag: str, seen: Observation) -> Line
     class_name = type(call.optimizer).__name__
     model_files = [getattr(type(module).forward, "__code__", None) for module in seen.models]
     files = [Line(code.co_filename, 0, name) for code in model_files if code and (name := file_name(code.co_filename))]
-    candidates = source.statements_calling(class_name, [*files, *call.stack])
+    own_stack = [line for line in call.stack if not line.is_installed] or call.stack
+    candidates = source.statements_calling(class_name, [*files, *own_stack])
+    is_trainers = any(line.file == "transformers/trainer.py" for line in call.stack)
+    if is_trainers and not candidates and (class_name, flag) == ("AdamW", "fused"):
+        return _training_arguments_edit(own_stack)
     if len(candidates) > 1:
         candidates = [
             (line, statement)
@@ -106,10 +110,19 @@ def _constructor_edit(call: OptimizerCall, flag: str, seen: Observation) -> Line
     if len(candidates) == 1 and (edit := source.with_flag(*candidates[0], class_name, flag, other_flag)):
         return edit
     start = f"{call.name or 'optimizer'} = torch.optim.{class_name}(..."
-    line = call.stack[0] if call.stack else source.line_of(None)
+    line = own_stack[0] if own_stack else source.line_of(None)
     if len(candidates) == 1:
         line = candidates[0][0]._replace(number=candidates[0][1].lineno)
     return LineEdit(f"{start})", f"{start}, {flag}=True)", line.place)
+
+
+def _training_arguments_edit(stack: list[Line]) -> LineEdit:
+    """Return the edit that makes transformers' `Trainer` build a fused AdamW."""
+    name, optimizer = "TrainingArguments", "adamw_torch_fused"
+    candidates = source.statements_calling(name, stack)
+    if len(candidates) == 1 and (edit := source.with_flag(*candidates[0], name, "optim", value=optimizer)):
+        return edit
+    return LineEdit(f"{name}(...)", f"{name}(..., optim={optimizer!r})", stack[0].place)
 
 
 class _Implementation(Change):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import copy
 import linecache
+import os
 from collections.abc import Iterable, Iterator
 from functools import cache
 from types import FrameType
@@ -20,6 +21,11 @@ class Line(NamedTuple):
     path: str
     number: int
     file: str  # the path as it is shown
+
+    @property
+    def is_installed(self) -> bool:
+        """Whether it belongs to an installed package, which the user would not edit."""
+        return f"-packages{os.sep}" in self.path
 
     @property
     def place(self) -> Place:
@@ -102,8 +108,10 @@ def statements_calling(name: str, files: Iterable[Line]) -> list[tuple[Line, ast
     return [(line, node) for path, line in by_path.items() for node in _parsed(path)[1] if any(calls_in(node, name))]
 
 
-def with_flag(line: Line, statement: ast.stmt, function: str, flag: str, dropped: str = "") -> LineEdit | None:
-    """Return the edit that passes `flag=True` to a function, and no longer the keyword `dropped`.
+def with_flag(
+    line: Line, statement: ast.stmt, function: str, flag: str, dropped: str = "", value: bool | str = True
+) -> LineEdit | None:
+    """Return the edit that passes `flag=value` to a function, and no longer the keyword `dropped`.
 
     Returns None if the statement does not call it exactly once, or passes `**options`, which may hold either keyword.
     """
@@ -112,5 +120,5 @@ def with_flag(line: Line, statement: ast.stmt, function: str, flag: str, dropped
     if len(calls) != 1 or any(keyword.arg is None for keyword in calls[0].keywords):
         return None
     kept = [keyword for keyword in calls[0].keywords if keyword.arg not in (flag, dropped)]
-    calls[0].keywords = [*kept, ast.keyword(flag, ast.Constant(True))]
+    calls[0].keywords = [*kept, ast.keyword(flag, ast.Constant(value))]
     return edit_of(line, statement, edited)
