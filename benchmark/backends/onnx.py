@@ -112,5 +112,5 @@ def _root_cause(error: BaseException) -> str:
     """Return the first line of an error's innermost cause, without colours and ONNX Runtime's prefixes."""
     while error.__cause__ is not None:
         error = error.__cause__
-    text = re.sub(r"\x1b\[\d+m|\[ONNXRuntimeError\] : \d+ : |Load model from \S+ failed:", "", str(error))
+    text = re.sub(r"\[ONNXRuntimeError\] : \d+ : |Load model from \S+ failed:", "", str(error))
     return one_line(text.strip().partition("\n")[0], 200)

@@ -6,6 +6,7 @@ import difflib
 import re
 from collections.abc import Iterable
 
+COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")  # of a terminal
 _MOST_NAMES_LISTED = 30  # a longer list would bury the message
 
 
@@ -44,8 +45,8 @@ def hint_for(name: object, known: Iterable[str]) -> str:
 
 
 def one_line(text: object, limit: int = 300) -> str:
-    """Return the text with single spaces for all white space, cut to `limit` characters."""
-    line = " ".join(str(text).split())
+    """Return the text without colours and with single spaces for all white space, cut to `limit` characters."""
+    line = " ".join(COLOUR_CODE.sub("", str(text)).split())
     return line if len(line) <= limit else line[: limit - 3] + "..."
 
 

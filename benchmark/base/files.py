@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 from pathlib import Path
 from typing import Any
 
-from benchmark.base.errors import UsageError
+from benchmark.base.errors import COLOUR_CODE, UsageError
 
 StrPath = str | os.PathLike[str]
 
-_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 # In order of preference. UTF-16 and UTF-32 need their byte order mark. Any bytes are valid Latin-1, so one always fits.
 _ENCODINGS = ["utf_16", "utf_32", "utf_8", "cp1252", "latin_1"]
 
@@ -20,7 +18,7 @@ _ENCODINGS = ["utf_16", "utf_32", "utf_8", "cp1252", "latin_1"]
 def decode(data: bytes) -> str:
     """Return a file's text with plain newlines, no byte order mark and no colour codes."""
     text = str(_best_match(data))
-    return _COLOUR.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
+    return COLOUR_CODE.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
 
 
 def encoding_of(data: bytes) -> str:

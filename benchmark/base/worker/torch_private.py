@@ -41,6 +41,7 @@ _LAZY = {
     "opinfo": "torch.testing._internal.common_methods_invocations",
     "LoaderIterator": "torch.utils.data.dataloader:_BaseDataLoaderIter",
     "autograd_engine": "torch.autograd:Variable._execution_engine",
+    "autograd_nodes_made": "torch.autograd:_get_sequence_nr",
     "below_autograd": "torch._C:_AutoDispatchBelowAutograd",
     "without_subclass_hooks": "torch._C:DisableTorchFunctionSubclass",
     "profiler_activities": "torch.autograd:_supported_activities",

@@ -1,9 +1,14 @@
 """The totals of a step's parts, and which steps count."""
 
 import pytest
+import torch
 
+from benchmark.base.errors import UsageError
 from benchmark.commands.model.phases import LOADING, OUTSIDE, OptimizerSteps, phase_totals
+from benchmark.commands.model.worker.training_steps import profile_function
 from benchmark.models.step_times import StepTime, typical_us
+from benchmark.process.messages import ProfileOptions
+from benchmark.process.worker import host
 
 
 def times(*arguments):
@@ -47,3 +52,10 @@ def test_a_wait_for_data_counts_even_if_the_work_after_it_is_slow():
 @pytest.mark.parametrize("lengths", [[10, 10, 10, 30, 30] * 4, [4, 6, 7, 9, 10, 12, 14, 17, 22, 35]])
 def test_batches_of_varying_length_all_count_and_an_evaluation_among_them_does_not(lengths):
     assert typical_us([*map(StepTime, lengths), StepTime(2000)]) == pytest.approx(sum(lengths) / len(lengths))
+
+
+def test_a_step_whose_profile_would_not_fit_is_refused(monkeypatch):
+    weight = torch.ones(2, requires_grad=True)
+    monkeypatch.setattr(host, "available_bytes", lambda: 10**6)
+    with pytest.raises(UsageError, match="differentiates 101 calls"):
+        profile_function(lambda: sum([weight] * 100).sum().backward(), ProfileOptions(False, 1, 2, 0))

@@ -23,6 +23,9 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
+from benchmark.base.errors import UsageError
+from benchmark.base.units import format_bytes
+from benchmark.base.worker import torch_private
 from benchmark.commands.model.worker.tracer import Tracer, operator_names
 from benchmark.models.step_times import ordinary, typical_us
 from benchmark.models.worker.models import has_unaligned_weights, module_names
@@ -30,7 +33,7 @@ from benchmark.models.worker.script_processes import rank_count
 from benchmark.models.worker.scripts import ScriptEnded, Steps, Training, run_function, run_script
 from benchmark.process.messages import ModelProfile, ProfileOptions, StepTrace, TrainingFacts
 from benchmark.process.requests import ProfileScript
-from benchmark.process.worker import heap
+from benchmark.process.worker import heap, host
 from benchmark.process.worker.devices import device_for
 
 _TIMING_SECONDS = 3.0
@@ -41,6 +44,7 @@ _LEAST_TRACED = 2  # after the first
 _MOST_TRACED = 15
 # A step with more events than this is profiled once, and without shapes: each event takes about a kilobyte.
 _MOST_EVENTS = 300_000
+_PROFILE_BYTES_A_NODE = 30_000  # about ten events, forward and backward, in the profiler and in two processes
 _DESCRIBING_TRIES = 2  # the first may fall on a step that logs or evaluates
 _WARMING_SHARE = 1 / 3  # of the steps of a short script
 
@@ -111,7 +115,9 @@ class _Stages:
     def _time(self) -> Steps[None]:
         least = int(min(self._runs or _LEAST_TIMED, self._steps_left))
         most = int(min(self._runs or _MOST_TIMED, self._steps_left))
+        nodes_before = torch_private.autograd_nodes_made()
         self._facts.times = yield from self._training.time_steps(least, _TIMING_SECONDS, most)
+        _require_room_to_profile((torch_private.autograd_nodes_made() - nodes_before) // len(self._facts.times))
         self._facts.ranks = rank_count()
         counted = ordinary(self._facts.times)
         self._profile.wall_us = [step.wall_us for step in counted]
@@ -176,6 +182,15 @@ class _Stages:
                 tracer.mark_step()
             wait()
         return tracer.traces_of_steps()
+
+
+def _require_room_to_profile(nodes: int) -> None:
+    """Refuse a step that builds so many nodes of autograd that its profile would not fit in memory."""
+    if (needed := nodes * _PROFILE_BYTES_A_NODE) > (free := host.available_bytes()):
+        raise UsageError(
+            f"a step differentiates {nodes:,} calls, whose profile would take about {format_bytes(needed)}, and"
+            f" {format_bytes(free)} are free; make its steps shorter"
+        )
 
 
 def _module_paths(models: Sequence[nn.Module]) -> dict[int, str]:
