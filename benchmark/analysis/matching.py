@@ -21,7 +21,7 @@ from typing import NamedTuple, Protocol
 
 from benchmark.analysis import noise
 from benchmark.analysis.slices import Sample
-from benchmark.analysis.stats import CONFIDENCE, LogRatio, log, t_quantile
+from benchmark.analysis.stats import CONFIDENCE, NORMAL_QUANTILE, LogRatio, log, t_quantile
 from benchmark.base.vocabulary import Flag
 
 _MEDIAN_PENALTY = 1.2  # a median's standard error over a mean's
@@ -88,8 +88,7 @@ def _spread_of_single_value(logs: Sequence[float]) -> Spread | None:
 
 def ratio_of_normal_intervals(centre: float, *intervals: tuple[float, float]) -> LogRatio:
     """Return a log ratio with the error of its sides' intervals, which already hold what differs between runs."""
-    quantile = statistics.NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
-    error = math.hypot(*((log(high) - log(low)) / 2 / quantile for low, high in intervals))
+    error = math.hypot(*((log(high) - log(low)) / 2 / NORMAL_QUANTILE for low, high in intervals))
     return LogRatio(centre, error, noise.DEGREES_OF_FREEDOM)
 
 

@@ -19,6 +19,7 @@ from typing import NamedTuple
 from benchmark.analysis.noise import BETWEEN_LAYOUTS, LAYOUT_PRIOR_PAIRS
 
 CONFIDENCE = 0.95
+NORMAL_QUANTILE = statistics.NormalDist().inv_cdf((1 + CONFIDENCE) / 2)  # standard errors in half an interval
 _TINY = 1e-9  # stands for 0 in a logarithm
 _MOST_HALF_WIDTH = 50  # of an interval of logarithms; it keeps the ends finite
 

@@ -12,6 +12,7 @@ only if nearly all of its time lies in those.
 from __future__ import annotations
 
 import re
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +37,7 @@ _EMPTY_KERNEL_NS = 2000
 # A row has rates if at least this share of its time lies in operators whose work is known.
 _LEAST_COUNTED = 0.95
 _MOST_RANKED = 100
+_LEAST_RANKED_AN_OP = 8  # kept beyond those, for `--op` to show
 
 
 @dataclass
@@ -110,7 +112,13 @@ class CountedCalls:
                 }
                 entries.append(entry | rates)
         entries.sort(key=lambda entry: (-(entry["savable_us"] or 0), -entry["device_us"]))
-        return entries[:_MOST_RANKED]
+        rank_in_op = Counter[str]()
+        kept = []
+        for rank, entry in enumerate(entries):
+            rank_in_op[entry["op"]] += 1
+            if rank < _MOST_RANKED or rank_in_op[entry["op"]] <= _LEAST_RANKED_AN_OP:
+                kept.append(entry)
+        return kept
 
     @property
     def savable_time(self) -> Column:

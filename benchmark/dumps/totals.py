@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from benchmark.analysis import noise
-from benchmark.analysis.stats import tidy_interval
+from benchmark.analysis.stats import NORMAL_QUANTILE, tidy_interval
 from benchmark.base.errors import UsageError
 from benchmark.base.units import plural
 from benchmark.dumps import kernel_kinds, roles, trace_notes
@@ -25,7 +25,6 @@ Detail = Callable[[int], Any]  # from a number in `Events.inputs`
 NO_SHAPES = "the profile has no input shapes; record it with record_shapes=True"
 
 _EMPTY = "the profile holds no operators and no kernels (a profiler's schedule needs repeat=1 to keep its last cycle)"
-_Z_95 = 1.96
 
 
 def summarise(
@@ -182,7 +181,7 @@ def _add_interval(cell: dict[str, Any], clock: str, error: float) -> None:
     """Give a pass the interval that should hold the mean time of a call in 19 of 20 such traces."""
     if cell[f"{clock}_us"] and cell["calls"] and not math.isnan(error):
         mean = cell[f"{clock}_us"] / cell["calls"]
-        factor = math.exp(_Z_95 * math.hypot(error, noise.BETWEEN_TRACES[clock]))
+        factor = math.exp(NORMAL_QUANTILE * math.hypot(error, noise.BETWEEN_TRACES[clock]))
         cell[f"mean_{clock}_interval_us"] = tidy_interval((mean / factor, mean * factor))
 
 

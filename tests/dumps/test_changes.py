@@ -8,7 +8,9 @@ from benchmark import compare, parse
 from tests.dumps.gpu import Program, shapes
 
 
-def trace(steps=3, product_us=1000, stall_us=0, seed=0, marked=True, gemm="sm90_gemm", relu="elementwise_kernel"):
+def trace(
+    steps=3, product_us=1000, stall_us=0, seed=0, marked=True, gemm="sm90_gemm", relu="elementwise_kernel", op=None
+):
     noise, program = random.Random(seed), Program()
     for number in range(steps):
         with program.label(f"ProfilerStep#{number}" if marked else "anything"):
@@ -18,7 +20,7 @@ def trace(steps=3, product_us=1000, stall_us=0, seed=0, marked=True, gemm="sm90_
                 program.call("mm", length, kernel=gemm, **shapes([512 * size, 512], [512, 512]))
                 program.call("relu", 100 * noise.uniform(0.98, 1.02), kernel=relu)
             program.item()
-    return parse(program.text)
+    return parse(program.text, op=op)
 
 
 def verdicts(result):
@@ -67,3 +69,9 @@ def test_unmarked_traces_of_different_lengths_get_no_verdict_on_their_step():
     assert (step["verdict"], step["ratio"]) == ("unsure", None)
     assert "account" not in result.header
     assert verdicts(compare(trace(marked=False), trace(stall_us=50_000, marked=False)))["(step)"] == "slower"
+
+
+def test_the_operators_that_a_saved_result_omits_are_a_part_of_their_own():
+    parts = changes(compare(trace(op="relu"), trace(op="relu", product_us=2000)).header["account"]["operators"])
+    assert parts["(operators that --op left out)"] == pytest.approx(27_000, rel=0.02)
+    assert parts.get("(overlapping, or outside the steps)", 0) == pytest.approx(0, abs=1)

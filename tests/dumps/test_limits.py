@@ -132,3 +132,11 @@ def test_kernels_that_overlap_promise_no_factor_for_the_step():
     findings = " ".join(parse(program.text).header["findings"])
     assert "kernels overlap" in findings
     assert "times as fast" not in findings
+
+
+def test_a_cheap_operator_is_ranked_however_many_calls_cost_more():
+    program = Program()
+    for rows in range(1, 120):
+        program.call("mm", 1000, **shapes([rows, 512], [512, 512]))
+    program.call("relu", 1, **shapes([64, 64]))
+    assert [call["op"] for call in parse(program.text, op="relu").header["limits"]["calls"]] == ["relu"]

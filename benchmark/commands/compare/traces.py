@@ -28,6 +28,7 @@ from benchmark.results.rows.profile import ParseResult
 STEP = "(step)"
 # Kernels are compared by name if this share of each trace's time is in kernels that the other has too.
 _LEAST_SHARED = 0.5
+_ROUNDING_SHARE = 1e-4  # by which the saved rows may fall short of the saved total
 
 
 class _Trace:
@@ -60,6 +61,9 @@ class _Trace:
             for direction in PASSES:
                 name = row.op if direction == "forward" else f"{row.op}, backward"
                 times[name] = times.get(name, 0) + self._per_step(row.in_pass(direction).value(f"{clock}_us") or 0)
+        whole_us = self._per_step(self.result.totals.value(f"{clock}_us") or 0) if self.result.totals else 0
+        if (omitted_us := whole_us - sum(times.values())) > _ROUNDING_SHARE * whole_us > 0:
+            times["(operators that --op left out)"] = omitted_us
         if clock == "cpu":
             return times | {"(outside operators)": self.step_us - sum(times.values())}
         return self._with_overlap(times)
