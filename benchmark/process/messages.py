@@ -313,6 +313,7 @@ class ModelProfile:
     launching_us: float | None = None  # on an accelerator: until a step has returned, without a wait for its kernels
     varies: bool = False  # the operators differ from step to step
     has_unaligned_weights: bool = False
+    rewound: tuple[str, ...] = ()  # the variables that a step changes, which were put back before each
     page_fault_us: float = 0.0  # about what an unprofiled step on the CPU spends in page faults
     work: StepTrace | None = None  # of one step, with the work of each operator
     generations: list[list[GenerationTime]] = field(default_factory=list)  # of the steps behind each of `wall_us`

@@ -277,6 +277,8 @@ class Model(CountOptions, SaveCasesOptions, ScriptOptions, ModelOptions):
         environment = result.add_environment(pool.environment(side.launch, side.settings))
         add_profile(result, profile, side, self.train, environment, command, MachinePeaks(pool, side))
         notes = list(_notes_on(profile.training)) if profile.training else []
+        if profile.rewound:
+            notes.append(f"A step changes {', '.join(profile.rewound)}. That was put back before each, untimed.")
         if profile.has_unaligned_weights:
             notes.append(_UNALIGNED + (_CASES_ARE_ALIGNED if self.save_cases else ""))
         if notes:

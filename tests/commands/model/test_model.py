@@ -85,3 +85,22 @@ def test_a_rewrite_that_finds_nothing_still_names_its_machine(opperf):
 def test_a_mistake_gets_one_line(opperf, words, message):
     status, out, err = opperf("model", *words, *NETS)
     assert (status, out, err.count("\n")) == (2, "", 1) and message in err
+
+
+def test_a_cache_that_is_put_back_is_named_and_so_are_unaligned_weights(opperf):
+    Path("cached.py").write_text(
+        "import torch\n"
+        "class Net(torch.nn.Linear):\n"
+        "    def forward(self, x):\n"
+        "        self.keys = torch.cat([self.keys, super().forward(x)])\n"
+        "        return self.keys.sum(0)\n"
+        "def model():\n"
+        "    net = Net(8, 8)\n"
+        "    net.keys = torch.ones(4, 8)\n"
+        "    net.weight.data = torch.frombuffer(bytearray(260), dtype=torch.float32, offset=4).view(8, 8)\n"
+        "    return net, torch.ones(1, 8)\n"
+    )
+    status, out, err = opperf("model", "cached.model", "--load", "cached.py", "-r", 2, "-f", "json")
+    assert status == 0, err
+    rewound, unaligned = json.loads(out)["notes"]
+    assert "keys. That was put back" in rewound and "unaligned" in unaligned

@@ -88,6 +88,7 @@ def _profile(steps: _Steps, sampling: ProfileOptions) -> ModelProfile:
     described = steps.trace(per_trace, shapes=True)
     profile = ModelProfile(per_trace, launching_us=launching_us)
     profile.page_fault_us = page_faults * heap.page_fault_us() if page_faults else 0.0
+    profile.rewound = steps.model.state.names
     profile.has_unaligned_weights = has_unaligned_weights(steps.model.module)
     for _ in range(count):
         profile.wall_us.append(untraced.pop() if untraced else steps.time(per_trace) / per_trace)
