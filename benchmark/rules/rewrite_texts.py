@@ -39,7 +39,8 @@ def power(exponent: float, base: str = "x") -> str | None:
 def _norm_of(vector: str, order: Any, axes: str) -> str | None:
     """Write the norm of an expression from element-wise operators, which are vectorised where `norm`'s loop is not.
 
-    `axes` are the arguments of the sum. The text may begin with a statement that defines `v`.
+    `axes` are the arguments of the sum. The text may begin with a statement that defines `v`. The `relu` changes no
+    value: it stops the root's infinite slope at 0, where a row of zeros would get NaN for its gradient.
     """
     if not isinstance(order, int | float) or math.isnan(order):
         return None
@@ -50,14 +51,14 @@ def _norm_of(vector: str, order: Any, axes: str) -> str | None:
     if order == 1:
         return f"{vector}.abs().sum({axes})"
     if order == 2:
-        return f"{vector}.square().sum({axes}).sqrt()"
+        return f"{vector}.square().sum({axes}).relu().sqrt()"
     if order % 1 == 0 and abs(order) <= _MOST_EXPONENT:  # the sign is dropped after the products, in place
         statement, base = ("", "x") if vector == "x" else (f"v = {vector}; ", "v")
         powers = f"{power(order, base)}{'.abs_()' if order % 2 else ''}"
     else:
         statement = f"v = {vector}.abs(); "
         powers = power(order, "v") or f"v.log().mul_({order!r}).exp_()"
-    return f"{statement}{powers}.sum({axes}) ** (1 / {order!r})"
+    return f"{statement}{powers}.sum({axes}).relu() ** (1 / {order!r})"
 
 
 def norm(ord: Any = None, p: Any = None) -> str | None:

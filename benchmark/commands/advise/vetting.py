@@ -101,6 +101,7 @@ def _training_caveats(harness: Harness) -> tuple[str, ...]:
     for variation, caveat in (
         (variations.NORMAL, "its gradient differs"),
         (variations.TIES, "its gradient differs at ties or zeros"),
+        (Variation("zeros"), "its gradient differs where all values are zero, as in padding"),
     ):
         with contextlib.suppress(ReferenceFailed):
             result = harness.run_trial(Trial("", variation, harness.small_sizes), backward=True)

@@ -125,14 +125,14 @@ def test_a_contraction_is_written_in_its_cheapest_order(call, python, monkeypatc
         ("x.max() - x.min() with x=T([4, 16])", "a = x.aminmax(); a[1] - a[0]"),
         ("r = T([4, 16]).aminmax(dim=1); r.max - r.min", "x.amax(1) - x.amin(1)"),
         ("T([4, 16]).norm(1, 0)", "x.abs().sum(0)"),
-        ("T([4, 16]).norm(dim=0)", "x.square().sum(0).sqrt()"),
+        ("T([4, 16]).norm(dim=0)", "x.square().sum(0).relu().sqrt()"),
         ("T([4, 16]).norm(inf, 0)", "x.abs().amax(0)"),
-        ("T([4, 16]).norm(4)", "x.square().square_().sum() ** 0.25"),
-        ("T([4, 16]).norm(2.5, 1)", "a = x.abs(); (a.square() * a.sqrt()).sum(1) ** 0.4"),
+        ("T([4, 16]).norm(4)", "x.square().square_().sum().relu() ** 0.25"),
+        ("T([4, 16]).norm(2.5, 1)", "a = x.abs(); (a.square() * a.sqrt()).sum(1).relu() ** 0.4"),
         ("T([16], values=(0.1, 2)) ** 2.5", "x.square() * x.sqrt()"),
         (
             "F.normalize(T([4, 16]), 4)",
-            "x / (x.square().square_().sum(1, True) ** 0.25).clamp_min(1e-12).expand_as(x)",
+            "x / (x.square().square_().sum(1, True).relu() ** 0.25).clamp_min(1e-12).expand_as(x)",
         ),
     ],
 )

@@ -25,17 +25,29 @@ PAIRS = [
 ]
 
 
-@pytest.mark.slow
-def test_any_order_of_open_ties_is_right_and_nan_counts_in_every_input(monkeypatch):
-    differences = []
+def vetted(monkeypatch, pairs):
+    results = []
 
-    def vet_all(bench, target, compiles):
-        for *texts, lets, _ in PAIRS:
+    def vet_all(bench, target, *_):
+        for *texts, lets, _ in pairs:
             match = CallMatch(*(Case((parse_call(f"{text} with {lets}"),)) for text in texts))
-            differences.append(vet(Harness(bench.pool, match, bench.launch, bench.settings, bench.plan), Idea()))
+            results.append(vet(Harness(bench.pool, match, bench.launch, bench.settings, bench.plan), Idea()))
         return calls.CallAdvice(target)
 
     monkeypatch.setattr(command, "search", vet_all)
     benchmark.advise("T([4]).exp()", threads=1)
-    for (_, proposal, _, expected), vetted in zip(PAIRS, differences, strict=True):
-        assert expected in vetted.differs_on if expected else vetted.differs_on is None, (proposal, vetted)
+    return results
+
+
+@pytest.mark.slow
+def test_any_order_of_open_ties_is_right_and_nan_counts_in_every_input(monkeypatch):
+    for (_, proposal, _, expected), result in zip(PAIRS, vetted(monkeypatch, PAIRS), strict=True):
+        assert expected in result.differs_on if expected else result.differs_on is None, (proposal, result)
+
+
+@pytest.mark.slow
+def test_a_gradient_that_is_nan_on_a_row_of_zeros_is_a_caveat(monkeypatch):
+    pairs = [("x.norm(4, 1)", f"x.square().square().sum(1){guard} ** 0.25", ROWS, None) for guard in ("", ".relu()")]
+    bare, guarded = vetted(monkeypatch, pairs)
+    assert "gradient differs where all values are zero" in bare.caveats[0]
+    assert (guarded.caveats, guarded.differs_on) == ((), None)
