@@ -48,6 +48,8 @@ _TRANSFORM_KINDS = (
     SuggestionKind.AXIS,
     SuggestionKind.PADDING,
 )
+_LAYOUT_KINDS = frozenset((SuggestionKind.MEMORY_FORMAT, SuggestionKind.AXIS))
+_TIMED_ALONE = "it was timed by itself, and not in the step"
 _OTHER_STRIDES = "the result has other strides"
 # A user is shown the fastest proposal that meets each of these demands. One proposal may meet all.
 _DEMANDS: tuple[Callable[[Idea], bool], ...] = (
@@ -81,8 +83,12 @@ class CallAdvice:
             self.reason = f"{unconfirmed} looked faster at first, but not beyond doubt on fresh data"
 
 
-def search(bench: ProposalBench, target: Target, compiles: bool) -> CallAdvice:
-    """Run all stages for one call. With `compiles`, `torch.compile` is among the proposals."""
+def search(bench: ProposalBench, target: Target, compiles: bool, for_training: bool = False) -> CallAdvice:
+    """Run all stages for one call. With `compiles`, `torch.compile` is among the proposals.
+
+    A call in training keeps its layout. Another would also be that of its input's gradient, and so slow the backward
+    of the calls before it, which no timing of this call shows.
+    """
     advice = CallAdvice(target)
     case = target.case
     try:
@@ -97,6 +103,8 @@ def search(bench: ProposalBench, target: Target, compiles: bool) -> CallAdvice:
     # The code around an inner call may rely on its result's strides.
     proposals = [proposal for proposal in proposed.proposals if proposal.keeps_strides or not target.is_inner]
     proposals += _combinations(bench, proposals, target)
+    if for_training:
+        proposals = [proposal for proposal in proposals if _LAYOUT_KINDS.isdisjoint(proposal.idea.kinds)]
     advice.count(proposals)
     proposals = [proposal for proposal in proposals if proposal.rough_ratio < _WORTH_SCREENING]
     proposals = sorted(proposals, key=_rough_cost)[:_MOST_SCREENED]
@@ -118,6 +126,12 @@ def search(bench: ProposalBench, target: Target, compiles: bool) -> CallAdvice:
     chosen = _vet_and_choose(bench, advice, bench.play_off(case, promising))
     advice.gains = bench.confirm(case, chosen)
     advice.explain(bench, len(chosen) - len(advice.gains))
+    if for_training:
+        advice.gains = [
+            gain._replace(proposal=_with_caveats(gain.proposal, [_TIMED_ALONE]))
+            for gain in advice.gains
+            if gain.holds_in_training
+        ]
     if not advice.gains and not target.is_inner:
         advice.notes += page_faults.notes_on_hidden_gains(advice.python, screened)
     if fault_cost.can_be_large:

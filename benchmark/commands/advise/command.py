@@ -252,9 +252,7 @@ class Advise(CompileOptions, ScriptOptions, CaseOptions):
                 elif bench.is_over:
                     self._result.unreached += 1
                 else:
-                    advice = search(bench, target, self.compile)
-                    if for_training:
-                        advice.gains = [gain for gain in advice.gains if gain.holds_in_training]
+                    advice = search(bench, target, self.compile, for_training)
                     searched.append(advice)
                     self._add(bench, advice)
                     if any(not gain.proposal.idea.lowers_precision for gain in advice.gains):

@@ -103,8 +103,9 @@ class StepSearch:
 
     def _note_refusal(self, names: Sequence[str], problem: str) -> None:
         """Say why a change is no suggestion."""
-        reason = one_line(public_text(problem), 200).rstrip(".")
-        self.notes.append(f'The change "{" with ".join(names)}" is no suggestion: {reason}.')
+        reason = one_line(public_text(problem), 200)
+        stop = "" if reason.endswith(".") else "."
+        self.notes.append(f'The change "{" with ".join(names)}" is no suggestion: {reason}{stop}')
 
     def _take_rounds(
         self, bench: ProposalBench, launch: Launch, variants: list[Variant], rounds: int, keeps_pages: bool = False
@@ -177,9 +178,10 @@ class StepSearch:
             self._reason = f"{len(candidates) - len(gains)} looked faster at first, but not beyond doubt on fresh data"
             if bench.is_over:
                 self._reason = "the budget ended"
-        if bench.is_over and gains and (unproven := [variant for variant in candidates if variant not in gains]):
-            names = ", ".join(f'"{" with ".join(variant)}"' for variant in unproven)
-            self.notes.append(f"These looked faster too, but were not confirmed within the budget: {names}.")
+        if unproven := [variant[0] for variant in candidates if len(variant) == 1 and variant not in gains]:
+            names = ", ".join(f'"{name}"' for name in unproven)
+            why = "within the budget" if bench.is_over else "beyond doubt"
+            self.notes.append(f"These looked faster at first, but were not confirmed {why}: {names}.")
 
     def try_allocators(self, bench: ProposalBench, survey: StepSurvey) -> None:
         """Try other ways to start Python, if page faults take much of a step. Each time needs a process of its own."""
@@ -199,10 +201,11 @@ class StepSearch:
                 proposal = StepProposal(fix.python, "allocator", fix.idea, "python your_script.py", fix.python)
                 if gain := _gain(proposal, ratio_across_layouts(ratios), unchanged, len(promising)):
                     self.gains.append(gain)
-        if bench.is_over and any(len(ratios) < _LEAST_ROUNDS for ratios in (confirmed or screened).values()):
+        if not any(gain.proposal.group == "allocator" for gain in self.gains):
+            why = "within the budget; raise --budget" if bench.is_over else "beyond doubt"
             self.notes.append(
-                f"Page faults take about {min(survey.page_fault_share, 1):.0%} of the step, but the budget ended before"
-                " other allocators were judged; raise --budget."
+                f"Page faults take about {min(survey.page_fault_share, 1):.0%} of the step, but no other allocator was"
+                f" confirmed to be faster {why}."
             )
 
     def _compare_launches(

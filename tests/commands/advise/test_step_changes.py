@@ -7,6 +7,8 @@ import pytest
 import torch
 from torch import nn
 
+from benchmark.commands.advise.messages import Edits
+from benchmark.commands.advise.worker.faster import edited
 from benchmark.commands.advise.worker.steps import layouts, linear_weights, optimizers, syncs
 from benchmark.commands.advise.worker.steps.linear_weights import RECIPES
 from benchmark.commands.advise.worker.steps.observing import Observation, Read
@@ -236,3 +238,20 @@ def test_the_optimizer_of_an_installed_trainer_is_changed_in_the_users_own_line(
     changes = by_name(optimizers.changes(seen))
     assert changes["fused"].proposal.python == "options = TrainingArguments('out', optim='adamw_torch_fused')"
     assert [changes[name].proposal.places[0].line for name in ("fused", "foreach")] == ["train.py:1", "train.py:2"]
+
+
+def test_the_optimizers_of_one_line_are_one_change():
+    models = [nn.Linear(8, 8), nn.Linear(8, 8)]
+    nadams = [torch.optim.NAdam(model.parameters()) for model in models]
+    steps = [training(*pair, torch.randn(2, 8)) for pair in zip(models, nadams, strict=True)]
+    (change,) = optimizers.changes(observed(lambda: [step() for step in steps]))
+    assert change.check().problem is None
+    with change.applied():
+        assert all(optimizer.param_groups[0]["foreach"] for optimizer in nadams)
+
+
+def test_an_edited_model_is_timed_on_the_originals_memory_and_handed_out_as_a_copy():
+    model = language_model()
+    copies = [edited(model, (), {}, Edits(), shares_weights) for shares_weights in (True, False)]
+    own, timed, handed_out = ([weight.data_ptr() for weight in module.parameters()] for module in (model, *copies))
+    assert timed == own and not {*own} & {*handed_out}

@@ -27,9 +27,16 @@ from benchmark.models.cases import GivenModel
 from benchmark.models.worker.models import with_tensors_made
 
 
-def edited(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], edits: Edits) -> nn.Module:
-    """Return a copy in eval mode. The call sites of `edits` are those of a trace of this call."""
-    module = copy.deepcopy(module).eval()
+def edited(
+    module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], edits: Edits, shares_weights: bool = False
+) -> nn.Module:
+    """Return a copy in eval mode. The call sites of `edits` are those of a trace of this call.
+
+    With `shares_weights` they stay in the original's memory. A copy's alignment would pass for their gain.
+    """
+    weights = [weight for weight in module.parameters() if shares_weights and type(weight) is nn.Parameter]
+    module = copy.deepcopy(module, {id(weight): nn.Parameter(weight.data, weight.requires_grad) for weight in weights})
+    module.eval()
     if edits.weights:
         RECIPES[edits.weights].apply(module)
     if edits.is_channels_last:

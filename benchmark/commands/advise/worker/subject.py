@@ -16,4 +16,4 @@ class EditedSubject(ModelSubject):
     def _load(self) -> LoadedModel:
         self._original = model = super()._load()  # held, so that the other side shares it
         frame = model.bind(0, model.inputs[0])
-        return LoadedModel(edited(model.module, frame, {}, self.case.edits), [frame])
+        return LoadedModel(edited(model.module, frame, {}, self.case.edits, shares_weights=True), [frame])

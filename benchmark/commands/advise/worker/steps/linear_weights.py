@@ -206,7 +206,7 @@ class _Weights(Change):
         pairs = [(old, new) for old, new in zip(reference, actual, strict=True) if old.is_floating_point()]
         pairs = [(old.cpu().double(), new.cpu().double()) for old, new in pairs if old.numel()]
         if not pairs:
-            return Difference(None, "the step returns no floating-point tensor on which its error could be shown")
+            return Difference(None, "its error cannot be shown on integers; make the step return its logits too")
         errors = [torch.where(old == new, 0, new - old) for old, new in pairs]  # a mask's infinities are no error
         self.relative_error = max(_relative_error(error, old) for error, (old, _) in zip(errors, pairs, strict=True))
         max_error = max(float(error.abs().max()) for error in errors)

@@ -37,32 +37,48 @@ from benchmark.process.messages import Difference
 _GRADIENT_FACTORS = (1.0, -0.5, 2.0)  # a check takes one step on each of these multiples of the real gradients
 _CHECKPOINT_CAVEAT = "an optimizer that loads an older checkpoint takes that checkpoint's setting"
 _SPARSE_CAVEAT = "the weight's .grad becomes a sparse tensor"
+_WRAPPED_AS_DENSE = (
+    "it cannot be timed once DistributedDataParallel has wrapped the model. It may still pay: build the embedding with"
+    " sparse=True, and compare the steps with opperf model"
+)
 _LEAST_TABLE_SHARE = 0.1  # of an optimizer's elements: a smaller embedding is not worth a sparse gradient
 
 
 def changes(seen: Observation) -> Iterator[Change]:
     """Yield the changes that apply to the step's optimizers and to its clipping."""
-    for number, call in enumerate(seen.optimizers.values()):
-        optimizer = call.optimizer
-        if not (call.gradients and type(optimizer).__module__.startswith("torch.optim.")):
-            continue  # another class may do anything with these settings
-        groups = optimizer.param_groups
-        if any(group.get("fused") or group.get("differentiable") for group in groups):
-            continue
-        is_cpu = next(iter(call.gradients)).device.type == "cpu"  # elsewhere, foreach is the default
-        may_loop = any(group.get("foreach") is False or (is_cpu and not group.get("foreach")) for group in groups)
+    calls = [call for call in seen.optimizers.values() if _has_plain_implementation(call)]
+    by_line: dict[LineEdit, list[OptimizerCall]] = defaultdict(list)  # one edit changes all that its line builds
+    for call in calls:
+        by_line[_constructor_edit(call, "fused", seen)].append(call)
+    for number, (fused_edit, built) in enumerate(by_line.items()):
         group_name = f"optimizer {number}"
-        if "fused" in optimizer.defaults:
-            yield _Implementation(call, "fused", group_name, _constructor_edit(call, "fused", seen))
-        if "foreach" in optimizer.defaults and may_loop:
-            yield _Implementation(call, "foreach", group_name, _constructor_edit(call, "foreach", seen))
-        for model in seen.models.values():
+        first = built[0]
+        if "fused" in first.optimizer.defaults:
+            yield _Implementation(built, "fused", group_name, fused_edit)
+        if "foreach" in first.optimizer.defaults and any(map(_may_loop, built)):
+            yield _Implementation(built, "foreach", group_name, _constructor_edit(first, "foreach", seen))
+        for call, model in itertools.product(built, seen.models.values()):
             if tables := _tables_for_sparse_gradients(model.module, call):
                 yield _SparseGradients(model, call, tables, group_name)
     for line, (max_norm, norm_type) in seen.slow_clipping.items():
         gradients = [gradient for call in seen.optimizers.values() for gradient in call.gradients.values()]
         if gradients:
             yield _ForeachClipping(line, gradients, max_norm, norm_type)
+
+
+def _has_plain_implementation(call: OptimizerCall) -> bool:
+    """Return whether an optimizer is torch's own and not yet fused. Another class may do anything with its settings."""
+    optimizer = call.optimizer
+    is_torchs = type(optimizer).__module__.startswith("torch.optim.")
+    is_settled = any(group.get("fused") or group.get("differentiable") for group in optimizer.param_groups)
+    return bool(call.gradients) and is_torchs and not is_settled
+
+
+def _may_loop(call: OptimizerCall) -> bool:
+    """Return whether an optimizer updates its weights one by one. Off the CPU, foreach is the default."""
+    is_cpu = next(iter(call.gradients)).device.type == "cpu"
+    groups = call.optimizer.param_groups
+    return any(group.get("foreach") is False or (is_cpu and not group.get("foreach")) for group in groups)
 
 
 # Fused and foreach
@@ -126,21 +142,24 @@ def _training_arguments_edit(stack: list[Line]) -> LineEdit:
 
 
 class _Implementation(Change):
-    """`fused=True` or `foreach=True` for one optimizer."""
+    """`fused=True` or `foreach=True` for the optimizers that one line builds."""
 
-    def __init__(self, call: OptimizerCall, flag: str, group: str, edit: LineEdit) -> None:
-        self._call = call
+    def __init__(self, calls: list[OptimizerCall], flag: str, group: str, edit: LineEdit) -> None:
+        self._calls = calls
         self._flag = flag
         idea = Idea((SuggestionKind.OPTIMIZER,), (_CHECKPOINT_CAVEAT,))
         self.proposal = StepProposal(f"{flag} {group}", group, idea, edit.original, edit.python, (edit.place,))
 
-    def applied(self) -> contextlib.AbstractContextManager[None]:
-        return _implemented_as(self._call.optimizer, self._flag)
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for call in self._calls:
+                stack.enter_context(_implemented_as(call.optimizer, self._flag))
+            yield
 
     def check(self) -> Difference:
-        weights = _one_of_each_form(self._call)
-        reference = partial(_steps_of_a_copy, self._call, weights)
-        return Expected(reference(None), reference).difference(reference(None, flag=self._flag))
+        references = [partial(_steps_of_a_copy, call, _one_of_each_form(call)) for call in self._calls]
+        return worst([Expected(run(None), run).difference(run(None, flag=self._flag)) for run in references])
 
 
 def _one_of_each_form(call: OptimizerCall) -> set[Tensor]:
@@ -251,6 +270,8 @@ class _SparseGradients(Change):
                 table.weight.grad = gradient.to_sparse(1) if is_sparse else gradient.to_dense()
 
     def check(self) -> Difference:
+        if isinstance(self._model.module, nn.parallel.DistributedDataParallel):
+            return Difference(None, _WRAPPED_AS_DENSE)
         reference = partial(_steps_of_a_copy, self._call, {table.weight for table in self._tables.values()})
         update = Expected(reference(None), reference).difference(reference(None, sparse=True))
         return worst([update, compare_gradients(self._model, self._make_sparse)])
