@@ -18,6 +18,7 @@ _FUNCTION = re.compile(r"(?!(?:aten|torch|Tensor|nn|F|linalg|fft|special|sparse|
 # The labels that a worker leaves in the profile of a training step, around an optimizer's step and around its closure.
 OPTIMIZER_LABEL = "Optimizer.step#opperf"
 CLOSURE_LABEL = "opperf closure"
+BACKWARD_LABEL = "opperf backward"  # around a call of `backward`
 WORK_LABEL = "opperf work "  # and a number, inside an operator: an index into `StepTrace.works`
 HUB_TASKS = ("body", "loss", "prefill", "decode", "generate")  # the values of an hf: model's variable `task`
 

@@ -26,7 +26,7 @@ from benchmark.dumps.attribution import Attribution
 from benchmark.dumps.events import Column, Events
 from benchmark.dumps.intervals import surrounding
 from benchmark.dumps.steps import PHASES, phases_of
-from benchmark.models.cases import CLOSURE_LABEL, OPTIMIZER_LABEL
+from benchmark.models.cases import BACKWARD_LABEL, CLOSURE_LABEL, OPTIMIZER_LABEL
 from benchmark.models.step_times import StepTime
 from benchmark.results.rows.profile import PhaseTotal
 
@@ -70,6 +70,11 @@ def optimizer_steps(events: Events, attribution: Attribution) -> OptimizerSteps:
     steps_ns, closures_ns = (events.length(_labels(events, name)).sum() for name in (OPTIMIZER_LABEL, CLOSURE_LABEL))
     operators_ns = events.length(attribution.spans[_is_optimizers_own(events, attribution)]).sum()
     return OptimizerSteps(float(steps_ns - closures_ns) / 1000, float(operators_ns) / 1000)
+
+
+def extend_backward(events: Events, attribution: Attribution) -> None:
+    """Count all that `backward()` does as backward, also outside autograd's nodes, as when DDP copies its buckets."""
+    attribution.backward[_is_inside(events, attribution.spans, BACKWARD_LABEL)] = True
 
 
 def training_phases(events: Events, attribution: Attribution, begins_with_update: bool) -> Column:

@@ -172,6 +172,7 @@ def _attributed(trace: StepTrace, training: TrainingFacts | None) -> tuple[Event
     events.inputs[is_operator] = np.arange(len(details)) if details else 0
     attribution = attribute(events)
     if training:
+        phases.extend_backward(events, attribution)
         phase = phases.training_phases(events, attribution, training.begins_with_update)
     else:
         phase = phases_of(events, attribution)

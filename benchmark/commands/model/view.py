@@ -80,8 +80,8 @@ def _phase_columns() -> list[Column[PhaseTotal]]:
     """Return the columns of the table of a step's parts."""
     meaning = (
         "the time of a part of the step as the profiler saw it, which is what the operators' rows add up to. For the"
-        " time beside it, the profiler's overhead is taken off, so that the parts add up to an unprofiled step. On a"
-        " CPU, the optimizer's time also holds the Python of its step()"
+        " time beside it, the parts are fitted to an unprofiled step, mostly by taking off the profiler's overhead."
+        " On a CPU, the optimizer's time also holds the Python of its step()"
     )
     return [
         field_column("name", "part"),

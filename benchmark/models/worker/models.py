@@ -3,7 +3,7 @@
 A name is one of:
 
     mine.NAME      a function in a loaded file, which returns (module, example_args)
-    mine.NAME(...) a call of a function in a loaded file, which does a whole training step
+    mine.NAME(...) a call of a function in a loaded file, such as a step of training or decoding
     FILE.pt2       a program that torch.export.save has written
     hf:ORG/NAME    a transformers model; see hub.py
 """
@@ -39,7 +39,7 @@ from benchmark.calls.worker.resolve import filled
 from benchmark.calls.worker.state import CallState
 from benchmark.models.cases import GivenModel, ModelCase
 from benchmark.models.worker import hub
-from benchmark.models.worker.training import IsTrainingStep, noting_backward, stopping_at_a_step
+from benchmark.models.worker.training import noting_backward
 from benchmark.process import module_state
 from benchmark.process.messages import CaseFacts
 from benchmark.process.worker.loading import MODULES
@@ -58,7 +58,7 @@ class LoadedModel:
         self._arguments = arguments
         self.inputs = [list({id(tensor): tensor for tensor in tree_tensors(args)}.values()) for args in arguments]
         self._buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
-        self.state = CallState([module, arguments])
+        self.state = CallState([module, arguments, *(module.uses if isinstance(module, _Adapter) else ())])
 
     def call_on_copies(self) -> Any:
         """Call the module on copies of the first turn's inputs, and return its result."""
@@ -189,7 +189,7 @@ def _find_function(name: str, variables: Mapping[str, Any]) -> Callable[..., Any
         hint = f"pass --load {prefix}.py" if is_plain else "write mine.NAME (with --load), FILE.pt2 or hf:ORG/NAME"
         raise UsageError(f"unknown model {name!r}; {hint}")
     if "(" in name:
-        raise _no_call(prefix)
+        raise UsageError(f"{name} calls no function of a loaded file")
     function = operators.find(name)
     if function is None:
         members = vars(MODULES[prefix]).items()
@@ -224,23 +224,11 @@ def _from_function(name: str, variables: Mapping[str, Any], seed: int) -> Loaded
     return module, tuple(args) if isinstance(args, tuple | list) else (args,)
 
 
-def _no_call(prefix: str) -> UsageError:
-    return UsageError(
-        f"a model is no call, unless it does a training step; name a function in {prefix}.py that returns"
-        " (module, example_args)"
-    )
-
-
 def _from_call(text: str, variables: Mapping[str, Any], settings: Settings, seed: int) -> Loaded:
-    """Return the call of a training step as a module, with its arguments."""
+    """Return the call of a function, such as a step of training or decoding, as a module, with its arguments."""
     prepared = PreparedCall([parse_call(text, variables)], settings, seed, CaseFacts())
     frame = prepared.bind(0, prepared.inputs[0])
-    try:
-        with torch.no_grad(), stopping_at_a_step():
-            prepared.function(*prepared.bind(0, [duplicate(tensor) for tensor in prepared.inputs[0]]))
-    except IsTrainingStep:
-        return _Adapter(prepared.function, ()), frame
-    raise _no_call(text.partition("(")[0].rpartition(".")[0])
+    return _Adapter(prepared.function, (), prepared.roots), frame
 
 
 def is_bare_step(name: str, variables: Mapping[str, Any]) -> bool:
@@ -272,10 +260,14 @@ def with_tensors_made(given: GivenModel, seed: int) -> tuple[tuple[Any, ...], di
 
 
 class _Adapter(nn.Module):
-    """A module that calls a module or a function, and passes its last arguments on as the keywords `names`."""
+    """A module that calls a module or a function, and passes its last arguments on as the keywords `names`.
 
-    def __init__(self, model: Callable[..., Any], names: Sequence[str]) -> None:
+    `uses` are the user's functions and objects inside generated code, where their state could not be found.
+    """
+
+    def __init__(self, model: Callable[..., Any], names: Sequence[str], uses: Sequence[Any] = ()) -> None:
         super().__init__()
+        self.uses = tuple(uses)
         self.model = model
         self.names = tuple(names)
 

@@ -26,7 +26,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.data import DataLoader
 
 from benchmark.base.worker import torch_private
-from benchmark.models.cases import CLOSURE_LABEL, OPTIMIZER_LABEL
+from benchmark.models.cases import BACKWARD_LABEL, CLOSURE_LABEL, OPTIMIZER_LABEL
 
 
 @contextlib.contextmanager
@@ -120,7 +120,7 @@ class StepWatch:
         self.loading_ns = 0  # spent in `DataLoader`s so far
         self.optimizer_ns = 0  # spent in optimizers' steps so far, without their closures
         self.loaders_started = 0  # how often a loop over a `DataLoader` has begun
-        self.leaves_labels = False  # mark optimizers' steps and their closures for the profiler
+        self.leaves_labels = False  # mark optimizers' steps, their closures and backward passes for the profiler
         self._depth = 0
         self._loading_depth = 0
         self._optimizer_start_ns = 0
@@ -165,11 +165,14 @@ class StepWatch:
         self._optimizer_start_ns = time.perf_counter_ns()
         return arguments
 
+    def _labelled(self, label: str) -> contextlib.AbstractContextManager[Any]:
+        return profiler.record_function(label) if self.leaves_labels else contextlib.nullcontext()
+
     def _run_closure(self, closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call an optimizer's closure under a label of its own, while the optimizer's clock stands still."""
         start_ns = time.perf_counter_ns()
         try:
-            with profiler.record_function(CLOSURE_LABEL) if self.leaves_labels else contextlib.nullcontext():
+            with self._labelled(CLOSURE_LABEL):
                 return closure(*args, **kwargs)
         finally:
             self._optimizer_start_ns += time.perf_counter_ns() - start_ns
@@ -184,7 +187,8 @@ class StepWatch:
     def _run_backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._depth += 1
         try:
-            result = original(*args, **kwargs)
+            with self._labelled(BACKWARD_LABEL):
+                result = original(*args, **kwargs)
         finally:
             self._depth -= 1
         if not self._depth:

@@ -104,3 +104,17 @@ def test_a_cache_that_is_put_back_is_named_and_so_are_unaligned_weights(opperf):
     assert status == 0, err
     rewound, unaligned = json.loads(out)["notes"]
     assert "keys. That was put back" in rewound and "unaligned" in unaligned
+
+
+def test_a_call_of_a_decode_function_sees_the_same_cache_each_time(opperf):
+    Path("decoding.py").write_text(
+        "import torch\n"
+        "cache = {'keys': torch.ones(4, 8)}\n"
+        "def decode(x):\n"
+        "    cache['keys'] = torch.cat([cache['keys'], x])\n"
+        "    return cache['keys'].sum(0)\n"
+    )
+    words = ["decoding.decode(T([1, 8]))", "--load", "decoding.py", "-r", 3, "--by", "shape", "-f", "json"]
+    status, out, err = opperf("model", *words)
+    assert status == 0, err
+    assert [row["shape"] for row in json.loads(out)["rows"] if row["op"] == "sum"] == ["[5, 8]"]

@@ -105,6 +105,7 @@ def test_rank_0_of_a_spawned_script_is_profiled_and_no_rank_changes_a_file(opper
     result = json.loads(out)
     assert "rank 0 of 2" in result["notes"][0]
     assert any(row["shape"].startswith("[8, 16], [4, 16]") for row in result["models"][0]["shapes"])
+    assert [calls(row)[0] for row in result["rows"] if row["op"] == "copy_"] == [None]  # DDP's, in backward
     assert [Path(name).read_text() for name in ("settings.txt", "rank1.pt")] == ["old", "old"]
 
 
