@@ -28,6 +28,7 @@ _TIMEOUT_SECONDS = 30  # for one measurement of a peak
 _TRIES = 2  # of each peak, of which the better counts
 _ADDED_UP = ("bytes_moved", "product_flops", "traffic_bytes", "operators", "crossing_bytes")
 _SET_UP_CALLS = 50  # an operator that takes no longer than so many trivial calls is still being set up
+_MOST_COLD_SLOWDOWN = 10  # main memory is at most so many times slower than a cache; beyond that, the kernel is slow
 _NO_WORK = Work(0, None, 0, None, None, 0, 1, ())
 
 
@@ -79,6 +80,12 @@ def rates(works: Works, calls: float, cpu_us: float, device_us: float | None, pe
     limits = rates_and_bound(mean_call, peaks, wall_us, device_us / calls if device_us else None)
     if not total.traffic_bytes and "opaque" not in total.traits:  # it only makes views or allocates
         limits = limits._replace(bound="overhead")
+    elif (
+        limits.limit_share is None
+        and peaks
+        and _streams_weights(mean_call, peaks, device_us / calls if device_us else wall_us)
+    ):
+        limits = limits._replace(bound="memory")
     elif limits.bound is None and peaks and "opaque" not in total.traits:
         limits = limits._replace(bound=_likeliest_bound(mean_call, peaks, wall_us))
     return {"flops": total.flops, "bytes_moved": total.bytes_moved, **limits._asdict()}
@@ -109,6 +116,17 @@ def _blended_peaks(works: Counter[Work], peaks_of: PeaksOf) -> Peaks | None:
         gflop_per_s=blended("product_flops", "gflop_per_s"),
         transfer_gb_per_s=blended("crossing_bytes", "transfer_gb_per_s"),
     )
+
+
+def _streams_weights(work: Work, peaks: Peaks, busy_us: float) -> bool:
+    """Return whether a product waits for its weights, as in a decode step, though it is far from its peak bandwidth.
+
+    That peak is for data that stays in the caches. In a model, the other layers push each weight out of them.
+    """
+    if work.product_kind != "matmul" or not (peaks.gb_per_s and peaks.gflop_per_s):
+        return False
+    memory_us = work.bytes_moved / 1000 / peaks.gb_per_s
+    return memory_us > max(work.product_flops / 1000 / peaks.gflop_per_s, busy_us / _MOST_COLD_SLOWDOWN)
 
 
 def _likeliest_bound(work: Work, peaks: Peaks, wall_us: float) -> str:

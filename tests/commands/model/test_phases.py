@@ -1,9 +1,13 @@
 """The totals of a step's parts, and which steps count."""
 
+from collections import Counter
+
 import pytest
 import torch
 
+from benchmark.analysis.limits import Peaks, Work
 from benchmark.base.errors import UsageError
+from benchmark.commands.model.bounds import rates
 from benchmark.commands.model.phases import LOADING, OUTSIDE, OptimizerSteps, phase_totals
 from benchmark.commands.model.worker.training_steps import profile_function
 from benchmark.models.step_times import StepTime, typical_us
@@ -59,3 +63,13 @@ def test_a_step_whose_profile_would_not_fit_is_refused(monkeypatch):
     monkeypatch.setattr(host, "available_bytes", lambda: 10**6)
     with pytest.raises(UsageError, match="differentiates 101 calls"):
         profile_function(lambda: sum([weight] * 100).sum().backward(), ProfileOptions(False, 1, 2, 0))
+
+
+@pytest.mark.parametrize(
+    ("rows", "time_us", "bound"), [(1, 300, "memory"), (1, 3000, "compute"), (256, 9000, "compute")]
+)
+def test_a_product_that_streams_its_weights_is_bound_by_memory(rows, time_us, bound):
+    flops, moved = 2 * rows * 10**6, 4 * 10**6
+    work = Work(moved, flops, flops, "matmul", "float32", moved, 1, ("algorithm",))
+    peaks = Peaks(1, 1, gb_per_s=50, gflop_per_s=100)
+    assert rates(Counter([work]), 1, time_us, None, lambda _: peaks)["bound"] == bound
