@@ -56,7 +56,7 @@ while True:
 def _briefly(monkeypatch):
     monkeypatch.setattr(steps, "_SCREENING_ROUNDS", 2)
     monkeypatch.setattr(steps, "_CONFIRMING_ROUNDS", 8)
-    monkeypatch.setattr(steps, "_LARGE_FAULT_SHARE", float("inf"))
+    monkeypatch.setattr(steps, "LARGE_FAULT_SHARE", float("inf"))
 
 
 def advise(opperf, tmp_path, script, *words):
@@ -104,6 +104,7 @@ def test_a_gain_must_hold_without_page_faults_too(monkeypatch, kept_us, interval
     proposal = StepProposal("foreach", "optimizer", Idea(), "", "")
     search._confirm(Mock(is_over=False), {("foreach",): proposal}, is_on_cpu=True)
     assert [gain.interval for gain in search.gains] == ([pytest.approx(interval)] if interval else [])
+    assert any("not confirmed" in note for note in search.notes) == (interval is None)
 
 
 @pytest.mark.parametrize(
