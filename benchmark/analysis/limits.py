@@ -40,6 +40,8 @@ _MOST_BYTES = 2**30
 _BEYOND_CACHE_FACTOR = 4
 # This is too little data to take time, whatever is done with it.
 TINY_BYTES = 1024
+# Page faults that take this share of a call or a step are worth naming, and worth advice.
+LARGE_FAULT_SHARE = 0.1
 
 
 class Work(NamedTuple):

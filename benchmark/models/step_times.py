@@ -6,7 +6,6 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-LARGE_FAULT_SHARE = 0.1  # page faults that take this share of a step are worth a word, and another allocator
 # A step that other work than loading makes this many times as long as usual holds more, such as an evaluation.
 _UNUSUAL_FACTOR = 1.5
 _LEAST_FOR_QUARTILES = 8

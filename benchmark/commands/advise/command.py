@@ -14,7 +14,7 @@ from benchmark.base.errors import UsageError
 from benchmark.base.files import is_file
 from benchmark.base.options import option, seconds
 from benchmark.base.progress import progress
-from benchmark.base.publishing import public_text, shell_line
+from benchmark.base.publishing import public_text
 from benchmark.base.settings import SETTINGS, Settings
 from benchmark.base.vocabulary import Flag, SuggestionKind
 from benchmark.calls.cases import Case
@@ -199,9 +199,7 @@ class Advise(CompileOptions, ScriptOptions, CaseOptions):
         self._add_searched(step.searched)
         self._result.notes += step.notes
         if isinstance(case, ScriptCase):
-            command: str | None = self.command_line([case.word], self._shown(self.requested_settings[0].as_dict()))
-            if case.arguments:
-                command = f"{command} -- {shell_line(case.arguments)}"
+            command: str | None = self.script_command(case, self._shown(self.requested_settings[0].as_dict()))
         else:
             words = [case.word, *case.flags]
             command = self.command_for([case], self.command_line(words, self._shown(bench.settings.as_dict())))

@@ -12,6 +12,7 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
+from benchmark.analysis.limits import LARGE_FAULT_SHARE
 from benchmark.base.errors import one_line
 from benchmark.base.units import format_time
 from benchmark.base.vocabulary import SuggestionKind
@@ -23,7 +24,6 @@ from benchmark.measure.jobs import Job, Side
 from benchmark.measure.measuring import measure_all
 from benchmark.measure.sampling import BestTimes, Conditions
 
-_LARGE_SHARE = 0.1  # page faults are worth advice if they take this share of a call's time
 _MUCH_FASTER = 0.5  # a rewrite below this ratio gets a note even if it holds in only one state of the heap
 _KEEP_PAGES = (("MALLOC_MMAP_MAX_", "0"), ("MALLOC_TRIM_THRESHOLD_", str(2**40)))
 _KEEPS_MEMORY = "the process keeps the most memory that it has ever needed"
@@ -44,12 +44,12 @@ class FaultCost(NamedTuple):
     @property
     def is_always_large(self) -> bool:
         """Whether page faults take a large share in any program."""
-        return self.page_fault_us > _LARGE_SHARE * self.best_us
+        return self.page_fault_us > LARGE_FAULT_SHARE * self.best_us
 
     @property
     def can_be_large(self) -> bool:
         """Whether they take a large share in at least one state of the heap."""
-        return self.is_always_large or (self.returned_us or 0) * (1 - _LARGE_SHARE) > self.best_us
+        return self.is_always_large or (self.returned_us or 0) * (1 - LARGE_FAULT_SHARE) > self.best_us
 
 
 def fault_cost(bench: ProposalBench, case: Case) -> FaultCost:

@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
+from benchmark.analysis.limits import LARGE_FAULT_SHARE
 from benchmark.analysis.stats import LogRatio, bonferroni_confidence, paired_ratio, ratio_across_layouts
 from benchmark.base.errors import UsageError, one_line
 from benchmark.base.publishing import public_text
@@ -28,7 +29,6 @@ from benchmark.commands.advise.format import Searched
 from benchmark.commands.advise.messages import Idea, StepProposal, StepSurvey, StepTimes, Variant
 from benchmark.commands.advise.requests import SurveyChanges, TimeChanges
 from benchmark.models.cases import ScriptCase
-from benchmark.models.step_times import LARGE_FAULT_SHARE
 from benchmark.process.processes import RequestFailed
 from benchmark.process.requests import Request
 from benchmark.rules.rewrites import USER_REWRITE_RULES

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 from benchmark.base.errors import UsageError
 from benchmark.base.options import changed, choice, names, option, whole_number
 from benchmark.base.progress import progress
-from benchmark.base.publishing import public_path, shell_line
+from benchmark.base.publishing import public_path
 from benchmark.base.settings import Settings
 from benchmark.base.units import plural
 from benchmark.base.vocabulary import Status
@@ -224,9 +224,7 @@ class Model(CountOptions, SaveCasesOptions, ScriptOptions, ModelOptions):
             for given in self.requested_settings:
                 profile, facts = self._run_script(pool, case, given)
                 used = pool.resolve_settings(self.launch, Settings(facts.device, threads=facts.threads)).settings
-                command = self.command_line([case.word], given.as_dict())
-                if case.arguments:
-                    command += f" -- {shell_line(case.arguments)}"
+                command = self.script_command(case, given.as_dict())
                 self._add(result, pool, profile, Side(case, used, self.launch), command)
                 advance(1)
         return result

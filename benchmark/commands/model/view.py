@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from benchmark.analysis.limits import LARGE_FAULT_SHARE
 from benchmark.base.settings import SETTINGS
 from benchmark.base.units import format_time, plural
 from benchmark.commands.model.listing import parts_of
-from benchmark.models.step_times import LARGE_FAULT_SHARE
 from benchmark.results.document import (
     Column,
     Document,

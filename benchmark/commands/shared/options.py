@@ -19,7 +19,7 @@ from benchmark.analysis.verdicts import read_threshold
 from benchmark.base.errors import UsageError
 from benchmark.base.files import check_writable, write_text
 from benchmark.base.options import choice, names, option, seconds, texts, whole_number
-from benchmark.base.publishing import runnable_path
+from benchmark.base.publishing import runnable_path, shell_line
 from benchmark.base.settings import PASSES, SETTINGS, Launch, Settings, expand_settings, setting_name
 from benchmark.base.units import plural
 from benchmark.base.vocabulary import REGRESSIONS, Verdict
@@ -168,6 +168,11 @@ class ScriptOptions(LoadOptions):
     script_args: tuple[str, ...] = option(
         (), "Pass these arguments to the script. They may also follow --.", "ARGS", _words
     )
+
+    def script_command(self, case: ScriptCase, settings: dict[str, Any]) -> str:
+        """Return the shell command that runs this command on a script again, with the script's arguments last."""
+        command = self.command_line([case.word], settings)
+        return f"{command} -- {shell_line(case.arguments)}" if case.arguments else command
 
     def require_unchanged_script(self, swept: Variables, requested: Iterable[Settings]) -> None:
         """Refuse the variables and the settings that a script decides for itself."""

@@ -51,6 +51,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from benchmark.base.errors import UsageError, describe, one_line
+from benchmark.base.files import is_installed
 from benchmark.base.settings import Settings
 from benchmark.base.units import plural
 from benchmark.base.vocabulary import Status
@@ -263,7 +264,7 @@ class _Script(Training):
         if error is not None and not isinstance(error, SystemExit):
             folder = os.path.dirname(os.path.abspath(self._case.name))
             frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith(folder)]
-            own = [frame for frame in frames if "-packages" not in frame.filename]
+            own = [frame for frame in frames if not is_installed(Path(frame.filename))]
             where = f", at {Path(own[-1].filename).name}:{own[-1].lineno}" if own else ""
             return f"{name} failed {when}{where}: {describe(error)}"
         if self.steps:

@@ -13,12 +13,14 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from benchmark.base.files import is_installed
 from benchmark.base.vocabulary import SuggestionKind
 from benchmark.base.worker import torch_private
 from benchmark.commands.advise.messages import Idea, StepProposal
@@ -111,7 +113,7 @@ def _constructor_edit(call: OptimizerCall, flag: str, seen: Observation) -> Line
     class_name = type(call.optimizer).__name__
     model_files = [getattr(type(module).forward, "__code__", None) for module in seen.models]
     files = [Line(code.co_filename, 0, name) for code in model_files if code and (name := file_name(code.co_filename))]
-    own_stack = [line for line in call.stack if not line.is_installed] or call.stack
+    own_stack = [line for line in call.stack if not is_installed(Path(line.path))] or call.stack
     candidates = source.statements_calling(class_name, [*files, *own_stack])
     is_trainers = any(line.file == "transformers/trainer.py" for line in call.stack)
     if is_trainers and not candidates and (class_name, flag) == ("AdamW", "fused"):

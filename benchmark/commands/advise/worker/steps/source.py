@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import copy
 import linecache
-import os
 from collections.abc import Iterable, Iterator
 from functools import cache
 from types import FrameType
@@ -21,11 +20,6 @@ class Line(NamedTuple):
     path: str
     number: int
     file: str  # the path as it is shown
-
-    @property
-    def is_installed(self) -> bool:
-        """Whether it belongs to an installed package, which the user would not edit."""
-        return f"-packages{os.sep}" in self.path
 
     @property
     def place(self) -> Place:
