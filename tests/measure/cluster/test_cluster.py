@@ -22,6 +22,7 @@ from benchmark.base.settings import Launch, Settings
 from benchmark.measure.cluster import admission, connection
 from benchmark.measure.cluster.packed_files import PackedFiles
 from benchmark.measure.cluster.remote_pool import Machine
+from benchmark.measure.trust import WITHHELD
 from benchmark.process.messages import ResolvedSettings
 
 pytestmark = pytest.mark.slow
@@ -109,9 +110,20 @@ def calls_logged(folder):
     return [(machine, worker, int(pid), int(size)) for machine, worker, _, pid, size in lines]
 
 
+def run_until_timed(opperf, *command):
+    """Run, and resume while out.json has withheld times. Returns the worst exit status and all of standard error.
+
+    The two machines are only names for one, so each is other work to the other, which rightly withholds some times.
+    """
+    runs = [opperf(*command)]
+    while WITHHELD in Path("out.json").read_text() and len(runs) < 6:
+        runs.append(opperf(*command, "--resume"))
+    return max(status for status, _, _ in runs), "".join(told for _, _, told in runs)
+
+
 def test_runs_and_pairs_on_a_cluster_that_loses_a_worker(opperf, cluster, mine):
     command = ("mine.logged(T([n]))", "--sweep", "n=1:7", *mine, *BRIEF, "-o", "out.json")
-    status = opperf(*command)[0]
+    status, _ = run_until_timed(opperf, *command)
     text = Path("out.json").read_text()
     result = json.loads(text)
     rows = result["rows"]
@@ -139,7 +151,7 @@ def test_runs_and_pairs_on_a_cluster_that_loses_a_worker(opperf, cluster, mine):
     Path("out.json").write_text(json.dumps(result | {"complete": False, "rows": rows[:2]}))
     (cluster[1] / "armed").touch()
     (cluster[1] / "log").write_text("")
-    status, _, told = opperf(*command, "--resume")
+    status, told = run_until_timed(opperf, *command, "--resume")
     assert status == 0 and "a Dask worker was lost" in told and not (cluster[1] / "armed").exists()
     resumed = json.loads(Path("out.json").read_text())["rows"]
     assert [(row["case"], row["status"]) for row in resumed] == [(row["case"], "ok") for row in rows]
