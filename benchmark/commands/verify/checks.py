@@ -443,9 +443,10 @@ class CheckRunner:
             return skipped("it needs a pass of the check state or values")
         if self._runner.sees_error and self._runner.sees_inputs:
             return CheckResult(CheckVerdict.PASS)
+        dtypes = [self.harness.settings.dtype, *(spec.dtype for spec in self.given.built.specs if spec.dtype)]
         if self._runner.sees_error:
             weakness = "a constant would pass, since the outputs hardly depend on the inputs"
-        elif dtype_of(self.harness.settings.dtype).size < 4:
+        elif any(dtype.kind == "float" and dtype.size < 4 for dtype in map(dtype_of, dtypes)):
             weakness = "rounding to 16 bits hides an error of 1%; verify in float32 too"
         else:
             weakness = "an error of 1% would pass, since the outputs are zeros or mostly rounding"

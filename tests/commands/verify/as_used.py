@@ -76,6 +76,14 @@ class Layer(nn.Linear):
         return super().forward(x) + (self.fault == "eval" and not self.training)
 
 
+def normalised(norm="kept"):
+    """A linear layer and a fresh BatchNorm, which may be "deleted" or "folded"."""
+    layers = nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16)).eval()
+    if norm == "folded":
+        return nn.utils.fuse_linear_bn_eval(*layers)
+    return layers[:1] if norm == "deleted" else layers
+
+
 # Models
 
 

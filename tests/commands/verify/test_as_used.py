@@ -62,6 +62,13 @@ def test_a_fault_fails_the_check_that_names_it(opperf, reference, candidate, inp
     assert (status, rows[check]["verdict"]) == (1, "fail")
 
 
+@pytest.mark.parametrize(("norm", "outcome"), [("deleted", (1, "fail")), ("folded", (0, "skipped"))])
+def test_a_fresh_batch_norm_may_be_folded_but_not_deleted(opperf, norm, outcome):
+    sides = "as_used.normalised()(x)", f"as_used.normalised({norm!r})(x)"
+    status, rows = verify(opperf, *sides, "--let", X, "--only", "precision,weights")
+    assert (status, rows["weights"]["verdict"]) == outcome
+
+
 @pytest.mark.parametrize("words", [("as_used.refuses(x)",), ("x * x * x", "--only", "dtypes")])
 def test_a_candidate_for_which_little_has_run_has_not_passed(opperf, words):
     status, rows = verify(opperf, "as_used.cube(x)", *words, "--let", X)

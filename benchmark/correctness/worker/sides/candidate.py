@@ -49,10 +49,22 @@ def run_candidate(side: SideRunner, scenario: Scenario, reference_info: Referenc
         tensors=outputs.pack(tensors),
         written=run.written,
         aliases=run.aliases,
-        unmatched=tuple(name for name in reference_weights if name not in side.weights),
+        unmatched=_held_otherwise(reference_weights, side, scenario.copies_weights),
         is_interpreted=interpreting.launches > 0,
         makes_pointers=interpreting.has_made_pointers,
     )
+
+
+def _held_otherwise(reference: ReferenceWeights, side: SideRunner, are_copied: bool) -> tuple[str, ...]:
+    """Return the reference's weights that the candidate lacks, and may hold in another form, such as folded.
+
+    There are none if it lacks only fresh ones and zeros, and has no weight of its own that could hold them. It has then
+    dropped them, as with a deleted BatchNorm, and is judged like a candidate that ignores them.
+    """
+    lacking = {name: sample for name, (_, sample) in reference.items() if name not in side.weights}
+    has_no_other = 0 < len(side.weights) == len(side.instance.weights) and not are_copied  # a copy undoes a folding
+    are_fresh = all((sample == 0).all() or (sample == 1).all() for sample in lacking.values())
+    return () if has_no_other and are_fresh else tuple(lacking)
 
 
 def _whole_name(name: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Collection, Mapping
 
 import torch
@@ -23,8 +24,8 @@ def change_weights(weights: Mapping[str, Tensor], seed: int, draw: int) -> None:
     Each is multiplied by 0.5 to 1.5, which keeps a variance positive. A weight of zeros gets -0.5 to 0.5. `draw` is 0
     before a side's first call, and counts its edits after that.
     """
-    for number, (name, weight) in enumerate(sorted(weights.items())):
-        stream = _WEIGHT_STREAM + number + 97 * draw
+    for name, weight in weights.items():
+        stream = _WEIGHT_STREAM + zlib.crc32(name.encode()) + draw  # the same on a side that lacks another weight
         noise = values.noise(weight.numel(), seed, stream).to(weight).reshape(weight.shape)
         weight.copy_(weight * (0.5 + noise) if weight.any() else noise - 0.5)
         if draw and name.endswith("running_var"):
