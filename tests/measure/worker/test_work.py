@@ -1,5 +1,7 @@
+import ctypes
 import dataclasses
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -107,14 +109,29 @@ def test_another_backend_is_counted_as_eager(direction):
 
 def hidden(x):
     result = torch.empty_like(x)
-    result.numpy()[:] = x.numpy()
+    ctypes.memmove(result.data_ptr(), x.data_ptr(), x.nbytes)
     return result
 
 
-@pytest.mark.parametrize("function", [hidden, lambda x: torch.from_numpy(x.numpy() * 2), lambda x: x.tolist()])
+@pytest.mark.parametrize(
+    "function",
+    [
+        hidden,
+        lambda x: hidden(x) + 1,
+        lambda x: torch.from_numpy(x.numpy() * 2),
+        lambda x: x - float(np.median(x)),
+        lambda x: x.tolist(),
+    ],
+)
 def test_work_that_the_dispatcher_does_not_see_is_not_called_zero(monkeypatch, function):
     monkeypatch.setitem(USER_RULES, "mine", Rule("mine", "custom", function=function))
     assert opened("mine(T([100]))").work() is None
+
+
+def test_an_empty_tensor_that_operators_fill_is_counted(monkeypatch):
+    rule = Rule("mine", "custom", function=lambda x: torch.empty_like(x).copy_(x) + torch.zeros_like(torch.empty(100)))
+    monkeypatch.setitem(USER_RULES, "mine", rule)
+    assert counted("mine(T([100]))") == (800, 100)
 
 
 def test_a_rules_formula_is_for_its_own_forward_pass(monkeypatch):

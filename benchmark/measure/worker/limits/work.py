@@ -27,6 +27,7 @@ from benchmark.calls.worker.prepared import PreparedCall
 from benchmark.measure.worker.limits import accesses, flops
 from benchmark.measure.worker.limits.accesses import Region, bytes_covered, parts_of, region_of, storage_of
 from benchmark.measure.worker.timer import Workload
+from benchmark.models.worker.training import wrapped
 from benchmark.process.worker.devices import Device
 
 _MOST_OPERATORS = 5000  # watching one takes some 30 µs
@@ -77,7 +78,16 @@ def of_unwatched(prepared: PreparedCall, results: Sequence[Tensor]) -> Work:
 
 def _work_of_call(function: Callable[..., Any], frame: Sequence[Any], may_be_empty: bool = False) -> Work:
     """Make one call and return its work. Raise LookupError if it works where the dispatcher cannot see it."""
-    watcher, result = _watch(function, frame)
+    shared_elements = [0]
+
+    def to_numpy(original: Callable[..., Any], tensor: Tensor, **options: Any) -> Any:
+        shared_elements.append(tensor.numel())
+        return original(tensor, **options)
+
+    with wrapped(Tensor, "numpy", to_numpy):
+        watcher, result = _watch(function, frame)
+    if max(shared_elements) > _MOST_METADATA:
+        raise LookupError("a tensor was handed to NumPy")
     return watcher.work(result, may_be_empty)
 
 
@@ -139,6 +149,7 @@ class _Watcher(torch_private.EagerDispatchMode):
         self._traffic_bytes = 0
         self._crossing_bytes = 0
         self._operators = 0
+        self._has_unseen_writer = False  # an operator has read what other code wrote, such as NumPy or a Triton kernel
         self._traits: set[str] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -180,6 +191,8 @@ class _Watcher(torch_private.EagerDispatchMode):
         scattered = accesses.elements_scattered(name, arguments)
         written = [(part, scattered) for key in changed for part in inputs.get(key, ())]
         written += [(part, None) for part in made]
+        only_read = [part for key in inputs.keys() - changed if most.get(key) != 0 for part in inputs[key]]
+        self._has_unseen_writer |= any(map(self._is_unwritten, only_read))
         self._add_bytes(name, read, written)
 
         stem = re.sub(r"(?<!_)_$", "", name)  # add for add_
@@ -192,6 +205,11 @@ class _Watcher(torch_private.EagerDispatchMode):
         elif self._flops is not None and not MOVES.fullmatch(stem):
             elementwise = None if is_sparse else flops.elementwise_flops(stem, arguments, outputs)
             self._flops = None if elementwise is None else self._flops + elementwise
+
+    def _is_unwritten(self, tensor: Tensor) -> bool:
+        """Return whether a tensor holds data in memory that the call has made, and that no operator has written."""
+        storage = storage_of(tensor)
+        return tensor.numel() > _MOST_METADATA and storage in self._own and storage not in self._written
 
     def _add_bytes(self, name: str, read: Sequence[Access], written: Sequence[Access]) -> None:
         """Record the memory that one operator has read and written. Reading an intermediate result is only traffic."""
@@ -228,7 +246,9 @@ class _Watcher(torch_private.EagerDispatchMode):
             self._traits.add("jumps")
 
     def work(self, result: Any, may_be_empty: bool) -> Work:
-        """Return the work of all watched operators. Raise LookupError if `result` did not come from them."""
+        """Return the work of all watched operators. Raise LookupError if `result` did not come from them alone."""
+        if self._has_unseen_writer:
+            raise LookupError("an intermediate result was not written by an operator")
         returned: defaultdict[int, list[Region]] = defaultdict(list)
         for part in _parts(tensors_in(result)):
             if part.numel() and storage_of(part) in self._own:
