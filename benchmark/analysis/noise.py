@@ -95,6 +95,11 @@ BETWEEN_UNMATCHED_RUNS = 0.05
 # The same for one profiler's trace, by its clock. These are estimates: a GPU's clock varies by a few percent, and a
 # trace has no reference times to tell how fast the host was.
 BETWEEN_TRACES = {"cpu": 0.10, "device": 0.02}
+# A trace does not show page faults, which the same code takes in one process and not in the next. They add at most
+# about this much for each byte that a call moves, which is 2 µs for a page of 4 kB.
+MOST_PAGE_FAULT_US_A_BYTE = 0.0005
+# Where the bytes are unknown, they are taken to multiply a call's time by at most this, as they do a plain copy's.
+MOST_PAGE_FAULT_FACTOR = 8
 
 # Sides in two interpreters
 

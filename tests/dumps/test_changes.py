@@ -6,6 +6,7 @@ import pytest
 
 from benchmark import compare, parse
 from tests.dumps.gpu import Program, shapes
+from tests.dumps.traces import event
 
 
 def trace(
@@ -75,3 +76,32 @@ def test_the_operators_that_a_saved_result_omits_are_a_part_of_their_own():
     parts = changes(compare(trace(op="relu"), trace(op="relu", product_us=2000)).header["account"]["operators"])
     assert parts["(operators that --op left out)"] == pytest.approx(27_000, rel=0.02)
     assert parts.get("(overlapping, or outside the steps)", 0) == pytest.approx(0, abs=1)
+
+
+def cpu_trace(op, length_us, arguments):
+    program = Program()
+    for number in range(5):
+        with program.label(f"ProfilerStep#{number}"):
+            program.events.append(event(f"aten::{op}", program.now, length_us + number, **arguments))
+            program.pause(length_us + 10)
+    return parse(program.text)
+
+
+SQUARE = [1024, 1024]
+
+
+@pytest.mark.parametrize(
+    ("op", "arguments", "base_us", "new_us", "verdict"),
+    [
+        ("relu", shapes(SQUARE, dtype="float"), 500, 2000, "unsure"),
+        ("relu", shapes(SQUARE, dtype="float"), 2000, 500, "unsure"),
+        ("relu", shapes(SQUARE, dtype="float"), 500, 6000, "slower"),
+        ("mm", shapes(SQUARE, SQUARE, dtype="float"), 20_000, 40_000, "slower"),
+        ("relu", {}, 500, 2000, "unsure"),
+        ("relu", {}, 500, 6000, "slower"),
+    ],
+)
+def test_a_change_on_a_cpu_must_be_more_than_page_faults_can_make(op, arguments, base_us, new_us, verdict):
+    result = compare(cpu_trace(op, base_us, arguments), cpu_trace(op, new_us, arguments), fail_on_slower=True)
+    assert verdicts(result)[op] == verdict and verdicts(result)["(step)"] != "same"
+    assert new_us < base_us or not result.header["gate"]["passed"]

@@ -10,7 +10,6 @@ from benchmark.base.garbage import without_collection
 from benchmark.base.publishing import public_path
 from benchmark.base.settings import PASSES, setting_name
 from benchmark.base.units import plural
-from benchmark.base.vocabulary import CHANGES
 from benchmark.commands.compare import traces
 from benchmark.commands.compare.rows import NAMES, Comparer
 from benchmark.commands.shared import differences, judging, release_0_1
@@ -88,11 +87,6 @@ def _gate_problems(a: RunResult, b: RunResult, labels: Sequence[str], is_one_run
 
 def _notes(a: RunResult, b: RunResult, labels: Sequence[str], rows: Sequence[ComparisonRow]) -> Iterator[str]:
     """Yield what a reader must know about the two results in order to trust the verdicts."""
-    if a.kind == b.kind == "parse" and "CPU" in (a.timer or "") and any(row.verdict in CHANGES for row in rows):
-        yield (
-            "A trace's CPU times hold page faults, which depend on the heap's history and can differ severalfold for "
-            "the same code. `opperf ab` tells whether the code itself has changed speed."
-        )
     if a.timer != b.timer:
         yield f"Warning: the results come from different timers ({a.timer}; {b.timer}), which alone can differ."
     for run, label in zip((a, b), labels, strict=True):

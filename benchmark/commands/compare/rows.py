@@ -27,6 +27,7 @@ from benchmark.analysis.stats import (
 from benchmark.analysis.verdicts import verdict_on_counts
 from benchmark.base.vocabulary import CHANGES, FAILURES, Flag, Status, Verdict
 from benchmark.commands.shared import differences, judging, release_0_1
+from benchmark.commands.shared.saved_runs import TRACED_CPU_TIMES
 from benchmark.comparison.heap_states import verdict_in_both
 from benchmark.comparison.outcomes import SideStatus, verdict_without_time
 from benchmark.comparison.two_times import JudgedTime, disagreement, precedence
@@ -162,7 +163,10 @@ class Comparer:
             judging.set_ratio(row, estimate, self.threshold)
             if metrics[0] is WALL and not self._spans_methods:
                 self._judge_heap_states(row, pass_a, pass_b, estimate)
-            # Between interruptions a lone thread has its whole core. Several may never have had all of pass_b.
+            is_traced = self.a.timer == self.b.timer == TRACED_CPU_TIMES
+            if is_traced and row.verdict in CHANGES and _may_be_page_faults(pass_a, pass_b, self.threshold):
+                row.verdict, row.reason = Verdict.UNSURE, "could be page faults, which traces do not show; use `ab`"
+            # Between interruptions a lone thread has its whole core. Several may never have had all of theirs.
             is_spared = _is_on_one_thread(row) and None not in (pass_a.best_us, pass_b.best_us)
             if Flag.BUSY in row.flags and row.verdict in CHANGES and not is_spared:
                 row.verdict, row.reason = Verdict.UNSURE, "other processes were using the CPU during one of the runs"
@@ -233,6 +237,17 @@ class Comparer:
         for (row, _), p in zip(self._tested, p_values, strict=True):
             if row.verdict in CHANGES and p > limit:
                 row.verdict, row.reason = Verdict.UNSURE, f"could be chance among {len(self._tested):,} comparisons"
+
+
+def _may_be_page_faults(pass_a: Pass, pass_b: Pass, threshold: float) -> bool:
+    """Return whether page faults alone could bring the faster of two traced times within the threshold of the other."""
+    faster, slower = sorted((pass_a, pass_b), key=lambda measured: measured.op_us or 0)
+    faster_us = faster.op_us or 0
+    if slower.bytes_moved is None:
+        with_faults_us = faster_us * noise.MOST_PAGE_FAULT_FACTOR
+    else:
+        with_faults_us = faster_us + slower.bytes_moved * noise.MOST_PAGE_FAULT_US_A_BYTE
+    return (slower.op_us or 0) <= with_faults_us * (1 + threshold)
 
 
 def _has_two_times(row: RunRow, measured: Pass) -> bool:

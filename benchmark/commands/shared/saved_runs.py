@@ -21,6 +21,8 @@ from benchmark.results.rows.profile import ProfileResult, ProfileRow, Totals, mo
 from benchmark.results.rows.records import MOST
 from benchmark.results.rows.run import Pass, RunResult, RunRow
 
+TRACED_CPU_TIMES = "a trace's CPU times"  # the `timer` of a profile that is compared on that clock
+
 
 def read_runs(sources: Sequence[StrPath | Results], labels: Sequence[str], only_latest: bool = True) -> list[RunResult]:
     """Open results of `run`, `overhead`, `parse` or `model`, or profiler dumps, and return each as a run."""
@@ -50,7 +52,7 @@ def _as_run(result: Any, on_device: bool, names_models: bool) -> RunResult:
     shared = result.values("kind", "tool_version", "reference_version", "confidence", "environments", "created")
     if isinstance(result, ProfileResult):
         clock = "device" if on_device else "cpu"
-        timer = "a trace's device times" if on_device else "a trace's CPU times"
+        timer = "a trace's device times" if on_device else TRACED_CPU_TIMES
         rows = _operators_as_run_rows(result.rows, clock, names_models)
         return RunResult(**shared, rows=rows, timer=timer, warnings=result.warnings)
     if isinstance(result, OverheadResult):
@@ -95,6 +97,8 @@ def _mean_of(totals: Sequence[Totals], clock: str) -> Pass | None:
     if not calls or not timed:
         return None
     mean = Pass(op_us=min(sum(total.value(f"{clock}_us") for total in timed) / calls, MOST))
+    if all(total.bytes_moved is not None for total in timed):
+        mean.bytes_moved = round(sum(total.bytes_moved or 0 for total in timed) / calls)
     intervals = [(total.value(f"mean_{clock}_interval_us"), total.calls or 0) for total in timed]
     if all(interval for interval, _ in intervals):
         low, high = (sum(interval[end] * count for interval, count in intervals) / calls for end in (0, 1))
