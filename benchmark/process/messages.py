@@ -278,6 +278,7 @@ class TrainingFacts:
     ranks: int = 1  # that train together; this is the first of them
     is_as_under_torchrun: bool = False  # it was given the variables of a single rank
     begins_with_update: bool = False  # it has no optimizer, so its steps end with backward
+    weight_shapes: set[tuple[int, ...]] = field(default_factory=set)  # of its models' parameters and buffers
     is_too_long: bool = False  # a step has too many events to record its shapes and work
     spared_files: list[str] = field(default_factory=list)  # that the script was kept from changing
     script_steps: int | None = None  # after which the script ends, if it has been seen to

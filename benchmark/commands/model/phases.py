@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +28,10 @@ from benchmark.dumps.intervals import surrounding
 from benchmark.dumps.steps import PHASES, phases_of
 from benchmark.models.cases import BACKWARD_LABEL, CLOSURE_LABEL, OPTIMIZER_LABEL
 from benchmark.models.step_times import StepTime
+from benchmark.process.messages import OperatorCall
 from benchmark.results.rows.profile import PhaseTotal
+
+Shape = tuple[int, ...]
 
 LOADING = "loading data"
 OUTSIDE = "outside operators"
@@ -102,6 +105,38 @@ def training_phases(events: Events, attribution: Attribution, begins_with_update
                 phase[since_backward] = _OPTIMIZER
                 since_backward = []
     return phase
+
+
+def add_later_updates(
+    phase: Column, events: Events, attribution: Attribution, calls: Sequence[OperatorCall], weight_shapes: Set[Shape]
+) -> None:
+    """Give the optimizer's phase to what goes on with the weights after it, such as a moving average or a clamp.
+
+    Such spans follow it without a break, take only scalars and tensors of the weights' shapes, and end with an update.
+    `Events.inputs` points into `calls`.
+    """
+    spans = attribution.spans
+    is_pass = attribution.backward | np.isin(spans, attribution.forward[attribution.backward])
+    is_update = events.named(_UPDATES.fullmatch, spans)
+    in_order = np.argsort(events.start[spans], kind="stable").tolist()
+    since_update: list[int] | None = None  # None once other work has begun
+    for span in in_order * 2:  # a traced step ends with its optimizer, so what follows that is at its start
+        shapes = _tensor_shapes(calls[events.inputs[spans[span]]])
+        if phase[span] == _OPTIMIZER:
+            since_update = []
+        elif is_pass[span] or not shapes <= weight_shapes:
+            since_update = None
+        elif since_update is not None:
+            since_update.append(span)
+            if is_update[span] and shapes:
+                phase[since_update] = _OPTIMIZER
+                since_update = []
+
+
+def _tensor_shapes(call: OperatorCall) -> set[Shape]:
+    """Return the shapes of a call's tensors that have dimensions, including those in lists."""
+    of_arguments = [shape if shape and isinstance(shape[0], list) else [shape] for shape in call.shapes]
+    return {tuple(shape) for listed in of_arguments for shape in listed if shape}
 
 
 def part_name(phase: str | None, direction: str) -> str:

@@ -174,6 +174,8 @@ def _attributed(trace: StepTrace, training: TrainingFacts | None) -> tuple[Event
     if training:
         phases.extend_backward(events, attribution)
         phase = phases.training_phases(events, attribution, training.begins_with_update)
+        if trace.calls:
+            phases.add_later_updates(phase, events, attribution, trace.calls, training.weight_shapes)
     else:
         phase = phases_of(events, attribution)
     return events, attribution, phase, details or [_Detail()]

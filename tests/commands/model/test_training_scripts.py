@@ -52,6 +52,15 @@ def test_a_hand_written_update_counts_as_the_optimizer(opperf):
     assert calls(rows["add_", "optimizer"]) == (4, None) and ("roll", None) in rows
 
 
+def test_a_moving_average_counts_as_the_optimizer_and_preparing_a_batch_does_not(opperf):
+    _, rows = profile(opperf, "averaging")
+    assert calls(rows["mul", "optimizer"]) == (8, None) and calls(rows["copy_", "optimizer"]) == (4, None)
+    assert {("div_", None), ("clone", None)} <= rows.keys() and not {
+        ("mul", None),
+        ("linear", "optimizer"),
+    } & rows.keys()
+
+
 def test_a_script_is_stopped_without_a_trace(opperf):
     Path("best.pt").write_text("a week of training")
     result, rows = profile(opperf, "epochs", runs=40)
@@ -74,7 +83,7 @@ def test_a_short_script_is_run_again(opperf):
     [
         (["--", "short", 0], "ended without a training step"),
         (["--", "short", 1], "ended after 1 step, which is too few"),
-        (["--", "failing", 2], "failed after 2 steps, at loops.py:95: ValueError: the loss is NaN"),
+        (["--", "failing", 2], "failed after 2 steps, at loops.py:106: ValueError: the loss is NaN"),
         (["--", "complaining"], "exited before its first step: loops.py: error: no such flag"),
         (["--dtype", "bf16"], "a script runs unchanged, so --dtype does not apply"),
         (["--batch", 2], "put its own arguments after --"),

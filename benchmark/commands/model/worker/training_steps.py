@@ -144,6 +144,7 @@ class _Stages:
         profile = self._profile
         models = self._training.modules
         profile.has_unaligned_weights = any(map(has_unaligned_weights, models))
+        self._facts.weight_shapes = _weight_shapes(models)
         paths = _module_paths(models)
         names = [operator_names(trace) for trace in profile.traces]
         counts = Counter(names)
@@ -191,6 +192,12 @@ def _require_room_to_profile(nodes: int) -> None:
             f"a step differentiates {nodes:,} calls, whose profile would take about {format_bytes(needed)}, and"
             f" {format_bytes(free)} are free; make its steps shorter"
         )
+
+
+def _weight_shapes(models: Sequence[nn.Module]) -> set[tuple[int, ...]]:
+    """Return the shapes of the models' parameters and buffers. A lazy module that has not run has none yet."""
+    tensors = [tensor for model in models for tensor in (*model.parameters(), *model.buffers())]
+    return {tuple(tensor.shape) for tensor in tensors if not nn.parameter.is_lazy(tensor)}
 
 
 def _module_paths(models: Sequence[nn.Module]) -> dict[int, str]:
