@@ -15,6 +15,7 @@ from benchmark.base.vocabulary import Agreement, Flag
 from benchmark.calls.worker import backward, operators, outputs
 from benchmark.calls.worker.prepared import PreparedCall
 from benchmark.calls.worker.program import define
+from benchmark.calls.worker.state import rewind_all
 from benchmark.correctness.worker.distance import distance, output_name, worst
 from benchmark.correctness.worker.expected import Expected
 from benchmark.correctness.worker.perturbations import Alteration, altered_copy, altered_tensors
@@ -48,7 +49,7 @@ class FreshPass:
         if alter:
             prepared.require_memory(COPIES, "the check")
         if alter and prepared.modules:
-            prepared.state.rewind()
+            rewind_all()
             expression, parameters, names = prepared.program.source
             weights, names = altered_copy(prepared.modules, (weights, names), alter)
             function = define(expression, parameters, names)[0]
@@ -86,7 +87,7 @@ class FreshPass:
 
     def _bind(self, tensors: list[Tensor], alter: Alteration | None) -> Any:
         """Return the call's arguments for these tensors. Raises ValueError if altered ones make another call of it."""
-        self.prepared.state.rewind()
+        rewind_all()
         torch.manual_seed(self.prepared.seed)
         state = torch.get_rng_state()
         frame = self.prepared.bind(self.turn, tensors)

@@ -30,6 +30,7 @@ import torch
 
 from benchmark.analysis.noise import CONTENDED
 from benchmark.calls.worker.program import Clock, Frame, Loop
+from benchmark.calls.worker.state import rewind_all
 from benchmark.measure.worker.reference import cycles_us, reference_us
 from benchmark.process.messages import SingleTimes, SliceOrder, Timing
 from benchmark.process.worker import heap, host, switches
@@ -151,7 +152,11 @@ class Workload:
         return self.timed_call()[0]
 
     def timed_call(self) -> tuple[Any, float]:
-        """Call the first frame, and return its result and its time in microseconds."""
+        """Call the first frame, and return its result and its time in microseconds.
+
+        The result may be a view of the call's state, so that state stays as it is until the next call of any side.
+        """
+        rewind_all()
         self.position = 0
         with self.mode():
             result, time_us = self.next_call()

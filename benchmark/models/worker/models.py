@@ -36,7 +36,7 @@ from benchmark.calls.worker.inputs import build, duplicate, placed, torch_dtype
 from benchmark.calls.worker.prepared import PreparedCall
 from benchmark.calls.worker.program import Frame
 from benchmark.calls.worker.resolve import filled
-from benchmark.calls.worker.state import CallState
+from benchmark.calls.worker.state import CallState, rewind_all
 from benchmark.models.cases import GivenModel, ModelCase
 from benchmark.models.worker import hub
 from benchmark.models.worker.training import noting_backward
@@ -75,7 +75,7 @@ class LoadedModel:
 
     def rewind(self) -> None:
         """Put the buffers and any other state back, so that a result does not depend on the calls before it."""
-        self.state.rewind()
+        rewind_all()
         for name, buffer in self.module.named_buffers():
             if name in self._buffers and self._buffers[name].shape == buffer.shape:
                 with torch.inference_mode(buffer.is_inference()):

@@ -173,6 +173,20 @@ def test_two_sides_may_share_a_cache():
     assert result.rows[0]["verdict"] != "mismatch" and not result.rows[0].get("reason")
 
 
+def appends(x):
+    HISTORY[0] = torch.cat([HISTORY[0], x])
+    return HISTORY[0].sum()
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    ("reads", "is_wrong"), [(lambda x: torch.cat([HISTORY[0], x]).sum(), False), (lambda x: HISTORY[0].sum(), True)]
+)
+def test_a_side_that_only_reads_a_cache_sees_it_as_the_other_side_does(reads, is_wrong, order):
+    result = benchmark.ab(*(appends, reads)[::order], args=(X * 2,), isolate=False, passes="forward")
+    assert (result.rows[0]["verdict"] == "mismatch") == is_wrong
+
+
 def test_rewinding_does_not_hide_a_side_that_forgets_to_clear_its_buffer():
     total = torch.zeros(4)
     result = benchmark.ab(lambda x: x + 0, lambda x: total.add_(x) + 0, args=(X,), isolate=False, passes="forward")
