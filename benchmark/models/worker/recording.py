@@ -26,6 +26,7 @@ LeftOut = Counter[tuple[str, str, str]]  # the calls that make no case, by opera
 # Operators whose results need no gradient, even if an input does.
 _UNTRACKED = ("detach", "detach_", "lift_fresh", "new_empty", "new_zeros", "new_ones", "new_full")
 _UNINITIALISED = ("empty", "empty_like", "empty_strided", "new_empty")
+_IGNORED_LABEL = -100  # by a loss that is given no `ignore_index`
 IGNORED_NAMESPACES = ("profiler", "prim")
 
 
@@ -115,7 +116,9 @@ class _Recorder(torch_private.TorchDispatchMode):
         try:
             if func.namespace == "opperf" or operators.find(str(func)) is None:
                 raise UsageError("a file of cases cannot name this operator")
-            writer = ArgumentWriter(tensors, [self._needs_grad(tensor) for tensor in tensors], self._tidies_strides)
+            grads = [self._needs_grad(tensor) for tensor in tensors]
+            ignored_label = torch_private.named_arguments(func, args, kwargs).get("ignore_index")
+            writer = ArgumentWriter(tensors, grads, self._tidies_strides, ignored_label)
             names = [parameter.name for parameter in torch_private.schema_of(func).arguments]
             call = Call(
                 str(func),
@@ -152,10 +155,17 @@ class ArgumentWriter:
     """Turns the real arguments of one call into values of the call language.
 
     `grads` says for each of `tensors` whether it needs a gradient. `assumed` collects what could not be written
-    exactly.
+    exactly. `ignored_label` is the call's `ignore_index`.
     """
 
-    def __init__(self, tensors: Sequence[Tensor], grads: Sequence[bool], tidies_strides: bool = False) -> None:
+    def __init__(
+        self,
+        tensors: Sequence[Tensor],
+        grads: Sequence[bool],
+        tidies_strides: bool = False,
+        ignored_label: int | None = None,
+    ) -> None:
+        self._ignored_label = _IGNORED_LABEL if ignored_label is None else ignored_label
         self._tidies_strides = tidies_strides
         self.assumed: list[str] = []
         self._grads = {id(tensor): grad for tensor, grad in zip(tensors, grads, strict=True)}
@@ -204,6 +214,9 @@ class ArgumentWriter:
         if tensor.dtype == torch.bool:
             return {"density": float(f"{int(tensor.count_nonzero()) / tensor.numel():.2g}")}
         flat = tensor.reshape(-1).long()
+        if parameter == "target" and 0 < len(labels := flat[flat != self._ignored_label]) < len(flat):
+            self.assumed.append("no label is ignored")  # a range that reached the ignored one would hold illegal labels
+            flat = labels
         low, high = int(flat.min()), int(flat.max())
         if tensor.dim() == 1 and len(flat) > 1 and low == 0 < high:
             step = high / (len(flat) - 1)

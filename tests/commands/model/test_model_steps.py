@@ -120,6 +120,15 @@ def test_saved_cases_keep_aliases_masks_offsets_and_what_needs_no_gradient(nets)
     assert list(left_out) == [("aten.abs.default", "[4]", "self is not a plain dense tensor")]
 
 
+@pytest.mark.parametrize("ignored", [-100, 255])
+def test_a_saved_loss_has_only_legal_labels(nets, ignored):
+    module = nets.Net(lambda x, labels: nn.functional.cross_entropy(x, labels, ignore_index=ignored))
+    labels = torch.tensor([2, ignored, 4, 1] * 16)
+    ((text, assumed),) = record_calls(module, (torch.ones(64, 5), labels), train=False).calls
+    assert "values=(1, 5)" in text and assumed == "no label is ignored"
+    assert CallSubject(Case((parse_call(text),)), settings(), 0).open("forward")
+
+
 def test_a_model_that_overwrites_its_input_gets_it_back_for_each_call():
     subject = ModelSubject(ModelCase(name="nets.overwriting"), settings(), 0)
     assert subject.open("forward").facts.mutated == (0,)
