@@ -127,7 +127,7 @@ class SuggestionKind(Term):
     AUTOCAST = "autocast", "matrix products in bfloat16"
     OPTIMIZER = "optimizer", "a fused or foreach optimizer, or foreach clipping"
     SPARSE = "sparse", "sparse gradients for embeddings"
-    WEIGHT_LAYOUT = "weight layout", "transposed or packed weights"
+    WEIGHT_LAYOUT = "weight layout", "aligned, transposed or packed weights"
     WEIGHT_DTYPE = "weight dtype", "weights in bfloat16 or int8"
     SYNCHRONISATION = "synchronisation", "not waiting for the device to read a value"
     COMBINED = "combined", "the chosen changes together"

@@ -17,6 +17,7 @@ from dataclasses import dataclass, field, replace
 
 from benchmark.base.errors import one_line
 from benchmark.base.publishing import public_text
+from benchmark.base.units import format_change
 from benchmark.base.vocabulary import SuggestionKind
 from benchmark.calls.cases import Case
 from benchmark.commands.advise import page_faults, switches
@@ -38,6 +39,7 @@ _WORTH_A_SECOND_STEP = 0.9  # a longer suggestion has to gain clearly over the s
 _MOST_COMBINED = 2
 _MOST_SCREENED = 10
 _MOST_VETTED = 6
+_MOST_HIDDEN = 2
 
 _PRICE_OF_A_STEP = 1.07  # of two suggestions that chance could swap, the simpler goes first
 # The kinds that change how operands are stored. In a combination they come after a rewrite rule, never before.
@@ -133,10 +135,19 @@ def search(bench: ProposalBench, target: Target, compiles: bool, for_training: b
             if gain.holds_in_training
         ]
     if not advice.gains and not target.is_inner:
-        advice.notes += page_faults.notes_on_hidden_gains(advice.python, screened)
+        _note_hidden_gain(bench, advice, screened)
     if fault_cost.can_be_large:
         _avoid_page_faults(bench, advice, proposed, fault_cost)
     return advice
+
+
+def _note_hidden_gain(bench: ProposalBench, advice: CallAdvice, proposals: Sequence[Proposal]) -> None:
+    """Add a note on the best rewrite that passes the vetting, and that is faster in only one state of the heap."""
+    for proposal in page_faults.hidden_gains(proposals)[:_MOST_HIDDEN]:
+        is_new = not any(one_line(proposal.python, 120) in note for note in advice.notes)  # or it has been refused
+        if is_new and not bench.is_over and _vet_proposal(bench, advice, proposal):
+            advice.notes.append(page_faults.note_on_hidden_gain(advice.python, proposal))
+            return
 
 
 def _avoid_page_faults(
@@ -251,7 +262,9 @@ def _vet_proposal(bench: ProposalBench, advice: CallAdvice, proposal: Proposal) 
     if vetted is None:
         return None
     if vetted.differs_on:
-        advice.notes.append(f"{one_line(proposal.python, 120)} is no suggestion: it differs on {vetted.differs_on}.")
+        gain = f" It looked {format_change(proposal.ratio)}." if bench.is_promising(proposal) else ""
+        code = one_line(proposal.python, 120)
+        advice.notes.append(f"{code} is no suggestion: it differs on {vetted.differs_on}.{gain}")
         return None
     return replace(_with_caveats(proposal, vetted.caveats), max_error=vetted.max_error)
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from benchmark.analysis.limits import LARGE_FAULT_SHARE
 from benchmark.base.errors import one_line
-from benchmark.base.units import format_time
+from benchmark.base.units import format_change, format_time
 from benchmark.base.vocabulary import SuggestionKind
 from benchmark.calls.cases import Case
 from benchmark.commands.advise.bench import ProposalBench
@@ -91,15 +91,20 @@ def note_on_heap_states(python: str, cost: FaultCost) -> str:
     )
 
 
-def notes_on_hidden_gains(python: str, screened: Sequence[Proposal]) -> list[str]:
-    """Say how to see the rewrites that are much faster only while glibc reuses their memory, if there are any."""
-    if not any(proposal.reused_ratio < min(_MUCH_FASTER, proposal.ratio) for proposal in screened):
-        return []
+def hidden_gains(screened: Sequence[Proposal]) -> list[Proposal]:
+    """Return the rewrites that are much faster only while glibc reuses their memory, the best first."""
+    hidden = [proposal for proposal in screened if proposal.reused_ratio < min(_MUCH_FASTER, proposal.ratio)]
+    return sorted(hidden, key=lambda proposal: proposal.reused_ratio)
+
+
+def note_on_hidden_gain(python: str, proposal: Proposal) -> str:
+    """Return the note that says how to confirm one of `hidden_gains`."""
     settings = " ".join(f"{name}={value}" for name, value in _KEEP_PAGES)
-    return [
-        f"A rewrite of {one_line(python, 80)} looked much faster, but only while glibc reuses its memory. If your"
-        f" program can start with {settings}, run advise with those variables too."
-    ]
+    return (
+        f"{one_line(proposal.python, 120)} looked {format_change(proposal.reused_ratio)} than {one_line(python, 80)},"
+        f" but only while glibc reuses its memory. If your program can start with {settings}, run advise with those"
+        " variables too."
+    )
 
 
 @cache

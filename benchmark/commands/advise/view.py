@@ -118,6 +118,8 @@ def _comments(number: int, row: AdviceRow) -> Iterator[str]:
         place = f"{place}, in place of: {separator.join(row.original.splitlines())}"
     elif row.kind == SuggestionKind.WEIGHT_DTYPE:
         place = f"the weights as {row.suggestion!r}"
+    elif row.kind == SuggestionKind.WEIGHT_LAYOUT:
+        place = f"the layout {row.suggestion!r}"
     for line in (place, "; ".join(facts), _cost_in_training(row), row.caveat):
         if line:
             yield one_line(line, _WIDEST_COMMENT)

@@ -59,6 +59,7 @@ def test_a_call_that_is_mostly_page_faults_gets_the_lines_that_avoid_them(monkey
 
 
 def test_a_gain_that_the_heap_can_undo_is_no_suggestion_but_a_note():
-    hidden, plain = (Proposal(None, Idea(), "", ratio=1.1, reused_ratio=reused) for reused in (0.1, 1.1))
-    assert page_faults.notes_on_hidden_gains("x ** 4", [plain]) == []
-    assert "MALLOC_MMAP_MAX_=0" in page_faults.notes_on_hidden_gains("x ** 4", [plain, hidden])[0]
+    hidden, plain = (Proposal(None, Idea(), "x * x", ratio=1.1, reused_ratio=reused) for reused in (0.1, 1.1))
+    assert page_faults.hidden_gains([plain, hidden]) == [hidden]
+    note = page_faults.note_on_hidden_gain("x ** 2", hidden)
+    assert note.startswith("x * x looked 10") and "MALLOC_MMAP_MAX_=0" in note

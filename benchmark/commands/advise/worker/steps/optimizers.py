@@ -38,7 +38,7 @@ from benchmark.process.messages import Difference
 
 _GRADIENT_FACTORS = (1.0, -0.5, 2.0)  # a check takes one step on each of these multiples of the real gradients
 _CHECKPOINT_CAVEAT = "an optimizer that loads an older checkpoint takes that checkpoint's setting"
-_SPARSE_CAVEAT = "the weight's .grad becomes a sparse tensor"
+_SPARSE_CAVEAT = "the weight's .grad becomes a sparse tensor, which an optimizer with fused=True refuses"
 _WRAPPED_AS_DENSE = (
     "it cannot be timed once DistributedDataParallel has wrapped the model. It may still pay: build the embedding with"
     " sparse=True, and compare the steps with opperf model"
