@@ -107,6 +107,30 @@ def training_phases(events: Events, attribution: Attribution, begins_with_update
     return phase
 
 
+def remove_evaluations(
+    phase: Column, events: Events, attribution: Attribution, calls: Sequence[OperatorCall], weight_shapes: Set[Shape]
+) -> None:
+    """Take the optimizer's phase from what only happens to run between backward and its step, such as a metric.
+
+    That is any call inside a model, or on a matrix that has no weight's sizes. `Events.inputs` points into `calls`.
+    """
+    spans = attribution.spans
+    in_optimizer = _is_inside(events, spans, OPTIMIZER_LABEL)
+    if not in_optimizer.any():  # a hand-written update may compute anything
+        return
+    weight_sizes = set(map(_sizes, weight_shapes))
+    for span in np.flatnonzero((phase == _OPTIMIZER) & ~in_optimizer).tolist():
+        call = calls[events.inputs[spans[span]]]
+        other_sizes = set(map(_sizes, _tensor_shapes(call))) - weight_sizes
+        if call.place.module or any(len(sizes) > 1 for sizes in other_sizes):
+            phase[span] = -1
+
+
+def _sizes(shape: Shape) -> Shape:
+    """Return what a transposed or squeezed view keeps of a shape."""
+    return tuple(sorted(size for size in shape if size > 1))
+
+
 def add_later_updates(
     phase: Column, events: Events, attribution: Attribution, calls: Sequence[OperatorCall], weight_shapes: Set[Shape]
 ) -> None:

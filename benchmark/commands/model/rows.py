@@ -132,6 +132,7 @@ def tabulate(
     if profile.training:
         totals["timed_steps"] = len(profile.wall_us)
         totals["unusual_steps"] = len(profile.training.times) - len(profile.wall_us)
+        totals["loop_us"] = tidy(statistics.fmean(step.wall_us for step in profile.training.times))
     if profile.launching_us is not None and not has_kernels:
         totals["launching_us"] = tidy(profile.launching_us)
     work = None
@@ -175,6 +176,7 @@ def _attributed(trace: StepTrace, training: TrainingFacts | None) -> tuple[Event
         phases.extend_backward(events, attribution)
         phase = phases.training_phases(events, attribution, training.begins_with_update)
         if trace.calls:
+            phases.remove_evaluations(phase, events, attribution, trace.calls, training.weight_shapes)
             phases.add_later_updates(phase, events, attribution, trace.calls, training.weight_shapes)
     else:
         phase = phases_of(events, attribution)

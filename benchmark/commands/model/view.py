@@ -123,6 +123,7 @@ def _sentences(summary: ModelSummary) -> Iterator[str]:
         yield (
             f"Another {plural(summary.unusual_steps, 'step')} began an epoch or worked far longer than usual, as in an"
             " evaluation, and did not count toward these times."
+            + (f" The mean of all timed steps is {format_time(summary.loop_us)}." if summary.loop_us else "")
         )
     if (fault_share := (summary.page_fault_us or 0) / summary.wall_us) >= LARGE_FAULT_SHARE:
         yield (

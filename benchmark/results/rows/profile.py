@@ -83,6 +83,7 @@ class ModelSummary(Row, kw_only=True):
     # Only for a whole training step, of a script or a function.
     timed_steps: Sparse[Count] = None  # behind `wall_us`
     unusual_steps: Sparse[Count] = None  # left out of it, since they held an evaluation or the like
+    loop_us: Sparse[Amount] = None  # the mean of all steps, with those
     command: str | None = None
     shapes: list[ProfileRow] = []  # the costliest rows by input shapes
 

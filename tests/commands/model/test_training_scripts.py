@@ -52,9 +52,10 @@ def test_a_hand_written_update_counts_as_the_optimizer(opperf):
     assert calls(rows["add_", "optimizer"]) == (4, None) and ("roll", None) in rows
 
 
-def test_a_moving_average_counts_as_the_optimizer_and_preparing_a_batch_does_not(opperf):
+def test_a_moving_average_counts_as_the_optimizer_and_a_batch_or_a_metric_does_not(opperf):
     _, rows = profile(opperf, "averaging")
-    assert calls(rows["mul", "optimizer"]) == (8, None) and calls(rows["copy_", "optimizer"]) == (4, None)
+    assert calls(rows["copy_", "optimizer"]) == (4, None) and ("linalg.vector_norm", None) not in rows
+    assert calls(rows["linear", None]) == (6, 1) and {("argmax", None), ("clamp", "optimizer")} <= rows.keys()
     assert {("div_", None), ("clone", None)} <= rows.keys() and not {
         ("mul", None),
         ("linear", "optimizer"),
@@ -70,6 +71,7 @@ def test_a_script_is_stopped_without_a_trace(opperf):
     assert states and all(not state.exists() or ") Z " in state.read_text() for state in states)
     (summary,) = result["models"]
     assert summary["phases"][-1]["name"] == "loading data" and summary["unusual_steps"] >= 1
+    assert summary["loop_us"] > summary["wall_us"]
     assert calls(rows["linear", None]) == (2, 2) and ("argmax", None) not in rows
 
 
@@ -83,7 +85,7 @@ def test_a_short_script_is_run_again(opperf):
     [
         (["--", "short", 0], "ended without a training step"),
         (["--", "short", 1], "ended after 1 step, which is too few"),
-        (["--", "failing", 2], "failed after 2 steps, at loops.py:106: ValueError: the loss is NaN"),
+        (["--", "failing", 2], "failed after 2 steps, at loops.py:108: ValueError: the loss is NaN"),
         (["--", "complaining"], "exited before its first step: loops.py: error: no such flag"),
         (["--dtype", "bf16"], "a script runs unchanged, so --dtype does not apply"),
         (["--batch", 2], "put its own arguments after --"),

@@ -22,6 +22,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from benchmark.base.errors import UsageError
 from benchmark.base.units import format_bytes
@@ -31,6 +32,7 @@ from benchmark.models.step_times import ordinary, typical_us
 from benchmark.models.worker.models import has_unaligned_weights, module_names
 from benchmark.models.worker.script_processes import rank_count
 from benchmark.models.worker.scripts import ScriptEnded, Steps, Training, run_function, run_script
+from benchmark.models.worker.training import weights_of
 from benchmark.process.messages import ModelProfile, ProfileOptions, StepTrace, TrainingFacts
 from benchmark.process.requests import ProfileScript
 from benchmark.process.worker import heap, host
@@ -144,7 +146,7 @@ class _Stages:
         profile = self._profile
         models = self._training.modules
         profile.has_unaligned_weights = any(map(has_unaligned_weights, models))
-        self._facts.weight_shapes = _weight_shapes(models)
+        self._facts.weight_shapes = _weight_shapes(models, self._training.optimizers)
         paths = _module_paths(models)
         names = [operator_names(trace) for trace in profile.traces]
         counts = Counter(names)
@@ -194,9 +196,10 @@ def _require_room_to_profile(nodes: int) -> None:
         )
 
 
-def _weight_shapes(models: Sequence[nn.Module]) -> set[tuple[int, ...]]:
-    """Return the shapes of the models' parameters and buffers. A lazy module that has not run has none yet."""
+def _weight_shapes(models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> set[tuple[int, ...]]:
+    """Return the shapes of all parameters and buffers. A lazy module that has not run has none yet."""
     tensors = [tensor for model in models for tensor in (*model.parameters(), *model.buffers())]
+    tensors += [weight for optimizer in optimizers for weight in weights_of(optimizer)]
     return {tuple(tensor.shape) for tensor in tensors if not nn.parameter.is_lazy(tensor)}
 
 
