@@ -27,6 +27,7 @@ _FAR_SCALES = {
     "float64": (1e-300, 1e-160, 1e100, 1e160, 1e300),
     "float32": (1e-30, 1e-20, 1e-13, 1e10, 1e14, 1e20, 1e30),
 }
+_IGNORED_LABEL = -100
 _MOST_NAMED = 3  # failed trials that a note names; the vetting stops there
 _SHARED_STARTS = ("values with ", "values around ")  # of the labels of trials
 
@@ -52,6 +53,8 @@ def vet(harness: Harness, idea: Idea) -> Vetted | None:
             trials = [trial for trial in trials if trial.variation.integers]
         if failed := [*itertools.islice(_failed_trials(harness, trials), _MOST_NAMED)]:
             return Vetted(differs_on=_join_labels(trial.label for trial in failed))
+        if not idea.lowers_precision and _differs_on_ignored_labels(harness, given):
+            return Vetted(differs_on=f"labels of {_IGNORED_LABEL}")
         caveats = () if idea.lowers_precision else _training_caveats(harness)
         return Vetted(given.judgement.max_error, caveats)
     except (ReferenceFailed, RequestFailed):
@@ -94,6 +97,18 @@ def _failed_trials(harness: Harness, trials: Iterable[Trial]) -> Iterator[Trial]
         with contextlib.suppress(ReferenceFailed):
             if not harness.run_trial(trial).is_right:
                 yield trial
+
+
+def _differs_on_ignored_labels(harness: Harness, given: TrialResult) -> bool:
+    """Return whether the candidate is wrong or raises where some integers are the label that losses ignore."""
+    if harness.settings.device != "cpu":  # an index out of range would end a GPU's process
+        return False
+    for number in range(given.built.integer_inputs):
+        with contextlib.suppress(ReferenceFailed):
+            trial = Trial("", sizes=harness.small_sizes)
+            if not harness.run_trial(trial, sentinel=(number, _IGNORED_LABEL)).is_right:
+                return True
+    return False
 
 
 def _training_caveats(harness: Harness) -> tuple[str, ...]:

@@ -149,3 +149,27 @@ def test_a_wrong_spelling_is_refused_at_once():
     with pytest.raises(ValueError, match="cannot read"):
         benchmark.spelling("x.relu()", "x.(")
     assert not rewrites.USER_REWRITE_RULES
+
+
+LOSS = """
+import time
+import torch
+import benchmark
+
+def slow(x, labels):
+    time.sleep(0.004)
+    return torch.nn.functional.cross_entropy(x, labels)
+
+benchmark.spelling(
+    "mine.slow(x, y) with x=T([8, 8]), y=T([8], i64, values=(0, 8))", "-x.log_softmax(1).gather(1, y[:, None]).mean()"
+)
+"""
+
+
+@pytest.mark.slow
+def test_a_rewrite_of_a_loss_must_ignore_the_labels_that_the_loss_ignores(opperf, tmp_path):
+    (tmp_path / "mine.py").write_text(LOSS)
+    call = "mine.slow(T([8, 8]), T([8], i64, values=(0, 8)))"
+    result = json.loads(opperf("advise", call, "--load", "mine.py", "--threads", 1, "-f", "json")[1])
+    assert not any("gather" in row["python"] for row in result["rows"])
+    assert any("gather" in note and "labels of -100" in note for note in result["notes"])
