@@ -169,6 +169,9 @@ def test_what_gives_other_values_is_not_proposed():
     ("example", "instead", "fault"),
     [
         ("x.logsumexp(1)", "x.exp().sum(dim).log()", None),
+        ("F.mse_loss(x, y)", "(x - y).square().mean()", None),
+        ("F.scaled_dot_product_attention(x, y, z)", "(x @ y.mT / 4).softmax(-1) @ z", None),
+        ("F.logsigmoid(x)", "x.sigmoid().log()", None),
         ("x.logsumexp(1)", "x.sum(dim)", "it gives other values"),
         ("x.logsumexp(1)", "x.exp().sum(dimm).log()", "a name that the example does not give"),
         ("x.logsumexp(1)", "typo.lse(x, dim)", "typo"),

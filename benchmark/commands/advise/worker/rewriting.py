@@ -16,6 +16,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, fx
 
 from benchmark.base.errors import UsageError
@@ -27,7 +28,7 @@ from benchmark.calls.worker import operators
 from benchmark.commands.advise.messages import Idea
 from benchmark.commands.advise.worker.subgraphs import Rewrite, Subgraph, growing
 from benchmark.commands.advise.worker.tracing import arguments_of, name_of
-from benchmark.rules.rewrites import TENSOR_NAMES, RewriteRule
+from benchmark.rules.rewrites import REWRITE_RULES, TENSOR_NAMES, RewriteRule
 
 # What sets names of one operator apart, as in `torch.linalg.vector_norm`, `linalg_vector_norm` and `norm`.
 _AFFIXES = re.compile(r"^(\w+\.)*(linalg_|special_)?(vector_)?|(_with_indices|_)$")
@@ -122,7 +123,9 @@ def _signature(rule: RewriteRule) -> _Signature:
     example = rule.example_call
     untraced_forms = (CallForm.ATTRIBUTE, CallForm.STATEMENTS)
     calls = [node for node in walk(example) if isinstance(node, Call) and node.form not in untraced_forms]
-    if any(operators.is_users(call.op) for call in calls):
+    # The table's examples name their operators. A user's `F.cross_entropy` runs as `cross_entropy_loss`.
+    is_unnamed = rule not in REWRITE_RULES and any(_may_have_other_name(call.op) for call in calls)
+    if is_unnamed or any(operators.is_users(call.op) for call in calls):
         return _Signature(frozenset(), may_be_single=True, may_be_several=True, is_joint=False)
     names = {_plain_name(call.op) for call in calls}
     telling = names - _COMMON_OPERATORS - {"matmul"} or names - _COMMON_OPERATORS or names
@@ -131,6 +134,12 @@ def _signature(rule: RewriteRule) -> _Signature:
     may_be_single = len(calls) == 1 or (len(calls) == 2 and picks_a_result)
     is_joint = example.form is CallForm.STATEMENTS and isinstance(example.args[-1], tuple)
     return _Signature(frozenset(telling), may_be_single, len(calls) > 1, is_joint)
+
+
+def _may_have_other_name(name: str) -> bool:
+    """Return whether a function of torch may show under other names in a trace: it is in Python, or is no operator."""
+    plain = name.rpartition(".")[2]
+    return plain not in OPERATORS and (inspect.isfunction(operators.find(name)) or not hasattr(torch.ops.aten, plain))
 
 
 # What a rule may use

@@ -83,8 +83,20 @@ class Subgraph:
         for number, node in enumerate(self.inputs):
             name = TENSOR_NAMES[number] if number < len(TENSOR_NAMES) else f"x{number}"
             tensor = node.meta["val"]
-            lets[node] = Let(name, ArgumentWriter([tensor], [True]).value(tensor, name))
+            parameter, arguments = self._first_use(node)
+            writer = ArgumentWriter([tensor], [True], ignored_label=arguments.get("ignore_index"))
+            lets[node] = Let(name, writer.value(tensor, parameter or name))
         return lets
+
+    def _first_use(self, source: fx.Node) -> tuple[str | None, dict[str, Any]]:
+        """Return the name of the first parameter that is given this input, and all arguments of that operator.
+
+        Only some values are legal for a parameter such as `target` or `offsets`.
+        """
+        for arguments in map(arguments_of, self.operators):
+            if parameter := next((name for name, value in arguments.items() if value is source), None):
+                return parameter, arguments
+        return None, {}
 
     @property
     def site(self) -> CallSite:
@@ -106,7 +118,7 @@ class Subgraph:
         return (
             self.takes_only_tensors
             and all(own.issuperset(node.users) for node in inner)
-            and not any(torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) for node in self.nodes)
+            and not any(map(_is_random, self.operators))
             and not editor.writes_to(self.inputs, self.nodes[0], self.root)
         )
 
@@ -200,6 +212,12 @@ def is_view(node: fx.Node) -> bool:
 def with_producer(node: fx.Node) -> list[fx.Node]:
     """Return the node. If it takes one of an operator's several results, that operator comes before it."""
     return [*node.all_input_nodes, node] if node.target is operator.getitem else [node]
+
+
+def _is_random(node: fx.Node) -> bool:
+    """Return whether an operator draws random numbers. Attention does only for its dropout."""
+    may_draw = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return may_draw and arguments_of(node).get("dropout_p") != 0
 
 
 def _is_layer(node: fx.Node) -> bool:

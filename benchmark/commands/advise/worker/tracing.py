@@ -96,8 +96,7 @@ class FunctionTrace(torch_private.EagerDispatchMode):
         if self._device and self._device.wait:
             self._device.wait()
         spent_us = 1e6 * (time.perf_counter() - start)
-        is_idle = any(result is arg for arg in args) and not torch_private.written_parameters(func)
-        if func.namespace in IGNORED_NAMESPACES or (is_idle and isinstance(result, Tensor)):
+        if func.namespace in IGNORED_NAMESPACES or _is_idle(func, args, result):
             return result
         node = self.graph.call_function(func, *pytree.tree_map_only(Tensor, self.node_of, (tuple(args), kwargs)))
         node.meta |= {"us": spent_us, "place": self._places.current}
@@ -106,6 +105,13 @@ class FunctionTrace(torch_private.EagerDispatchMode):
         has_open_shape = torch.Tag.dynamic_output_shape in func.tags and not _takes_indices(args)
         node.meta["reads_values"] = has_open_shape or (result is not None and not tree_tensors(result))
         return result
+
+
+def _is_idle(func: Any, args: Any, result: Any) -> bool:
+    """Return whether an operator has only given back a tensor or a list that it took, as `broadcast_tensors` may."""
+    results = [*map(id, tree_tensors(result))]
+    is_given = any(results == [*map(id, tree_tensors(arg))] for arg in args)
+    return bool(results) and is_given and not torch_private.written_parameters(func)
 
 
 def _takes_indices(args: Any) -> bool:
