@@ -326,18 +326,18 @@ class Slots(dict[int, Subject]):
         """Judge the outputs of another slot or process against those of the request's slot."""
         subject = self[request.slot]
         if isinstance(subject, StepSubject):
-            return subject.difference_from(self._outputs_of(request.actual), request.rounding)
+            return subject.difference_from(self._outputs_of(request.actual, subject), request.rounding)
         wanted = _copied(subject.outputs())
-        actual = self._outputs_of(request.actual)
+        actual = self._outputs_of(request.actual, subject)
         is_backward = subject.direction == "backward"
         expected = Expected(
             wanted, subject.eager_outputs, request.agreement, request.rounding, request.any_dtype, is_backward
         )
         return expected.difference(actual)
 
-    def _outputs_of(self, side: int | bytes) -> list[Any]:
+    def _outputs_of(self, side: int | bytes, like: Subject) -> list[Any]:
         """Return the outputs of another slot, or those that another process has packed."""
-        return _copied(self[side].outputs()) if isinstance(side, int) else outputs.unpack(side)
+        return _copied(self[side].outputs_like(like)) if isinstance(side, int) else outputs.unpack(side)
 
     def is_repeatable(self, request: requests.IsRepeatable) -> bool:
         """Return whether two calls give the same outputs."""

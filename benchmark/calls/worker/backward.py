@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
@@ -42,6 +43,27 @@ def nodes_behind(outputs: Sequence[Tensor], ends: Iterable[Any] = ()) -> Iterato
             seen.add(node)
             pending += [following for following, _ in node.next_functions]
             yield node
+
+
+def order_like(weights: Sequence[Tensor], others: Sequence[Tensor]) -> list[int]:
+    """Return the places of `weights` in the order of their counterparts among `others`, and then those that have none.
+
+    Two sides may list the same weights in another order, as a module and a function that calls it do. A counterpart is
+    the weight itself, or else the first that has its values.
+    """
+    places = {id(weight): place for place, weight in enumerate(weights)}
+    order = [places.pop(id(other), None) for other in others]
+    left = [*places.values()]
+    for number, other in enumerate(others):
+        if order[number] is None:
+            order[number] = next((place for place in left if _has_values_of(weights[place], other)), None)
+            left = [place for place in left if place != order[number]]
+    return [place for place in order if place is not None] + left
+
+
+def _has_values_of(weight: Tensor, other: Tensor) -> bool:
+    forms = [(tensor.shape, tensor.dtype, tensor.device, tensor.layout) for tensor in (weight, other)]
+    return forms[0] == forms[1] and weight.layout == torch.strided and torch.equal(weight, other)
 
 
 def tracked(tensor: Tensor, is_mutated: bool) -> Tensor:

@@ -128,6 +128,21 @@ class Subject(ABC, Generic[CaseType]):
     def outputs(self) -> list[Tensor]:
         """Run the open pass, and return the tensors that two sides must agree on."""
 
+    @property
+    def differentiated_weights(self) -> Sequence[Tensor]:
+        """The weights that the open pass gives gradients for, in their order. They follow those of the inputs."""
+        return ()
+
+    def outputs_like(self, other: Subject[Any]) -> list[Tensor]:
+        """Return `outputs`, with the gradients of weights in the order that the other side has."""
+        return self.outputs()
+
+    def _ordered_like(self, other: Subject[Any], results: Sequence[Any]) -> list[Any]:
+        """Return results that end with a gradient for each of `differentiated_weights`, in the other side's order."""
+        first = len(results) - len(self.differentiated_weights)
+        order = backward.order_like(self.differentiated_weights, other.differentiated_weights)
+        return [*results[:first], *(results[first + place] for place in order)]
+
     def eager_outputs(self, alter: Alteration | None) -> list[Tensor]:
         """Return what `outputs` gives in eager mode, on altered inputs and weights. It may raise."""
         raise NotImplementedError

@@ -327,6 +327,9 @@ class CallSubject(Subject[Case]):
         self.facts.grads = tuple(
             number for number, gradient in zip(grads, gradients, strict=False) if gradient is not None
         )
+        if self.facts.grads != tuple(grads):  # later workers ask only for these, and the weights' follow them
+            record = partial(self._record, 0, self.facts.grads, self.prepared.function)
+            self.workload = self._backward_workload([record() or frame], record)
         if not outputs.is_finite(gradients) and Flag.NOT_FINITE not in self.facts.flags:
             self.facts.flags.append(Flag.NOT_FINITE)
         return first_us
@@ -405,6 +408,15 @@ class CallSubject(Subject[Case]):
         if result is None and self._copies:
             result = [self._copies.tensors[0][number] for number in self.facts.mutated or ()]
         return outputs.plain(result)
+
+    @property
+    def differentiated_weights(self) -> Sequence[Tensor]:
+        return self.workload.frames[0][2][len(self.facts.grads or ()) :] if self.direction == "backward" else ()
+
+    def outputs_like(self, other: Subject[Any]) -> list[Tensor]:
+        if not self.differentiated_weights:
+            return self.outputs()
+        return outputs.plain(self._ordered_like(other, self.workload.call()))
 
     def changes(self, variant: int, fixed: Sequence[int]) -> list[Change]:
         prepared = self.prepared

@@ -162,6 +162,13 @@ class ModelSubject(Subject[ModelCase]):
     def outputs(self) -> list[Tensor]:
         return self._backend_outputs(0)
 
+    @property
+    def differentiated_weights(self) -> Sequence[Tensor]:
+        return trainable_weights(self.model.module) if self.direction == "backward" else ()
+
+    def outputs_like(self, other: Subject[Any]) -> list[Tensor]:
+        return self._ordered_like(other, self.outputs())
+
     def eager_outputs(self, alter: Alteration | None, turn: int = 0) -> list[Tensor]:
         self.model.rewind()
         module = altered_copy([self.model.module], self.model.module, alter) if alter else self.model.module
