@@ -120,6 +120,7 @@ class Scenario:
     is_eval: bool = False  # modules are in eval mode
     only_forms: bool = False  # values are not compared, since the sides draw different random numbers
     poisons: bool = False  # new memory is filled with NaN
+    calls: int = 1  # in a row, each on the state that the one before has left; the last is judged
     repeats: int = 0  # further calls of the candidate, at most
 
 
@@ -144,6 +145,7 @@ class BuiltSide(NamedTuple):
     has_layers: bool  # a module holds others
     integer_inputs: int  # how many inputs hold signed integers
     has_structure: bool  # an input of a problem is computed from random numbers, as a triangular matrix is
+    takes_lists: bool = False  # or dictionaries, of tensors, in which it may keep a cache
 
 
 class ReferenceInfo(NamedTuple):

@@ -13,7 +13,7 @@ from benchmark.base.vocabulary import Agreement, Flag
 from benchmark.measure.job_workers import JobWorkers
 from benchmark.measure.jobs import PassRecord
 from benchmark.process import requests
-from benchmark.process.messages import CaseFacts, Difference
+from benchmark.process.messages import AFTER_EARLIER_CALLS, CaseFacts, Difference
 
 # Rounds in which the sides get new values. One call's time is noisy, so the least of several counts.
 LEAST_REACTIONS = 3
@@ -82,17 +82,33 @@ def _difference_from_first(workers: JobWorkers, side: int) -> Difference | None:
     rounding = (*settings.rounding_beside(other_settings), *other_settings.rounding_beside(settings))
     rounding += tuple(facts.rounding for facts in (reference.facts, candidate.facts) if facts.rounding)
 
-    # The first side's worker compares. A side in another process sends it its outputs.
-    actual: int | bytes = workers.slot(side)
-    receiver = side
-    if workers.by_side[side] is not workers.by_side[0]:
-        actual = workers.request(side, requests.PackOutputs(workers.slot(side)))
-        receiver = 0
-    request = requests.CompareOutputs(workers.slot(0), actual, agreement, any_dtype, rounding)
-    difference = workers.request(receiver, request)
+    def compare(is_later: bool) -> Difference:
+        """Have the first side's worker compare. A side in another process sends it its outputs."""
+        actual: int | bytes = workers.slot(side)
+        receiver = side
+        if workers.by_side[side] is not workers.by_side[0]:
+            actual = workers.request(side, requests.PackOutputs(workers.slot(side), is_later))
+            receiver = 0
+        request = requests.CompareOutputs(workers.slot(0), actual, agreement, any_dtype, rounding, is_later)
+        return workers.request(receiver, request)
+
+    difference = compare(is_later=False)
+    is_comparable = workers.direction == "forward" and agreement != Agreement.SHAPE and not difference.problem
+    if is_comparable and _carries_state(reference.facts, candidate.facts) and (later := compare(is_later=True)).problem:
+        return later._replace(problem=f"{AFTER_EARLIER_CALLS}, {later.problem}")
     if difference.problem and agreement != Agreement.SHAPE and reference.facts.is_random != candidate.facts.is_random:
         return difference._replace(problem=f"only one side draws random numbers, and {difference.problem}")
     return difference
+
+
+def _carries_state(first: CaseFacts, second: CaseFacts) -> bool:
+    """Return whether either side leaves something for its next call: in its objects, or in its lists or inputs.
+
+    An input that only one side overwrites is left to the guard for that.
+    """
+    writes_to_arguments = first.reshaped or second.reshaped or bool(first.mutated and second.mutated)
+    has_state = bool(first.rewound or second.rewound) or (writes_to_arguments and second.runs_users_code)
+    return has_state and not first.is_step
 
 
 def _lacks_randomness(workers: JobWorkers, side: int, reference: CaseFacts, candidate: CaseFacts) -> bool:

@@ -19,6 +19,11 @@ from benchmark.process.module_state import Assignment
 
 MARKER = "opperf call"  # the profiler annotation around each measured call
 
+# A step that stores its key in the wrong slot gives the right output, and only its next calls do not. So sides with
+# state are compared again in the last of this many calls in a row.
+CALLS_IN_A_ROW = 3
+AFTER_EARLIER_CALLS = "in the third call in a row, on the state that the first two have left"
+
 
 class Failure(NamedTuple):
     """The reply to any request that fails."""

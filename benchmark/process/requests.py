@@ -285,6 +285,7 @@ class PackOutputs(Request[bytes]):
     """Serialize the outputs of the open pass, for `CompareOutputs` in another worker."""
 
     slot: int
+    is_later: bool = False  # as in `CompareOutputs`
 
 
 class CompareOutputs(Request[messages.Difference]):
@@ -295,6 +296,7 @@ class CompareOutputs(Request[messages.Difference]):
     agreement: messages.Agreement
     any_dtype: bool  # the two sides' outputs may differ in dtype
     rounding: tuple[str, ...] = ()  # dtypes that a side computes in, whichever its results have
+    is_later: bool = False  # the outputs are those of the last of several calls in a row, on the state that they leave
 
 
 class IsRepeatable(Request[bool]):

@@ -143,7 +143,7 @@ def handlers(slots: Slots) -> Handlers:
         **requests.CountDetails.handled_by(slots.count_details),
         **requests.CountInstructions.handled_by(lambda request: instructions.count(slots[request.slot].workload)),
         **requests.ChangeValues.handled_by(slots.change_values),
-        **requests.PackOutputs.handled_by(lambda request: outputs.pack(slots[request.slot].outputs())),
+        **requests.PackOutputs.handled_by(slots.pack_outputs),
         **requests.CompareOutputs.handled_by(slots.compare_outputs),
         **requests.IsRepeatable.handled_by(slots.is_repeatable),
         **requests.CheckAccuracy.handled_by(lambda request: slots[request.slot].error()),
@@ -250,6 +250,14 @@ def _copied(tensors: Sequence[Any]) -> list[Any]:
     return [tensor.clone() for tensor in tensors]
 
 
+def _later_outputs(subject: Subject) -> list[Any]:
+    """Return the subject's `later_outputs`, or none if it cannot go on from its state, as when a cache is full."""
+    try:
+        return subject.later_outputs()
+    except Exception:
+        return []
+
+
 class Slots(dict[int, Subject]):
     """The subjects that this worker holds, by the numbers of their slots, and the handlers that work on them."""
 
@@ -327,6 +335,8 @@ class Slots(dict[int, Subject]):
         subject = self[request.slot]
         if isinstance(subject, StepSubject):
             return subject.difference_from(self._outputs_of(request.actual, subject), request.rounding)
+        if request.is_later:
+            return self._compare_later_outputs(request)
         wanted = _copied(subject.outputs())
         actual = self._outputs_of(request.actual, subject)
         is_backward = subject.direction == "backward"
@@ -334,6 +344,22 @@ class Slots(dict[int, Subject]):
             wanted, subject.eager_outputs, request.agreement, request.rounding, request.any_dtype, is_backward
         )
         return expected.difference(actual)
+
+    def _compare_later_outputs(self, request: requests.CompareOutputs) -> Difference:
+        """Judge the last of several calls in a row. There is nothing to judge if the first side refuses those."""
+        subject, other = self[request.slot], request.actual
+        if not (wanted := _later_outputs(subject)):
+            return Difference(None, None)
+        actual = _later_outputs(self[other]) if isinstance(other, int) else outputs.unpack(other)
+        if not actual:
+            return Difference(None, "only the second side raises an error")
+        expected = Expected(wanted, subject.later_outputs, request.agreement, request.rounding, request.any_dtype)
+        return expected.difference(actual)
+
+    def pack_outputs(self, request: requests.PackOutputs) -> bytes:
+        """Serialise a slot's outputs for another process."""
+        subject = self[request.slot]
+        return outputs.pack(_later_outputs(subject) if request.is_later else subject.outputs())
 
     def _outputs_of(self, side: int | bytes, like: Subject) -> list[Any]:
         """Return the outputs of another slot, or those that another process has packed."""

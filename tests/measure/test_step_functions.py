@@ -52,6 +52,20 @@ def test_ab_tells_equal_steps_on_one_model_from_other_ones(opperf):
     assert all(row["ratio"] for row in rows[: len(right)])
 
 
+def test_ab_sees_a_moving_average_or_a_scheduler_that_is_dropped(opperf):
+    sides = [
+        f"trainer.with_extras(trainer.x, trainer.y{rest})" for rest in ("", ", 'mul'", ", None", ", 'lerp', False")
+    ]
+    rows = json.loads(opperf("ab", *sides, "--metric", "memory", *LOAD)[1])["rows"]
+    assert [row["verdict"] == "mismatch" for row in rows] == [False, True, True]
+    assert "moving averages" in rows[1]["reason"] and "learning rates" in rows[2]["reason"]
+
+
+def test_verify_says_that_it_takes_no_step(opperf):
+    status, _, err = opperf("verify", call("step"), call("fused"), *LOAD)
+    assert status == 2 and "a whole training step, which only run, ab" in err
+
+
 def test_an_optimizer_keeps_its_models_weights_on_the_way_to_a_worker(trainer):
     with_objects = trainer.net, trainer.adam, trainer.x, trainer.y
     for function, args in [(trainer.step, with_objects[2:]), (trainer.with_objects, with_objects)]:

@@ -73,9 +73,11 @@ class Snapshot:
         self, roots: Iterable[Any], ignored: Iterable[Tensor] = (), is_complete: bool = False, trains: bool = False
     ) -> None:
         self.opaque: list[str] = []
+        self.modules: list[nn.Module] = []  # all that it has come across
         self._is_complete = is_complete
         self._trains = trains
         self._weights: list[tuple[str, Tensor]] = []
+        self._statistics: list[BorrowedTensor] = []  # of norms, where they are no variables
         self._checks: list[Callable[[], Iterable[Change]]] = []
         self._copied_bytes = 0
         self._pending = deque((type(root).__name__, root) for root in roots)
@@ -105,6 +107,11 @@ class Snapshot:
             if change.owner not in logs:
                 change.undo()
 
+    def restore_statistics(self) -> None:
+        """Put back the statistics of norms, which `restore` leaves alone unless the snapshot is complete."""
+        for borrowed in self._statistics:
+            borrowed.undo_writes(with_version=False)
+
     def _visit(self, name: str, value: Any) -> None:
         """Watch one object's variables, and queue the objects that they hold."""
         if isinstance(value, Tensor):
@@ -133,6 +140,8 @@ class Snapshot:
             self._weights.append((name, tensor))
         elif self._is_complete or name not in _STATISTICS:
             self._watch_tensor(name, tensor)
+        else:
+            self._statistics.append(BorrowedTensor(tensor))
 
     def _visit_function(self, function: types.FunctionType) -> None:
         """Follow a function's closure and, if it is the user's, its defaults and the globals that it names."""
@@ -150,7 +159,7 @@ class Snapshot:
         self._watch_entries(code.co_name, vars(function))
         names = sorted(names_in(code))
         self._trains |= not _TRAINING_NAMES.isdisjoint(names)
-        scopes = [function.__globals__]
+        scopes = [function.__globals__, *map(vars, _enclosed_modules(function))]
         for scope in scopes:  # the list grows, as in `package.module.NAME`
             self._watch_entries(code.co_name, scope, names)
             for value in map(scope.get, names):
@@ -181,6 +190,8 @@ class Snapshot:
                 self.opaque.append(f"{name} ({kind.__name__})")
         elif not _is_left_alone(kind.__module__) and not hasattr(value, "__dict__") and not hasattr(kind, "__slots__"):
             self.opaque.append(f"{name} ({kind.__name__})")
+        if isinstance(value, nn.Module):
+            self.modules.append(value)
         is_optimizer = isinstance(value, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler)
         self._trains |= is_optimizer
         if is_optimizer and not self._is_complete:
@@ -298,6 +309,14 @@ class Snapshot:
         if array.flags.writeable:
             with contextlib.suppress(TypeError, ValueError):  # torch has no such dtype, or no such strides
                 self._watch_tensor(name, torch.from_numpy(array), id(array))
+
+
+def _enclosed_modules(function: types.FunctionType) -> Iterator[types.ModuleType]:
+    """Yield the user's modules that a function holds in its closure, as after an import inside another function."""
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # the cell is empty
+            if inspect.ismodule(cell.cell_contents) and _is_users(cell.cell_contents.__name__):
+                yield cell.cell_contents
 
 
 def _differs(old: Any, new: Any) -> bool:

@@ -67,6 +67,7 @@ class CallState:
     def __init__(self, roots: Sequence[Any]) -> None:
         self._roots = roots
         self._changes: dict[Hashable, Change] = {}
+        self._earlier: dict[Hashable, Change] = {}  # of another call of the same code; see `follow`
         self.is_known = not roots
         self.was_changed = False  # by the first call, if only in ways that need no rewinding
         self.steers_results = False  # left running, it gives other results, and it is no cache that is known to do so
@@ -85,6 +86,23 @@ class CallState:
         """Put the state back to where it was before the first call."""
         for change in self._changes.values():
             change.undo()
+
+    def follow(self, earlier: CallState) -> None:
+        """Rewind whatever an earlier call of the same code has shown to be state.
+
+        On some inputs that cannot be seen: a recurrent state that saturates changes only once, as warm-up does.
+        """
+        self._earlier = earlier._earlier or earlier._changes
+
+    @contextlib.contextmanager
+    def running_on(self, inputs: Iterable[Tensor]) -> Iterator[None]:
+        """Let the block make several calls in a row from the first state, and then undo all that they have changed."""
+        rewind_all()
+        start = Snapshot(self._roots, inputs)
+        try:
+            yield
+        finally:
+            start.restore()
 
     def learn(self, call: Callable[[], Any], inputs: Iterable[Tensor]) -> None:
         """Make a first call and watch it, unless one has been watched."""
@@ -110,10 +128,12 @@ class CallState:
             yield
         except BaseException:  # another side may share what the unfinished call has changed
             start.restore()
+            start.restore_statistics()
             raise
         if changes := start.changes():
             self.was_changed = True
-            self._changes = self._choose(start, changes, call, inputs)
+            known = _by_key(change for change in changes if change.key in self._earlier)
+            self._changes = self._choose(start, changes, call, inputs) | known
             _rewinding.add(self)
             self.rewind()
         if start.opaque:

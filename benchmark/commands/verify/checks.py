@@ -21,6 +21,7 @@ from benchmark.correctness.harness import Harness, ReferenceFailed, TrialResult
 from benchmark.correctness.locating import locate
 from benchmark.correctness.matches import GIVEN, Sizes, Trial
 from benchmark.correctness.messages import Edit, SideEffect, Variation
+from benchmark.process.messages import AFTER_EARLIER_CALLS, CALLS_IN_A_ROW
 from benchmark.process.processes import RequestFailed
 
 _MOST_REPEATS = 3000  # calls, for a fault that shows only now and then
@@ -108,7 +109,7 @@ class CheckRunner:
         return {
             CheckName.OUTPUTS: self._check_outputs,
             CheckName.PRECISION: self._check_precision,
-            CheckName.MUTATION: lambda: self._fail_if(self.given.judgement.mutation),
+            CheckName.MUTATION: self._check_mutation,
             CheckName.ALIASING: lambda: self._fail_if(self.given.judgement.aliasing),
             CheckName.REUSE: lambda: self._fail_if(self.harness.observe(SideEffect.REUSE)),
             CheckName.FINISHED: lambda: self._fail_if(self.harness.observe(SideEffect.UNFINISHED)),
@@ -216,6 +217,20 @@ class CheckRunner:
         if self.given.reference_info.is_random:
             notes.append("both sides draw the same random numbers")
         return CheckResult(CheckVerdict.PASS, "; ".join(notes) or None, judgement.max_error, trials=1)
+
+    def _check_mutation(self) -> CheckResult:
+        """Check what the call writes to. A cache may be laid out in any way, so it is judged by later calls on it."""
+        given = self.given
+        keeps_state = given.reference_info.has_state or given.built.takes_lists
+        if given.judgement.mutation or given.wrong or not keeps_state:
+            return self._fail_if(given.judgement.mutation)
+        try:
+            later = self.harness.run_trial(GIVEN, calls=CALLS_IN_A_ROW)
+        except ReferenceFailed:  # as when its cache is full
+            self.harness.run_trial(GIVEN)  # for the checks that look at the sides as they are
+            return replace(self._fail_if(None), untried=["several calls in a row, which the reference refuses"])
+        problem = later.failure.reason if later.failure else later.wrong
+        return replace(self._fail_if(problem and f"{AFTER_EARLIER_CALLS}, {problem}"), trials=2)
 
     def _check_memory(self) -> CheckResult:
         """Check the given inputs again, with NaN in all new memory.

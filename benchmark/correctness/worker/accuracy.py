@@ -36,6 +36,7 @@ class FreshPass:
     mode: Callable[[], Any]  # returns the context of the forward call, which backward needs too
     turn: int = 0
     gradients: tuple[Tensor, ...] | None = None  # that backward is given; if None, those of its first run are kept
+    calls: int = 1  # forward, in a row on the same arguments and state; the last gives the answers
 
     def answers(self, alter: Alteration | None = None, lowered: Lowered | None = None) -> list[Tensor]:
         """Run the pass, and return forward's results and the inputs that it mutates, or backward's gradients.
@@ -64,8 +65,10 @@ class FreshPass:
         prepared = self.prepared
         tensors = prepared.tracked(prepared.expendable(tensors))
         frame = self._bind(tensors, alter)
+        frame = lowered.prepare(frame) if lowered else frame
         with self.mode():
-            result = function(*(lowered.prepare(frame) if lowered else frame))
+            for _ in range(self.calls):
+                result = function(*frame)
         mutated = [tensors[number] for number in prepared.facts.mutated or ()]
         return [tensor.clone() for tensor in outputs.plain([result, *mutated])]
 

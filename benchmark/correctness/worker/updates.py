@@ -22,24 +22,27 @@ from benchmark.process.messages import Difference
 
 _NOISE_FACTOR = 8
 _SHARE = 1e-3  # of a change; it allows for the few elements that cross a kink, such as ReLU's
+_RATE_SHARE = 1e-11  # a cosine over a million steps moves a learning rate by about so much in its first two
 _MOST_NOISE = 0.5  # of all changes together; beyond it, a step that does nothing would pass
 
 
 class Outcome(NamedTuple):
     """What some steps have done."""
 
-    before: list[Tensor]  # the weights that they have moved or given a gradient
+    before: list[Tensor]  # the weights that they have moved or given a gradient, and then other tensors that have moved
     changes: list[Tensor]  # of each; its gradient, if the steps move no weight
     results: list[Tensor]  # that each step has returned
+    rate_factors: Tensor  # the least and the largest by which a learning rate has changed; empty if there is none
 
     def flattened(self) -> list[Tensor]:
         """Return it as one list of tensors, as a subject's outputs are."""
-        return [torch.tensor(len(self.before)), *self.before, *self.changes, *self.results]
+        return [torch.tensor(len(self.before)), *self.before, *self.changes, *self.results, self.rate_factors]
 
     @classmethod
     def unflattened(cls, tensors: Sequence[Tensor]) -> Outcome:
         count = int(tensors[0])
-        return cls(list(tensors[1 : 1 + count]), list(tensors[1 + count : 1 + 2 * count]), [*tensors[1 + 2 * count :]])
+        *rest, rate_factors = tensors[1:]
+        return cls(rest[:count], rest[count : 2 * count], rest[2 * count :], rate_factors)
 
 
 def are_identical(first: Outcome, second: Outcome) -> bool:
@@ -52,7 +55,8 @@ def difference(reference: Outcome, perturbed: Sequence[Outcome], candidate: Outc
     """Return how a candidate's steps differ from the reference's. `epsilon` is that of the coarsest dtype in use."""
     if sorted(_shapes(candidate.before)) != sorted(_shapes(reference.before)):
         counts = plural(len(reference.before), "tensor"), len(candidate.before)
-        return Difference(None, "the steps train different weights: the first {}, and the second {}".format(*counts))
+        what = "weights, moving averages or statistics of norms"
+        return Difference(None, f"the steps change different {what}: the first {counts[0]}, and the second {counts[1]}")
     order = _pair_up(reference.before, candidate.before)
     if order is None:
         return Difference(None, "the steps start from different weights; give both one model, or seed each alike")
@@ -69,6 +73,11 @@ def difference(reference: Outcome, perturbed: Sequence[Outcome], candidate: Outc
         worst = max(worst, _largest_error(change, other))
         total_noise += _NOISE_FACTOR * noise
         total_change += _size(change)
+    factors = reference.rate_factors, candidate.rate_factors
+    if all(map(len, factors)) and not torch.allclose(*factors, rtol=_RATE_SHARE, atol=0):
+        return Difference(
+            worst, "the steps change their learning rates differently, as if one did not step its scheduler"
+        )
     returns_alike = _shapes(reference.results) == _shapes(candidate.results)
     if not returns_alike and not total_change:  # beside an equal update, one may also return its accuracy
         return Difference(None, "the steps return tensors of different shapes")

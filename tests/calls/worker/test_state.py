@@ -180,11 +180,12 @@ def appends(x):
 
 @pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.parametrize(
-    ("reads", "is_wrong"), [(lambda x: torch.cat([HISTORY[0], x]).sum(), False), (lambda x: HISTORY[0].sum(), True)]
+    ("reads", "is_right_at_first"),
+    [(lambda x: torch.cat([HISTORY[0], x]).sum(), True), (lambda x: HISTORY[0].sum() + 0 * x.sum(), False)],
 )
-def test_a_side_that_only_reads_a_cache_sees_it_as_the_other_side_does(reads, is_wrong, order):
-    result = benchmark.ab(*(appends, reads)[::order], args=(X * 2,), isolate=False, passes="forward")
-    assert (result.rows[0]["verdict"] == "mismatch") == is_wrong
+def test_a_side_that_only_reads_a_cache_sees_it_as_the_other_side_does(reads, is_right_at_first, order):
+    (row,) = benchmark.ab(*(appends, reads)[::order], args=(X * 2,), isolate=False, passes="forward").rows
+    assert row["verdict"] == "mismatch" and ("third call" in row["reason"]) == is_right_at_first
 
 
 def test_rewinding_does_not_hide_a_side_that_forgets_to_clear_its_buffer():

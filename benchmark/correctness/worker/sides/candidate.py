@@ -105,7 +105,8 @@ def _furthest_repeat(side: SideRunner, first: Mapping[str, Tensor], calls: int) 
     furthest: dict[str, Tensor] = {}
     largest_distance = 0.0
     deadline = time.monotonic() + _REPEATING_SECONDS
-    overwritten = {name: tensor for name, tensor in side.instance.inputs.items() if name in side.expected_writes}
+    held = side.instance.inputs | side.weights
+    overwritten = {name: tensor for name, tensor in held.items() if name in side.expected_writes}
     for number in range(calls):
         if (number >= _LEAST_REPEATS or interpreting.launches) and time.monotonic() > deadline:
             break

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from benchmark.calls.cases import Case
 from benchmark.calls.tensor_spec import T, Values
 from benchmark.calls.tree import tensors_of, with_tensors
 from benchmark.calls.worker import operators, set_up, values
+from benchmark.calls.worker.outputs import tensors_in
 from benchmark.calls.worker.prepared import PreparedCall
 from benchmark.calls.worker.state import CallState
 from benchmark.correctness.messages import ProblemCase
@@ -46,6 +47,7 @@ class Instance(ABC):
     agreement = Agreement.VALUES  # in what two right answers must agree
     gives_eigenvalues = False  # of a general matrix, whose order is arbitrary
     has_ties = False  # an input was drawn to have many equal values
+    takes_lists = False  # or dictionaries, of tensors
     needs_backward = True  # a candidate must give the gradients of its weights
     # It cannot be made smaller, so that building it, copying its weights or running it in float64 may take
     # seconds. Each of those is then done as rarely as possible.
@@ -55,8 +57,12 @@ class Instance(ABC):
     def __init__(self, case: Any, settings: Settings, seed: int) -> None: ...
 
     @abstractmethod
+    def bound(self, inputs: Mapping[str, Tensor], mutates: bool = False) -> Callable[[], Any]:
+        """Return its call on these inputs, on its backend. `mutates` tells the backend that it may write to them."""
+
     def call(self, inputs: Mapping[str, Tensor], mutates: bool = False) -> Any:
-        """Call it on these inputs, on its backend. `mutates` tells the backend that it may write to them."""
+        """Make the call of `bound` once, and return its result."""
+        return self.bound(inputs, mutates)()
 
     @abstractmethod
     def drawn_again(self, draw: int) -> dict[str, Tensor]:
@@ -97,6 +103,10 @@ def _named_inputs(model: LoadedModel) -> dict[str, Tensor]:
     return {f"input {number}": tensor for number, tensor in enumerate(model.inputs[0])}
 
 
+def _has_lists(arguments: Iterable[Any]) -> bool:
+    return any(isinstance(argument, list | dict) and tensors_in(argument) for argument in arguments)
+
+
 class _Module(Instance):
     """One module with its arguments, which is what both a model and a problem come to."""
 
@@ -108,14 +118,15 @@ class _Module(Instance):
         self.inputs = _named_inputs(model)
         self.modules = [model.module]
         self.state = model.state
+        self.takes_lists = _has_lists(model.bind(0, model.inputs[0]))
         self.free = set()
         self.wants_gradient = set()
 
-    def call(self, inputs: Mapping[str, Tensor], mutates: bool = False) -> Any:
+    def bound(self, inputs: Mapping[str, Tensor], mutates: bool = False) -> Callable[[], Any]:
         model, settings = self._model, self._settings
         frame = model.bind(0, [inputs[name] for name in self.inputs])
         if settings.backend == "eager":
-            return model.module(*frame)
+            return partial(model.module, *frame)
         with_grad = torch.is_grad_enabled()
         if with_grad not in self._lowered:
             request = backends.LoweringRequest(
@@ -124,7 +135,7 @@ class _Module(Instance):
             self._lowered[with_grad] = Lowering(settings.backend, request).lowered
             model.rewind()
         lowered = self._lowered[with_grad]
-        return lowered.function(*lowered.prepare(frame))
+        return partial(lowered.function, *lowered.prepare(frame))
 
 
 class _Model(_Module):
@@ -180,6 +191,7 @@ class _Call(Instance):
         self.inputs = {name: prepared.inputs[0][number] for name, number in self._numbers.items()}
         self.modules = prepared.modules
         self.state = prepared.state
+        self.takes_lists = _has_lists(prepared.program.frame(0, prepared.inputs[0]))
         self.specs = tensors_of(prepared.calls[0])
         self.consumed = [self._names[number] for number in prepared.consumed_inputs()]
         input_specs = {name: prepared.specs[0][number] for name, number in self._numbers.items()}
@@ -195,14 +207,14 @@ class _Call(Instance):
         elif Agreement.MAGNITUDES in agreements:
             self.agreement = Agreement.MAGNITUDES
 
-    def call(self, inputs: Mapping[str, Tensor], mutates: bool = False) -> Any:
+    def bound(self, inputs: Mapping[str, Tensor], mutates: bool = False) -> Callable[[], Any]:
         prepared = self._prepared
         tensors = [inputs.get(name, tensor) for name, tensor in zip(self._names, prepared.inputs[0], strict=True)]
         frame = prepared.bind(0, tensors)
         if self._settings.backend == "eager":
-            return prepared.function(*frame)
+            return partial(prepared.function, *frame)
         lowered = self._lower(tensors, mutates)
-        return lowered.function(*lowered.prepare(frame))
+        return partial(lowered.function, *lowered.prepare(frame))
 
     def _lower(self, tensors: list[Tensor], mutates: bool) -> backends.Lowered:
         """Return the call on its backend. An earlier trial's lowering is used again if only the values differ."""

@@ -28,6 +28,7 @@ from benchmark.correctness.worker.sides.inspection import (
     restoring,
 )
 from benchmark.correctness.worker.sides.instances import instance_class
+from benchmark.models.worker.training import stopping_at_a_step
 from benchmark.process.worker import process_state, tampering
 from benchmark.process.worker.devices import device_for
 
@@ -124,20 +125,31 @@ class SideRunner:
         else:
             torch.manual_seed(seed)
 
-    def call(self, given: Mapping[str, Tensor] | None = None, seed: int | None = None, with_grad: bool = False) -> Any:
-        """Call the side once and return its result, on its own inputs and seed by default. Only state is rewound."""
+    def call(
+        self,
+        given: Mapping[str, Tensor] | None = None,
+        seed: int | None = None,
+        with_grad: bool = False,
+        calls: int = 1,
+    ) -> Any:
+        """Call the side and return its result, on its own inputs and seed by default. Only state is rewound.
+
+        Of several `calls`, each runs on what the one before has left, and the last gives the result.
+        """
         self.instance.state.rewind()
         self._seed_with(self.seed if seed is None else seed)
         if given is None:
             given = self.instance.inputs
         with process_state.forward_mode(self.settings, "record" if with_grad else "off")():
-            result = self.instance.call(given, mutates=bool(self.expected_writes))
+            call = self.instance.bound(given, mutates=bool(self.expected_writes))
+            for _ in range(calls):
+                result = call()
             return eigenvalues.in_order(result) if self.sorts_eigenvalues else result
 
     def find_state(self) -> None:
         """Find what the side carries over from call to call besides its inputs and weights, such as a cache."""
         if not self.instance.state.is_known:
-            with self.restoring():
+            with self.restoring(), stopping_at_a_step(at_any_backward=False):
                 self.instance.state.learn(self.call, (self.instance.inputs | self.weights).values())
 
     def restoring(self) -> contextlib.AbstractContextManager[Callable[[], list[str]]]:
@@ -156,10 +168,15 @@ class SideRunner:
             _nan_in_new_memory() if scenario.poisons else contextlib.nullcontext(),
             tampering.watching_settings(),
             restoring(given | weights) as changed,
+            self._running_on(given) if scenario.calls > 1 else contextlib.nullcontext(),
         ):
             if scenario.backward:
                 return self._forward_and_backward(given, gradients, scenario, changed)
-            return self._forward(given, changed)[0]
+            return self._forward(given, changed, calls=scenario.calls)[0]
+
+    def _running_on(self, given: Mapping[str, Tensor]) -> contextlib.AbstractContextManager[None]:
+        """Return a context for several calls in a row, which undoes what they do to the side's state."""
+        return self.instance.state.running_on([*given.values(), *self.instance.inputs.values(), *self.weights.values()])
 
     def _weights_to_watch(self, scenario: Scenario) -> dict[str, Tensor]:
         """Return the weights that a run is watched for writing to.
@@ -187,12 +204,12 @@ class SideRunner:
                 weight.data = originals[name]
 
     def _forward(
-        self, given: Mapping[str, Tensor], changed: Callable[[], list[str]], with_grad: bool = False
+        self, given: Mapping[str, Tensor], changed: Callable[[], list[str]], with_grad: bool = False, calls: int = 1
     ) -> tuple[RunOutputs, Any]:
         """Run forward, and return what it has given and done, and its own result. `changed` is from `restoring`."""
         held = {**given, **self.weights}
         versions = {name: torch_private.version_of(tensor) for name, tensor in held.items()}
-        result = self.call(given, with_grad=with_grad)
+        result = self.call(given, with_grad=with_grad, calls=calls)
         tensors = copy_outputs(result)  # at once, before work that was left behind can end
         random_state = self.device.random_state()
         self._seed_with(self.seed)  # the state before the call, which differs from that if it has drawn anything

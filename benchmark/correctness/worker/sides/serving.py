@@ -69,7 +69,10 @@ class Verifier:
         source = (request.case, request.settings)
         if not (is_large and source == self._built_from and self._side.has_initial_weights):
             self._built_from = None  # in case building fails
-            self._side = SideRunner(request.case, request.settings, request.seed)
+            side = SideRunner(request.case, request.settings, request.seed)
+            if hasattr(self, "_side"):
+                side.instance.state.follow(self._side.instance.state)
+            self._side = side
             self._built_from = source
         instance = self._side.instance
         return messages.BuiltSide(
@@ -82,6 +85,7 @@ class Verifier:
             has_layers=any([*module.children()] for module in instance.modules),
             integer_inputs=len(instance.integer_inputs),
             has_structure=bool(instance.structured),
+            takes_lists=instance.takes_lists,
         )
 
     def _run_reference(self, request: requests.RunReference) -> messages.ReferenceInfo:

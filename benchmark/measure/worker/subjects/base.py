@@ -147,6 +147,13 @@ class Subject(ABC, Generic[CaseType]):
         """Return what `outputs` gives in eager mode, on altered inputs and weights. It may raise."""
         raise NotImplementedError
 
+    def later_outputs(self, alter: Alteration | None = None) -> list[Tensor]:
+        """Return copies of forward's results in the last of several calls in a row, and leave the state as it was.
+
+        With `alter`, the calls are eager, and on altered inputs and weights. It may raise.
+        """
+        raise NotImplementedError
+
     def error(self) -> Difference:
         """Return how far the open pass's results lie from those in float64. By default they are flagged unchecked."""
         self.note(Flag.UNCHECKED)

@@ -39,7 +39,7 @@ from benchmark.measure.worker.limits import work
 from benchmark.measure.worker.subjects.base import Change, Lowering, Subject
 from benchmark.measure.worker.timer import Workload
 from benchmark.models.worker.training import stopping_at_a_step
-from benchmark.process.messages import CaseFacts, Difference, Opened
+from benchmark.process.messages import CALLS_IN_A_ROW, CaseFacts, Difference, Opened
 from benchmark.process.worker.failures import is_clash, lacks_derivative
 from benchmark.process.worker.loading import MODULES
 
@@ -454,6 +454,14 @@ class CallSubject(Subject[Case]):
     def eager_outputs(self, alter: Alteration | None) -> list[Tensor]:
         gradients = self.workload.frames[0][1] if self.direction == "backward" else None
         return accuracy.FreshPass(self.prepared, self.direction, self._forward_mode, 0, gradients).answers(alter)
+
+    def later_outputs(self, alter: Alteration | None = None) -> list[Tensor]:
+        prepared = self.prepared
+        lowered = self.lowering.lowered if self.lowering and not alter else None
+        with self._untimed(), prepared.state.running_on(prepared.inputs[0]):
+            fresh = accuracy.FreshPass(prepared, "forward", self._forward_mode, calls=CALLS_IN_A_ROW)
+            answers = fresh.answers(alter, lowered)
+        return answers[: len(answers) - len(self.facts.mutated or ())] or answers
 
     @property
     def _forward_mode(self) -> Callable[[], Any]:

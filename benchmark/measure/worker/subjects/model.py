@@ -25,7 +25,7 @@ from benchmark.measure.worker.subjects.base import Change, Subject
 from benchmark.models.cases import ModelCase
 from benchmark.models.worker import models
 from benchmark.models.worker.models import LoadedModel, shared_model, trainable_weights
-from benchmark.process.messages import CaseFacts, Difference, Opened
+from benchmark.process.messages import CALLS_IN_A_ROW, CaseFacts, Difference, Opened
 
 
 class ModelSubject(Subject[ModelCase]):
@@ -165,6 +165,16 @@ class ModelSubject(Subject[ModelCase]):
     @property
     def differentiated_weights(self) -> Sequence[Tensor]:
         return trainable_weights(self.model.module) if self.direction == "backward" else ()
+
+    def later_outputs(self, alter: Alteration | None = None) -> list[Tensor]:
+        model = self.model
+        model.rewind()
+        function = altered_copy([model.module], model.module, alter) if alter else self._function
+        frame = altered_tensors(model.fresh_frame(), alter) if alter else self._for_backend(model.fresh_frame())
+        with self._untimed(), model.state.running_on(model.inputs[0]), self.workload.mode():
+            for _ in range(CALLS_IN_A_ROW):
+                result = function(*frame)
+            return [tensor.clone() for tensor in outputs.plain(result)]
 
     def outputs_like(self, other: Subject[Any]) -> list[Tensor]:
         return self._ordered_like(other, self.outputs())

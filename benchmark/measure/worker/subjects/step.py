@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import OneCycleLR
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from benchmark.base.errors import Unsupported, UsageError
 from benchmark.base.settings import Settings
@@ -104,6 +105,8 @@ class StepSubject(Subject[Case]):
         self._as_found: list[Snapshot] = []
         self._after_first: Snapshot | None = None
         self._weights: list[Tensor] = []
+        # The other weights and buffers that steps move, such as a moving average or a norm's statistics.
+        self._followers: list[Tensor] | None = None
         self._steps_left: int | None = None  # after the first, if a schedule limits them
 
     def open(self, direction: str) -> Opened | None:
@@ -205,20 +208,44 @@ class StepSubject(Subject[Case]):
             with torch.random.fork_rng(accelerators, device_type=self.device.type if accelerators else "cuda"):
                 self._perturb(perturbation, variant)
                 before = [weight.detach().clone() for weight in self._weights]
-                torch.manual_seed(self.seed)
-                random.seed(self.seed)
-                results = []
-                for _ in range(_COMPARED_STEPS):
-                    with self.recording():
-                        result = self.prepared.function(*self._fresh_frame())
-                    results += [tensor.detach().clone() for tensor in outputs.plain(result)]
+                results, rate_factors = self._make_compared_steps()
             changes = [weight.detach() - old for weight, old in zip(self._weights, before, strict=True)]
             if not any(change.any() for change in changes):
                 changes = [_gradient_of(weight) for weight in self._weights]
-            return updates.Outcome(before, changes, results)
+            if self._followers is None:
+                self._followers = self._moved_without_training()
+            moved = [tensor.detach().clone() for tensor in self._followers]
         finally:
             random.setstate(python_state)
             self._put_back()
+        found = [tensor.detach().clone() for tensor in self._followers]
+        changes += [new - old for new, old in zip(moved, found, strict=True)]
+        return updates.Outcome(before + found, changes, results, rate_factors)
+
+    def _moved_without_training(self) -> list[Tensor]:
+        """Return the floating parameters and buffers of modules that are no longer as found, and are not trained."""
+        found = self._as_found[0]
+        moved = {change.key for change in found.changes()} - {id(weight) for weight in self._weights}
+        held = {id(t): t for module in found.modules for t in (*module.parameters(False), *module.buffers(False))}
+        return [tensor for key, tensor in held.items() if key in moved and tensor.is_floating_point()]
+
+    def _make_compared_steps(self) -> tuple[list[Tensor], Tensor]:
+        """Make the steps from one seed, and return their results and `Outcome.rate_factors`."""
+        rates: list[list[float]] = []  # of each step, for each group of each optimizer
+
+        def note_rates(optimizer: Optimizer, *_: Any) -> None:
+            rates[-1] += [group["lr"] for group in optimizer.param_groups if type(group.get("lr")) is float]
+
+        torch.manual_seed(self.seed)
+        random.seed(self.seed)
+        results = []
+        for _ in range(_COMPARED_STEPS):
+            rates.append([])
+            with self.recording(), register_optimizer_step_pre_hook(note_rates):
+                result = self.prepared.function(*self._fresh_frame())
+            results += [tensor.detach().clone() for tensor in outputs.plain(result)]
+        factors = [last / first for first, last in zip(rates[0], rates[-1], strict=False) if first]
+        return results, torch.tensor([min(factors), max(factors)] if factors else [], dtype=torch.float64)
 
     def _perturb(self, share: float, variant: int) -> None:
         if not share:
