@@ -10,11 +10,13 @@ from torch import nn
 
 from benchmark import nd_operations
 from benchmark.base.settings import Settings
+from benchmark.calls.cases import Case
 from benchmark.calls.parser import parse_call
 from benchmark.commands.advise.messages import CallSite, Edits, Replacement
 from benchmark.commands.advise.worker import surveying
 from benchmark.commands.advise.worker.faster import edited
 from benchmark.commands.advise.worker.module_calls import ModuleTrace
+from benchmark.commands.advise.worker.proposing import propose
 from benchmark.commands.advise.worker.tracing import name_of
 from benchmark.models.cases import ModelCase
 from benchmark.models.worker.models import shared_model
@@ -174,3 +176,19 @@ def test_a_model_that_cannot_view_channels_last_goes_back():
 
     model, x = Viewing(3, 4, 3), torch.randn(2, 3, 6, 6)
     torch.testing.assert_close(edited(model, [x], {}, Edits(is_channels_last=True))(x), model(x))
+
+
+@pytest.mark.parametrize("body", ["s, i = x.sort(-1); return s[:, :5], i[:, :5]", "return x.sort(-1)[0][:, :5].exp()"])
+def test_the_start_of_a_sort_is_found_inside_a_function(body, tmp_path, monkeypatch):
+    nd_operations._load_all()
+    (tmp_path / "sampling.py").write_text(f"def best(x): {body}")
+    monkeypatch.setitem(loading.MODULES, "sampling", loading.import_file(tmp_path / "sampling.py"))
+    survey = surveying.survey(Case((parse_call("sampling.best(T([4, 2000]))"),)), SETTINGS, 0, REWRITE_RULES)
+    found = [one for target in survey.targets for one in propose(target.case, SETTINGS, 0, REWRITE_RULES).proposals]
+    assert any("topk(5" in one.python and one.keeps_strides for one in found)
+
+
+def test_lower_precision_excuses_no_other_indices():
+    nd_operations._load_all()
+    proposals = propose(Case((parse_call("T([4, 2000]).sort(-1)"),)), SETTINGS, 0, REWRITE_RULES).proposals
+    assert proposals and not any(one.idea.lowers_precision for one in proposals)

@@ -18,6 +18,7 @@ from torch import Tensor, fx
 
 from benchmark.base.worker import torch_private
 from benchmark.calls.forms import OPERATORS, SIGNING, CallForm
+from benchmark.calls.parser import parse_call
 from benchmark.calls.tree import Call, Index, Let, Named
 from benchmark.calls.worker import operators
 from benchmark.commands.advise.messages import CallSite, Idea
@@ -129,9 +130,14 @@ class Subgraph:
     @cached_property
     def call(self) -> Call:
         """Its own operators, as a call that can run by itself."""
-        return self.with_lets(self.expression_of(self.root, self.lets))
+        if not self.joint_results:
+            return self.with_lets(self.expression_of(self.root, self.lets))
+        first, second = self.expression_of(list(self.joint_results), self.lets)
+        return self.with_lets(parse_call("(x, y)", {"x": first, "y": second}))
 
-    def expression_of(self, root: fx.Node, given: Mapping[fx.Node, Any], write: NodeWriter | None = None) -> Any:
+    def expression_of(
+        self, root: fx.Node | list[fx.Node], given: Mapping[fx.Node, Any], write: NodeWriter | None = None
+    ) -> Any:
         """Return the expression that computes `root` from the nodes whose expressions are `given`.
 
         `write` stands in for `call_of`. A node that is used twice gets a name.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -24,7 +25,7 @@ from benchmark.calls.worker import operators, selection
 from benchmark.calls.worker.prepared import PreparedCall
 from benchmark.calls.worker.state import CallState
 from benchmark.commands.advise.messages import Survey, Target
-from benchmark.commands.advise.worker import patterns
+from benchmark.commands.advise.worker import patterns, rewriting
 from benchmark.commands.advise.worker.faster import obstacle_to
 from benchmark.commands.advise.worker.module_calls import ModuleCall, ModuleTrace
 from benchmark.commands.advise.worker.shortcuts import foldable_pairs
@@ -86,7 +87,10 @@ def survey(case: Case, settings: Settings, seed: int, rules: Sequence[RewriteRul
     with torch.no_grad():
         step.learn_state()
     trace = _warm_trace(step, settings)
-    subgraphs = _subgraphs(trace, Editor(trace.graph), _Comparer(settings, seed), rules)
+    editor, comparer = Editor(trace.graph), _Comparer(settings, seed)
+    subgraphs = _subgraphs(trace, editor, comparer, rules)
+    if not isinstance(case, ModelCase):  # `faster()` replaces only calls that have one result
+        subgraphs = itertools.chain(subgraphs, _joint_subgraphs(trace, editor, comparer, rules))
     pairs = [pair for call in trace.calls if not call.obstacle for pair in foldable_pairs(call).items()]
     return Survey(
         _targets(trace, subgraphs, isinstance(case, ModelCase), trace.spent_us),
@@ -121,7 +125,7 @@ def _targets(trace: ModuleTrace, subgraphs: Iterator[Subgraph], is_model: bool, 
     operator_count = sum(map(is_operator, trace.nodes))
     targets: dict[Call, Target] = {}
     for subgraph in subgraphs:
-        if not is_model and len(subgraph.operators) >= operator_count:
+        if not (is_model or subgraph.joint_results) and len(subgraph.operators) >= operator_count:
             continue  # it is the whole call, which has been searched already
         with contextlib.suppress(UsageError):  # the call language cannot express it
             if subgraph.call not in targets:
@@ -210,3 +214,17 @@ def _subgraphs(
                     if is_new and comparer.agree(subgraph.call, subgraph.with_lets(call), idea.lowers_precision):
                         subgraphs.append(subgraph)
         yield from subgraphs
+
+
+def _joint_subgraphs(
+    trace: FunctionTrace, editor: Editor, comparer: _Comparer, rules: Sequence[RewriteRule]
+) -> Iterator[Subgraph]:
+    """Yield the subgraphs with two results that a rule gives at once, as `topk` does for the start of a sort."""
+    results = [node for node in trace.nodes if node.op == "call_function" and node.users and "val" in node.meta]
+    subgraphs = []
+    with contextlib.suppress(UsageError):
+        for subgraph, call, idea, _ in rewriting.joint_rewrites(results, rules):
+            is_new = len(subgraph.operators) > 1 and subgraph not in subgraphs and subgraph.is_sound(editor)
+            if is_new and comparer.agree(subgraph.call, subgraph.with_lets(call), idea.lowers_precision):
+                subgraphs.append(subgraph)
+    yield from subgraphs

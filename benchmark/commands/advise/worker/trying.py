@@ -19,6 +19,7 @@ from benchmark.calls.worker.prepared import PreparedCall
 from benchmark.calls.worker.program import calling
 from benchmark.calls.worker.state import rewind_all
 from benchmark.correctness.worker.accuracy import FreshPass
+from benchmark.correctness.worker.distance import is_inexact
 from benchmark.correctness.worker.expected import Expected
 from benchmark.measure.worker.limits import work
 from benchmark.process.messages import CaseFacts
@@ -79,9 +80,15 @@ class Original:
         return run
 
     def agrees(self, result: Any, is_coarse: bool = False) -> bool:
-        """Return whether a result equals the original's within rounding. With `is_coarse`, that is bfloat16's."""
-        expected = self._coarsely_expected if is_coarse else self._expected
-        return not expected.difference(outputs.plain(result)).problem
+        """Return whether a result equals the original's within rounding. With `is_coarse`, that is bfloat16's.
+
+        Indices are not a little off, so no coarse rounding excuses them.
+        """
+        tensors = outputs.plain(result)
+        if (self._coarsely_expected if is_coarse else self._expected).difference(tensors).problem:
+            return False
+        pairs = zip(tensors, outputs.plain(self.result), strict=True)
+        return not is_coarse or all(is_inexact(tensor) or torch.equal(tensor, original) for tensor, original in pairs)
 
     @property
     def is_steady(self) -> bool:
@@ -125,8 +132,9 @@ class Original:
             return False
 
     def has_strides_of(self, result: Any) -> bool:
-        """Return whether each tensor of a result is laid out as the original's is."""
-        return [*map(_strides, outputs.tensors_in(result))] == [*map(_strides, outputs.tensors_in(self.result))]
+        """Return whether each tensor of a result is laid out as the original's is, but for the gaps of a slice."""
+        tensors, originals = outputs.tensors_in(result), outputs.tensors_in(self.result)
+        return len(tensors) == len(originals) and all(map(_is_laid_out_like, tensors, originals))
 
     def rough_ratio(self, function: Callable[[], Any]) -> float:
         """Return a function's least time over the original's, from a few alternating calls."""
@@ -140,6 +148,13 @@ class Original:
             if spent > most_seconds:
                 break
         return least[1] / least[0]
+
+
+def _is_laid_out_like(tensor: Tensor, original: Tensor) -> bool:
+    """Return whether a tensor has the original's strides, or is contiguous where that is a slice of such a tensor."""
+    strides = _strides(original)
+    is_in_order = strides == sorted(strides, reverse=True) and 0 not in strides
+    return _strides(tensor) == strides or bool(strides and is_in_order and _strides(tensor) and tensor.is_contiguous())
 
 
 def _strides(tensor: Tensor) -> list[int]:
