@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 import random
 import sys
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -69,11 +69,19 @@ def find_generator(name: str) -> Generator:
     if name in GENERATORS:
         return GENERATORS[name]
     kind, _, total = name.partition(":")
+    if kind == "ones_at" and total.isdecimal():
+        return partial(_ones_at, count=int(total))
     if kind not in _OFFSETS:
         raise unknown("generator of values", name, GENERATORS)
     if not total.isdecimal() or int(total) >= 2**31:
         raise UsageError(f"values={name!r} needs the number of rows to divide, below 2^31, as in '{kind}:512'")
     return lambda noise: _OFFSETS[kind](noise.numel(), int(total)).reshape(noise.shape)
+
+
+def _ones_at(noise: Tensor, count: int) -> Tensor:
+    """Return a mask with exactly so many ones, at random places."""
+    places = noise.flatten().argsort(stable=True)[:count]
+    return torch.zeros(noise.numel()).index_fill_(0, places, 1).reshape(noise.shape)
 
 
 def _ends(count: int, total: int) -> Tensor:

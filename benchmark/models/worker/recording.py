@@ -27,6 +27,8 @@ LeftOut = Counter[tuple[str, str, str]]  # the calls that make no case, by opera
 _UNTRACKED = ("detach", "detach_", "lift_fresh", "new_empty", "new_zeros", "new_ones", "new_full")
 _UNINITIALISED = ("empty", "empty_like", "empty_strided", "new_empty")
 _IGNORED_LABEL = -100  # by a loss that is given no `ignore_index`
+_LENGTHS = ("lengths", "batch_sizes")  # of packed sequences: only their own values fit the other arguments
+_FILLING = ("index_put", "index_put_", "_index_put_impl_", "masked_scatter", "masked_scatter_")  # a mask's places
 IGNORED_NAMESPACES = ("profiler", "prim")
 
 
@@ -118,7 +120,8 @@ class _Recorder(torch_private.TorchDispatchMode):
                 raise UsageError("a file of cases cannot name this operator")
             grads = [self._needs_grad(tensor) for tensor in tensors]
             ignored_label = torch_private.named_arguments(func, args, kwargs).get("ignore_index")
-            writer = ArgumentWriter(tensors, grads, self._tidies_strides, ignored_label)
+            counts_masks = func.overloadpacket.__name__ in _FILLING
+            writer = ArgumentWriter(tensors, grads, self._tidies_strides, ignored_label, counts_masks)
             names = [parameter.name for parameter in torch_private.schema_of(func).arguments]
             call = Call(
                 str(func),
@@ -155,7 +158,8 @@ class ArgumentWriter:
     """Turns the real arguments of one call into values of the call language.
 
     `grads` says for each of `tensors` whether it needs a gradient. `assumed` collects what could not be written
-    exactly. `ignored_label` is the call's `ignore_index`.
+    exactly. `ignored_label` is the call's `ignore_index`. With `counts_masks`, a mask keeps its exact number of true
+    elements, for which another argument holds the values.
     """
 
     def __init__(
@@ -164,8 +168,10 @@ class ArgumentWriter:
         grads: Sequence[bool],
         tidies_strides: bool = False,
         ignored_label: int | None = None,
+        counts_masks: bool = False,
     ) -> None:
         self._ignored_label = _IGNORED_LABEL if ignored_label is None else ignored_label
+        self._counts_masks = counts_masks
         self._tidies_strides = tidies_strides
         self.assumed: list[str] = []
         self._grads = {id(tensor): grad for tensor, grad in zip(tensors, grads, strict=True)}
@@ -176,7 +182,8 @@ class ArgumentWriter:
     def value(self, value: Any, parameter: str) -> Any:
         """Return one argument in the call language. A tensor that is passed twice gets a name."""
         if isinstance(value, Tensor):
-            spec = self._tensor_spec(value, parameter)
+            is_literal = parameter in _LENGTHS and value.dim() == 1 and not value.is_floating_point()
+            spec = Call("tensor", (value.tolist(),)) if is_literal else self._tensor_spec(value, parameter)
             return Named(self._names[id(value)], spec) if id(value) in self._names else spec
         if isinstance(value, list | tuple):
             return [self.value(item, parameter) for item in value]
@@ -211,6 +218,8 @@ class ArgumentWriter:
         if parameter == "offs":  # of a grouped product, whose domain has them in order
             self.assumed.append("groups of equal size")
             return {}
+        if tensor.dtype == torch.bool and self._counts_masks:
+            return {"values": f"ones_at:{int(tensor.count_nonzero())}"}
         if tensor.dtype == torch.bool:
             return {"density": float(f"{int(tensor.count_nonzero()) / tensor.numel():.2g}")}
         flat = tensor.reshape(-1).long()

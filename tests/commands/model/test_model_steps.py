@@ -129,6 +129,18 @@ def test_a_saved_loss_has_only_legal_labels(nets, ignored):
     assert CallSubject(Case((parse_call(text),)), settings(), 0).open("forward")
 
 
+def test_saved_cases_of_padded_sequences_run(nets):
+    def forward(x, keep, lengths):
+        x[keep] = x[keep] * 2
+        return nn.utils.rnn.pad_packed_sequence(nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True))
+
+    lengths = torch.tensor([61, 41, 30, 17])
+    inputs = torch.ones(4, 64, 2), torch.arange(64) < lengths[:, None], lengths
+    texts = [text for text, _ in record_calls(nets.Net(forward), inputs, train=False).calls]
+    assert "values='ones_at:149'" in "".join(texts) and "tensor([61, 41, 30, 17])" in "".join(texts)
+    assert all(CallSubject(Case((parse_call(text),)), settings(), 0).open("forward") for text in texts)
+
+
 def test_a_model_that_overwrites_its_input_gets_it_back_for_each_call():
     subject = ModelSubject(ModelCase(name="nets.overwriting"), settings(), 0)
     assert subject.open("forward").facts.mutated == (0,)
