@@ -68,7 +68,7 @@ def difference(reference: Outcome, perturbed: Sequence[Outcome], candidate: Outc
         distance = _distance(change, other)
         if not distance <= _NOISE_FACTOR * noise + _SHARE * _size(change) + 2 * rounding:
             amount = f"{distance / _size(change):.2%} of its change" if _size(change) else "though it should stay"
-            problem = f"the steps change a weight of shape {list(weight.shape)} differently, by {amount}"
+            problem = f"the steps change a weight or buffer of shape {list(weight.shape)} differently, by {amount}"
             return Difference(_largest_error(change, other), problem)
         worst = max(worst, _largest_error(change, other))
         total_noise += _NOISE_FACTOR * noise
