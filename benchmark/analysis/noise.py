@@ -100,6 +100,8 @@ BETWEEN_TRACES = {"cpu": 0.10, "device": 0.02}
 MOST_PAGE_FAULT_US_A_BYTE = 0.0005
 # Where the bytes are unknown, they are taken to multiply a call's time by at most this, as they do a plain copy's.
 MOST_PAGE_FAULT_FACTOR = 8
+# Nor does a trace show a core whose other hardware thread was busy. That slows all operators, by up to this spread.
+MOST_TRACED_SLOWDOWN = 0.5
 
 # Sides in two interpreters
 

@@ -105,3 +105,20 @@ def test_a_change_on_a_cpu_must_be_more_than_page_faults_can_make(op, arguments,
     result = compare(cpu_trace(op, base_us, arguments), cpu_trace(op, new_us, arguments), fail_on_slower=True)
     assert verdicts(result)[op] == verdict and verdicts(result)["(step)"] != "same"
     assert new_us < base_us or not result.header["gate"]["passed"]
+
+
+@pytest.mark.parametrize(
+    ("of_small", "of_large", "verdict"), [(1.55, 1.55, "unsure"), (1, 1.6, "slower"), (3, 3, "slower")]
+)
+def test_a_step_on_a_cpu_must_change_by_more_than_a_shared_core_explains(of_small, of_large, verdict):
+    def traced(small_us, large_us):
+        program = Program()
+        lengths = {"mm": large_us} | dict.fromkeys(["relu", "add", "mul", "sum", "exp"], small_us)
+        for number in range(5):
+            with program.label(f"ProfilerStep#{number}"):
+                for op, length in lengths.items():
+                    program.events.append(event(f"aten::{op}", program.now, length))
+                    program.pause(length + 1)
+        return parse(program.text)
+
+    assert verdicts(compare(traced(10, 10_000), traced(10 * of_small, 10_000 * of_large)))["(step)"] == verdict

@@ -17,8 +17,9 @@ from collections.abc import Mapping
 from benchmark.analysis import noise
 from benchmark.analysis.metrics import WALL
 from benchmark.analysis.stats import LogRatio, log
+from benchmark.analysis.verdicts import verdict
 from benchmark.base.settings import PASSES
-from benchmark.base.vocabulary import Verdict
+from benchmark.base.vocabulary import CHANGES, Verdict
 from benchmark.commands.shared import judging
 from benchmark.results.result import Result
 from benchmark.results.rows.comparison import ComparedSide, ComparisonRow
@@ -28,6 +29,7 @@ from benchmark.results.rows.profile import ParseResult
 STEP = "(step)"
 # Kernels are compared by name if this share of each trace's time is in kernels that the other has too.
 _LEAST_SHARED = 0.5
+_LEAST_FOR_SPEED = 5  # operators whose common change says something of the machine
 _ROUNDING_SHARE = 1e-4  # by which the saved rows may fall short of the saved total
 
 
@@ -85,6 +87,15 @@ class _Trace:
             counts[row.op] = counts.get(row.op, 0) + (row.in_pass("forward").calls or 0)
         return counts
 
+    def call_times_us(self) -> dict[tuple[str | None, ...], float]:
+        """Return the mean CPU time of a call, for each pass of each row."""
+        return {
+            (row.op, row.shape, row.phase, direction): totals.cpu_us / totals.calls
+            for row in self.result.rows
+            for direction in PASSES
+            if (totals := row.in_pass(direction)).cpu_us and totals.calls
+        }
+
     def relative_error(self) -> float:
         """Return the standard error of the step's time over that time.
 
@@ -139,9 +150,28 @@ class StepComparison:
             error = math.hypot(a.relative_error(), b.relative_error())
             estimate = LogRatio(log(b.step_us) - log(a.step_us), error, noise.DEGREES_OF_FREEDOM)
             judging.set_ratio(row, estimate, threshold)
+            at_equal_speed = estimate._replace(centre=estimate.centre - self._common_slowdown())
+            if (
+                row.verdict in CHANGES
+                and verdict(at_equal_speed.ratio, at_equal_speed.interval(), threshold) != row.verdict
+            ):
+                row.verdict, row.reason = Verdict.UNSURE, "most operators changed alike, as if the CPU's speed had"
         else:
             row.reason = "the traces may hold different numbers of steps; mark each with the profiler's step()"
         return row
+
+    def _common_slowdown(self) -> float:
+        """Return the log of the factor by which most operators of two CPU traces differ, as far as a shared core can.
+
+        A trace has no other sign of how fast its core was.
+        """
+        if self._a.result.timeline or self._b.result.timeline:
+            return 0.0
+        a, b = self._a.call_times_us(), self._b.call_times_us()
+        changes = [log(b[key]) - log(a[key]) for key in a.keys() & b.keys()]
+        if len(changes) < _LEAST_FOR_SPEED:
+            return 0.0
+        return min(max(statistics.median(changes), -noise.MOST_TRACED_SLOWDOWN), noise.MOST_TRACED_SLOWDOWN)
 
     def account(self) -> StepAccount | None:
         """Return the step's time by operator, kernel and idle cause, or None if the steps are not alike."""
