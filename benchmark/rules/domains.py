@@ -33,6 +33,7 @@ def group_ends(left: Sequence[int], right: Sequence[int]) -> str:
 Generator = Callable[[Any], Any]
 
 GENERATORS: dict[str, Generator] = {}
+IGNORED_LABEL = -100  # by a loss that is given no `ignore_index`
 
 
 def generator(function: Generator) -> Generator:

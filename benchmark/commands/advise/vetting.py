@@ -19,6 +19,7 @@ from benchmark.correctness.harness import Harness, ReferenceFailed, TrialResult
 from benchmark.correctness.matches import Trial
 from benchmark.correctness.messages import Variation
 from benchmark.process.processes import RequestFailed
+from benchmark.rules.domains import IGNORED_LABEL
 
 # Near the ends of a dtype's range, and where a square or a cube is well beyond them. Right at an end, the order
 # of a sum would decide whether it overflows.
@@ -27,7 +28,6 @@ _FAR_SCALES = {
     "float64": (1e-300, 1e-160, 1e100, 1e160, 1e300),
     "float32": (1e-30, 1e-20, 1e-13, 1e10, 1e14, 1e20, 1e30),
 }
-_IGNORED_LABEL = -100
 _MOST_NAMED = 3  # failed trials that a note names; the vetting stops there
 _SHARED_STARTS = ("values with ", "values around ")  # of the labels of trials
 
@@ -54,7 +54,7 @@ def vet(harness: Harness, idea: Idea) -> Vetted | None:
         if failed := [*itertools.islice(_failed_trials(harness, trials), _MOST_NAMED)]:
             return Vetted(differs_on=_join_labels(trial.label for trial in failed))
         if not idea.lowers_precision and _differs_on_ignored_labels(harness, given):
-            return Vetted(differs_on=f"labels of {_IGNORED_LABEL}")
+            return Vetted(differs_on=f"labels of {IGNORED_LABEL}")
         caveats = () if idea.lowers_precision else _training_caveats(harness)
         return Vetted(given.judgement.max_error, caveats)
     except (ReferenceFailed, RequestFailed):
@@ -106,7 +106,7 @@ def _differs_on_ignored_labels(harness: Harness, given: TrialResult) -> bool:
     for number in range(given.built.integer_inputs):
         with contextlib.suppress(ReferenceFailed):
             trial = Trial("", sizes=harness.small_sizes)
-            if not harness.run_trial(trial, sentinel=(number, _IGNORED_LABEL)).is_right:
+            if not harness.run_trial(trial, sentinel=(number, IGNORED_LABEL)).is_right:
                 return True
     return False
 

@@ -23,10 +23,11 @@ from benchmark.correctness.matches import GIVEN, Sizes, Trial
 from benchmark.correctness.messages import Edit, SideEffect, Variation
 from benchmark.process.messages import AFTER_EARLIER_CALLS, CALLS_IN_A_ROW
 from benchmark.process.processes import RequestFailed
+from benchmark.rules.domains import IGNORED_LABEL
 
 _MOST_REPEATS = 3000  # calls, for a fault that shows only now and then
 _MOST_SINGLE_INPUTS = 4  # get new values by themselves
-_SENTINELS = (-100, -1)  # integers that often mean "ignore this"
+_SENTINELS = (IGNORED_LABEL, -1)  # integers that often mean "ignore this"
 _NEEDS_GPU = re.compile(r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|(be|on) a? ?CUDA (tensor|device)")
 
 _ALL_INPUTS = (Edit.ALL, 0)

@@ -19,6 +19,7 @@ from benchmark.calls.worker import operators, outputs
 from benchmark.models.worker.hub import HubModel
 from benchmark.models.worker.language_tasks import Generate, LanguageTask
 from benchmark.process.worker import host
+from benchmark.rules.domains import IGNORED_LABEL
 
 Cases = list[tuple[str, str]]  # each call's text, and what had to be assumed to write it
 LeftOut = Counter[tuple[str, str, str]]  # the calls that make no case, by operator, shapes and reason
@@ -26,7 +27,6 @@ LeftOut = Counter[tuple[str, str, str]]  # the calls that make no case, by opera
 # Operators whose results need no gradient, even if an input does.
 _UNTRACKED = ("detach", "detach_", "lift_fresh", "new_empty", "new_zeros", "new_ones", "new_full")
 _UNINITIALISED = ("empty", "empty_like", "empty_strided", "new_empty")
-_IGNORED_LABEL = -100  # by a loss that is given no `ignore_index`
 _LENGTHS = ("lengths", "batch_sizes")  # of packed sequences: only their own values fit the other arguments
 _FILLING = ("index_put", "index_put_", "_index_put_impl_", "masked_scatter", "masked_scatter_")  # a mask's places
 IGNORED_NAMESPACES = ("profiler", "prim")
@@ -170,7 +170,7 @@ class ArgumentWriter:
         ignored_label: int | None = None,
         counts_masks: bool = False,
     ) -> None:
-        self._ignored_label = _IGNORED_LABEL if ignored_label is None else ignored_label
+        self._ignored_label = IGNORED_LABEL if ignored_label is None else ignored_label
         self._counts_masks = counts_masks
         self._tidies_strides = tidies_strides
         self.assumed: list[str] = []

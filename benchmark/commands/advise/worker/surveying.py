@@ -29,7 +29,7 @@ from benchmark.commands.advise.worker import patterns, rewriting
 from benchmark.commands.advise.worker.faster import obstacle_to
 from benchmark.commands.advise.worker.module_calls import ModuleCall, ModuleTrace
 from benchmark.commands.advise.worker.shortcuts import foldable_pairs
-from benchmark.commands.advise.worker.subgraphs import Subgraph, is_view
+from benchmark.commands.advise.worker.subgraphs import Rewrite, Subgraph, is_view
 from benchmark.commands.advise.worker.tracing import FunctionTrace, is_operator, name_of, place_of
 from benchmark.commands.advise.worker.trying import Original
 from benchmark.models.cases import ModelCase
@@ -208,23 +208,24 @@ def _subgraphs(
             if single.inputs and single.is_sound(editor):
                 subgraphs.append(single)
         if isinstance(root.meta["val"], Tensor):
-            with contextlib.suppress(UsageError):
-                for subgraph, call, idea, _ in patterns.rewrites(root, rules):
-                    is_new = len(subgraph.operators) > 1 and subgraph not in subgraphs and subgraph.is_sound(editor)
-                    if is_new and comparer.agree(subgraph.call, subgraph.with_lets(call), idea.lowers_precision):
-                        subgraphs.append(subgraph)
+            subgraphs += _replaceable(patterns.rewrites(root, rules), editor, comparer)
         yield from subgraphs
 
 
 def _joint_subgraphs(
     trace: FunctionTrace, editor: Editor, comparer: _Comparer, rules: Sequence[RewriteRule]
-) -> Iterator[Subgraph]:
-    """Yield the subgraphs with two results that a rule gives at once, as `topk` does for the start of a sort."""
+) -> list[Subgraph]:
+    """Return the subgraphs with two results that a rule gives at once, as `topk` does for the start of a sort."""
     results = [node for node in trace.nodes if node.op == "call_function" and node.users and "val" in node.meta]
+    return _replaceable(rewriting.joint_rewrites(results, rules), editor, comparer)
+
+
+def _replaceable(rewrites: Iterator[Rewrite], editor: Editor, comparer: _Comparer) -> list[Subgraph]:
+    """Return each subgraph of several operators that one of the rewrites can stand for."""
     subgraphs = []
     with contextlib.suppress(UsageError):
-        for subgraph, call, idea, _ in rewriting.joint_rewrites(results, rules):
+        for subgraph, call, idea, _ in rewrites:
             is_new = len(subgraph.operators) > 1 and subgraph not in subgraphs and subgraph.is_sound(editor)
             if is_new and comparer.agree(subgraph.call, subgraph.with_lets(call), idea.lowers_precision):
                 subgraphs.append(subgraph)
-    yield from subgraphs
+    return subgraphs
