@@ -60,10 +60,6 @@ class Instance(ABC):
     def bound(self, inputs: Mapping[str, Tensor], mutates: bool = False) -> Callable[[], Any]:
         """Return its call on these inputs, on its backend. `mutates` tells the backend that it may write to them."""
 
-    def call(self, inputs: Mapping[str, Tensor], mutates: bool = False) -> Any:
-        """Make the call of `bound` once, and return its result."""
-        return self.bound(inputs, mutates)()
-
     @abstractmethod
     def drawn_again(self, draw: int) -> dict[str, Tensor]:
         """Return other values for the inputs that can have any. Each `draw` gives different ones."""
