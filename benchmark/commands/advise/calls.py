@@ -12,7 +12,7 @@ Each stage costs more than the one before, and so gets fewer candidates:
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from benchmark.base.errors import one_line
@@ -209,9 +209,9 @@ def _combinations(bench: ProposalBench, proposals: Sequence[Proposal], target: T
             known.add(second.case.text)
             keeps_strides = first.keeps_strides and second.keeps_strides
             if keeps_strides or not target.is_inner:
-                idea = first.idea + second.idea
+                both = replace(second, idea=first.idea + second.idea, steps=(first, second))
                 ratio = first.rough_ratio * second.rough_ratio
-                combinations.append(replace(second, idea=idea, keeps_strides=keeps_strides, rough_ratio=ratio))
+                combinations.append(replace(both, keeps_strides=keeps_strides, rough_ratio=ratio))
     return combinations
 
 
@@ -226,6 +226,7 @@ def _vet_and_choose(bench: ProposalBench, advice: CallAdvice, promising: list[Pr
     chosen = []
     unmet = list(_DEMANDS)
     vetted_count = 0
+    refused: list[Case] = []
     for proposal in sorted(promising, key=_priced_ratio):
         is_setting = proposal.case == advice.target.case
         if not proposal.keeps_strides:
@@ -234,10 +235,12 @@ def _vet_and_choose(bench: ProposalBench, advice: CallAdvice, promising: list[Pr
             chosen.append(proposal)  # the confirmation compares its outputs
             continue
         is_wanted = is_setting or any(demand(proposal.idea) for demand in unmet)
-        if not is_wanted or vetted_count >= _MOST_VETTED or bench.is_over:
+        builds_on_refused = any(step.case in refused for step in proposal.steps)
+        if not is_wanted or builds_on_refused or vetted_count >= _MOST_VETTED or bench.is_over:
             continue
         vetted_count += 1
         if not (passed := _vet_proposal(bench, advice, proposal)):
+            refused.append(proposal.case)
             continue
         if is_setting:
             chosen.append(passed)
@@ -257,16 +260,33 @@ def _vet_proposal(bench: ProposalBench, advice: CallAdvice, proposal: Proposal) 
 
     One that is right on the given values and wrong on others leaves a note in `advice`.
     """
-    match = CallMatch(advice.target.case, proposal.case, bench.settings_of(proposal).backend)
-    vetted = vet(Harness(bench.pool, match, bench.launch, bench.settings, bench.plan), proposal.idea)
-    if vetted is None:
-        return None
-    if vetted.differs_on:
-        gain = f" It looked {format_change(proposal.ratio)}." if bench.is_promising(proposal) else ""
-        code = one_line(proposal.python, 120)
-        advice.notes.append(f"{code} is no suggestion: it differs on {vetted.differs_on}.{gain}")
-        return None
-    return replace(_with_caveats(proposal, vetted.caveats), max_error=vetted.max_error)
+    for original, change in _changes_to_vet(advice.target.case, proposal):
+        match = CallMatch(original, change.case, bench.settings_of(change).backend)
+        vetted = vet(Harness(bench.pool, match, bench.launch, bench.settings, bench.plan), change.idea)
+        if vetted is None:
+            return None
+        if vetted.differs_on:
+            gain = f" It looked {format_change(proposal.ratio)}." if bench.is_promising(proposal) else ""
+            code = one_line(proposal.python, 120)
+            advice.notes.append(f"{code} is no suggestion: it differs on {vetted.differs_on}.{gain}")
+            return None
+        proposal = replace(_with_caveats(proposal, vetted.caveats), max_error=vetted.max_error)
+    return proposal
+
+
+def _changes_to_vet(original: Case, proposal: Proposal) -> Iterator[tuple[Case, Proposal]]:
+    """Yield each change that has to pass the vetting, with the call that it replaces. The whole proposal comes last.
+
+    A proposal that lowers precision is spared most trials. Its other step is therefore vetted by itself, or a cast
+    to bfloat16 would excuse a rewrite that is wrong on NaN.
+    """
+    if proposal.idea.lowers_precision:
+        before = original
+        for step in proposal.steps:
+            if not step.idea.lowers_precision:
+                yield before, step
+            before = step.case
+    yield original, proposal
 
 
 def _with_caveats(proposal: Proposal, caveats: Sequence[str]) -> Proposal:

@@ -55,6 +55,7 @@ class Proposal:
     reused_ratio: float = 0.0  # the same while glibc reuses the memory of each call
     max_error: float | None = None  # once it has been checked against float64
     setup: str | None = None  # Python that runs once, before all calls
+    steps: tuple[Proposal, ...] = ()  # of a combination: each rewrites the one before it, and the first the original
 
 
 @dataclass

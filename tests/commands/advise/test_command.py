@@ -3,13 +3,14 @@
 import csv
 import io
 import json
+import math
 import shlex
 
 import pytest
 import torch
 
 import benchmark
-from benchmark.commands.advise import command
+from benchmark.commands.advise import calls, command
 from benchmark.comparison import stages
 from benchmark.rules import rewrites
 
@@ -167,7 +168,11 @@ benchmark.spelling(
 
 
 @pytest.mark.slow
-def test_a_rewrite_of_a_loss_must_ignore_the_labels_that_the_loss_ignores(opperf, tmp_path):
+def test_a_rewrite_of_a_loss_must_ignore_the_labels_that_the_loss_ignores(opperf, tmp_path, monkeypatch):
+    # Every second step is tried, however long it takes. A cast to bfloat16 must not excuse the rewrite before it.
+    monkeypatch.setattr(calls, "_WORTH_A_SECOND_STEP", math.inf)
+    monkeypatch.setattr(calls, "_MOST_SCREENED", 30)
+    monkeypatch.setattr(calls, "_MOST_VETTED", 30)
     (tmp_path / "mine.py").write_text(LOSS)
     call = "mine.slow(T([8, 8]), T([8], i64, values=(0, 8)))"
     result = json.loads(opperf("advise", call, "--load", "mine.py", "--threads", 1, "-f", "json")[1])

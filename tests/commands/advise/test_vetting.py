@@ -1,12 +1,14 @@
 """Which values set a proposal apart from its original. Nothing here is timed."""
 
+from dataclasses import replace
+
 import pytest
 
 import benchmark
 from benchmark.calls.cases import Case
 from benchmark.calls.parser import parse_call
 from benchmark.commands.advise import calls, command
-from benchmark.commands.advise.messages import Idea
+from benchmark.commands.advise.messages import Idea, Proposal
 from benchmark.commands.advise.vetting import vet
 from benchmark.correctness.harness import Harness
 from benchmark.correctness.matches import CallMatch
@@ -51,3 +53,34 @@ def test_a_gradient_that_is_nan_on_a_row_of_zeros_is_a_caveat(monkeypatch):
     bare, guarded = vetted(monkeypatch, pairs)
     assert "gradient differs where all values are zero" in bare.caveats[0]
     assert (guarded.caveats, guarded.differs_on) == ((), None)
+
+
+def stepwise(lets, *steps):
+    """Return the proposal of a combination, from each step's text and whether it lowers precision."""
+    first, second = (
+        Proposal(Case((parse_call(f"{text} with {lets}"),)), Idea(lowers_precision=lowers), text, ratio=1)
+        for text, lowers in steps
+    )
+    return replace(second, idea=first.idea + second.idea, steps=(first, second))
+
+
+@pytest.mark.slow
+def test_a_cast_to_bfloat16_excuses_no_rewrite_before_or_after_it(monkeypatch):
+    cast = "x.bfloat16().relu().float()"
+    wrong, right = "where({x} > 0, {x}, 0)", "{x}.clamp(min=0)"  # the first turns NaN into 0
+    proposals = {}
+    for text in (wrong, right):
+        both = text.format(x="x.bfloat16()") + ".float()"
+        proposals[text, "before"] = stepwise(ROWS, (text.format(x="x"), False), (both, True))
+        proposals[text, "after"] = stepwise(ROWS, (cast, True), (both, False))
+    passed, notes = [], []
+
+    def vet_all(bench, target, *_):
+        advice = calls.CallAdvice(target, notes=notes)
+        passed.extend(key for key, proposal in proposals.items() if calls._vet_proposal(bench, advice, proposal))
+        return calls.CallAdvice(target)
+
+    monkeypatch.setattr(command, "search", vet_all)
+    benchmark.advise(f"x.relu() with {ROWS}", threads=1)
+    assert passed == [(right, "before"), (right, "after")]
+    assert len(notes) == 2 and all("NaN" in note for note in notes)
