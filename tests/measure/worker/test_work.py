@@ -113,10 +113,18 @@ def hidden(x):
     return result
 
 
+def overwritten(tensor, source):
+    ctypes.memmove(tensor.data_ptr(), source.data_ptr(), source.nbytes)
+    return tensor
+
+
 @pytest.mark.parametrize(
     "function",
     [
         hidden,
+        lambda x: overwritten(torch.ones(100), x),
+        lambda x: overwritten(torch.ones(100), x) + 1,
+        lambda x: overwritten(x, torch.rand(100)).sum(),
         lambda x: hidden(x) + 1,
         lambda x: torch.from_numpy(x.numpy() * 2),
         lambda x: x - float(np.median(x)),

@@ -26,6 +26,7 @@ from benchmark.calls.worker.outputs import leaves, tensors_in
 from benchmark.calls.worker.prepared import PreparedCall
 from benchmark.measure.worker.limits import accesses, flops
 from benchmark.measure.worker.limits.accesses import Region, bytes_covered, parts_of, region_of, storage_of
+from benchmark.measure.worker.limits.outside_writes import refusing_outside_writes
 from benchmark.measure.worker.timer import Workload
 from benchmark.models.worker.training import wrapped
 from benchmark.process.worker.devices import Device
@@ -36,15 +37,16 @@ _MOST_METADATA = 16  # numbers in a result that holds no data, such as a shape
 Access = tuple[Tensor, int | None]  # a tensor, and the most of its elements that are touched; None for all
 
 
-def count(workload: Workload, may_be_empty: bool) -> Work:
+def count(workload: Workload, may_be_empty: bool, runs_users_code: bool) -> Work:
     """Return the mean work of the workload's calls. Raise LookupError if it cannot be counted.
 
     With `may_be_empty`, the call may return memory that nothing has written, as `torch.empty` does.
+    The user's code may call kernels that are no operators, so it is also watched for their writes.
     """
     warm = replace(workload, cold=False)
     with workload.mode():
         frames = (frame for burst in warm.bursts(warm.rotation_calls, singly=True) for frame in burst)
-        turns = [_work_of_call(warm.function, frame, may_be_empty) for frame in frames]
+        turns = [_work_of_call(warm.function, frame, may_be_empty, runs_users_code) for frame in frames]
     workload.position = warm.position
     return _mean_work(turns)
 
@@ -76,7 +78,9 @@ def of_unwatched(prepared: PreparedCall, results: Sequence[Tensor]) -> Work:
     return with_formula(Work(moved, None, 0, None, None, moved, 1, ("opaque",)), prepared)
 
 
-def _work_of_call(function: Callable[..., Any], frame: Sequence[Any], may_be_empty: bool = False) -> Work:
+def _work_of_call(
+    function: Callable[..., Any], frame: Sequence[Any], may_be_empty: bool, runs_users_code: bool
+) -> Work:
     """Make one call and return its work. Raise LookupError if it works where the dispatcher cannot see it."""
     shared_elements = [0]
 
@@ -84,7 +88,10 @@ def _work_of_call(function: Callable[..., Any], frame: Sequence[Any], may_be_emp
         shared_elements.append(tensor.numel())
         return original(tensor, **options)
 
-    with wrapped(Tensor, "numpy", to_numpy):
+    with (
+        wrapped(Tensor, "numpy", to_numpy),
+        refusing_outside_writes(frame) if runs_users_code else contextlib.nullcontext(),
+    ):
         watcher, result = _watch(function, frame)
     if max(shared_elements) > _MOST_METADATA:
         raise LookupError("a tensor was handed to NumPy")

@@ -472,7 +472,7 @@ class CallSubject(Subject[Case]):
         if self.direction == "forward" and self.prepared.rule and not self.prepared.rule.can_be_watched:
             return work.of_unwatched(self.prepared, self.outputs())
         try:
-            counted = work.count(self._eager_workload(), may_be_empty="empty" in self.case.text)
+            counted = work.count(self._eager_workload(), "empty" in self.case.text, self.facts.runs_users_code)
         except Exception:  # whatever cannot be watched has been timed all the same
             return None
         return work.with_formula(counted, self.prepared) if self.direction == "forward" else counted
