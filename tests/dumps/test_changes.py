@@ -121,4 +121,6 @@ def test_a_step_on_a_cpu_must_change_by_more_than_a_shared_core_explains(of_smal
                     program.pause(length + 1)
         return parse(program.text)
 
-    assert verdicts(compare(traced(10, 10_000), traced(10 * of_small, 10_000 * of_large)))["(step)"] == verdict
+    base, new = traced(10, 10_000), traced(10 * of_small, 10_000 * of_large)
+    assert verdicts(compare(base, new))["(step)"] == verdict
+    assert not compare(base, new, threshold="40%", fail_on_slower=True).header["gate"]["passed"]

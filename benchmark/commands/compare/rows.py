@@ -165,7 +165,7 @@ class Comparer:
                 self._judge_heap_states(row, pass_a, pass_b, estimate)
             is_traced = self.a.timer == self.b.timer == TRACED_CPU_TIMES
             if is_traced and row.verdict in CHANGES and _may_be_page_faults(pass_a, pass_b, self.threshold):
-                row.verdict, row.reason = Verdict.UNSURE, "could be page faults, which traces do not show; use `ab`"
+                judging.leave_unconfirmed(row, "could be page faults, which traces do not show; use `ab`")
             # Between interruptions a lone thread has its whole core. Several may never have had all of theirs.
             is_spared = _is_on_one_thread(row) and None not in (pass_a.best_us, pass_b.best_us)
             if Flag.BUSY in row.flags and row.verdict in CHANGES and not is_spared:

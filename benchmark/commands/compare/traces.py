@@ -155,7 +155,7 @@ class StepComparison:
                 row.verdict in CHANGES
                 and verdict(at_equal_speed.ratio, at_equal_speed.interval(), threshold) != row.verdict
             ):
-                row.verdict, row.reason = Verdict.UNSURE, "most operators changed alike, as if the CPU's speed had"
+                judging.leave_unconfirmed(row, "most operators changed alike, as if the CPU's speed had")
         else:
             row.reason = "the traces may hold different numbers of steps; mark each with the profiler's step()"
         return row

@@ -33,6 +33,13 @@ def set_ratio(row: ComparisonRow, estimate: LogRatio, threshold: float) -> None:
     row.reason = None if interval else NO_INTERVAL
 
 
+def leave_unconfirmed(row: ComparisonRow, reason: str) -> None:
+    """Make a row's change `unsure`, for a cause that the data cannot rule out. A slowdown still fails a gate."""
+    if row.verdict == Verdict.SLOWER:
+        row.confirmed = False
+    row.verdict, row.reason = Verdict.UNSURE, reason
+
+
 def summarise(result: ComparisonResult, threshold: float, differences: list[str]) -> None:
     """Fill in the header of a comparison from its rows: the mean ratio, a shift of all cases, and the winners."""
     ratios = _ratios_to_average(result)
