@@ -61,6 +61,15 @@ def test_ab_sees_a_moving_average_or_a_scheduler_that_is_dropped(opperf):
     assert "moving averages" in rows[1]["reason"] and "learning rates" in rows[2]["reason"]
 
 
+def test_ab_sees_a_moving_average_in_a_dictionary_or_a_list(opperf):
+    right = ["averages='listed'", "averages='module'", "by_hand=True"]
+    wrong = ["averages=None", "decay=0.98", "'listed', 0.98"]
+    sides = [f"trainer.with_shadows(trainer.x, trainer.y, {rest})" for rest in ["", *right, *wrong]]
+    rows = json.loads(opperf("ab", *sides, "--metric", "memory", *LOAD)[1])["rows"]
+    assert [row["verdict"] == "mismatch" for row in rows] == [False] * len(right) + [True] * len(wrong), rows
+    assert all(row["ratio"] for row in rows[: len(right)])
+
+
 def test_verify_says_that_it_takes_no_step(opperf):
     status, _, err = opperf("verify", call("step"), call("fused"), *LOAD)
     assert status == 2 and "a whole training step, which only run, ab" in err

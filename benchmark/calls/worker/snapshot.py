@@ -74,6 +74,8 @@ class Snapshot:
     ) -> None:
         self.opaque: list[str] = []
         self.modules: list[nn.Module] = []  # all that it has come across
+        self.tensors: list[Tensor] = []  # all plain dense ones that it has come across
+        self.containers: list[Any] = []  # likewise all dictionaries, lists and tuples
         self._is_complete = is_complete
         self._trains = trains
         self._weights: list[tuple[str, Tensor]] = []
@@ -136,6 +138,7 @@ class Snapshot:
             return
         if tensor.is_nested or tensor.is_quantized or tensor.is_meta:
             return
+        self.tensors.append(tensor)
         if isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf):
             self._weights.append((name, tensor))
         elif self._is_complete or name not in _STATISTICS:
@@ -179,6 +182,8 @@ class Snapshot:
     def _visit_object(self, name: str, value: Any) -> None:
         """Follow a container's items and an object's attributes. Libraries' own objects, such as loggers, are left."""
         kind = type(value)
+        if isinstance(value, dict | list | tuple):
+            self.containers.append(value)
         if isinstance(value, dict):
             self._watch_entries(name, value)
         elif isinstance(value, list | set | deque | bytearray):

@@ -11,8 +11,9 @@ where each is a sum of absolute values.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +25,9 @@ _NOISE_FACTOR = 8
 _SHARE = 1e-3  # of a change; it allows for the few elements that cross a kink, such as ReLU's
 _RATE_SHARE = 1e-11  # a cosine over a million steps moves a learning rate by about so much in its first two
 _MOST_NOISE = 0.5  # of all changes together; beyond it, a step that does nothing would pass
+_AVERAGE_SHARE = 0.5  # of a weight, by which its average may lie behind it; an optimizer's state is off by all of it
+_SAMPLED = 256  # elements that show whether a tensor lies near a weight
+_SUMMING_SHARE = 1e-12  # by which two sums of the same numbers may differ in float64
 
 
 class Outcome(NamedTuple):
@@ -57,7 +61,7 @@ def difference(reference: Outcome, perturbed: Sequence[Outcome], candidate: Outc
         counts = plural(len(reference.before), "tensor"), len(candidate.before)
         what = "weights, moving averages or statistics of norms"
         return Difference(None, f"the steps change different {what}: the first {counts[0]}, and the second {counts[1]}")
-    order = _pair_up(reference.before, candidate.before)
+    order = _pair_up(reference, candidate)
     if order is None:
         return Difference(None, "the steps start from different weights; give both one model, or seed each alike")
     worst = total_noise = total_change = 0.0
@@ -92,19 +96,52 @@ def difference(reference: Outcome, perturbed: Sequence[Outcome], candidate: Outc
     return Difference(worst, None)
 
 
-def _pair_up(reference: Sequence[Tensor], candidate: Sequence[Tensor]) -> list[int] | None:
-    """Return the candidate's weight for each of the reference's: the first that has its values. None if one lacks."""
-    unpaired = list(range(len(candidate)))
+def ids_of_averages(tensors: Sequence[Tensor], containers: Sequence[Any], weights: Sequence[Tensor]) -> set[int]:
+    """Return the ids of those tensors that have the shape of a weight and about its values, as its average does.
+
+    The average of a bias of zeros looks like a fresh optimizer's state. It counts if its container has other averages.
+    """
+    samples_by_shape = defaultdict(list)
+    for weight in weights:
+        if weight.numel() > 1:  # a single number may lie near any other
+            samples_by_shape[weight.shape].append(_sample_of(weight))
+
+    def is_near(tensor: Tensor) -> bool:
+        samples = samples_by_shape[tensor.shape]
+        return any(_distance(_sample_of(tensor), sample) <= _AVERAGE_SHARE * _size(sample) for sample in samples)
+
+    near = {id(tensor): tensor for tensor in tensors if is_near(tensor)}
+    certain = {key for key, tensor in near.items() if tensor.any()}
+    groups = ({*map(id, items.values() if isinstance(items, dict) else items)} for items in containers)
+    return certain.union(*(group & near.keys() for group in groups if group & certain))
+
+
+def _sample_of(tensor: Tensor) -> Tensor:
+    """Return a copy of a few evenly spaced elements."""
+    return tensor.detach().take(torch.arange(0, tensor.numel(), tensor.numel() // _SAMPLED + 1, device=tensor.device))
+
+
+def _pair_up(reference: Outcome, candidate: Outcome) -> list[int] | None:
+    """Return the candidate's weight for each of the reference's, or None if one lacks.
+
+    That is the one with its values. Of several such, as fresh norms have, it is the one that changes most like it.
+    """
+    sizes = {number: _size(other) for number, other in enumerate(candidate.before)}  # of those not yet paired
     order = []
-    for weight in reference:
-        for number in unpaired:
-            other = candidate[number]
-            if other.shape == weight.shape and _distance(weight, other) <= _epsilon(weight, other) * _size(weight):
-                unpaired.remove(number)
-                order.append(number)
-                break
-        else:
+    for weight, change in zip(reference.before, reference.changes, strict=True):
+        size = _size(weight)
+        alike = []
+        for number, other_size in sizes.items():
+            other = candidate.before[number]
+            limit = _epsilon(weight, other) * size
+            may_agree = other.shape == weight.shape and abs(other_size - size) <= limit + _SUMMING_SHARE * size
+            if may_agree and _distance(weight, other) <= limit:
+                alike.append(number)
+        if not alike:
             return None
+        distances = [_distance(change, candidate.changes[number]) for number in alike]
+        order.append(alike[distances.index(min(distances))])
+        del sizes[order[-1]]
     return order
 
 

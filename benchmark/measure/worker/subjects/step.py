@@ -105,7 +105,7 @@ class StepSubject(Subject[Case]):
         self._as_found: list[Snapshot] = []
         self._after_first: Snapshot | None = None
         self._weights: list[Tensor] = []
-        # The other weights and buffers that steps move, such as a moving average or a norm's statistics.
+        # The other tensors that steps move, such as a moving average or a norm's statistics.
         self._followers: list[Tensor] | None = None
         self._steps_left: int | None = None  # after the first, if a schedule limits them
 
@@ -206,15 +206,17 @@ class StepSubject(Subject[Case]):
         accelerators = [] if self.device.type == "cpu" else [torch.device(self.device.name)]
         try:
             with torch.random.fork_rng(accelerators, device_type=self.device.type if accelerators else "cuda"):
+                possible = self._possible_followers() if self._followers is None else []
                 self._perturb(perturbation, variant)
                 before = [weight.detach().clone() for weight in self._weights]
                 results, rate_factors = self._make_compared_steps()
             changes = [weight.detach() - old for weight, old in zip(self._weights, before, strict=True)]
             if not any(change.any() for change in changes):
                 changes = [_gradient_of(weight) for weight in self._weights]
+            successors = self._successors()
             if self._followers is None:
-                self._followers = self._moved_without_training()
-            moved = [tensor.detach().clone() for tensor in self._followers]
+                self._followers = [tensor for tensor in possible if id(tensor) in successors]
+            moved = [successors.get(id(tensor), tensor).detach().clone() for tensor in self._followers]
         finally:
             random.setstate(python_state)
             self._put_back()
@@ -222,12 +224,29 @@ class StepSubject(Subject[Case]):
         changes += [new - old for new, old in zip(moved, found, strict=True)]
         return updates.Outcome(before + found, changes, results, rate_factors)
 
-    def _moved_without_training(self) -> list[Tensor]:
-        """Return the floating parameters and buffers of modules that are no longer as found, and are not trained."""
+    def _possible_followers(self) -> list[Tensor]:
+        """Return the floating tensors that are not trained, and that another step has to move as this one does.
+
+        They are the parameters and buffers of modules, and any tensor that lies near a weight, as its average does.
+        An optimizer's state is not among them, so a hand-written optimizer can be compared with one of torch's.
+        """
         found = self._as_found[0]
-        moved = {change.key for change in found.changes()} - {id(weight) for weight in self._weights}
-        held = {id(t): t for module in found.modules for t in (*module.parameters(False), *module.buffers(False))}
-        return [tensor for key, tensor in held.items() if key in moved and tensor.is_floating_point()]
+        trained = {id(weight) for weight in self._weights}
+        held = {id(t) for module in found.modules for t in (*module.parameters(False), *module.buffers(False))}
+        others = [tensor for tensor in found.tensors if tensor.is_floating_point() and id(tensor) not in trained]
+        averages = updates.ids_of_averages(others, found.containers, self._weights)
+        return [tensor for tensor in others if id(tensor) in held or id(tensor) in averages]
+
+    def _successors(self) -> dict[int, Tensor]:
+        """Return the present form of each tensor that has been written to or replaced, by the id of the one found."""
+        successors: dict[int, Tensor] = {}
+        for change in self._as_found[0].changes():
+            old, new = outputs.tensors_in(change.old), outputs.tensors_in(change.new)
+            if len(old) == len(new):
+                pairs = zip(old, new, strict=True)
+                is_write = change.old is change.new
+                successors |= {id(a): b for a, b in pairs if a.shape == b.shape and (is_write or a is not b)}
+        return successors
 
     def _make_compared_steps(self) -> tuple[list[Tensor], Tensor]:
         """Make the steps from one seed, and return their results and `Outcome.rate_factors`."""
