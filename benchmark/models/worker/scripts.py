@@ -140,7 +140,7 @@ class Training(StepWatch):
         return [after.since(before) for before, after in itertools.pairwise(readings)]
 
     def _read_clocks(self) -> _Clocks:
-        now: Any = time.perf_counter_ns()
+        now: Any = self.now_ns()
         if self.device.type != "cpu":
             now = torch.Event(self.device, enable_timing=True)
             now.record(torch.accelerator.current_stream(self.device))
@@ -219,7 +219,7 @@ class _Script(Training):
         self._stopping = threading.Lock()
         self._backward_passes = 0
         self._expects_optimizer = False
-        self._closer: Hashable = None  # the optimizer, or the line with `backward()`, that ends a step
+        self._closer: Hashable = object()  # the optimizer, or the line with `backward()`, that ends a step
         self._calls = Counter[Hashable]()  # of each of those
         self._steps_at_last_call: dict[Hashable, int] = {}
 

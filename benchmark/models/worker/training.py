@@ -125,6 +125,21 @@ class StepWatch:
         self._loading_depth = 0
         self._optimizer_start_ns = 0
         self._label = contextlib.ExitStack()
+        self._own_ns = 0  # spent in `after_backward` and `after_optimizer` so far
+        self._stopped_at_ns: int | None = None  # while one of them runs
+
+    def now_ns(self) -> int:
+        """Read a clock that stands still in `after_backward` and `after_optimizer`, which are no part of a step."""
+        return (self._stopped_at_ns or time.perf_counter_ns()) - self._own_ns
+
+    def _between_steps(self, handle: Callable[[], None]) -> None:
+        """Run a handler while the clock of `now_ns` stands still."""
+        self._stopped_at_ns = start_ns = time.perf_counter_ns()
+        try:
+            handle()
+        finally:
+            self._stopped_at_ns = None
+            self._own_ns += time.perf_counter_ns() - start_ns
 
     def after_backward(self, roots: list[Tensor]) -> None:
         """Handle the end of a backward pass from these tensors."""
@@ -182,7 +197,7 @@ class StepWatch:
         if not self._depth:
             self.optimizer_ns += time.perf_counter_ns() - self._optimizer_start_ns
             self._label.close()
-            self.after_optimizer(optimizer)
+            self._between_steps(lambda: self.after_optimizer(optimizer))
 
     def _run_backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._depth += 1
@@ -192,7 +207,7 @@ class StepWatch:
         finally:
             self._depth -= 1
         if not self._depth:
-            self.after_backward(torch_private.tree_tensors(args[:1] or kwargs))
+            self._between_steps(lambda: self.after_backward(torch_private.tree_tensors(args[:1] or kwargs)))
         return result
 
     def _run_grad(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
