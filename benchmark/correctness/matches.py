@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -106,6 +106,17 @@ class Match(ABC):
     def input_specs(self, trial: Trial) -> list[T]:
         """Return a call's inputs in a trial, without building the reference."""
         return []
+
+    def distinct(self, trials: Iterable[Trial]) -> Iterator[Trial]:
+        """Yield the trials without those whose variation changes no input, or gives the inputs of an earlier one."""
+        seen = []
+        for trial in trials:
+            if trial.variation != Variation() and not trial.dtype:
+                cases = self.references(trial)
+                if cases in seen or cases == self.references(replace(trial, variation=Variation())):
+                    continue
+                seen.append(cases)
+            yield trial
 
     @abstractmethod
     def references(self, trial: Trial) -> list[Case]:
@@ -283,13 +294,15 @@ class CallMatch(Match):
         variation = trial.variation
         shapes = self._shapes(trial.sizes or self.sizes)
         specs = []
-        may_vary_floats = True
+        is_first_float = True
         for number, spec in enumerate(self._specs):
             if shapes[number] != spec.shape:
                 spec = spec._with(shape=shapes[number], stride=None, values=self._value_ranges[number] or spec.values)
-            if may_vary_floats and self._is_free_float(number, variation):
-                spec = variation.apply_values(spec)
-                may_vary_floats = not variation.first_only
+            if self._is_free_float(number, variation):
+                spec = variation.apply_values(spec, is_first_float)
+                is_first_float = False
+            if variation.masks and _dtype_kind(self._resolved[number]) == "bool":
+                spec = spec._with(values=variation.masks, density=None)
             if variation.integers and self._is_free_integer(number, variation):
                 spec = spec._with(values=variation.integers)
             specs.append(variation.apply_layout(spec))

@@ -32,12 +32,15 @@ class Variation:
     first_only: bool = False  # only the first input changes: a NaN in a weight would hide what becomes of one in data
     layout: str | None = None  # of each input that has enough dimensions for it
     offset: int | None = None
+    first_values: Values | None = None  # of the first floating input, where they are not those of the others
+    masks: Values | None = None  # of each input of booleans
 
-    def apply_values(self, spec: T) -> T:
-        """Return the input with this variation's values, if it has any."""
-        if not self.values:
+    def apply_values(self, spec: T, is_first: bool) -> T:
+        """Return a floating input with this variation's values, if it has any for it."""
+        if not self.values or (self.first_only and not is_first):
             return spec
-        return spec._with(values=self.values, scale=self.scale or spec.scale, density=self.density or spec.density)
+        values = self.first_values if is_first and self.first_values else self.values
+        return spec._with(values=values, scale=self.scale or spec.scale, density=self.density or spec.density)
 
     def apply_layout(self, spec: T) -> T:
         """Return the input with this variation's layout and offset, if it is dense and has the dimensions for them."""
@@ -119,6 +122,7 @@ class Scenario:
     copies_weights: bool = False  # the candidate takes the reference's, since one seed does not give both the same
     is_eval: bool = False  # modules are in eval mode
     only_forms: bool = False  # values are not compared, since the sides draw different random numbers
+    only_finiteness: bool = False  # any value will do, unless it is NaN or infinite where the reference's is not
     poisons: bool = False  # new memory is filled with NaN
     calls: int = 1  # in a row, each on the state that the one before has left; the last is judged
     repeats: int = 0  # further calls of the candidate, at most

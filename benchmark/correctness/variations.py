@@ -6,6 +6,7 @@ Where a function takes `sizes`, None stands for the given ones. `base` are the s
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import replace
 
 from benchmark.base.dtypes import dtype_of
 from benchmark.correctness.matches import Match, Sizes, Trial
@@ -15,6 +16,9 @@ NORMAL = Variation("normal")
 TIES = Variation("ties")
 _NEGATIVE = Variation((-4, -0.01))
 _POSITIVE = Variation((0.01, 4))
+# A product or a difference of two such inputs has one sign throughout, which shows a zero that a maximum has let in.
+_POSITIVE_FIRST = replace(_NEGATIVE, first_values=_POSITIVE.values)
+_NEGATIVE_FIRST = replace(_POSITIVE, first_values=_NEGATIVE.values)
 _LARGE = Variation("normal", 100)
 _FAR_FROM_ZERO = Variation((100, 101))
 # The given sizes get these values too, since a kernel may take another path there than on small inputs.
@@ -39,6 +43,8 @@ def values(sizes: Sizes | None, dtype: str) -> Iterator[Trial]:
         yield Trial("normal values", NORMAL, sizes)
         yield Trial("negative values", _NEGATIVE, sizes)
         yield Trial("positive values", _POSITIVE, sizes)
+        yield Trial("positive values and then negative ones", _POSITIVE_FIRST, sizes)
+        yield Trial("negative values and then positive ones", _NEGATIVE_FIRST, sizes)
         yield Trial("zeros", Variation("zeros"), sizes)
         yield Trial("mostly zeros", Variation("normal", density=0.25), sizes)
         yield Trial("ties", TIES, sizes)
@@ -147,6 +153,7 @@ def shapes_with_values(match: Match, base: Sizes, has_weights: bool) -> Iterator
     for sizes in _distinct(choices, base):
         yield Trial("negative values", _NEGATIVE, sizes)
         yield Trial("positive values", _POSITIVE, sizes)
+        yield Trial("positive values and then negative ones", _POSITIVE_FIRST, sizes)
         yield Trial("values around 100", _LARGE, sizes)
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -28,8 +28,9 @@ _FAR_SCALES = {
     "float64": (1e-300, 1e-160, 1e100, 1e160, 1e300),
     "float32": (1e-30, 1e-20, 1e-13, 1e10, 1e14, 1e20, 1e30),
 }
+_MOST_ORDINARY_SCALE = 100  # logits reach it
 _MOST_NAMED = 3  # failed trials that a note names; the vetting stops there
-_SHARED_STARTS = ("values with ", "values around ")  # of the labels of trials
+_SHARED_STARTS = ("values with ", "values around ", "masks that are ")  # of the labels of trials
 
 
 class Vetted(NamedTuple):
@@ -49,9 +50,8 @@ def vet(harness: Harness, idea: Idea) -> Vetted | None:
         if given.wrong and not idea.lowers_precision:
             return None
         trials = _whole_range_trials(harness, given)
-        if idea.lowers_precision:  # floats may then differ, but integers still must not wrap
-            trials = [trial for trial in trials if trial.variation.integers]
-        if failed := [*itertools.islice(_failed_trials(harness, trials), _MOST_NAMED)]:
+        failures = _failed_in_lower_precision if idea.lowers_precision else _failed_trials
+        if failed := [*itertools.islice(failures(harness, trials), _MOST_NAMED)]:
             return Vetted(differs_on=_join_labels(trial.label for trial in failed))
         if not idea.lowers_precision and _differs_on_ignored_labels(harness, given):
             return Vetted(differs_on=f"labels of {IGNORED_LABEL}")
@@ -76,14 +76,11 @@ def _whole_range_trials(harness: Harness, given: TrialResult) -> list[Trial]:
         trials += [_varied(trial, first_only=False) for trial in variations.special(small)]
     trials += [Trial(f"values around {scale:g}", Variation("normal", scale), small) for scale in scales]
     trials.append(Trial("small negative integers", Variation(integers=(-2, 2)), small))
+    trials.append(Trial("masks that are all true", Variation(masks="ones"), small))
+    trials.append(Trial("masks that are all false", Variation(masks="zeros"), small))
     if small:  # at the given sizes too, since a longer sum wraps sooner
         trials.append(Trial("large integers", Variation(integers="any_bits")))
-    trials = [_varied(trial, ignores_ranges=True) for trial in trials]
-
-    def changes_an_input(trial: Trial) -> bool:
-        return harness.match.references(trial) != harness.match.references(replace(trial, variation=Variation()))
-
-    return [*filter(changes_an_input, trials)]
+    return [*harness.match.distinct(_varied(trial, ignores_ranges=True) for trial in trials)]
 
 
 def _varied(trial: Trial, **changes: bool) -> Trial:
@@ -91,12 +88,30 @@ def _varied(trial: Trial, **changes: bool) -> Trial:
     return replace(trial, variation=replace(trial.variation, **changes))  # type: ignore[arg-type]
 
 
-def _failed_trials(harness: Harness, trials: Iterable[Trial]) -> Iterator[Trial]:
+def _failed_trials(harness: Harness, trials: Iterable[Trial], only_finiteness: bool = False) -> Iterator[Trial]:
     """Yield the trials on which the candidate is wrong or raises. One that the original refuses is left out."""
     for trial in trials:
         with contextlib.suppress(ReferenceFailed):
-            if not harness.run_trial(trial).is_right:
+            if not harness.run_trial(trial, only_finiteness=only_finiteness).is_right:
                 yield trial
+
+
+def _failed_in_lower_precision(harness: Harness, trials: Sequence[Trial]) -> Iterator[Trial]:
+    """Yield the trials that a candidate in lower precision fails.
+
+    Its floats may differ. But its integers must not wrap, and on ordinary values it must stay finite where the original
+    does: float64 is often there to keep an exponential or a tiny epsilon in range.
+    """
+    yield from _failed_trials(harness, (trial for trial in trials if trial.variation.integers))
+    yield from _failed_trials(harness, filter(_is_ordinary, trials), only_finiteness=True)
+
+
+def _is_ordinary(trial: Trial) -> bool:
+    """Return whether a trial has only values that any model may meet: moderate ones, zeros, and masks."""
+    variation = trial.variation
+    if variation.values == "normal":
+        return 1 <= (variation.scale or 1) <= _MOST_ORDINARY_SCALE
+    return variation.values in ("zeros", "masked") or bool(variation.masks)
 
 
 def _differs_on_ignored_labels(harness: Harness, given: TrialResult) -> bool:

@@ -15,7 +15,7 @@ from benchmark.correctness import requests, variations
 from benchmark.correctness.harness import Harness, ReferenceFailed, TrialResult
 from benchmark.correctness.locating import FaultLocation
 from benchmark.correctness.matches import Trial
-from benchmark.correctness.messages import Training, Variation
+from benchmark.correctness.messages import Training
 
 _SHRINKING_SECONDS = 3  # are spent on finding a smaller input for one failure
 _TRAINING_WORDS = {
@@ -70,17 +70,9 @@ class TrialRunner:
 
     def run_each(self, trials: Iterable[Trial], **changes: Any) -> Iterator[TrialResult]:
         """Run each trial as its result is asked for. Those that change nothing, or fail the reference, are left out."""
-        for trial in trials:
-            if not self._varies_in_vain(trial):
-                with contextlib.suppress(ReferenceFailed):
-                    yield self.harness.run_trial(trial, **changes)
-
-    def _varies_in_vain(self, trial: Trial) -> bool:
-        """Return whether a trial's variation applies to none of the inputs, and the trial has no other dtype either."""
-        if trial.variation == Variation() or trial.dtype:
-            return False
-        match = self.harness.match
-        return match.references(trial) == match.references(replace(trial, variation=Variation()))
+        for trial in self.harness.match.distinct(trials):
+            with contextlib.suppress(ReferenceFailed):
+                yield self.harness.run_trial(trial, **changes)
 
     def summarise(self, results: Iterable[TrialResult], gauges: bool = False) -> CheckResult:
         """Return the first failure among the results, or else a pass with their counts. It is skipped if none answered.

@@ -182,6 +182,14 @@ def test_a_users_rule_is_held_against_its_example(example, instead, fault):
     assert [fault in line for line in audit([RewriteRule(example, instead)], SETTINGS)] == ([True] if fault else [])
 
 
+def test_a_wider_dtype_may_give_other_indices_only_for_computed_values():
+    def caveats(call):
+        return {one.python: one.idea.caveats for one in proposed(call).proposals}
+
+    assert "other indices" in caveats("(T([4, 8], bf16) * 3).argmax(1)")["(x.float() * 3).argmax(1)"][0]
+    assert caveats("T([4, 8], bf16).argmax(1)")["x.float().argmax(1)"] == ()
+
+
 def test_lower_precision_and_other_strides_are_marked():
     found = {one.python: one for one in proposed("T([16, 8], f64).softmax(0)").proposals}
     assert found["x.float().softmax(0).double()"].idea.lowers_precision

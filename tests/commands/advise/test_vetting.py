@@ -24,16 +24,34 @@ PAIRS = [
     ("x.argsort(dim=1, stable=True)[:, :4]", "x.topk(4, 1, False).indices", ROWS, "ties"),
     ("x.diag() @ y", "x.unsqueeze(1) * y", FACTORS, "NaN"),
     ("x.diag() @ y", "x.unsqueeze(1) * y + (y * 0).sum(0)", FACTORS, None),
+    ("(x @ y).amax(1)", "(x @ F.pad(y, [0, 1])).amax(1)", "x=T([7, 31]), y=T([31, 63])", "and then negative"),
+    (
+        "(x * y).sum(1) / y.sum(1).clamp(min=1)",
+        "(x * y).sum(1) / y.sum(1)",
+        f"{ROWS}, y=T([16, 128], b8)",
+        "masks that are all false",
+    ),
+]
+IN_FLOAT32 = [
+    ("x.double().softmax(1).float()", "x.softmax(1)", ROWS, None),
+    ("(x.double().abs() + 1e-100).log().float()", "(x.abs() + 1e-100).log()", ROWS, "zeros"),
+    ("x.double().exp().sum(1).log().float()", "x.exp().sum(1).log()", ROWS, "values around 100"),
+    (
+        "x.double().masked_fill(y, -1e100).softmax(1).float()",
+        "x.double().masked_fill(y, -1e100).float().softmax(1)",
+        f"{ROWS}, y=T([16, 128], b8)",
+        "masks that are all true",
+    ),
 ]
 
 
-def vetted(monkeypatch, pairs):
-    results = []
+def vetted(monkeypatch, pairs, lowers_precision=False):
+    results, idea = [], Idea(lowers_precision=lowers_precision)
 
     def vet_all(bench, target, *_):
         for *texts, lets, _ in pairs:
             match = CallMatch(*(Case((parse_call(f"{text} with {lets}"),)) for text in texts))
-            results.append(vet(Harness(bench.pool, match, bench.launch, bench.settings, bench.plan), Idea()))
+            results.append(vet(Harness(bench.pool, match, bench.launch, bench.settings, bench.plan), idea))
         return calls.CallAdvice(target)
 
     monkeypatch.setattr(command, "search", vet_all)
@@ -42,8 +60,9 @@ def vetted(monkeypatch, pairs):
 
 
 @pytest.mark.slow
-def test_any_order_of_open_ties_is_right_and_nan_counts_in_every_input(monkeypatch):
-    for (_, proposal, _, expected), result in zip(PAIRS, vetted(monkeypatch, PAIRS), strict=True):
+@pytest.mark.parametrize(("pairs", "lowers_precision"), [(PAIRS, False), (IN_FLOAT32, True)])
+def test_a_proposal_is_refused_for_the_values_on_which_it_differs(monkeypatch, pairs, lowers_precision):
+    for (_, proposal, _, expected), result in zip(pairs, vetted(monkeypatch, pairs, lowers_precision), strict=True):
         assert expected in result.differs_on if expected else result.differs_on is None, (proposal, result)
 
 

@@ -17,8 +17,10 @@ from torch import Tensor
 from benchmark.base.vocabulary import SuggestionKind
 from benchmark.calls.parser import parse_value
 from benchmark.calls.tree import Call, Named, children, symbol, with_children
+from benchmark.calls.worker.outputs import tensors_in
 from benchmark.commands.advise.messages import Idea
 from benchmark.commands.advise.worker.expressions import uses_in
+from benchmark.correctness.worker.distance import is_inexact
 
 # Returns what to do to such a tensor, as an expression of `x`, or None to leave it as it is.
 Change = Callable[[Tensor], str | None]
@@ -42,6 +44,7 @@ _CHANNELS_LAST_BY_RANK = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 _CAST = Idea((SuggestionKind.DTYPE,))
 _LOSSY_CAST = replace(_CAST, lowers_precision=True)
+_BREAKS_TIES = Idea(caveats=("values that rounded alike may now differ, and give other indices",))
 # Operands of the first dtypes are cast to the second.
 _OTHER_DTYPES: list[tuple[tuple[torch.dtype, ...], torch.dtype, Idea]] = [
     ((torch.float16, torch.bfloat16), torch.float32, _CAST),
@@ -157,7 +160,16 @@ def _other_dtypes(subcall: Subcall) -> Guesses:
         return _cast_text(tensor.dtype) if tensor.dtype in sources else None
 
     for sources, target, idea in _OTHER_DTYPES:
+        if sources[0].is_floating_point and not idea.lowers_precision and _compares_computed_values(subcall):
+            idea += _BREAKS_TIES
         yield subcall.changed(partial(cast, sources, target), partial(cast_back, sources)), idea
+
+
+def _compares_computed_values(subcall: Subcall) -> bool:
+    """Return whether the call gives indices or booleans for values that it has computed, as `(x @ y).argmax()` does."""
+    operands = {id(node) for node, _ in subcall.operands}
+    computes = any(isinstance(child, Call) and id(child) not in operands for child in children(subcall.call))
+    return computes and not all(map(is_inexact, tensors_in(subcall.result)))
 
 
 def _moved_axis(subcall: Subcall) -> Guesses:

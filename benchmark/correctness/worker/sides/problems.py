@@ -159,7 +159,7 @@ class _VariedDraws(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if func in _RANDOM_FACTORIES and result.dim():
             if self._variation.values and not (self._variation.first_only and self.drawn):
-                spec = self._variation.apply_values(T(list(result.shape), result.dtype))
+                spec = self._variation.apply_values(T(list(result.shape), result.dtype), is_first=not self.drawn)
                 result = inputs.build(spec, str(result.device), self._seed, len(self.drawn))
             self.drawn.append(result)
         return result

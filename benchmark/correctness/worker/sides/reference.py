@@ -156,6 +156,8 @@ class ReferenceRun:
             return Judgement(mutation=mutation, aliasing=aliasing)
 
         tensors = outputs.unpack(answer.tensors)
+        if scenario.only_finiteness:
+            return Judgement(values=self._lost_finiteness(tensors), mutation=mutation, aliasing=aliasing)
         missing_gradients = self._missing_gradients(tensors, answer.unmatched)
         missing_part = None
         if missing_gradients:
@@ -179,6 +181,13 @@ class ReferenceRun:
             missing_part=missing_part,
             has_float64=instance.is_large or self._judge.exact is not None,
         )
+
+    def _lost_finiteness(self, tensors: Mapping[str, Tensor]) -> str | None:
+        """Return which of an answer's tensors has a NaN or an infinity where the reference has a number, if any."""
+        for name, expected in self._answer.tensors.items():
+            if name in tensors and (expected.isfinite() & ~tensors[name].isfinite()).any():
+                return f"{name} is NaN or infinite"
+        return None
 
     def _form_problem(self, forms: list[OutputForm]) -> str | None:
         """Return the first way in which outputs differ from the reference's in number, type, dtype, shape or device."""
