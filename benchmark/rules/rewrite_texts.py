@@ -39,8 +39,9 @@ def power(exponent: float, base: str = "x") -> str | None:
 def _norm_of(vector: str, order: Any, axes: str) -> str | None:
     """Write the norm of an expression from element-wise operators, which are vectorised where `norm`'s loop is not.
 
-    `axes` are the arguments of the sum. The text may begin with a statement that defines `v`. The `relu` changes no
-    value: it stops the root's infinite slope at 0, where a row of zeros would get NaN for its gradient.
+    `vector` is `x`, or else gives a temporary. `axes` are the arguments of the sum. The text may begin with a statement
+    that defines `v`. The `relu` changes no value: it stops the root's infinite slope at 0, where a row of zeros would
+    get NaN for its gradient.
     """
     if not isinstance(order, int | float) or math.isnan(order):
         return None
@@ -52,7 +53,9 @@ def _norm_of(vector: str, order: Any, axes: str) -> str | None:
         return f"{vector}.abs().sum({axes})"
     if order == 2:
         return f"{vector}.square().sum({axes}).relu().sqrt()"
-    if order % 1 == 0 and abs(order) <= _MOST_EXPONENT:  # the sign is dropped after the products, in place
+    if order == 3 and vector != "x":  # torch vectorises a cube, and a second temporary would cost page faults
+        statement, powers = "", f"{vector}.abs_().pow_(3)"
+    elif order % 1 == 0 and abs(order) <= _MOST_EXPONENT:  # the sign is dropped after the products, in place
         statement, base = ("", "x") if vector == "x" else (f"v = {vector}; ", "v")
         powers = f"{power(order, base)}{'.abs_()' if order % 2 else ''}"
     else:
@@ -139,15 +142,15 @@ def pooled(shape: list[int], kernel_size: Any, stride: Any, *, rank: int, pair: 
 
 
 def variance(count: int, correction: float | None = None, unbiased: bool = True, *, suffix: str) -> str:
-    """Write `var` in two passes: the mean, and then the squares about it."""
+    """Write `var` in two passes: the mean, and then the squares about it, in place to spare page faults."""
     degrees_of_freedom = count - (unbiased if correction is None else correction)
-    return f"((x - x.mean(dim, keepdim=True)).square().sum(dim, keepdim) / {degrees_of_freedom}){suffix}"
+    return f"((x - x.mean(dim, keepdim=True)).square_().sum(dim, keepdim) / {degrees_of_freedom}){suffix}"
 
 
 def variance_and_mean(count: int, correction: float | None = None, unbiased: bool = True, *, suffix: str) -> str:
     """Write `var_mean` in two passes, which share the mean."""
     degrees_of_freedom = count - (unbiased if correction is None else correction)
-    squares = "(x - m).square().sum(dim, keepdim)"
+    squares = "(x - m).square_().sum(dim, keepdim)"
     return f"m = x.mean(dim, True); s = ({squares} / {degrees_of_freedom}){suffix}; (s, m.view_as(s))"
 
 
