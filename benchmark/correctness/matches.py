@@ -9,21 +9,17 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 from benchmark.base.dtypes import dtype_of
 from benchmark.base.errors import UsageError, one_line
-from benchmark.base.publishing import public_path, runnable_path
 from benchmark.base.settings import Launch
 from benchmark.calls.cases import Case
 from benchmark.calls.tensor_spec import T, Values
 from benchmark.calls.tree import Call, rebuild, tensors_of, with_tensors
-from benchmark.correctness.messages import BuiltSide, ProblemCase, ProblemSizes, Variation
-from benchmark.correctness.requests import FitProblem
+from benchmark.correctness.messages import BuiltSide, Variation
 from benchmark.process.pool import Pool
 from benchmark.rules.domains import WHOLE
 
@@ -31,18 +27,11 @@ Sizes = Mapping[Any, int]  # by their keys
 Group = list[Any]  # the keys of sizes that change together
 
 _SMALL_ELEMENTS = 2**17  # of a call's inputs, in all trials but those of the given sizes
-_INTERPRETED_ELEMENTS = 2**12  # the same in Triton's interpreter, which takes milliseconds for each program
+INTERPRETED_ELEMENTS = 2**12  # the same in Triton's interpreter, which takes milliseconds for each program
 _INTERPRETED_ROWS = 4  # since a kernel mostly runs one program for each row
 
-# These count the elements of all that one call of a problem holds and makes.
-_PROBLEM_ELEMENTS_ON_CPU = 2**23
-_PROBLEM_ELEMENTS_ON_DEVICE = 2**26
-_SMALL_PROBLEM_ELEMENTS = 2**18  # in all trials but those of the given sizes
-_FULL_SIZE_AIM = 2**20  # where one size is as the file has it, the others shrink towards this
-_FULL_SIZE_LIMIT = 2**26  # and if that still leaves more than this, the size is not tried
-
-_BEYOND_INT32 = 2**31 + 2**28  # elements: so many that an offset of 32 bits surely overflows
-_LEAST_LITERAL = 4  # a smaller number in a call is more often a dimension than a size
+BEYOND_INT32 = 2**31 + 2**28  # elements: so many that an offset of 32 bits surely overflows
+LEAST_LITERAL = 4  # a smaller number in a call is more often a dimension than a size
 
 
 @dataclass(frozen=True)
@@ -176,8 +165,8 @@ class CallMatch(Match):
         self.sizes = {(number, axis): size for number, spec in enumerate(specs) for axis, size in enumerate(spec.shape)}
         # All equal sizes form a group. So do those among them that broadcasting would align.
         varied = {key: size for key, size in self.sizes.items() if size > 1}
-        self._equal_groups = _keys_by_value(varied)
-        aligned = _keys_by_value({key: (size, key[1] - len(specs[key[0]].shape)) for key, size in varied.items()})
+        self._equal_groups = keys_by_value(varied)
+        aligned = keys_by_value({key: (size, key[1] - len(specs[key[0]].shape)) for key, size in varied.items()})
         self.groups = self._equal_groups + [group for group in aligned if group not in self._equal_groups]
         self.small = self._shrunk(self.sizes, _SMALL_ELEMENTS)
 
@@ -198,7 +187,7 @@ class CallMatch(Match):
         small = dict(sizes)
         while sum(map(math.prod, self._shapes(small))) > elements and self._equal_groups:
             largest = max(self._equal_groups, key=lambda group: small[group[0]])
-            if small[largest[0]] < _LEAST_LITERAL:
+            if small[largest[0]] < LEAST_LITERAL:
                 break
             small |= dict.fromkeys(largest, small[largest[0]] // 2)
         return small
@@ -214,14 +203,14 @@ class CallMatch(Match):
         sizes = dict(self.sizes)
         if self.batch_group != self.row_group:
             sizes |= {key: min(sizes[key], _INTERPRETED_ROWS) for key in self.batch_group}
-        self.small = self._shrunk(sizes, _INTERPRETED_ELEMENTS)
+        self.small = self._shrunk(sizes, INTERPRETED_ELEMENTS)
 
     def beyond_int32(self) -> Sizes | None:
         """Return sizes with a huge batch. If there is no batch of several, the first axes of size 1 grow."""
         batch = self.batch_group or [key for key, size in self.sizes.items() if key[1] == 0 and size == 1]
         if not batch:
             return None
-        elements = _BEYOND_INT32
+        elements = BEYOND_INT32
         # Where only indices have the batch, as in an embedding, it is the output that grows: by a row for each.
         if all(_is_integer(self._resolved[number]) for number, _ in batch):
             elements //= max([1, *(spec.shape[-1] for spec in self._specs if len(spec.shape) > 1)])
@@ -246,7 +235,7 @@ class CallMatch(Match):
         if not tables:
             return None
         table = min(tables, key=lambda key: self.sizes[key])
-        sizes = self._grown([key for key in first_axes if self.sizes[key] == self.sizes[table]], _BEYOND_INT32)
+        sizes = self._grown([key for key in first_axes if self.sizes[key] == self.sizes[table]], BEYOND_INT32)
         return sizes, sizes[table] - 1
 
     def ungrouped(self, sizes: Sizes) -> list[Sizes]:
@@ -336,7 +325,7 @@ class CallMatch(Match):
         """Return the call with each number that equals a changed size changed too, as in `layer_norm(x, [768])`."""
         new_sizes = {}
         for key, size in (sizes or {}).items():
-            if self.sizes[key] >= _LEAST_LITERAL and self.sizes[key] != size:
+            if self.sizes[key] >= LEAST_LITERAL and self.sizes[key] != size:
                 new_sizes[self.sizes[key]] = size
         return rebuild(call, lambda node: new_sizes.get(node, node) if type(node) is int else node)
 
@@ -373,102 +362,6 @@ class CallMatch(Match):
         written = tensors_of(reference.calls[0])
         texts = [str(with_tensors(case.calls[0], written)) for case in (reference, candidate)]
         return texts[:1] if self.is_one_call else texts
-
-
-class ProblemMatch(Match):
-    """A problem in KernelBench's form, and a solution. The key of a size is the name of a constant in its file."""
-
-    reference: ProblemCase
-    candidate: ProblemCase
-
-    def __init__(self, problem: str, solution: str, constants: Mapping[str, Any], backend: str = "eager") -> None:
-        reference = ProblemCase(name=problem, op=public_path(problem), fixed=tuple(constants.items()))
-        super().__init__(reference, replace(reference, solution=solution), backend)
-        self._users_constants = dict(constants)
-        if not Path(problem).samefile(solution) and b"ModelNew" not in Path(solution).read_bytes():
-            self.remark = "the file has no ModelNew, so its Model is the candidate"
-
-    def start(self, pool: Pool, launch: Launch, device: str) -> None:
-        """Shrink the problem until it fits the device. Its sizes then count as the given ones."""
-        elements = _PROBLEM_ELEMENTS_ON_CPU if device == "cpu" else _PROBLEM_ELEMENTS_ON_DEVICE
-        self._query = partial(pool.query, launch)
-        fit = self._query(FitProblem(self.reference, elements, [*self._users_constants]))
-        self._original = fit.original
-        self._of_inputs = fit.of_inputs
-        self.sizes = fit.fitted
-        self.small = self._fit(self.sizes, _SMALL_PROBLEM_ELEMENTS).fitted
-        # Each size of an input is a group by itself, and another with the constants that equal it.
-        singles = [[name] for name in self._of_inputs if self.sizes[name] > 1]
-        equals = _keys_by_value({name: size for name, size in self.sizes.items() if size >= _LEAST_LITERAL})
-        tied = [group for group in equals if len(group) > 1 and any([name] in singles for name in group)]
-        self.groups = singles + tied
-        self.shrinkage = ", ".join(
-            f"{name} from {self._original[name]} to {self.sizes[name]}" for name in self._shrunk_constants()
-        )
-
-    def _shrunk_constants(self) -> list[str]:
-        """Return the names of the constants that had to change for the problem to fit."""
-        return [name for name, size in self._original.items() if size != self.sizes[name]]
-
-    def _fit(self, sizes: Sizes, elements: int, pinned: Sequence[str] = ()) -> ProblemSizes:
-        """Shrink these sizes, except the pinned ones, until a call takes about so many elements."""
-        return self._query(FitProblem(self._in_trial(self.reference, Trial("", sizes=sizes)), elements, pinned))
-
-    def shrink_for_interpreter(self) -> None:
-        self.small = self._fit(self.small, _INTERPRETED_ELEMENTS).fitted
-
-    def at_full_size(self, may_grow: bool) -> dict[str, Sizes | None]:
-        return {name: self._with_full_size(name) if may_grow else None for name in self._shrunk_constants()}
-
-    def _with_full_size(self, name: str) -> Sizes | None:
-        """Return small sizes in which one constant is as the file has it, or None if that does not fit.
-
-        The constant goes back by itself or, where it is tied to others, with its equals.
-        """
-        equals = tuple(other for other, size in self._original.items() if size == self._original[name])
-        for restored in dict.fromkeys([(name,), equals]):
-            sizes = {**self.small, **{other: self._original[other] for other in restored}}
-            fit = self._fit(sizes, _FULL_SIZE_AIM, restored)
-            if fit.cost <= _FULL_SIZE_LIMIT:
-                return fit.fitted
-        return None
-
-    def beyond_int32(self) -> Sizes | None:
-        """Return sizes with a huge batch. Its factor comes from the cost, which counts a few tensors like the input."""
-        cost = self._fit(self.small, _SMALL_PROBLEM_ELEMENTS).cost
-        factor = math.ceil(16 * _BEYOND_INT32 / max(cost, 1))
-        if not self.batch_group:
-            return None
-        return {**self.small, **{name: self.small[name] * factor for name in self.batch_group}}
-
-    def _in_trial(self, case: ProblemCase, trial: Trial) -> ProblemCase:
-        """Return the problem or the solution with a trial's constants and variation."""
-        changed = {name: size for name, size in (trial.sizes or self.sizes).items() if size != self._original[name]}
-        return replace(case, fixed=tuple((self._users_constants | changed).items()), variation=trial.variation)
-
-    def references(self, trial: Trial) -> list[Case]:
-        return [self._in_trial(self.reference, trial)]
-
-    def candidates(
-        self, trial: Trial, built: BuiltSide, keeps_dtypes: bool = False, reference: Case | None = None
-    ) -> list[Case]:
-        return [self._in_trial(self.candidate, trial)]
-
-    def command_words(self, reference: Case, candidate: Case) -> list[str]:
-        return [runnable_path(self.reference.name), runnable_path(str(self.candidate.solution)), *reference.flags]
-
-    def describe(self, sizes: Sizes) -> str:
-        return ", ".join(f"{name}={sizes[name]}" for name in self._of_inputs)
-
-    @property
-    def batch_group(self) -> Group:
-        """The first constant of the file that sets an input's size."""
-        return next((group for group in self.groups if len(group) == 1), [])
-
-    @property
-    def row_group(self) -> Group:
-        """The last constant of the file that sets an input's size."""
-        return next((group for group in reversed(self.groups) if len(group) == 1), [])
 
 
 class ModelMatch(Match):
@@ -509,6 +402,6 @@ def _is_integer(spec: T) -> bool:
     return _dtype_kind(spec) in ("int", "uint")
 
 
-def _keys_by_value(mapping: Mapping[Any, Hashable]) -> list[Group]:
+def keys_by_value(mapping: Mapping[Any, Hashable]) -> list[Group]:
     """Return the keys, in groups that have equal values."""
     return [[key for key in mapping if mapping[key] == value] for value in dict.fromkeys(mapping.values())]

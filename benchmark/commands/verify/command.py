@@ -21,8 +21,9 @@ from benchmark.commands.verify.timing import PendingTiming
 from benchmark.commands.verify.trial_runner import skipped
 from benchmark.comparison.stages import SCREENING, Stages
 from benchmark.correctness.harness import Harness, ReferenceFailed
-from benchmark.correctness.matches import CallMatch, Match, ModelMatch, ProblemMatch
+from benchmark.correctness.matches import CallMatch, Match, ModelMatch
 from benchmark.correctness.messages import KernelGaps
+from benchmark.correctness.problem_match import ProblemMatch
 from benchmark.process.pool import Pool
 from benchmark.process.requests import IdentifyCases, SelectCases
 from benchmark.rules.user_rules import USER_RULES

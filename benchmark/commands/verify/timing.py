@@ -12,7 +12,7 @@ from benchmark.commands.shared.comparison_rows import row_of
 from benchmark.commands.verify.checks import CheckRunner
 from benchmark.commands.verify.format import CheckRow
 from benchmark.comparison.stages import Stages
-from benchmark.correctness.matches import ProblemMatch
+from benchmark.correctness.problem_match import ProblemMatch
 from benchmark.measure.jobs import Check, Job, Side
 from benchmark.results.rows.comparison import ComparisonRow
 

@@ -10,8 +10,9 @@ from benchmark.base.vocabulary import CheckVerdict, Flag, Status
 from benchmark.commands.verify.trial_runner import CheckResult, TrialRunner, skipped
 from benchmark.correctness import variations
 from benchmark.correctness.harness import TrialResult
-from benchmark.correctness.matches import GIVEN, ProblemMatch, Sizes, Trial
+from benchmark.correctness.matches import GIVEN, Sizes, Trial
 from benchmark.correctness.messages import Training, Variation
+from benchmark.correctness.problem_match import ProblemMatch
 
 # A candidate may decline these with an error. The words are for the list of what was not tried.
 _OPTIONAL = {Training.TWICE: "a second backward", Training.SECOND_DERIVATIVE: "second derivatives"}
