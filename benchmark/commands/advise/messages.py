@@ -72,10 +72,11 @@ class Proposed:
 
 
 class CallSite(NamedTuple):
-    """One occurrence of a call in a trace, as the numbers of its nodes and inputs. The last node gives the result."""
+    """One occurrence of a call in a trace, as the numbers of its nodes and inputs."""
 
     nodes: tuple[int, ...]
     inputs: tuple[int, ...]
+    results: tuple[int, ...]  # those of its nodes that are used outside it, in the order in which the call gives them
 
 
 @dataclass

@@ -116,7 +116,8 @@ def with_amax(module):
     trace = ModuleTrace(module.eval())
     trace.run(lambda: module(*args), args)
     first = next(number for number, node in enumerate(trace.nodes) if name_of(node) == "max")
-    replacement = Replacement((CallSite((first, first + 1), (0,)),), parse_call("x.amax(1) with x=T([4, 8])"))
+    site = CallSite(nodes=(first, first + 1), inputs=(0,), results=(first + 1,))
+    replacement = Replacement((site,), parse_call("x.amax(1) with x=T([4, 8])"))
     return edited(module, args, {}, Edits((replacement,)))
 
 
@@ -192,3 +193,55 @@ def test_lower_precision_excuses_no_other_indices():
     nd_operations._load_all()
     proposals = propose(Case((parse_call("T([4, 2000]).sort(-1)"),)), SETTINGS, 0, REWRITE_RULES).proposals
     assert proposals and not any(one.idea.lowers_precision for one in proposals)
+
+
+class Router(nn.Module):
+    def forward(self, x):
+        scores, order = x.sort(-1, descending=True)
+        weights = scores[:, :2].softmax(-1)  # before the second result is taken
+        return weights, order[:, :2] + 1
+
+
+class ExtremesAroundAWrite(nn.Module):
+    def forward(self, x):
+        x = x.clone()
+        least = x.min()
+        x[:32] -= least
+        return x / x.max()
+
+
+class CausalAttention(nn.Module):
+    def forward(self, q, k, v):
+        scores = q @ k * 0.25
+        return scores.masked_fill(torch.ones(8, 8).tril() == 0, -torch.inf).softmax(-1) @ v
+
+
+def patterns_in_training(module, *args):
+    """The calls of several operators that are searched when this module is in a training step."""
+    nd_operations._load_all()
+    step = surveying.Step(lambda: module(*args), [*args], {}, module)
+    return [one for one in surveying.costly_calls(step, SETTINGS, 0, REWRITE_RULES, whole_us=0) if one.is_pattern]
+
+
+def test_both_results_of_a_sort_are_replaced_in_a_model():
+    model, x = Router(), torch.randn(4, 64)
+    (target,) = patterns_in_training(model, x)
+    proposals = propose(target.case, SETTINGS, 0, REWRITE_RULES).proposals
+    top = next(one for one in proposals if "topk(2" in one.python)
+    faster = edited(model, [x], {}, Edits((Replacement(tuple(target.sites), top.case.calls[0]),)))
+    x = torch.randn(4, 64)
+    with torch.no_grad(), torch.profiler.profile() as profile:
+        answer = faster(x)
+    assert {"aten::topk", "aten::sort"} & {one.name for one in profile.events()} == {"aten::topk"}
+    torch.testing.assert_close(answer, model(x))
+
+
+def test_two_operators_are_not_joined_across_a_write():
+    assert not any(
+        len(one.sites[0].results) > 1 for one in patterns_in_training(ExtremesAroundAWrite(), torch.randn(64))
+    )
+
+
+def test_a_pattern_is_found_though_its_mask_is_computed_in_the_middle_of_it():
+    found = patterns_in_training(CausalAttention(), torch.randn(8, 4), torch.randn(4, 8), torch.randn(8, 4))
+    assert any(one.case.text.startswith("(x @ y * 0.25).masked_fill(z, -inf).softmax(-1) @ w") for one in found)

@@ -78,24 +78,24 @@ def _trace_without_effects(module: nn.Module, args: Sequence[Any], kwargs: Mappi
 def _add_shortcuts(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], edits: Edits) -> None:
     """Give a shortcut to each submodule that has a replaced call or a BatchNorm to fold."""
     trace = _trace_without_effects(module, args, kwargs)
-    by_call: dict[ModuleCall, dict[Any, Any]] = {}
+    by_call: dict[ModuleCall, list[shortcuts.ReplacedSite]] = {}
     for replacement in edits.replacements:
         for site in replacement.sites:
             if obstacle_to(site, trace):
                 continue
-            *others, last = (trace.nodes[number] for number in site.nodes)
+            nodes, inputs, results = ([trace.nodes[number] for number in numbers] for numbers in site)
             function = _function_of(replacement)
             if replacement.is_native:
-                function = kernels.load(replacement.call.op, last.meta["val"].device.type)
-            inputs = [trace.nodes[number] for number in site.inputs]
-            by_call.setdefault(trace.owners[last], {})[last] = others, inputs, function
+                function = kernels.load(replacement.call.op, results[0].meta["val"].device.type)
+            replaced = shortcuts.ReplacedSite(nodes, inputs, results, function)
+            by_call.setdefault(trace.owners[nodes[0]], []).append(replaced)
     folds = None
     if edits.folds:
         folds = shortcuts.folding_once if edits.folds_once else shortcuts.folding_each_call
     for call in trace.calls:
         if call in by_call or (folds and shortcuts.foldable_pairs(call)):
             with contextlib.suppress(Unsupported):  # the survey has already reported why
-                shortcuts.add_replay(call, by_call.get(call, {}), folds)
+                shortcuts.add_replay(call, by_call.get(call, []), folds)
 
 
 def obstacle_to(site: CallSite, trace: ModuleTrace) -> str | None:
@@ -104,7 +104,7 @@ def obstacle_to(site: CallSite, trace: ModuleTrace) -> str | None:
     if len(owners) > 1 or (call := owners.pop()) is None:
         return "it spans several modules"
     try:
-        shortcuts.replay_of(call, {}, None)
+        shortcuts.replay_of(call, [], None)
     except Unsupported as obstacle:
         return f"in {type(call.module).__name__}, {obstacle}"
     return None

@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
@@ -21,13 +21,20 @@ from benchmark.base.worker import torch_private
 from benchmark.base.worker.torch_private import pytree, tree_tensors
 from benchmark.commands.advise.worker.module_calls import ModuleCall, State
 
-# By the last node of a call site: its other nodes, its inputs, and the function that stands for them.
-Replacements = Mapping[fx.Node, tuple[Collection[fx.Node], Collection[fx.Node], Callable[..., Any]]]
 # Takes functions that find a convolution and its BatchNorm, and returns one function that does the work of both.
 Folding = Callable[..., Any]
 
 _CONSTANT_TYPES = (bool, int, float, str, type(None), torch.dtype, torch.device)
 _NORM_AFTER: dict[type, type] = {nn.Conv1d: nn.BatchNorm1d, nn.Conv2d: nn.BatchNorm2d, nn.Conv3d: nn.BatchNorm3d}
+
+
+class ReplacedSite(NamedTuple):
+    """Some nodes of a trace, and the function that stands for them."""
+
+    nodes: Sequence[fx.Node]
+    inputs: Sequence[fx.Node]
+    results: Sequence[fx.Node]  # if there are several, the function returns a tuple
+    function: Callable[..., Any]
 
 
 class _UnexpectedResult(Exception):
@@ -101,14 +108,14 @@ class Shortcut:
         return partial, (type(self._module).forward, self._module)
 
 
-def add_replay(call: ModuleCall, replacements: Replacements, folds: Folding | None) -> None:
+def add_replay(call: ModuleCall, sites: Collection[ReplacedSite], folds: Folding | None) -> None:
     """Give the call's module a shortcut for arguments like the traced ones. Raises Unsupported, as `replay_of` does."""
-    replay = replay_of(call, replacements, folds)
+    replay = replay_of(call, sites, folds)
     shortcut = vars(call.module).setdefault("forward", Shortcut(call.module))
     shortcut.replays.append((_form(call.arguments), replay))
 
 
-def replay_of(call: ModuleCall, replacements: Replacements, folds: Folding | None) -> Callable[..., Any]:
+def replay_of(call: ModuleCall, sites: Collection[ReplacedSite], folds: Folding | None) -> Callable[..., Any]:
     """Return a function of the call's tensors. Raises Unsupported if that could differ from the module's code."""
     if call.obstacle:
         raise Unsupported(call.obstacle)
@@ -116,7 +123,9 @@ def replay_of(call: ModuleCall, replacements: Replacements, folds: Folding | Non
     builder = _ReplayBuilder(call)
     pairs = foldable_pairs(call) if folds else {}
     layer_before = {norm: layer for layer, norm in pairs.items()}
-    skipped = {*pairs, *(node for nodes, _, _ in replacements.values() for node in nodes)}
+    # A site's first result may be read before its second is taken, so its function runs in the place of the first.
+    site_at = {min(site.results, key=lambda node: node.meta["number"]): site for site in sites}
+    skipped = {*pairs, *(node for site in sites for node in site.nodes if node not in site_at)}
     for step in call.steps:
         if step in skipped:
             continue
@@ -126,9 +135,8 @@ def replay_of(call: ModuleCall, replacements: Replacements, folds: Folding | Non
                 builder.add_modules(folds(builder.finder(layer), builder.finder(step)), layer, step)
             else:
                 builder.add_modules(partial(_call_submodule, builder.finder(step)), step, step)
-        elif step in replacements:
-            _, inputs, function = replacements[step]
-            builder.add_replacement(step, function, inputs)
+        elif step in site_at:
+            builder.add_replacement(site_at[step])
         elif "number" in step.meta:  # the trace has erased the others, which take results that nothing uses
             builder.add_operator(step)
     return builder.finish()
@@ -160,12 +168,16 @@ class _ReplayBuilder:
     def add_modules(self, function: Callable[..., Any], first: ModuleCall, last: ModuleCall) -> None:
         """Add a function that takes the arguments of `first` and gives the result of `last`."""
         results = self._add_call(_checking_result(function, first, last), tree_tensors(first.arguments))
-        for position, tensor in enumerate(tree_tensors(last.result)):
-            self._nodes[id(tensor)] = self._graph.call_function(operator.getitem, (results, position))
+        self._unpack(results, tree_tensors(last.result))
 
-    def add_replacement(self, step: fx.Node, function: Callable[..., Any], inputs: Collection[fx.Node]) -> None:
-        """Add a function of `inputs` that gives the result of `step`."""
-        self._nodes[id(step.meta["val"])] = self._add_call(function, [node.meta["val"] for node in inputs])
+    def add_replacement(self, site: ReplacedSite) -> None:
+        """Add the function that stands for a site."""
+        answer = self._add_call(site.function, [node.meta["val"] for node in site.inputs])
+        values = [node.meta["val"] for node in site.results]
+        if len(values) > 1:
+            self._unpack(answer, values)
+        else:
+            self._nodes[id(values[0])] = answer
 
     def add_operator(self, step: fx.Node) -> None:
         """Add an operator as it was traced."""
@@ -187,6 +199,11 @@ class _ReplayBuilder:
         if id(value) not in self._weight_names:
             raise Unsupported("it uses a tensor that is neither an input nor one of its weights")
         return self._add_call(partial(operator.attrgetter(self._weight_names[id(value)]), self._call.module), [])
+
+    def _unpack(self, results: fx.Node, values: Sequence[Any]) -> None:
+        """Let the items of a node's result stand for these traced values."""
+        for position, value in enumerate(values):
+            self._nodes[id(value)] = self._graph.call_function(operator.getitem, (results, position))
 
     def _add_call(self, function: Callable[..., Any], inputs: Collection[Any]) -> fx.Node:
         def step(*values: Any) -> Any:  # fx needs a target with a name, which a `partial` lacks

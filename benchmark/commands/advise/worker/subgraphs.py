@@ -61,6 +61,11 @@ class Subgraph:
     def root(self) -> fx.Node:
         return self.nodes[-1]
 
+    @property
+    def results(self) -> tuple[fx.Node, ...]:
+        """The nodes that may be used outside it."""
+        return self.joint_results or (self.root,)
+
     @cached_property
     def operators(self) -> list[fx.Node]:
         """Its nodes, without those that only take one of an operator's results."""
@@ -101,8 +106,9 @@ class Subgraph:
 
     @property
     def site(self) -> CallSite:
-        """The numbers of its nodes and inputs, by which it is found in another trace of the same call."""
-        return CallSite(*(tuple(node.meta["number"] for node in nodes) for nodes in (self.nodes, self.inputs)))
+        """The numbers of its nodes, inputs and results, by which it is found in another trace of the same call."""
+        groups = self.nodes, self.inputs, self.results
+        return CallSite(*(tuple(node.meta["number"] for node in nodes) for nodes in groups))
 
     @property
     def cost_us(self) -> float:
@@ -115,7 +121,7 @@ class Subgraph:
         while it runs.
         """
         own = set(self.nodes)
-        inner = own.difference(self.joint_results or [self.root])
+        inner = own.difference(self.results)
         return (
             self.takes_only_tensors
             and all(own.issuperset(node.users) for node in inner)
@@ -230,6 +236,10 @@ def _is_layer(node: fx.Node) -> bool:
     return name_of(node) in _LAYERS and any(source.op == "get_attr" for source in node.all_input_nodes)
 
 
+def _is_mask(node: fx.Node) -> bool:
+    return getattr(node.meta.get("val"), "dtype", None) == torch.bool
+
+
 def _may_join(node: fx.Node, inputs: Iterable[fx.Node]) -> bool:
     """Return whether a subgraph with these inputs may grow by one of them.
 
@@ -244,7 +254,10 @@ def _may_join(node: fx.Node, inputs: Iterable[fx.Node]) -> bool:
 
 
 def growing(root: fx.Node) -> Iterator[Subgraph]:
-    """Yield ever larger subgraphs that end in `root`. Each adds the latest input that nothing else uses."""
+    """Yield ever larger subgraphs that end in `root`. Each adds the latest input that nothing else uses.
+
+    Masks come last, so that a rule which takes a mask is tried before the operators that compute it have joined.
+    """
     subgraph = Subgraph.of(with_producer(root))
     while len(subgraph.operators) <= _MOST_OPERATORS:
         yield subgraph
@@ -252,5 +265,5 @@ def growing(root: fx.Node) -> Iterator[Subgraph]:
         private = [node for node in subgraph.inputs if own.issuperset(node.users) and _may_join(node, subgraph.inputs)]
         if not private:
             return
-        latest = max(private, key=lambda node: node.meta["number"])
+        latest = max(private, key=lambda node: (not _is_mask(node), node.meta["number"]))
         subgraph = Subgraph.of([*own, *with_producer(latest)])

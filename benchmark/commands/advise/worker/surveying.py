@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -87,10 +86,7 @@ def survey(case: Case, settings: Settings, seed: int, rules: Sequence[RewriteRul
     with torch.no_grad():
         step.learn_state()
     trace = _warm_trace(step, settings)
-    editor, comparer = Editor(trace.graph), _Comparer(settings, seed)
-    subgraphs = _subgraphs(trace, editor, comparer, rules)
-    if not isinstance(case, ModelCase):  # `faster()` replaces only calls that have one result
-        subgraphs = itertools.chain(subgraphs, _joint_subgraphs(trace, editor, comparer, rules))
+    subgraphs = _subgraphs(trace, _Comparer(settings, seed), rules)
     pairs = [pair for call in trace.calls if not call.obstacle for pair in foldable_pairs(call).items()]
     return Survey(
         _targets(trace, subgraphs, isinstance(case, ModelCase), trace.spent_us),
@@ -107,7 +103,7 @@ def costly_calls(
 ) -> list[Target]:
     """Trace a model's forward pass, and return the calls that take a notable share of a training step of `whole_us`."""
     trace = _warm_trace(step, settings)
-    subgraphs = _subgraphs(trace, Editor(trace.graph), _Comparer(settings, seed), rules)
+    subgraphs = _subgraphs(trace, _Comparer(settings, seed), rules)
     return _targets(trace, subgraphs, False, whole_us)
 
 
@@ -193,13 +189,14 @@ class _Comparer:
         return self._known[call, other]
 
 
-def _subgraphs(
-    trace: FunctionTrace, editor: Editor, comparer: _Comparer, rules: Sequence[RewriteRule]
-) -> Iterator[Subgraph]:
-    """Yield each operator by itself, and each larger subgraph for which a rule has a replacement that agrees."""
-    for root in trace.nodes:
-        if root.op != "call_function" or not root.users or "val" not in root.meta:
-            continue
+def _subgraphs(trace: FunctionTrace, comparer: _Comparer, rules: Sequence[RewriteRule]) -> Iterator[Subgraph]:
+    """Yield each operator by itself, and each larger subgraph for which a rule has a replacement that agrees.
+
+    That may give two results at once, as `topk` does for the first values and indices of a sort.
+    """
+    editor = Editor(trace.graph)
+    roots = [node for node in trace.nodes if node.op == "call_function" and node.users and "val" in node.meta]
+    for root in roots:
         subgraphs = []
         if is_operator(root) and not is_view(root):
             # An operator of whose several results only one is used goes together with the choice of that one.
@@ -210,14 +207,7 @@ def _subgraphs(
         if isinstance(root.meta["val"], Tensor):
             subgraphs += _replaceable(patterns.rewrites(root, rules), editor, comparer)
         yield from subgraphs
-
-
-def _joint_subgraphs(
-    trace: FunctionTrace, editor: Editor, comparer: _Comparer, rules: Sequence[RewriteRule]
-) -> list[Subgraph]:
-    """Return the subgraphs with two results that a rule gives at once, as `topk` does for the start of a sort."""
-    results = [node for node in trace.nodes if node.op == "call_function" and node.users and "val" in node.meta]
-    return _replaceable(rewriting.joint_rewrites(results, rules), editor, comparer)
+    yield from _replaceable(rewriting.joint_rewrites(roots, rules), editor, comparer)
 
 
 def _replaceable(rewrites: Iterator[Rewrite], editor: Editor, comparer: _Comparer) -> list[Subgraph]:
