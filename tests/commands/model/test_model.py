@@ -27,7 +27,7 @@ def test_a_profile_is_saved_merged_and_compared_and_its_cases_run(opperf):
     compared = json.loads(opperf("compare", "a.json", "a.json", "-f", "json")[1])["rows"]
     assert [row["ratio"] for row in compared] == [1] * len(result["rows"])
 
-    status, out, _ = opperf("run", "--cases", "cases.txt", "--op", "embedding", "--ctx", "cpu", "-r", 1, "-f", "json")
+    status, out, _ = opperf("run", "--cases", "cases.txt", "--op", "embedding", "--ctx", "cpu", "-f", "json")
     assert (status, [(row["status"], row["count"]) for row in json.loads(out)["rows"]]) == (0, [("ok", 1)] * 2)
 
 

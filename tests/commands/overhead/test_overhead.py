@@ -98,12 +98,12 @@ def test_results_compare_with_intervals(opperf, climbed):
 @pytest.mark.slow
 def test_run_and_ab_work_on_an_out_of_tree_device(opperf):
     calls = ["mm(T([4, 8], layout='transposed'), T([8, 2]))", "add_(T([8]), T([8]))"]
-    status, out, err = opperf("run", *calls, *DEVICE, "--threads", 1, "-r", 1, "-f", "json")
+    status, out, err = opperf("run", *calls, *DEVICE, "--threads", 1, "-f", "json")
     assert status == 0, err
     for row in json.loads(out)["rows"]:
         assert (row["device"], row["status"]) == ("mydevice", "ok")
         assert all(row[name][key] > 0 for name in ("forward", "backward") for key in ("wall_us", "op_us"))
-    _, out, _ = opperf("ab", calls[0], *DEVICE, "--a", "ctx=cpu", "--metric", "op", "-r", 1, "-f", "json")
+    _, out, _ = opperf("ab", calls[0], *DEVICE, "--a", "ctx=cpu", "--metric", "op", "-f", "json")
     assert [(row["statuses"], row["max_error"]) for row in json.loads(out)["rows"]] == [(["ok", "ok"], 0)] * 2
     assert all(row["ratio"] for row in json.loads(out)["rows"])
 
