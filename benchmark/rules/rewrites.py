@@ -28,7 +28,8 @@ from benchmark.rules.rewrite_texts import TextFunction
 TENSOR_NAMES = ("x", "y", "z", "w")
 # Caveats
 TIES = "ties share the gradient"
-ORDER = "equal values may come in another order"
+ORDER = "among equal values, it may pick others or order them differently"
+GRADIENT_AT_TIES = "its gradient differs at ties or zeros"
 
 
 @dataclass(frozen=True)

@@ -47,14 +47,16 @@ class Gain(NamedTuple):
         return (self.forward.amounts[0] or 0) - (self.forward.amounts[1] or 0)
 
     @property
-    def holds_in_training(self) -> bool:
-        """Whether its gradient is the original's, and backward does not lose what forward gains."""
-        if any("gradient" in caveat for caveat in self.proposal.idea.caveats) or self.proposal.idea.lowers_precision:
-            return False
+    def obstacle_to_training(self) -> str | None:
+        """Why a training step should not take it, if its gradient differs or backward loses what forward gains."""
+        if caveats := self.proposal.idea.gradient_caveats:
+            return "; ".join(caveats)
         if self.backward is None:
-            return True
+            return None
         original_us, ratio = self.backward.amounts[0], self.backward.ratio
-        return bool(original_us and ratio and original_us * (ratio - 1) < self.saved_us)
+        if not (original_us and ratio):
+            return "its backward could not be compared"
+        return None if original_us * (ratio - 1) < self.saved_us else "its backward loses what its forward gains"
 
 
 @dataclass

@@ -51,7 +51,7 @@ _TRANSFORM_KINDS = (
     SuggestionKind.PADDING,
 )
 _LAYOUT_KINDS = frozenset((SuggestionKind.MEMORY_FORMAT, SuggestionKind.AXIS))
-_TIMED_ALONE = "it was timed by itself, and not in the step"
+_TIMED_ALONE = "the ratio is that of this call's forward by itself, and not of the step"
 _OTHER_STRIDES = "the result has other strides"
 # A user is shown the fastest proposal that meets each of these demands. One proposal may meet all.
 _DEMANDS: tuple[Callable[[Idea], bool], ...] = (
@@ -59,6 +59,7 @@ _DEMANDS: tuple[Callable[[Idea], bool], ...] = (
     lambda idea: not idea.lowers_precision,
     lambda idea: not idea.lowers_precision and not idea.caveats,
 )
+_DEMANDS_IN_TRAINING = (*_DEMANDS, lambda idea: not idea.gradient_caveats)
 
 
 @dataclass
@@ -88,8 +89,8 @@ class CallAdvice:
 def search(bench: ProposalBench, target: Target, compiles: bool, for_training: bool = False) -> CallAdvice:
     """Run all stages for one call. With `compiles`, `torch.compile` is among the proposals.
 
-    A call in training keeps its layout. Another would also be that of its input's gradient, and so slow the backward
-    of the calls before it, which no timing of this call shows.
+    A call in training keeps its precision and its layout. Another layout would also be that of its input's gradient,
+    and so slow the backward of the calls before it, which no timing of this call shows.
     """
     advice = CallAdvice(target)
     case = target.case
@@ -106,7 +107,11 @@ def search(bench: ProposalBench, target: Target, compiles: bool, for_training: b
     proposals = [proposal for proposal in proposed.proposals if proposal.keeps_strides or not target.is_inner]
     proposals += _combinations(bench, proposals, target)
     if for_training:
-        proposals = [proposal for proposal in proposals if _LAYOUT_KINDS.isdisjoint(proposal.idea.kinds)]
+        proposals = [
+            proposal
+            for proposal in proposals
+            if _LAYOUT_KINDS.isdisjoint(proposal.idea.kinds) and not proposal.idea.lowers_precision
+        ]
     advice.count(proposals)
     proposals = [proposal for proposal in proposals if proposal.rough_ratio < _WORTH_SCREENING]
     proposals = sorted(proposals, key=_rough_cost)[:_MOST_SCREENED]
@@ -125,20 +130,27 @@ def search(bench: ProposalBench, target: Target, compiles: bool, for_training: b
 
     screened = bench.screen(case, proposals)
     promising = [*filter(bench.is_promising, screened)]
-    chosen = _vet_and_choose(bench, advice, bench.play_off(case, promising))
+    demands = _DEMANDS_IN_TRAINING if for_training else _DEMANDS
+    chosen = _vet_and_choose(bench, advice, bench.play_off(case, promising), demands)
     advice.gains = bench.confirm(case, chosen)
     advice.explain(bench, len(chosen) - len(advice.gains))
     if for_training:
-        advice.gains = [
-            gain._replace(proposal=_with_caveats(gain.proposal, [_TIMED_ALONE]))
-            for gain in advice.gains
-            if gain.holds_in_training
-        ]
+        _keep_gains_for_training(advice)
     if not advice.gains and not target.is_inner:
         _note_hidden_gain(bench, advice, screened)
     if fault_cost.can_be_large:
         _avoid_page_faults(bench, advice, proposed, fault_cost)
     return advice
+
+
+def _keep_gains_for_training(advice: CallAdvice) -> None:
+    """Drop the gains that a training step should not take. If none is left, add a note that says why."""
+    kept = [gain for gain in advice.gains if not gain.obstacle_to_training]
+    if advice.gains and not kept:
+        best = advice.gains[0]
+        code, original = one_line(best.proposal.python, 120), one_line(advice.python, 120)
+        advice.notes.append(f"In training, {code} is no suggestion for {original}: {best.obstacle_to_training}.")
+    advice.gains = [gain._replace(proposal=_with_caveats(gain.proposal, [_TIMED_ALONE])) for gain in kept]
 
 
 def _note_hidden_gain(bench: ProposalBench, advice: CallAdvice, proposals: Sequence[Proposal]) -> None:
@@ -221,10 +233,12 @@ def _may_undo(first: Proposal, second: Proposal) -> bool:
     return is_transform and second.idea.kinds[0] in (*first.idea.kinds, SuggestionKind.SPELLING)
 
 
-def _vet_and_choose(bench: ProposalBench, advice: CallAdvice, promising: list[Proposal]) -> list[Proposal]:
-    """Return the proposals to confirm: each setting, and for each of `_DEMANDS` the fastest that passes the vetting."""
+def _vet_and_choose(
+    bench: ProposalBench, advice: CallAdvice, promising: list[Proposal], demands: Sequence[Callable[[Idea], bool]]
+) -> list[Proposal]:
+    """Return the proposals to confirm: each setting, and for each demand the fastest that passes the vetting."""
     chosen = []
-    unmet = list(_DEMANDS)
+    unmet = list(demands)
     vetted_count = 0
     refused: list[Case] = []
     for proposal in sorted(promising, key=_priced_ratio):

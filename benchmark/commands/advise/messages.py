@@ -11,6 +11,7 @@ from benchmark.calls.cases import Case
 from benchmark.calls.tree import Call
 from benchmark.models.cases import ModelCase
 from benchmark.process.messages import Place
+from benchmark.rules.rewrites import GRADIENT_AT_TIES, ORDER
 
 Changes = tuple[tuple[str, Any], ...]  # the names of settings, each with its new value
 
@@ -27,6 +28,15 @@ class Idea:
     variables: tuple[tuple[str, str], ...] = ()  # of the environment that Python must start in
     preload: str | None = None  # a library that it must start with
     overwrites: bool = False  # it writes to an input or to a tensor of the caller's, as the original does not
+
+    @property
+    def gradient_caveats(self) -> list[str]:
+        """The caveats that keep it out of a training step.
+
+        A selection that picks another of several equal values sends the gradient to that one, which is as right.
+        """
+        excused = GRADIENT_AT_TIES if ORDER in self.caveats else None
+        return [caveat for caveat in self.caveats if "gradient" in caveat and caveat != excused]
 
     def __add__(self, other: Idea) -> Idea:
         """Return the idea of making both changes."""

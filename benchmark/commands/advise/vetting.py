@@ -20,6 +20,7 @@ from benchmark.correctness.matches import Trial
 from benchmark.correctness.messages import Variation
 from benchmark.process.processes import RequestFailed
 from benchmark.rules.domains import IGNORED_LABEL
+from benchmark.rules.rewrites import GRADIENT_AT_TIES
 
 # Near the ends of a dtype's range, and where a square or a cube is well beyond them. Right at an end, the order
 # of a sum would decide whether it overflows.
@@ -130,7 +131,7 @@ def _training_caveats(harness: Harness) -> tuple[str, ...]:
     """Return a caveat if the candidate's gradients differ from the original's or are missing, and else none."""
     for variation, caveat in (
         (variations.NORMAL, "its gradient differs"),
-        (variations.TIES, "its gradient differs at ties or zeros"),
+        (variations.TIES, GRADIENT_AT_TIES),
         (Variation("zeros"), "its gradient differs where all values are zero, as in padding"),
     ):
         with contextlib.suppress(ReferenceFailed):

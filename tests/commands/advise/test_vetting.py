@@ -1,17 +1,21 @@
 """Which values set a proposal apart from its original. Nothing here is timed."""
 
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
 import benchmark
+from benchmark.base.vocabulary import SuggestionKind
 from benchmark.calls.cases import Case
 from benchmark.calls.parser import parse_call
 from benchmark.commands.advise import calls, command
-from benchmark.commands.advise.messages import Idea, Proposal
+from benchmark.commands.advise.bench import Gain, ProposalBench
+from benchmark.commands.advise.messages import Idea, Proposal, Proposed
 from benchmark.commands.advise.vetting import vet
 from benchmark.correctness.harness import Harness
 from benchmark.correctness.matches import CallMatch
+from benchmark.rules.rewrites import ORDER, TIES
 
 ROWS = "x=T([16, 128])"
 FACTORS = "x=T([32]), y=T([32, 24])"
@@ -72,6 +76,41 @@ def test_a_gradient_that_is_nan_on_a_row_of_zeros_is_a_caveat(monkeypatch):
     bare, guarded = vetted(monkeypatch, pairs)
     assert "gradient differs where all values are zero" in bare.caveats[0]
     assert (guarded.caveats, guarded.differs_on) == ((), None)
+
+
+@pytest.mark.slow
+def test_a_training_step_takes_a_selection_but_no_other_gradient_at_ties(monkeypatch):
+    def all_are_gains(bench, case, proposals):
+        return [Gain(proposal, None, None) for proposal in proposals]
+
+    monkeypatch.setattr(ProposalBench, "screen", lambda bench, case, proposals: proposals)
+    monkeypatch.setattr(ProposalBench, "play_off", lambda bench, case, proposals: proposals)
+    monkeypatch.setattr(ProposalBench, "confirm", all_are_gains)
+    offers = [
+        ("x.sort(1, True).values[:, :2]", [("x.topk(2, 1).values", ORDER)]),
+        ("x.sort(1).values[:, -1]", [("x.amax(1)", TIES), ("x.topk(1, 1).values[:, 0]", ORDER)]),
+        ("x.max(1).values", [("x.amax(1)", TIES)]),
+    ]
+    found = []
+
+    def search_all(bench, target, *_):
+        for original, rewrites in offers:
+            proposals = [
+                Proposal(Case((parse_call(f"{text} with {ROWS}"),)), Idea((SuggestionKind.SPELLING,), (caveat,)), text)
+                for text, caveat in rewrites
+            ]
+            proposed = Proposed(original, proposals=proposals)
+            monkeypatch.setattr(calls, "_request_proposals", lambda *_, proposed=proposed: proposed)
+            inner = Mock(case=Case((parse_call(f"{original} with {ROWS}"),)), is_inner=True)
+            found.append(calls.search(bench, inner, compiles=False, for_training=True))
+        return calls.CallAdvice(target)
+
+    monkeypatch.setattr(command, "search", search_all)
+    benchmark.advise("T([4]).exp()", threads=1)
+    suggested = [[gain.proposal.python for gain in advice.gains] for advice in found]
+    assert suggested == [["x.topk(2, 1).values"], ["x.topk(1, 1).values[:, 0]"], []]
+    assert [len(advice.notes) for advice in found] == [0, 0, 1]
+    assert "x.amax(1) is no suggestion for x.max(1).values: ties share the gradient" in found[2].notes[0]
 
 
 def stepwise(lets, *steps):
