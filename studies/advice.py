@@ -1,10 +1,11 @@
 """Does `advise` find the rewrites that are known, how soon, and do its suggestions hold?
 
-    python studies/advice.py [known] [development] [held-out]
+    python studies/advice.py [known] [development] [held-out] [unseen]
 
-`known` has single operators, whose known rewrite and every suggestion are measured by `ab` afterwards. The other two
-sets have contractions, norms, operators with several results, and selections. Both were written down before the rules
-for those families, and only `development` was run while the rules were written. Plain PyTorch times their best known
+`known` has single operators, whose known rewrite and every suggestion are measured by `ab` afterwards. The other sets
+have contractions, norms, operators with several results, and selections. `development` and `held-out` were written down
+before the rules for those families, and only the first was run while the rules were written. `unseen` was written by a
+model that had seen neither the rules nor the manual, and no rule is tuned on it. Plain PyTorch times their best known
 form and the Python that `advise` prints. Everything runs on one thread.
 """
 
@@ -76,6 +77,56 @@ HELD_OUT = [
     ("x.sort(descending=True).indices[..., :5]", "x.topk(5).indices", "x=T([4, 8, 4000])"),
     ("x.quantile(0.25)", "x.kthvalue(25000).values.lerp(x.kthvalue(25001).values, 0.75)", "x=T([100000])"),
 ]
+UNSEEN = [
+    ("(x.unsqueeze(2) * y.unsqueeze(1)).mean(0)", "x.t() @ y / x.shape[0]", "x=T([256, 96]), y=T([256, 128])"),
+    (
+        "torch.einsum('bnd,bmd->bnm', x, y).mean(-1)",
+        "(x @ y.mean(1).unsqueeze(-1)).squeeze(-1)",
+        "x=T([8, 256, 64]), y=T([8, 256, 64])",
+    ),
+    ("x @ torch.diag_embed(y) @ z", "(x * y.unsqueeze(-2)) @ z", "x=T([8, 64, 256]), y=T([8, 256]), z=T([8, 256, 32])"),
+    (
+        "(x.softmax(-1).unsqueeze(-1) * y).sum(1)",
+        "torch.bmm(x.softmax(-1).unsqueeze(1), y).squeeze(1)",
+        "x=T([64, 128]), y=T([64, 128, 256])",
+    ),
+    (
+        "(x.unsqueeze(1) - y.unsqueeze(0)).norm(dim=-1) ** 2",
+        "x.square().sum(1, keepdim=True) + y.square().sum(1) - 2 * x @ y.t()",
+        "x=T([256, 64]), y=T([128, 64])",
+    ),
+    ("x.abs().pow(1.5).mean(-1)", "a = x.abs(); (a * a.sqrt()).mean(-1)", "x=T([512, 512])"),
+    ("x.norm(p=4, dim=-1)", "x.square().square().sum(-1).sqrt().sqrt()", "x=T([512, 512])"),
+    (
+        "x / (1 + 1e-4 * y.square()).pow(0.75)",
+        "a = (1 + 1e-4 * y.square()).rsqrt(); x * a * a.sqrt()",
+        "x=T([4, 64, 28, 28]), y=T([4, 64, 28, 28])",
+    ),
+    (
+        "torch.var_mean(x, dim=-1, unbiased=False)",
+        "m = x.mean(-1, keepdim=True); ((x - m).square().mean(-1), m.squeeze(-1))",
+        "x=T([512, 512])",
+    ),
+    ("torch.linalg.svd(x)[1]", "torch.linalg.svdvals(x)", "x=T([256, 96])"),
+    ("x.flatten(2).max(-1)[0]", "x.flatten(2).amax(-1)", "x=T([16, 128, 14, 14])"),
+    ("torch.linalg.eigh(x @ x.t())[0]", "torch.linalg.eigvalsh(x @ x.t())", "x=T([128, 256])"),
+    ("x.argsort(dim=-1, descending=True)[:, :5]", "x.topk(5, -1).indices", "x=T([64, 1000])"),
+    (
+        "x.abs().flatten().sort().values[int(0.9 * x.numel())]",
+        "x.abs().flatten().kthvalue(int(0.9 * x.numel()) + 1).values",
+        "x=T([256, 256])",
+    ),
+    (
+        "torch.cdist(x, y).sort(1)[0][:, 1:9].mean(1)",
+        "torch.cdist(x, y).topk(9, 1, largest=False)[0][:, 1:].mean(1)",
+        "x=T([256, 3]), y=T([512, 3])",
+    ),
+    (
+        "x.masked_fill(x < x.sort(-1, descending=True)[0][:, 49:50], float('-inf'))",
+        "x.masked_fill(x < x.topk(50, -1)[0][:, -1:], float('-inf'))",
+        "x=T([8, 8000])",
+    ),
+]
 _REACHED = 0.8  # of the known form's gain
 
 
@@ -119,7 +170,7 @@ def score_by_ab(calls: list[tuple[str, str, str]]) -> None:
 
 def plain_gain(call: str, other: str, lets: str) -> float:
     """Return how many times faster `other` is in plain PyTorch, as the median of alternating timings."""
-    names = vars(torch) | {"torch": torch, "F": F, "max_pool2d": F.max_pool2d, "float": float}
+    names = vars(torch) | {"torch": torch, "F": F, "max_pool2d": F.max_pool2d, "float": float, "int": int}
     for name, shape in re.findall(r"(\w+)=T\(\[(.*?)\]\)", lets):
         names[name] = torch.randn([int(size) for size in shape.split(",")])
     timers = [timeit.Timer(text, globals=names) for text in (call, other)]
@@ -147,7 +198,7 @@ def score_by_plain_pytorch(calls: list[tuple[str, str, str]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    sets = {"known": KNOWN, "development": DEVELOPMENT, "held-out": HELD_OUT}
+    sets = {"known": KNOWN, "development": DEVELOPMENT, "held-out": HELD_OUT, "unseen": UNSEEN}
     parser.add_argument("sets", nargs="*", help=f"The sets of calls to score: {', '.join(sets)} (default: all).")
     chosen = parser.parse_args().sets or [*sets]
     if unknown := [name for name in chosen if name not in sets]:
