@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from benchmark import load
+from benchmark.measure import stretches
 from benchmark.measure.worker.timer import Workload
 from benchmark.worker import pytest_timing
 
@@ -44,22 +45,34 @@ def test_the_plugin_imports_neither_torch_nor_our_package(tmp_path):
     assert done.returncode == 0, done.stdout
 
 
-@pytest.fixture
-def timing(pytestconfig):
-    """`benchmark_op` on a stand-in for pytest-benchmark, which calls its target three times."""
+@pytest.fixture(params=[1, 4], ids=["even", "uneven"])
+def timing(request, pytestconfig, monkeypatch):
+    """`benchmark_op` on a stand-in for pytest-benchmark, which times three rounds.
+
+    The machine's own pauses can make any call look uneven, so both outcomes of the scan for a rare cost are given.
+    """
 
     class Fixture(SimpleNamespace):
         def __call__(self, target, *frame):
-            return [target(*frame) for _ in range(3)][-1]
+            return self.pedantic(target, frame)
 
-        def pedantic(self, target, setup, **_):
-            return [target(*setup()[0]) for _ in range(3)][-1]
+        def pedantic(self, target, args=(), setup=None, iterations=1, **_):
+            self.iterations = iterations
+            return [target(*(setup()[0] if setup else args)) for _ in range(3 * iterations)][-1]
 
     def time(*arguments, **keywords):
         return pytest_timing.time_call(time.fixture, pytestconfig, *arguments, ctx="cpu", **keywords)
 
-    time.fixture = Fixture(group=None, extra_info={})
+    time.fixture, time.stretch = Fixture(group=None, extra_info={}), request.param
+    monkeypatch.setattr(stretches, "scan", lambda *_: SimpleNamespace(stretch=time.stretch))
     return time
+
+
+@pytest.mark.parametrize("function", [lambda x: x * 0.5, lambda x: x.mul_(0.5)], ids=["new", "in place"])
+def test_a_round_has_as_many_calls_as_a_rare_cost_needs(timing, function):
+    assert timing(function, torch.full((4,), 8.0)).tolist() == [4.0] * 4
+    assert timing.fixture.iterations == timing.stretch
+    assert ("uneven" in timing.fixture.extra_info.get("flags", [])) == (timing.stretch > 1)
 
 
 def test_every_in_place_call_gets_the_original_input(timing):
