@@ -8,8 +8,9 @@ after another. A *batch* of jobs gets its first round, then new workers give it 
 
 So a case's samples come from several processes and moments, and rows still finish as the run goes.
 
-The number of rounds follows from how long a job's calls take. It grows if the machine was slow or throttled, or if
-there is a budget to spend. It never depends on the spread of the job's own times, which would flatter its interval.
+The number of rounds follows from how long a job's calls take. It grows if the machine was slow, busy or throttled,
+or if there is a budget to spend. It never depends on the spread of the job's own times, which would flatter its
+interval.
 """
 
 from __future__ import annotations
@@ -344,6 +345,11 @@ class _Scheduler:
                         f"The core was slow or busy: it ran at full speed in {processes_met} of"
                         f" {plural(measurement.rounds, 'round')}, and a best time needs {_FULL_SPEED_PROCESSES}."
                     )
+        # A job with few rounds would lose its time to one interruption. It may have as many as an ordinary job.
+        missing = _rounds_missing(measurement) if plan.best_times else 0
+        if missing and wanted < measurement.rounds + missing <= plan.rounds.count:
+            wanted = measurement.rounds + missing
+            reason = "Other processes were using the CPU, and too few undisturbed rounds are left for a time."
         if measurement.least_rounds > measurement.rounds:
             wanted = max(wanted, measurement.least_rounds)
             reason = "Its first rounds fell in a slow period, as the speed of later cases has shown."
@@ -374,6 +380,12 @@ def _describe_machine(pool: Pool, side: SideRecord) -> None:
 def _open_passes(measurement: Measurement) -> list[PassRecord]:
     """Return the passes of all of a job's sides that are still being measured."""
     return [record for side in measurement.sides for record in side.passes.values() if record.is_open]
+
+
+def _rounds_missing(measurement: Measurement) -> int:
+    """Return how many more undisturbed rounds a job needs for each of its open passes to keep its time."""
+    passes = [(side, record) for side in measurement.sides for record in side.passes.values() if record.is_open]
+    return max(trust.rounds_missing(side, record) for side, record in passes)
 
 
 def _has_open_pass(side: SideRecord) -> bool:

@@ -23,6 +23,7 @@ from benchmark.measure.verbose import explain
 from benchmark.process.messages import Failure
 
 WITHHELD = "its time is withheld, since other processes were using the CPU; try again when the machine is idle"
+_LEAST_UNDISTURBED_ROUNDS = 2  # of a pass in which any round was disturbed
 
 
 def usable_slices(record: PassRecord) -> list[Slice]:
@@ -44,6 +45,15 @@ def missed_full_speed(side: SideRecord, speed: CoreSpeed) -> bool:
     best_times = [record.best for record in side.passes.values() if record.best and record.slices]
     is_far = any(best.reference_us > noise.SHARED_CORE_FACTOR * speed.undisturbed_us for best in best_times)
     return is_far and side.side.settings.device == "cpu"
+
+
+def rounds_missing(side: SideRecord, record: PassRecord) -> int:
+    """Return how many more undisturbed rounds one of a side's passes needs, or else its time is withheld."""
+    rounds = {piece.round for piece in record.slices}
+    disturbed = rounds & record.disturbances.contended
+    if not disturbed or side.is_oversubscribed:
+        return 0
+    return max(_LEAST_UNDISTURBED_ROUNDS - len(rounds - disturbed), 0)
 
 
 def drop_throttled(sides: Sequence[SideRecord]) -> None:
@@ -112,7 +122,7 @@ def _drop_disturbed_rounds(side: SideRecord, direction: str) -> None:
         f"Other processes were using the CPU in {len(disturbed)} of {plural(len(rounds), 'round')}"
         f" and {disturbances.dropped_visits} of {plural(visits, 'visit')}."
     )
-    if len(rounds - disturbed) < min(len(rounds), 2):
+    if rounds_missing(side, record):
         explain(side.side, direction, f"{cause} Too few rounds are left, so its time is withheld.")
         _withhold_time(record)
         is_busy = True

@@ -11,7 +11,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("g++"), reas
 
 
 def undisturbed(opperf, *words):
-    """Run until no row is flagged busy, up to four times. With so few calls, one interruption withholds a time."""
+    """Run until no row is flagged busy, up to four times. Other tests can disturb all of so few calls."""
     for _ in range(4):
         status, table, errors = opperf(
             "run", *words, "--ctx=cpu", "--threads=1", "-ppython", "-o", "rows.json", "--force"

@@ -70,6 +70,28 @@ def test_a_time_that_is_withheld(machine, log_of_run):
     assert re.search(r"CPU in (\d) of \1 rounds .* Too few rounds are left, so its time is withheld.", log_of_run("a"))
 
 
+@pytest.mark.parametrize(
+    ("runs", "disturbed", "added", "has_time"),
+    [
+        (1, [], [], True),
+        (1, [0], [2, 3], True),
+        (1, [0, 2], [2, 3, 4], True),
+        (2, [1], [3], True),
+        (3, [1], [], True),
+        (3, [0, 1], [4], True),
+        (3, [0, 1, 2], [], False),  # a fourth round could not save it
+        (1, range(99), [2, 3], False),
+    ],
+)
+def test_rounds_that_are_added_for_a_few_calls_that_were_interrupted(
+    machine, log_of_run, runs, disturbed, added, has_time
+):
+    machine.scripts["a"] = script(lambda visit: visit.process in disturbed, waiting=0.5)
+    log = log_of_run("a", runs=runs)
+    assert re.findall(r"too few undisturbed rounds are left for a time. Adding round (\d)", log) == [*map(str, added)]
+    assert ("its time is withheld" not in log) == has_time
+
+
 def test_rounds_that_are_added_for_a_slow_core(machine, log_of_run):
     machine.scripts["a"] = script(lambda visit: 1 <= visit.process <= 3, call_us=16, reference_us=32)
     cause = "The core was slow or busy: it ran at full speed in 1 of 4 rounds, and a best time needs 2."
