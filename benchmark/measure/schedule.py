@@ -44,6 +44,7 @@ _LOADS_PER_ROUND = 20  # a round lasts this many times as long as a worker takes
 # The number of rounds
 _LEAST_QUICK_ROUNDS = 6  # however soon a plan's `enough_seconds` are over
 _FULL_SPEED_PROCESSES = 2  # in which a pass should meet a core at full speed
+_MOST_ROUNDS_FOR_A_TIME = 4  # a job with fewer may get this many, where an interruption would cost it its time
 _MOST_BUDGET_FACTOR = 4  # times the usual rounds, however large a budget is
 _TIMEOUT_MARGIN = 2  # another round starts only if one this many times as long as usual would end before the time-out
 
@@ -345,9 +346,8 @@ class _Scheduler:
                         f"The core was slow or busy: it ran at full speed in {processes_met} of"
                         f" {plural(measurement.rounds, 'round')}, and a best time needs {_FULL_SPEED_PROCESSES}."
                     )
-        # A job with few rounds would lose its time to one interruption. It may have as many as an ordinary job.
         missing = _rounds_missing(measurement) if plan.best_times else 0
-        if missing and wanted < measurement.rounds + missing <= plan.rounds.count:
+        if missing and wanted < measurement.rounds + missing <= _MOST_ROUNDS_FOR_A_TIME:
             wanted = measurement.rounds + missing
             reason = "Other processes were using the CPU, and too few undisturbed rounds are left for a time."
         if measurement.least_rounds > measurement.rounds:
