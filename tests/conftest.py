@@ -1,3 +1,4 @@
+import math
 import os
 import threading
 from dataclasses import replace
@@ -7,7 +8,7 @@ import pytest
 from benchmark.base import git
 from benchmark.base.settings import Launch
 from benchmark.commands.run import command as run_command
-from benchmark.measure import speed
+from benchmark.measure import rounds, speed, visits
 from benchmark.measure.sampling import BestTimes
 from benchmark.process import pool, processes
 from tests.made_up_machine import machine  # noqa: F401 - a fixture
@@ -36,6 +37,13 @@ def terminal(monkeypatch):
     from benchmark.results import text
 
     monkeypatch.setattr(text, "screen_width", lambda: 120)
+
+
+@pytest.fixture
+def every_sample_kept(monkeypatch):
+    """For a test of something else that needs all of a run's samples: none is dropped for other work on the machine."""
+    monkeypatch.setattr(rounds, "CONTENDED", math.inf)
+    monkeypatch.setattr(visits, "CONTENDED", math.inf)
 
 
 @pytest.fixture(scope="session", autouse=True)

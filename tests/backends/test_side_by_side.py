@@ -7,25 +7,23 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not shutil.which("g++"), reason="needs g++"),
+    pytest.mark.usefixtures("every_sample_kept"),
+]
 
 
-def undisturbed(opperf, *words):
-    """Run until no row is flagged busy, up to four times. Other tests can disturb all of so few calls."""
-    for _ in range(4):
-        status, table, errors = opperf(
-            "run", *words, "--ctx=cpu", "--threads=1", "-ppython", "-o", "rows.json", "--force"
-        )
-        assert Path("rows.json").exists(), errors
-        rows = json.loads(Path("rows.json").read_text())["rows"]
-        if not any("busy" in row["flags"] for row in rows):
-            break
-    return status, rows, table
+def run_to_file(opperf, *words):
+    """Run on one thread, and return the exit status, the saved rows and the table."""
+    status, table, errors = opperf("run", *words, "--ctx=cpu", "--threads=1", "-ppython", "-o", "rows.json", "--force")
+    assert Path("rows.json").exists(), errors
+    return status, json.loads(Path("rows.json").read_text())["rows"], table
 
 
 @pytest.fixture
 def run(opperf):
-    return lambda *words: undisturbed(opperf, *words, "-w1", "-r1")
+    return lambda *words: run_to_file(opperf, *words, "-w1", "-r1")
 
 
 def test_stick_and_unstick_are_bit_identical_on_three_backends_fixed_and_rotating(run):
@@ -54,7 +52,7 @@ def test_each_backend_gets_its_own_outcome(run):
 
 def test_no_round_of_a_speedup_rests_on_one_pair(opperf):
     """One call fills a round's time, and a single stall would then be that round's ratio."""
-    _, (eager, numpy), _ = undisturbed(opperf, "signed_log1p(T([1048576]))", "--backend=eager,numpy", "--pass=forward")
+    _, (eager, numpy), _ = run_to_file(opperf, "signed_log1p(T([1048576]))", "--backend=eager,numpy", "--pass=forward")
     pairs = Counter(piece["round"] for piece in eager["forward"]["slices"])
     assert numpy["speedup"] and len(pairs) == 5 and min(pairs.values()) > 1
 

@@ -18,6 +18,7 @@ multi_lars sequence_reverse sequence_last sequence_mask cast_storage cumsum fill
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("every_sample_kept")
 def test_a_category_gives_opperfs_shape():
     found = run_misc_operators_benchmarks(profiler="native", int64_tensor="off", preset="quick", **BRIEF)
     assert sorted(found) == sorted(SIXTEEN)
@@ -31,6 +32,7 @@ def test_a_category_gives_opperfs_shape():
     assert "avg_time_backward_all_finite" not in found["all_finite"][0]
 
 
+@pytest.mark.usefixtures("every_sample_kept")
 def test_the_python_profiler_gives_percentiles():
     (row,) = run_op_benchmarks({"neg": {}}, profiler="python", preset="quick", **BRIEF)["neg"]
     assert row["p50_time_neg"] <= row["p90_time_neg"] <= row["p99_time_neg"]

@@ -22,6 +22,7 @@ def rows(path="out.json"):
     return json.loads(Path(path).read_text())["rows"]
 
 
+@pytest.mark.usefixtures("every_sample_kept")
 def test_a_run_gives_a_table_and_files_and_a_command_that_reproduces_it(opperf):
     status, out, err = opperf(
         "torch.add( T([64,64]), T([64]) )", "--ctx", "cpu", "-o", "out.json", "-o", "a.md", "-o", "a.csv"

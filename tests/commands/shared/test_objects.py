@@ -118,9 +118,8 @@ def test_the_magics_in_a_real_kernel(tmp_path):
         )
 
     def row(line):
-        return json.loads(
-            shown(f"r = %opperf -r 1 --threads 1 -- {line}\nprint(json.dumps(r.rows[0]))").splitlines()[-1]
-        )
+        shown(f"r = None\nr = %opperf -r 1 --threads 1 -- {line}")
+        return json.loads(shown("print(json.dumps(r.rows[0]))"))
 
     children = "print(sorted(child.pid for child in psutil.Process().children(recursive=True)))"
     try:
