@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from benchmark.base.errors import UsageError
-from benchmark.calls.forms import OPERATORS
+from benchmark.calls.forms import OPERATORS, CallForm
 from benchmark.calls.tensor_spec import T
-from benchmark.calls.tree import Call, Named, holds, value_text
+from benchmark.calls.tree import PYTHON_PREFIX, Call, Named, Symbol, children, holds, value_text
 
 # These keep a short text such as `9 ** 9 ** 9` from taking minutes or all memory.
 _MAX_EXPONENT = 64  # of `**`, and of the shift in `<<`
@@ -23,18 +23,39 @@ _NOT_FINITE = {"inf": math.inf, "nan": math.nan, "math.inf": math.inf, "math.nan
 # The names that stand for numbers.
 NUMBERS = _NOT_FINITE | {f"{home}.{name}": getattr(math, name) for home in ("math", "torch") for name in ("pi", "e")}
 NUMBERS |= {f"torch.{name}": value for name, value in _NOT_FINITE.items()}
-# The functions that are evaluated while reading, and only on literals. With a tensor,
-# `float`, `int`, `min` and `max` are torch's.
+# Python's functions of numbers. On literals they are evaluated while reading, and on a tensor's sizes as the call runs.
+# With a tensor itself, `float`, `int`, `min` and `max` are torch's.
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{f"math.{name}": getattr(math, name) for name in ("sqrt", "log", "log2", "log10", "exp", "ceil", "floor")},
     **{function.__name__: function for function in (float, int, min, max, len, list, tuple)},
     "torch.Size": list,
 }
+# The members and functions that tell of a tensor's size, whatever its values are.
+SIZE_QUERIES = {"shape", "size", "numel", "nelement", "dim", "ndim", "stride", "element_size", "len"}
 
 
 def is_literal(value: Any) -> bool:
     """Return whether the value is known without running anything: it holds no tensor, call or named value."""
     return not holds(value, T | Call | Named)
+
+
+def are_numbers(values: Sequence[Any]) -> bool:
+    """Return whether the values are sure to be Python's numbers or lists of them, as `0.1 * x.numel()` is."""
+    unchecked, seen = list(values), set()
+    while unchecked:
+        match node := unchecked.pop():
+            case Named(name=name) if name in seen:
+                continue
+            case Named(name=name):
+                seen.add(name)
+            case Call(op=name) if name in SIZE_QUERIES or name == "item" or name.startswith(PYTHON_PREFIX):
+                continue
+            case Call(form=CallForm.OPERATOR | CallForm.SUBSCRIPT):
+                pass
+            case Call() | T() | Symbol():
+                return False
+        unchecked += children(node)
+    return True
 
 
 def operate(name: str, operands: Sequence[Any]) -> Any:

@@ -22,6 +22,7 @@ from benchmark.calls.forms import OPERATOR_NAMES, CallForm
 from benchmark.calls.refusals import IN_A_FILE, fix_for
 from benchmark.calls.tensor_spec import T
 from benchmark.calls.tree import (
+    PYTHON_PREFIX,
     RUN_DTYPE,
     TORCH_CONSTANTS,
     Call,
@@ -435,6 +436,8 @@ def _function_call(name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         return RUN_DTYPE
     if name in constants.FUNCTIONS and args and is_literal(args) and not kwargs:
         return constants.apply(constants.FUNCTIONS[name], args)
+    if name in constants.FUNCTIONS and args and constants.are_numbers(args) and not kwargs:
+        return Call(PYTHON_PREFIX + name, tuple(args))
     if name in _PARAMETER and args and isinstance(args[0], T):
         return _with_grad(args[0], args[1:], kwargs)
     if name == "T":

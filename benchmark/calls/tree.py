@@ -36,6 +36,8 @@ SCALING_CONSTANTS = (
 )
 # Without `dtype=`, torch gives these factories a dtype that follows their numbers: `arange(8)` is int64.
 _FACTORIES_TYPED_BY_NUMBERS = ("arange", "full", "randint")
+# Sets the name of Python's `int` or `max` apart from torch's. A call's text leaves it out, since the arguments tell.
+PYTHON_PREFIX = "python:"
 
 
 @dataclass(frozen=True)
@@ -244,7 +246,7 @@ def _text(node: Any, seen: set[str], bare: bool = True) -> str:
 def _call_text(call: Call, seen: set[str]) -> str:
     """Write a call in its form, without its lets."""
     if call.form is CallForm.FUNCTION:
-        return call.op + _arguments_text(call.args, call.kwargs, seen)
+        return call.op.removeprefix(PYTHON_PREFIX) + _arguments_text(call.args, call.kwargs, seen)
     if call.form is CallForm.STATEMENTS:
         return "; ".join(_statement_text(statement, seen) for statement in call.args)
     if call.form is CallForm.OPERATOR:

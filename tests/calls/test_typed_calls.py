@@ -31,6 +31,8 @@ X, XY = " with x=T([4, 4])", " with x=T([4, 4]), y=T([4])"
         ("x.min(), x.max()", "(x.min(), x.max())" + X),
         ("cat([x[i] for i in range(2)])", "cat([x[0], x[1]])" + X),
         ("x.view(*[2] * 4) / math.sqrt(4)", "x.view(2, 2, 2, 2) / 2.0" + X),
+        ("x / math.sqrt( x.size(-1) )", "x / math.sqrt(x.size(-1))" + X),
+        ("x.topk(max(1,int(.5*len(x))))", "x.topk(max(1, int(0.5 * len(x))))" + X),
         ("x.clamp(max=float('inf'))", "x.clamp(max=inf)" + X),
         ("T([4]).requires_grad_().exp()", "T([4], grad=True).exp()"),
         ("(z := T([4])) * z", "(z := T([4])) * z"),

@@ -19,7 +19,9 @@ import torch
 
 from benchmark.base.errors import UsageError, unknown
 from benchmark.base.worker import torch_private
+from benchmark.calls import constants
 from benchmark.calls.refusals import IN_A_FILE
+from benchmark.calls.tree import PYTHON_PREFIX
 from benchmark.calls.worker import constructors
 from benchmark.process.worker.loading import MODULES
 from benchmark.rules.aliases import operator_of
@@ -39,6 +41,7 @@ _PYTHON_FUNCTIONS: dict[str, Function] = {
     "setitem": operator.setitem,
     "len": len,
     "set": set,
+    **{PYTHON_PREFIX + name: function for name, function in constants.FUNCTIONS.items()},
 }
 # The attributes of a tensor that run an operator.
 PROPERTIES = {name: operator.attrgetter(name) for name in ("T", "H", "mT", "mH", "real", "imag")}

@@ -11,7 +11,7 @@ from benchmark.base.dtypes import dtype_of
 from benchmark.base.errors import UsageError, unknown
 from benchmark.calls.cases import Case
 from benchmark.calls.forms import CallForm
-from benchmark.calls.tree import Call, Let, Named, children, rebuild, tensors_of, walk
+from benchmark.calls.tree import PYTHON_PREFIX, Call, Let, Named, children, rebuild, tensors_of, walk
 from benchmark.calls.worker import members, operators, values
 from benchmark.calls.worker.set_up import builds_module, names_variable, only_set_up
 from benchmark.process.messages import Selection
@@ -131,7 +131,7 @@ def _timed_names(node: Any, seen: set[str]) -> Iterator[str]:
     elif isinstance(node, Call) and node.form is not CallForm.STATEMENTS:
         runs_operator = node.form is not CallForm.ATTRIBUTE or node.op in operators.PROPERTIES  # .T does, .shape not
         if runs_operator:
-            yield node.op
+            yield node.op.removeprefix(PYTHON_PREFIX)
     for part in parts:
         yield from _timed_names(part, seen)
 

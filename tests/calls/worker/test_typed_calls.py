@@ -3,6 +3,7 @@
 import builtins
 import contextlib
 import io
+import math
 import os
 import sys
 import time
@@ -64,14 +65,23 @@ def opened(text, direction="forward", **changes):
         "x.max(0).values[1:x.shape[0] - 1] + y[None, 1:3].T",
         "x[torch.arange(4), y.argsort()]",
         "torch.linalg.svd(x).S * len(y) + F.gelu(x[:, ::2]).sum().item()",
+        "x / math.sqrt(x.size(-1)) + float(y.numel()) + int(9 * y.max().item())",
+        "x.topk(max(1, int(0.6 * len(y)))).values[:min(x.shape) - 1].view(list(x[1:, 2:].shape))",
     ],
 )
 def test_an_expression_means_what_it_does_in_python(text):
     subject = opened(text)
     x, y = subject.prepared.inputs[0]
     torch.testing.assert_close(
-        subject.workload.call(), eval(text, {"torch": torch, "F": nn.functional, "x": x, "y": y})
+        subject.workload.call(), eval(text, {"torch": torch, "F": nn.functional, "math": math, "x": x, "y": y})
     )
+
+
+def test_a_function_of_numbers_is_pythons_on_named_sizes_and_torchs_on_tensors():
+    assert opened("rows, columns = x.shape; y[:int(rows / 2)]").workload.call().shape == (2,)
+    assert opened("y[:k] with k=max(1, y.numel() // 2)").workload.call().shape == (2,)
+    assert opened("int(y * y.numel())").workload.call().dtype == torch.int32
+    assert selection.identify(Case((parse_call("y[:int(y.numel())]", lets=LETS),))).op == "getitem+int+numel"
 
 
 @pytest.mark.parametrize("text", ["x *= 2", "x[1:] += x[:1]", "x[x < 0] = x.sum()", "h = x * 2; x.copy_(h)"])
