@@ -25,9 +25,11 @@ _binary.op(
         args(T(MEDIUM), T(MEDIUM), rounding_mode="floor"),
     ),
     domain=POSITIVE,
+    domain_from=1,  # the dividend keeps both signs, or a check of `x / 2` would never see a negative x
 )
 _binary.op("rsub maximum minimum fmax fmin copysign")
-_binary.op("true_divide fmod remainder hypot atan2", domain=POSITIVE)
+_binary.op("true_divide", domain=POSITIVE, domain_from=1)
+_binary.op("fmod remainder hypot atan2", domain=POSITIVE)
 _binary.op("floor_divide", domain=POSITIVE, backward=False)
 _binary.op("pow", _very_costly.plus(_scalar, args(T(OPPERF), 0.5)), domain=POSITIVE)
 _binary.op("float_power xlogy ldexp", _very_costly, domain=POSITIVE)
@@ -50,7 +52,7 @@ _binary.op("clamp_min clamp_max", tensors(1, 0, sizes=COSTLY))
 
 _binary.op("add_", tensors(2).plus(_scalar_in_place))
 _binary.op("sub_ mul_", tensors(2, sizes=COSTLY).plus(_scalar_in_place))
-_binary.op("div_", domain=POSITIVE)
+_binary.op("div_", domain=POSITIVE, domain_from=1)
 _binary.op("addcmul_ lerp_", tensors(3, sizes=COSTLY))
 _binary.op("clamp_", in_place(min=-2, max=2), domain=WIDE)
 

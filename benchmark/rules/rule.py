@@ -80,6 +80,7 @@ class Rule:
     # A callable, or the name of one of torch's ("torch.softmax"). Left out, it is found by the rule's name.
     function: Callable[..., Any] | str | None = None
     domain: Domain | None = None
+    domain_from: int = 0  # a single range is for the arguments from this position on
     backward: bool = True
     # The operator takes only this kind of tensor: unless the run's dtype is one, its default cases name one.
     kind: Literal["integer", "integer or bool", "complex"] | None = None

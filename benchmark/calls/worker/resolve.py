@@ -12,6 +12,7 @@ from typing import Any
 
 from benchmark.base.dtypes import dtype_of
 from benchmark.base.settings import Settings
+from benchmark.calls.constants import SIZE_QUERIES
 from benchmark.calls.forms import CallForm
 from benchmark.calls.tensor_spec import T, Values, common_values
 from benchmark.calls.tree import (
@@ -81,7 +82,8 @@ def domains(call: Call) -> list[Values | None]:
             for let in node.lets:
                 visit(let, None)
             asked = _argument_domains(node)
-            inherited = domain if isinstance(domain, tuple) else None  # log(clone(x)) needs a positive x
+            # log(clone(x)) needs a positive x, and y / x.size(0) does not.
+            inherited = domain if isinstance(domain, tuple) and node.op not in SIZE_QUERIES else None
             for key, value in node.arguments():
                 visit(value, common_values(asked.get(key), inherited))
         else:
@@ -127,7 +129,8 @@ def _argument_domains(call: Call) -> Mapping[Any, Values]:
     has_arguments_of_rule = call.form is not CallForm.FUNCTION or call.op.startswith(("Tensor.", "nn."))
     by_argument: Mapping[Any, Values] = {}
     if isinstance(domain, tuple | str):
-        by_argument = {key: domain for key, _ in call.arguments()}
+        assert rule is not None
+        by_argument = {key: domain for key, _ in call.arguments() if key not in range(rule.domain_from)}
     elif rule and domain is not None and (rule.name == call.op or has_arguments_of_rule):
         try:
             by_argument = domain(unnamed) if callable(domain) else domain

@@ -14,6 +14,19 @@ def test_a_named_tensor_bounds_an_index_as_a_plain_one_does():
 
 
 @pytest.mark.parametrize(
+    "text", ["x / y", "x[:2] /= y", "x.div_(y)", "div(x, other=y)", "true_divide_(x, y)", "aten.div.Tensor(x, y)"]
+)
+def test_only_the_divisor_is_kept_positive(text):
+    assert domains(parse_call(f"{text} with x=T([4]), y=T([4])")) == [None, (0.5, 4)]
+
+
+@pytest.mark.parametrize("divisor", ["x.size(0)", "x.shape[0]", "len(x)", "math.sqrt(x.numel())"])
+def test_a_tensor_whose_size_alone_is_a_divisor_keeps_its_negative_values(divisor):
+    assert domains(parse_call(f"x / {divisor} with x=T([4])")) == [None]
+    assert domains(parse_call(f"{divisor} / x with x=T([4])")) == [(0.5, 4)]
+
+
+@pytest.mark.parametrize(
     ("text", "resolved"),
     [
         ("arange(8)", "arange(8, device='cpu')"),
